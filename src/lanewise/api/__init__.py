@@ -1,0 +1,1 @@
+"""The ways in: model files, single operators and eager calls."""

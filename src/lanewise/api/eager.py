@@ -1,0 +1,198 @@
+"""The one wrapper that makes an operator's function run at once when it is given arrays.
+
+An eager call is a graph of one node with every size left open. Two caches keep a repeated call cheap: the
+executable, by types and attributes, and under it the schedule, by shapes as well.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+from numpy import ndarray
+
+from lanewise.api.tracing import check_call, parameters_of, trace
+from lanewise.backends import Backend
+from lanewise.errors import Error, InvalidParameterError
+from lanewise.graph.dtypes import Array, as_dtype
+from lanewise.graph.graph import Value
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.shapes import Varying, declared_shape
+from lanewise.graph.tensors import Quantized, TensorType, allocate, cast_within_kind
+from lanewise.operators.calls import operand_dtype
+from lanewise.runtime.arrays import as_buffer, check_overlaps
+from lanewise.runtime.executable import Executable, Schedule
+from lanewise.runtime.partition import DEFAULT_BACKENDS
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_KEPT_CALLS = 256
+_KEPT_WEIGHT_BYTES = 1 << 16
+_COMPARABLE = (int, str, type(None), type, np.dtype, Quantization, Backend)
+
+
+class _Call(NamedTuple):
+    executable: Executable
+    schedule: Schedule
+    gives_tuple: bool
+    gives_array: bool
+    """Whether the result is one plain array."""
+
+
+def eager(function: Function) -> Function:
+    """`function`, which adds a node to a graph, extended to compute on arrays."""
+    dispatcher = _Dispatcher(function)
+    calls, count = dispatcher.calls, len(parameters_of(function).operands)
+
+    @functools.wraps(function)
+    def call(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+        # A repeated call on plain arrays ends in this function; anything else takes the general path.
+        operands = args[:count]
+        key: list[Any] = []
+        for array in operands:
+            if type(array) is not ndarray or not array.flags.c_contiguous:
+                return dispatcher.call(args, kwargs, out, None)
+            key += array.shape, array.dtype
+        if kwargs or len(args) > count:
+            key.append(_identity((*args[count:], *kwargs, *kwargs.values(), len(args))))
+        known = calls.get(shortcut := tuple(key))
+        if known is None:
+            return dispatcher.call(args, kwargs, out, shortcut if len(operands) == count else None)
+        schedule = known.schedule
+        shape, dtype = schedule.outputs[0]
+        if not known.gives_array:
+            return _finish(known, operands, out)
+        if out is None:
+            out = allocate(shape, dtype)
+        elif not _plainly_fits(out, shape, dtype, operands):
+            return _finish(known, operands, out)
+        schedule.run(*operands, out)
+        return out
+
+    return cast(Function, call)
+
+
+class _Dispatcher:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._parameters = function, parameters_of(function)
+        self._executables: dict[Hashable, tuple[Executable, bool]] = {}
+        self.calls: dict[Hashable, _Call] = {}
+
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any], out: Any, shortcut: Hashable | None) -> Any:
+        """Any call. `shortcut` is the key under which the wrapper will look for it next time."""
+        positional, operands, listed = self._parameters
+        arguments = dict(zip(positional, args, strict=False), **kwargs)
+        if len(arguments) != len(args) + len(kwargs) or not all(name in arguments for name in operands):
+            check_call(self._function, args, kwargs)
+        given = arguments[operands[0]] if listed else [arguments[name] for name in operands]
+        if not isinstance(given, (list, tuple)) or not given:
+            raise InvalidParameterError(f"{self._function.__name__}: needs a list of one or more tensors")
+        if any(isinstance(argument, Value) for argument in (*given, *arguments.values())):
+            check_call(self._function, args, kwargs)
+            return self._function(**arguments, **({} if out is None else {"out": out}))
+        for name in operands:
+            del arguments[name]
+        try:
+            arrays, types = _as_operands(given)
+        except Error as error:
+            raise error.within(self._function.__name__) from None
+        kind = (*types, _identity((*arguments, *arguments.values())))
+        key = (kind, *[array.shape for array in arrays])
+        if (known := self.calls.get(key)) is None:
+            known = self._plan(kind, types, arguments, arrays)
+            _keep(self.calls, key, known)
+        if shortcut is not None and not listed and all(a is b for a, b in zip(arrays, given, strict=True)):
+            _keep(self.calls, shortcut, known)
+        return _finish(known, arrays, out)
+
+    def _plan(self, kind: Hashable, types: list[Any], arguments: dict[str, Any], arrays: list[Array]) -> _Call:
+        if (found := self._executables.get(kind)) is None:
+            threads, backends = arguments.pop("threads", 1), arguments.pop("backends", DEFAULT_BACKENDS)
+            graph, gives_tuple = trace(self._function, [TensorType(*type) for type in types], arguments)
+            found = Executable(graph, threads, backends), gives_tuple
+            _keep(self._executables, kind, found)
+        executable, gives_tuple = found
+        schedule = executable.schedule([tuple(map(Varying, declared_shape(array.shape))) for array in arrays])
+        return _Call(executable, schedule, gives_tuple, not gives_tuple and not executable.outputs[0].quantization)
+
+
+def _as_operands(given: Sequence[Any]) -> tuple[list[Array], list[Any]]:
+    """C-contiguous arrays, and the dtype and quantization of each."""
+    lead = next((operand for operand in given if isinstance(operand, (ndarray, Quantized))), given[0])
+    partner = None if isinstance(lead, Quantized) else operand_dtype(lead, None)
+    arrays, types = [], []
+    for operand in given:
+        if isinstance(operand, Quantized):
+            array, type = operand.data, (operand.dtype, operand.quantization)
+        else:
+            dtype = operand_dtype(operand, partner) if operand is not lead else partner or as_dtype(operand.dtype)
+            array, type = cast_within_kind(operand, dtype), (dtype, None)  # type: ignore[assignment]
+        arrays.append(np.asarray(array, order="C"))
+        types.append(type)
+    return arrays, types
+
+
+def _plainly_fits(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], operands: Sequence[Array]) -> bool:
+    if type(out) is not ndarray or out.shape != shape or out.dtype != dtype or not out.flags.carray:
+        return False
+    owner = out.base is None and out.flags.owndata
+    for array in operands:
+        # Two arrays that each own their memory cannot overlap, and that is quicker to ask.
+        if array is out or (not (owner and array.flags.owndata) and np.may_share_memory(array, out)):
+            return False
+    return True
+
+
+def _finish(call: _Call, operands: Sequence[Array], out: Any) -> Any:
+    values, planned = call.executable.outputs, call.schedule.outputs
+    if out is None:
+        results = buffers = [allocate(shape, dtype) for shape, dtype in planned]
+    else:
+        results = list(out) if isinstance(out, (list, tuple)) else [out]
+        label = f"{call.executable.graph.nodes[-1].op}: out"
+        if len(results) != len(values):
+            raise InvalidParameterError(f"{label} needs {len(values)} array(s), not {len(results)}")
+        buffers = [
+            as_buffer(label, result, value.type, shape, written=True)
+            for result, value, (shape, _) in zip(results, values, planned, strict=True)
+        ]
+        check_overlaps([*call.executable.inputs, *values], [*operands, *buffers], len(operands))
+    call.schedule.run(*operands, *buffers)
+    wrapped = [
+        Quantized(result, value.quantization) if value.quantization and not isinstance(result, Quantized) else result
+        for result, value in zip(results, values, strict=True)
+    ]
+    return tuple(wrapped) if call.gives_tuple else wrapped[0]
+
+
+class _Unkept:
+    """Stands in a key for an argument that is too large or too odd to compare, so that the call is not cached."""
+
+
+def _identity(argument: Any) -> Any:
+    """A key that is equal only for arguments that mean the same: 1, 1.0 and True differ, and so do 0.0 and -0.0."""
+    kind = type(argument)
+    if kind is tuple or kind is list:
+        return tuple([item if type(item) is int or type(item) is str else _identity(item) for item in argument])
+    if kind is float:
+        return kind, argument.hex()
+    if isinstance(argument, (ndarray, np.generic)):
+        small = argument.nbytes <= _KEPT_WEIGHT_BYTES and not argument.dtype.hasobject
+        return (ndarray, argument.dtype, argument.shape, argument.tobytes()) if small else _Unkept
+    if isinstance(argument, Quantized):
+        return kind, argument.dtype, argument.quantization, _identity(argument.data)
+    return (kind, argument) if isinstance(argument, _COMPARABLE) else _Unkept
+
+
+def _is_keepable(key: Any) -> bool:
+    return all(map(_is_keepable, key)) if type(key) is tuple else key is not _Unkept
+
+
+def _keep(cache: dict[Hashable, Any], key: Hashable, entry: Any) -> None:
+    if not _is_keepable(key):
+        return
+    if len(cache) >= _KEPT_CALLS:
+        cache.clear()
+    cache[key] = entry

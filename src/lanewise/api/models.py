@@ -1,0 +1,32 @@
+"""Opening model files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Sequence
+from typing import TypeAlias
+
+from lanewise.backends import Backend
+from lanewise.graph.graph import Graph
+from lanewise.runtime.partition import DEFAULT_BACKENDS
+from lanewise.runtime.runtime import Runtime
+
+Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+
+def read(model: Model) -> Graph:
+    """The graph of a model, given its path or its bytes. The format is told by the content."""
+    from lanewise.formats import read_model
+
+    return read_model(model)
+
+
+def load(
+    model: Model,
+    *,
+    threads: int | None = None,
+    backends: Sequence[str | Backend] = DEFAULT_BACKENDS,
+    skip_passes: Collection[str] = (),
+) -> Runtime:
+    """A model, ready to run: `Runtime(read(model), ...)`."""
+    return Runtime(read(model), threads=threads, backends=backends, skip_passes=skip_passes)

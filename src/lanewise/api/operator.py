@@ -1,0 +1,69 @@
+"""One operator, created once with its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from lanewise.api.tracing import trace
+from lanewise.backends import Backend
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.tensors import TensorType
+from lanewise.runtime.partition import DEFAULT_BACKENDS
+from lanewise.runtime.runtime import Runtime
+
+
+class Operator:
+    """A function of `lanewise.ops` with its weights packed. It has the verbs of a `Runtime`, by position.
+
+    `inputs` has the type of each tensor that is fed at run time; `arguments` are the function's other arguments.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        /,
+        inputs: Sequence[TensorType],
+        *,
+        threads: int = 1,
+        backends: Sequence[str | Backend] = DEFAULT_BACKENDS,
+        **arguments: Any,
+    ) -> None:
+        definition = getattr(function, "__wrapped__", None)
+        if definition is None or not definition.__module__.startswith("lanewise.operators."):
+            raise InvalidParameterError(f"an Operator needs a function of lanewise.ops, not {function!r}")
+        if not isinstance(inputs, (list, tuple)) or not all(isinstance(type, TensorType) for type in inputs):
+            raise InvalidParameterError(f"inputs must be a list of lw.TensorType, not {inputs!r}")
+        graph, self._gives_tuple = trace(definition, inputs, arguments)
+        self._runtime = Runtime(graph, threads=threads, backends=backends)
+
+    @property
+    def inputs(self) -> tuple[TensorType, ...]:
+        return tuple(self._runtime.inputs.values())
+
+    @property
+    def outputs(self) -> tuple[TensorType, ...]:
+        return tuple(self._runtime.outputs.values())
+
+    def reshape(self, *shapes: Iterable[int]) -> bool:
+        """Set one shape per input. Returns whether an output or the arena outgrew every earlier shape."""
+        return self._runtime.reshape(_named(list(self._runtime.inputs), shapes, "a shape"))
+
+    def setup(self, *buffers: Any) -> None:
+        """Bind the input arrays and then the output arrays, for `invoke`."""
+        self._runtime.setup(_named([*self._runtime.inputs, *self._runtime.outputs], buffers, "an array"))
+
+    def invoke(self) -> None:
+        """Compute the bound outputs from the bound inputs."""
+        self._runtime.invoke()
+
+    def run(self, *inputs: Any) -> Any:
+        """A fresh result for these inputs: an array, or a tuple of them where the function gives one."""
+        results = tuple(self._runtime.run(*inputs).values())
+        return results if self._gives_tuple else results[0]
+
+
+def _named(names: list[str], given: Sequence[Any], noun: str) -> dict[str, Any]:
+    if len(given) != len(names):
+        raise InvalidParameterError(f"expected {noun} for each of {names}, but got {len(given)}")
+    return dict(zip(names, given, strict=True))

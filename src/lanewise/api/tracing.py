@@ -1,0 +1,61 @@
+"""Turning one call of an operator's function into a graph of one node."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.graph import Graph
+from lanewise.graph.tensors import TensorType
+
+
+class Parameters(NamedTuple):
+    """What a function's annotations say about its parameters. Operands come first."""
+
+    positional: tuple[str, ...]
+    operands: tuple[str, ...]
+    listed: bool
+    """Whether the one operand is a list of tensors."""
+
+
+@functools.cache
+def parameters_of(function: Callable[..., Any]) -> Parameters:
+    code, annotations = function.__code__, function.__annotations__
+    positional = code.co_varnames[: code.co_argcount]
+    operands = tuple(name for name in positional if "Operand" in annotations[name])
+    return Parameters(positional, operands, annotations[operands[0]].startswith("Sequence"))
+
+
+def trace(
+    function: Callable[..., Any], inputs: Sequence[TensorType], arguments: Mapping[str, Any]
+) -> tuple[Graph, bool]:
+    """The graph of `function` with `inputs` for the tensors that `arguments` leaves out, and whether it gives a tuple."""
+    graph, parameters = Graph(), parameters_of(function)
+    if parameters.listed:
+        names = [f"{parameters.operands[0]}[{index}]" for index in range(len(inputs))]
+    else:
+        names = [name for name in parameters.positional if name not in arguments][: len(inputs)]
+        tensors = [name for name in names if name in parameters.operands or "Weights" in function.__annotations__[name]]
+        if not inputs or len(tensors) < len(inputs):
+            raise InvalidParameterError(f"{function.__name__}: cannot take {len(inputs)} input(s) with these arguments")
+    values = {n: graph.input(n, t.shape, t.dtype, t.quantization) for n, t in zip(names, inputs, strict=True)}
+    call = {**arguments, **({parameters.operands[0]: list(values.values())} if parameters.listed else values)}
+    try:
+        results = function(**call)
+    except TypeError:
+        check_call(function, (), call)
+        raise
+    for index, result in enumerate(results if isinstance(results, tuple) else [results]):
+        graph.output(f"out[{index}]" if isinstance(results, tuple) else "out", result)
+    return graph, isinstance(results, tuple)
+
+
+def check_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Refuse missing, repeated or surplus arguments."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InvalidParameterError(f"{function.__name__}: {error}") from None

@@ -1,0 +1,146 @@
+"""Back ends that work on the caller's own arrays.
+
+The public protocol binds nodes to tensors of one shape. Following shapes, sharing weights between threads and
+avoiding copies take two more stages, which are what a runtime drives:
+
+- a `Program` is some nodes, with their weights ready, for any shapes;
+- a `Plan` is a program at one set of shapes, for any arrays and any number of threads at once.
+
+`HostBackend` derives the public protocol from these, and `CopyingProgram` derives these from the public protocol.
+"""
+
+from __future__ import annotations
+
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lanewise.backends.protocol import Backend, Bindings, Tensor, Workload
+from lanewise.errors import InvalidParameterError, UnsupportedError
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Node, Value, consumers, free_inputs, infer_shapes
+from lanewise.graph.shapes import Shape, as_declared, is_complete
+from lanewise.graph.tensors import TensorType, allocate, cast_within_kind
+
+
+class Segment(NamedTuple):
+    """Nodes in running order, with the values that enter and leave them."""
+
+    nodes: Sequence[Node]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+
+
+class Plan(NamedTuple):
+    run: Callable[..., None]
+    """Takes the input arrays and then the output arrays. It trusts them to be C-contiguous and of the planned size."""
+    arena_bytes: int = 0
+
+
+class Program(Protocol):
+    def plan(self, shapes: Mapping[Value, Shape]) -> Plan:
+        """`shapes` has every value of the segment."""
+
+
+@dataclass(frozen=True, eq=False)
+class HostTensor:
+    type: TensorType
+    array: Array
+
+    def write(self, data: ArrayLike) -> None:
+        array = cast_within_kind(data, self.type.dtype)
+        if array.shape != self.array.shape:
+            raise InvalidParameterError(f"the tensor has the shape {self.array.shape}, not {array.shape}")
+        self.array[...] = array
+
+    def read(self) -> Array:
+        return self.array.copy()
+
+
+@dataclass(frozen=True)
+class HostWorkload:
+    plan: Plan
+    arrays: list[Array]
+
+    def execute(self) -> None:
+        self.plan.run(*self.arrays)
+
+
+class HostBackend(Backend):
+    @abstractmethod
+    def prepare(self, segment: Segment, threads: int) -> Program:
+        """Do the work that does not depend on shapes."""
+
+    def create_tensor(self, type: TensorType) -> Tensor:
+        if not isinstance(type, TensorType) or not is_complete(type.shape):
+            raise InvalidParameterError(f"a tensor needs a TensorType with every size given, not {type}")
+        array = allocate(type.shape, type.dtype.numpy)
+        array[...] = 0
+        return HostTensor(type, array)
+
+    def create_workload(self, nodes: Sequence[Node], inputs: Bindings, outputs: Bindings) -> Workload:
+        if refusals := [f"{node}: {support.reason}" for node in nodes if not (support := self.supports(node))]:
+            raise UnsupportedError(f"the {self.name} back end refuses {'; '.join(refusals)}")
+        readers, produced = consumers(nodes), [value for node in nodes for value in node.outputs]
+        reads = _bind("input", inputs, free_inputs(nodes))
+        writes = _bind("output", outputs, [value for value in produced if value not in readers])
+        known = set(reads)
+        for node in nodes:
+            if missing := [value for value in node.inputs if value.data is None and value not in known]:
+                raise InvalidParameterError(f"{node} reads {missing[0]!r}, which no tensor or earlier node provides")
+            known.update(node.outputs)
+        shapes = infer_shapes(nodes, {value: tensor.array.shape for value, tensor in reads.items()})
+        tensors = [*reads.values(), *writes.values()]
+        for value, tensor in writes.items():
+            if value not in produced or tensors.count(tensor) > 1:
+                raise InvalidParameterError(f"the output {value!r} must be a node's result, with a tensor of its own")
+            if tensor.array.shape != shapes[value]:
+                raise InvalidParameterError(f"{value!r} needs a tensor of {shapes[value]}, not {tensor.array.shape}")
+        plan = self.prepare(Segment(tuple(nodes), list(reads), list(writes)), 1).plan(shapes)
+        return HostWorkload(plan, [tensor.array for tensor in tensors])
+
+
+def _bind(role: str, given: Bindings, expected: list[Value]) -> dict[Value, HostTensor]:
+    if not isinstance(given, Mapping):
+        if len(given) != len(expected):
+            raise InvalidParameterError(f"the nodes have {len(expected)} {role}(s), not {len(given)}")
+        given = dict(zip(expected, given, strict=True))
+    bound = {}
+    for value, tensor in given.items():
+        if not isinstance(tensor, HostTensor) or tensor.type.with_shape(None) != value.type.with_shape(None):
+            found = getattr(tensor, "type", type(tensor).__name__)
+            raise InvalidParameterError(
+                f"the {role} {value!r} needs a tensor of its type from create_tensor, not {found}"
+            )
+        bound[value] = tensor
+    return bound
+
+
+@dataclass(frozen=True)
+class CopyingProgram:
+    """Runs a segment on any back end, by copying into and out of its tensors."""
+
+    backend: Backend
+    segment: Segment
+
+    def plan(self, shapes: Mapping[Value, Shape]) -> Plan:
+        inputs, outputs = (
+            {value: self.backend.create_tensor(value.type.with_shape(as_declared(shapes[value]))) for value in values}
+            for values in (self.segment.inputs, self.segment.outputs)
+        )
+        workload, turn = self.backend.create_workload(self.segment.nodes, inputs, outputs), threading.Lock()
+
+        def run(*arrays: Array) -> None:
+            with turn:
+                for tensor, array in zip(inputs.values(), arrays, strict=False):
+                    tensor.write(array)
+                workload.execute()
+                for tensor, array in zip(outputs.values(), arrays[len(inputs) :], strict=True):
+                    np.copyto(array, tensor.read())
+
+        return Plan(run)

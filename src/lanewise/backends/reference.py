@@ -1,0 +1,59 @@
+"""The back end that runs every operator, with NumPy in float64. It is the oracle, and slow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from lanewise.backends.host import HostBackend, Plan, Program, Segment
+from lanewise.backends.protocol import Support
+from lanewise.errors import Error, OutOfMemoryError
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Node, Value, consumers
+from lanewise.graph.shapes import Shape
+
+
+def evaluate(node: Node, arrays: Sequence[Array]) -> list[Array]:
+    """The results of one node."""
+    try:
+        with np.errstate(all="ignore"):
+            results = node.attributes.reference(arrays, [v.type for v in node.inputs], [v.type for v in node.outputs])
+            return list(map(np.asarray, results))
+    except Error as error:
+        raise error.within(str(node)) from None
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{node}: {error}") from None
+
+
+class ReferenceProgram:
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        self._last_reader = {value: readers[-1] for value, readers in consumers(segment.nodes).items()}
+        for value in segment.outputs:
+            self._last_reader.pop(value, None)
+
+    def plan(self, shapes: Mapping[Value, Shape]) -> Plan:
+        return Plan(self._run)
+
+    def _run(self, *arrays: Array) -> None:
+        nodes, inputs, outputs = self._segment
+        known = dict(zip(inputs, arrays, strict=False))
+        for node in nodes:
+            operands = [known[value] if value.data is None else value.data for value in node.inputs]
+            known.update(zip(node.outputs, evaluate(node, operands), strict=True))
+            for value in node.inputs:
+                if self._last_reader.get(value) is node:
+                    known.pop(value, None)
+        for value, array in zip(outputs, arrays[len(inputs) :], strict=True):
+            np.copyto(array, known[value], casting="no")
+
+
+class ReferenceBackend(HostBackend):
+    name = "reference"
+
+    def supports(self, node: Node) -> Support:
+        return Support()
+
+    def prepare(self, segment: Segment, threads: int) -> Program:
+        return ReferenceProgram(segment)

@@ -1,0 +1,37 @@
+"""Everything that Lanewise raises or warns about."""
+
+from __future__ import annotations
+
+from typing import Self
+
+
+class Error(Exception):
+    """The base of every error that Lanewise raises."""
+
+    def within(self, place: str) -> Self:
+        """The same error, with its message prefixed by where it happened."""
+        return type(self)(f"{place}: {self}")
+
+
+class InvalidParameterError(Error, ValueError):
+    """An argument, shape or type breaks a rule."""
+
+
+class InvalidStateError(Error, RuntimeError):
+    """A call came out of order, such as `invoke` before `setup`."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """The request is valid, but Lanewise or the chosen back end cannot do it."""
+
+
+class ModelFormatError(Error, ValueError):
+    """A file is not a model, or is a damaged one."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The tensors need more memory than the process can have."""
+
+
+class FallbackWarning(UserWarning):
+    """Some nodes run on the slow `reference` back end, because no earlier back end took them."""

@@ -1,0 +1,1 @@
+"""Data types, quantization, shapes, values, nodes and graphs."""

@@ -1,0 +1,207 @@
+"""Values, nodes and graphs.
+
+A graph only grows, and a node can only use values that exist, so `nodes` is always in an order that can run.
+Each node is verified as it is added, as far as the sizes are known.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from lanewise.errors import Error, InvalidParameterError
+from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.operation import Operation
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.shapes import DeclaredShape, Shape, as_declared, with_unknowns
+from lanewise.graph.tensors import Quantized, TensorType, as_array, cast_within_kind
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor of a graph: an input, a constant (which has `data`) or a node's result (which has a `producer`)."""
+
+    graph: Graph
+    name: str
+    type: TensorType
+    data: Array | None = None
+    producer: Node | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.type.quantization
+
+    @property
+    def shape(self) -> DeclaredShape | Any:
+        return self.type.shape
+
+    def __repr__(self) -> str:
+        return f"<Value {self.name!r}: {self.type}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One use of an operator."""
+
+    name: str
+    attributes: Any  # an Operation; Any lets a reader ask for the fields of the operator in hand
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    @property
+    def op(self) -> str:
+        return str(self.attributes.op)
+
+    def __str__(self) -> str:
+        return _label(self.op, self.name)
+
+
+class Graph:
+    """A network under construction. The functions of `lanewise.ops` add a node when given one of its values."""
+
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self._inputs: dict[str, Value] = {}
+        self._outputs: dict[str, Value] = {}
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(self._nodes)
+
+    @property
+    def inputs(self) -> Mapping[str, Value]:
+        return MappingProxyType(self._inputs)
+
+    @property
+    def outputs(self) -> Mapping[str, Value]:
+        return MappingProxyType(self._outputs)
+
+    def input(
+        self,
+        name: str,
+        shape: Iterable[Any] | None,
+        dtype: DTypeLike = "float32",
+        quantization: Quantization | None = None,
+    ) -> Value:
+        """Add an input. None, or a name, is a size that varies; sizes with one name must be equal in a run."""
+        self._check_new(name)
+        try:
+            type = TensorType(dtype, quantization, shape=shape)
+            if type.dtype.bits < 8:
+                raise InvalidParameterError(f"{type.dtype} is a type for weights only")
+        except Error as error:
+            raise error.within(f'input "{name}"') from None
+        self._inputs[name] = value = Value(self, name, type)
+        return value
+
+    def constant(self, data: ArrayLike | Quantized, *, dtype: DTypeLike | None = None, name: str = "constant") -> Value:
+        """Add a snapshot of an array. Operators do this themselves for any array among their operands."""
+        try:
+            if isinstance(data, Quantized):
+                array, type = data.data, TensorType(data.dtype, data.quantization, shape=data.shape)
+            else:
+                array = as_array(data)
+                type = TensorType(as_dtype(array.dtype if dtype is None else dtype), shape=array.shape)
+                array = cast_within_kind(data, type.dtype)
+        except Error as error:
+            raise error.within(f'constant "{name}"') from None
+        return adopt_constant(self, np.array(array, order="C"), type, name)
+
+    def output(self, name: str, value: Value) -> None:
+        """Make `value` an output of the graph."""
+        self._check_new(name)
+        if not isinstance(value, Value) or value.graph is not self:
+            raise InvalidParameterError(f'output "{name}" must be a value of this graph, not {value!r}')
+        if value.dtype.bits < 8:
+            raise InvalidParameterError(f'output "{name}": {value.dtype} is a type for weights only')
+        if value.producer and not any(value is earlier for earlier in self._outputs.values()):
+            value.name = name
+        self._outputs[name] = value
+
+    def _check_new(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise InvalidParameterError(f"an input or output needs a name, not {name!r}")
+        if name in self._inputs or name in self._outputs:
+            raise InvalidParameterError(f'the graph already has an input or output named "{name}"')
+
+
+def adopt_constant(graph: Graph, data: Array, type: TensorType, name: str) -> Value:
+    """A constant that keeps `data` itself, for callers that know that nobody will change it."""
+    data.flags.writeable = False
+    return Value(graph, name, type, data)
+
+
+def add_node(
+    graph: Graph,
+    operation: Operation,
+    inputs: Sequence[Value],
+    *,
+    name: str | None = None,
+    quantization: Quantization | None = None,
+) -> Node:
+    """Verify a node, and append it. A graph is unchanged by a node that is refused."""
+    name = name or f"{operation.op}_{len(graph._nodes)}"
+    try:
+        if strangers := [value for value in inputs if value.graph is not graph]:
+            raise InvalidParameterError(f"{strangers[0]!r} belongs to another graph")
+        types = operation.types([value.type for value in inputs], quantization)
+        shapes = [value.shape for value in inputs]
+        if shapes[0] is None and operation.rank is not None:
+            shapes[0] = (None,) * operation.rank
+        if None not in shapes:
+            results = _apply_shape_rule(operation, [with_unknowns(shape) for shape in shapes])
+            types = [type.with_shape(as_declared(shape)) for type, shape in zip(types, results, strict=True)]
+    except Error as error:
+        raise error.within(_label(operation.op, name)) from None
+    outputs = [Value(graph, f"{name}:{index}" if index else name, type) for index, type in enumerate(types)]
+    node = Node(name, operation, tuple(inputs), tuple(outputs))
+    for value in outputs:
+        value.producer = node
+    graph._nodes.append(node)
+    return node
+
+
+def infer_shapes(nodes: Iterable[Node], given: Mapping[Value, Shape]) -> dict[Value, Shape]:
+    """The shape of every value that `nodes` use or produce, from the shapes of their inputs."""
+    shapes = dict(given)
+    for node in nodes:
+        try:
+            inputs = [shapes[v] if v.data is None else shapes.setdefault(v, v.data.shape) for v in node.inputs]
+            shapes.update(zip(node.outputs, _apply_shape_rule(node.attributes, inputs), strict=True))
+        except Error as error:
+            raise error.within(str(node)) from None
+    return shapes
+
+
+def consumers(nodes: Iterable[Node]) -> dict[Value, list[Node]]:
+    """The nodes that read each value, in order and once each."""
+    readers: dict[Value, list[Node]] = {}
+    for node in nodes:
+        for value in dict.fromkeys(node.inputs):
+            readers.setdefault(value, []).append(node)
+    return readers
+
+
+def free_inputs(nodes: Sequence[Node]) -> list[Value]:
+    """The values that `nodes` need from outside, constants aside, in order of first use."""
+    produced = {value for node in nodes for value in node.outputs}
+    return [value for value in consumers(nodes) if value.data is None and value not in produced]
+
+
+def _apply_shape_rule(operation: Operation, inputs: list[Shape]) -> list[Shape]:
+    if operation.rank is not None and len(inputs[0]) != operation.rank:
+        raise InvalidParameterError(f"the input must have {operation.rank} dimensions, not the shape {inputs[0]}")
+    return operation.shapes(*inputs)
+
+
+def _label(op: str, name: str) -> str:
+    return f'{op} "{name}"'

@@ -1,0 +1,117 @@
+"""What a node does.
+
+An operator is a frozen dataclass that derives from `Operation`. Its fields are the node's attributes, and its
+methods are the type rule, the shape rule and the NumPy meaning. Nothing registers it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from lanewise.errors import Error, InvalidParameterError
+from lanewise.graph.dtypes import Array
+from lanewise.graph.quantization import Quantization, dequantize, quantize
+from lanewise.graph.shapes import Shape
+from lanewise.graph.tensors import TensorType
+
+
+def attribute(check: Callable[[str, Any], Any], default: Any = MISSING) -> Any:
+    """A field whose value passes through `check(name, value)`, which validates it and gives its one spelling."""
+    return field(default=default, metadata={"check": check})
+
+
+@dataclass(frozen=True)
+class Operation:
+    """An operator that computes on real numbers, which its tensors may hold as floats or quantized."""
+
+    op: ClassVar[str]
+    """The name of the operator's function in `lanewise.ops`."""
+    rank: ClassVar[int | None] = None
+    """The rank that the first input must have, if there is only one."""
+    takes_integers: ClassVar[bool] = False
+    """Whether plain integers, with no quantization, are computed on too."""
+
+    @classmethod
+    def of(cls, *attributes: Any) -> Self:
+        """The constructor, typed for attributes in any spelling that their checks accept."""
+        return cls(*attributes)
+
+    def __post_init__(self) -> None:
+        try:
+            for entry in fields(self):
+                if check := entry.metadata.get("check"):
+                    vars(self)[entry.name] = check(entry.name, getattr(self, entry.name))
+        except Error as error:
+            raise error.within(self.op) from None
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        """The outputs' types, without shapes. `quantization` is the one asked for the result."""
+        first = inputs[0]
+        for other in inputs:
+            if other.dtype != first.dtype or (other.quantization is None) != (first.quantization is None):
+                raise InvalidParameterError(f"the operands must have one type, not {first} and {other}")
+        if not (first.dtype.is_float or first.quantization or (self.takes_integers and first.dtype.is_integer)):
+            kinds = "float, integer or quantized" if self.takes_integers else "float or quantized"
+            raise InvalidParameterError(f"takes {kinds} tensors, not plain {first.dtype}")
+        return [result_type(first, quantization)]
+
+    def shapes(self, *inputs: Any, **_: Any) -> list[Shape]:
+        """The outputs' shapes, given one shape per input. See `graph.shapes` for the kinds of size."""
+        raise NotImplementedError
+
+    def evaluate(self, *inputs: Any, **_: Any) -> Array | Sequence[Array]:
+        """The operator's meaning, given one array per input, in float64 (or in the plain integer type)."""
+        raise NotImplementedError
+
+    def reference(
+        self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
+    ) -> list[Array]:
+        """The exact answer in the tensors' own types: widen, `evaluate`, and round once."""
+        results = self.evaluate(*map(to_real, arrays, inputs))
+        return list(map(from_real, results if isinstance(results, (list, tuple)) else [results], outputs))
+
+
+@dataclass(frozen=True)
+class Movement(Operation):
+    """An operator that copies the bits of any type exactly, and so needs equal quantization in and out."""
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        first = inputs[0]
+        result = result_type(first, quantization)
+        for other in (*inputs, result):
+            if (other.dtype, other.quantization) != (first.dtype, first.quantization):
+                raise InvalidParameterError(f"needs one type and quantization throughout, not {first} and {other}")
+        return [result]
+
+    def reference(
+        self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
+    ) -> list[Array]:
+        results = self.evaluate(*arrays)
+        return list(map(np.asarray, results if isinstance(results, (list, tuple)) else [results]))
+
+
+def result_type(source: TensorType, quantization: Quantization | None) -> TensorType:
+    """The type of a result that is stored like `source`, unless `quantization` says otherwise."""
+    if quantization is not None and source.quantization is None:
+        raise InvalidParameterError(f"a quantized result needs a quantized input, not {source.dtype}; use convert")
+    result = TensorType(source.dtype, source.quantization if quantization is None else quantization)
+    if result.quantization and result.quantization.axis is not None:
+        raise InvalidParameterError(f"the result needs one scale for the whole tensor, not {result.quantization}")
+    if result.dtype.bits < 8:
+        raise InvalidParameterError(f"{result.dtype} is a type for weights only")
+    return result
+
+
+def to_real(array: Array, type: TensorType) -> Array:
+    if type.quantization:
+        return dequantize(array, type.quantization)
+    return array.astype(np.float64) if type.dtype.is_float else array
+
+
+def from_real(real: Array, type: TensorType) -> Array:
+    real = np.asarray(real)
+    return quantize(real, type.quantization, type.dtype) if type.quantization else real.astype(type.dtype.numpy)

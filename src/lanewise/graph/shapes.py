@@ -1,0 +1,154 @@
+"""Sizes and shapes.
+
+A shape rule is written once, in plain integer arithmetic, and is given two special kinds of size as well:
+
+- `Unknown`, while a graph is built. Arithmetic on it gives `Unknown` and *every* comparison with it is false. So a
+  rule states each check as its violation (`if height % block != 0: raise`), and the check waits for the real size.
+- `Varying`, while a run is planned. It is an ordinary number that marks whatever is computed from it. The native
+  back end passes marked sizes to a kernel as arguments and bakes the others in. Losing a mark costs a compilation,
+  never a wrong result.
+
+The built-in `min` and `max` respect neither; use `smaller` and `larger`.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+from lanewise.errors import InvalidParameterError
+
+MAX_RANK = 8
+
+Shape: TypeAlias = tuple[int, ...]
+DeclaredShape: TypeAlias = tuple[Any, ...]
+"""As users write it: each size is an int, or None or a name where it varies."""
+
+
+class Unknown(int):
+    name: str | None
+
+    def __new__(cls, name: str | None = None) -> Unknown:
+        self = super().__new__(cls, 0)
+        self.name = name
+        return self
+
+    def __repr__(self) -> str:
+        return repr(self.name)
+
+    __hash__ = int.__hash__
+
+
+class Varying(int):
+    __slots__ = ()
+
+
+def _marking(method: Callable[..., Any]) -> Callable[..., Any]:
+    def marked(*operands: int) -> Any:
+        result = method(*operands)
+        return result if result is NotImplemented else Varying(result)
+
+    return marked
+
+
+for _name in ("neg", *(side + name for name in ("add", "sub", "mul", "floordiv", "mod") for side in ("", "r"))):
+    setattr(Varying, f"__{_name}__", _marking(getattr(int, f"__{_name}__")))
+    setattr(Unknown, f"__{_name}__", lambda *_: Unknown())
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Unknown, f"__{_name}__", lambda *_: False)
+
+
+def is_fixed(*sizes: int) -> bool:
+    """Whether these sizes are the same in every run."""
+    return not any(isinstance(size, (Unknown, Varying)) for size in sizes)
+
+
+def is_one(size: int) -> bool:
+    """Whether a size is 1 in every run."""
+    return type(size) is int and size == 1
+
+
+def derived(value: int, *sources: int) -> int:
+    """`value`, unknown or varying if any of the sizes that it was worked out from is."""
+    kinds = set(map(type, sources))
+    return Unknown() if Unknown in kinds else Varying(value) if Varying in kinds else value
+
+
+def smaller(a: int, b: int) -> int:
+    return derived(min(a, b), a, b)
+
+
+def larger(a: int, b: int) -> int:
+    return derived(max(a, b), a, b)
+
+
+def ceil_divide(a: int, b: int) -> int:
+    return (a + (b - 1)) // b
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_divide(size, multiple) * multiple
+
+
+def surest(sizes: Iterable[int]) -> int:
+    """Of sizes that must be equal, the one that says most: a fixed one if there is any."""
+    return min(sizes, key=lambda size: not is_fixed(size))
+
+
+def dense_strides(shape: Shape) -> Shape:
+    """The strides of a C-contiguous tensor, in elements."""
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """NumPy's broadcasting rule."""
+    result = []
+    for axis in range(-max(map(len, shapes)), 0):
+        sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and not is_one(shape[axis])]
+        if wide := [size for size in sizes if size != 1]:
+            if any(size != wide[0] for size in wide):
+                raise InvalidParameterError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+            result.append(surest(wide))
+        else:
+            names = {getattr(size, "name", None) for size in sizes}
+            result.append(sizes[0] if len(names) == 1 else derived(1, *sizes))
+    return tuple(result)
+
+
+def check_axis(axis: int, shape: Shape) -> int:
+    """An axis counted from the front."""
+    if not -len(shape) <= axis < len(shape):
+        raise InvalidParameterError(f"axis {axis} is out of range for the shape {shape}")
+    return axis % len(shape)
+
+
+def declared_shape(given: Iterable[Any]) -> DeclaredShape:
+    """Check a shape that a user wrote."""
+    try:
+        shape = tuple(size if size is None or isinstance(size, str) else operator.index(size) for size in given)
+    except TypeError:
+        shape = (-1,)
+    if isinstance(given, str) or any(isinstance(size, int) and size < 0 for size in shape):
+        raise InvalidParameterError(
+            f"a shape lists sizes of 0 or more, with None or a name for one that varies, not {given!r}"
+        )
+    if len(shape) > MAX_RANK:
+        raise InvalidParameterError(f"a tensor has at most {MAX_RANK} dimensions, not {len(shape)}: {shape}")
+    return shape
+
+
+def with_unknowns(shape: DeclaredShape) -> Shape:
+    return tuple(size if isinstance(size, int) else Unknown(size) for size in shape)
+
+
+def as_declared(shape: Sequence[int]) -> DeclaredShape:
+    """Undo `with_unknowns`, and drop `Varying` marks."""
+    return tuple(size.name if isinstance(size, Unknown) else int(size) for size in shape)
+
+
+def is_complete(shape: DeclaredShape | None) -> bool:
+    return shape is not None and all(isinstance(size, int) for size in shape)

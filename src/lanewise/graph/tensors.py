@@ -1,0 +1,105 @@
+"""The type of a tensor, and arrays that carry a quantization."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from lanewise.errors import InvalidParameterError, OutOfMemoryError
+from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.quantization import Quantization, check_quantization, dequantize
+from lanewise.graph.shapes import DeclaredShape, Shape, declared_shape
+
+
+@dataclass(frozen=True, init=False)
+class TensorType:
+    """An element type, its quantization if any, and a shape.
+
+    In `shape`, None or a name is a size that varies. A `shape` of None leaves the rank open too.
+    """
+
+    dtype: DType
+    quantization: Quantization | None
+    shape: DeclaredShape | Any  # None while the rank is open; Any spares each reader a check
+
+    def __init__(
+        self, dtype: DTypeLike, quantization: Quantization | None = None, *, shape: Iterable[Any] | None = None
+    ) -> None:
+        sizes = None if shape is None else declared_shape(shape)
+        vars(self).update(dtype=as_dtype(dtype), quantization=quantization, shape=sizes)
+        if quantization is not None:
+            check_quantization(quantization, self.dtype, sizes)
+
+    def with_shape(self, shape: Iterable[Any] | None) -> TensorType:
+        return TensorType(self.dtype, self.quantization, shape=shape)
+
+    def __str__(self) -> str:
+        return " ".join(str(part) for part in (self.dtype, self.shape, self.quantization) if part is not None)
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Quantized:
+    """An integer array with its quantization. `dtype` names a type under a byte, which `data` holds unpacked."""
+
+    data: Array
+    quantization: Quantization
+    dtype: DType
+
+    def __init__(self, data: ArrayLike, quantization: Quantization, *, dtype: DTypeLike | None = None) -> None:
+        array = as_array(data)
+        element = as_dtype(array.dtype if dtype is None else dtype)
+        check_quantization(quantization, element, array.shape)
+        vars(self).update(data=cast_within_kind(array, element), quantization=quantization, dtype=element)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    def dequantize(self) -> Array:
+        """The real numbers, in float32."""
+        return dequantize(self.data, self.quantization).astype(np.float32)
+
+
+def as_array(given: Any) -> Array:
+    """Any array-like as a plain ndarray of numbers, without a copy where none is needed."""
+    try:
+        foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
+        array = np.from_dlpack(given) if foreign else np.asarray(given)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise InvalidParameterError(f"a {type(given).__name__} cannot be read as an array: {error}") from None
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise InvalidParameterError(f"expected an array of real numbers, not a {type(given).__name__} of {array.dtype}")
+    return array
+
+
+def cast_within_kind(given: Any, dtype: DType) -> Array:
+    """An array-like as an array of `dtype`. Floats serve for floats, and integers for integers that they fit.
+
+    Python's own numbers and lists have no type, so their integers serve for floats too.
+    """
+    array = as_array(given)
+    if array.dtype == dtype.numpy and dtype.bits >= 8:
+        return array
+    have = as_dtype(array.dtype)
+    untyped = type(given) in (int, list, tuple, range) and ((have.is_integer and dtype.is_float) or not array.size)
+    if have.is_integer and dtype.is_integer:
+        low, high = dtype.limits
+        if array.size and not low <= int(array.min()) <= int(array.max()) <= high:
+            raise InvalidParameterError(f"{have} values from {array.min()} to {array.max()} do not fit in {dtype}")
+    elif have.kind != dtype.kind and not untyped:
+        hint = "quantize or round them first (ops.convert does both)" if have.is_float else "convert them first"
+        raise InvalidParameterError(f"expected {dtype}, but the values are {have}; {hint}")
+    with np.errstate(over="ignore"):
+        return array.astype(dtype.numpy)
+
+
+def allocate(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """An uninitialized array."""
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError):
+        raise OutOfMemoryError(f"cannot allocate a {dtype} tensor of the shape {shape}") from None

@@ -1,0 +1,5 @@
+"""Each operator's function, attributes, shape rule and NumPy meaning, in a file per family."""
+
+from lanewise.operators import conversion, elementwise, layout, pooling, products, reduction, regions, resizing
+
+__all__ = ["conversion", "elementwise", "layout", "pooling", "products", "reduction", "regions", "resizing"]

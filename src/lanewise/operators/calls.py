@@ -1,0 +1,75 @@
+"""What the operators' functions share: the kinds of argument, and adding the node.
+
+The annotations carry meaning. An eager call or an `Operator` feeds each `Operand` at run time, and packs each
+`Weights` once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypedDict
+
+from numpy.typing import ArrayLike
+
+from lanewise.errors import Error, InvalidParameterError
+from lanewise.graph.dtypes import DTYPES, DType, as_dtype
+from lanewise.graph.graph import Graph, Value, add_node
+from lanewise.graph.operation import Operation
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.tensors import Quantized, as_array
+
+Operand: TypeAlias = Value | Quantized | ArrayLike
+Weights: TypeAlias = Value | Quantized | ArrayLike
+Result: TypeAlias = Any
+"""A `Value` if an operand is one; otherwise an array, or a `Quantized`."""
+
+
+class Options(TypedDict, total=False):
+    """Keyword arguments that every operator takes."""
+
+    name: str
+    """The node's name, for messages."""
+    quantization: Quantization | None
+    """The result's quantization; by default the input's."""
+    out: Any
+    """Eager calls only: the array to fill, or one for each result."""
+    threads: int
+    """Eager calls only; 1 by default."""
+    backends: Sequence[Any]
+    """Eager calls only: the back ends to try, in order."""
+
+
+def apply(operation: Operation, operands: Sequence[Operand | None], options: Options) -> Result:
+    """Add a node to the operands' graph. Gives its one result, or a tuple of several."""
+    if extra := [name for name in options if name not in ("name", "quantization")]:
+        reason = "is for eager calls only" if extra[0] in Options.__annotations__ else "is not one of its arguments"
+        raise InvalidParameterError(f"{operation.op}: {extra[0]} {reason}")
+    given = [operand for index, operand in enumerate(operands) if operand is not None or index == 0]
+    lead = next((operand for operand in given if isinstance(operand, Value)), None)
+    if lead is None:
+        raise InvalidParameterError(f"{operation.op}: needs at least one tensor")
+    try:
+        inputs = [operand if isinstance(operand, Value) else _constant(lead.graph, operand, lead) for operand in given]
+    except Error as error:
+        raise error.within(operation.op) from None
+    node = add_node(lead.graph, operation, inputs, name=options.get("name"), quantization=options.get("quantization"))
+    return node.outputs[0] if len(node.outputs) == 1 else node.outputs
+
+
+def _constant(graph: Graph, given: Quantized | ArrayLike, lead: Value) -> Value:
+    if isinstance(given, Quantized):
+        return graph.constant(given)
+    return graph.constant(given, dtype=operand_dtype(given, None if lead.quantization else lead.dtype))
+
+
+def operand_dtype(given: Any, partner: DType | None) -> DType:
+    """The type that an array-like takes beside an operand of type `partner`.
+
+    Python's numbers and lists have no type of their own and follow the partner (alone, their floats are float32).
+    So does float64, which NumPy gives to whatever was not asked to be otherwise.
+    """
+    own = as_dtype(as_array(given).dtype)
+    untyped = type(given) in (bool, int, float, list, tuple, range)
+    if partner is not None and (untyped or (own == "float64" and partner.is_float)):
+        return partner
+    return DTYPES["float32"] if untyped and own.is_float else own

@@ -1,0 +1,88 @@
+"""Checks of attributes. Each takes the attribute's name and value, and gives the value in its one spelling."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from lanewise.errors import InvalidParameterError
+
+T = TypeVar("T")
+Check: TypeAlias = Callable[[str, Any], T]
+
+_LARGEST = 1 << 62
+
+
+def integer(name: str, value: Any) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidParameterError(f"{name} must be an integer, not {value!r}") from None
+    if abs(number) > _LARGEST:
+        raise InvalidParameterError(f"{name} is too large: {number}")
+    return number
+
+
+def at_least(least: int) -> Check[int]:
+    def check(name: str, value: Any) -> int:
+        if (number := integer(name, value)) < least:
+            raise InvalidParameterError(f"{name} must be at least {least}, not {number}")
+        return number
+
+    return check
+
+
+def number(name: str, value: Any) -> float:
+    """Any real number. An integer stays one, so that it is exact for 64-bit tensors."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, (numbers.Real, np.bool_)):
+        raise InvalidParameterError(f"{name} must be a number, not {value!r}")
+    return int(value) if isinstance(value, numbers.Integral) and abs(int(value)) < 1 << 64 else float(value)
+
+
+def finite(name: str, value: Any) -> float:
+    if not math.isfinite(real := float(number(name, value))):
+        raise InvalidParameterError(f"{name} must be finite, not {value!r}")
+    return real
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, (numbers.Integral, np.bool_)):
+        raise InvalidParameterError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def one_of(*choices: str) -> Check[str]:
+    def check(name: str, value: Any) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise InvalidParameterError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+        return value
+
+    return check
+
+
+def optional(item: Check[T]) -> Check[T | None]:
+    return lambda name, value: None if value is None else item(name, value)
+
+
+def several(item: Check[T], count: int | None = None) -> Check[tuple[T, ...]]:
+    """A tuple of items. A lone number stands for `count` of them, or for one."""
+
+    def check(name: str, value: Any) -> tuple[T, ...]:
+        items = tuple(value) if np.iterable(value) and not isinstance(value, str) else (value,) * (count or 1)
+        if count is not None and len(items) != count:
+            raise InvalidParameterError(f"{name} must have {count} entries, not {value!r}")
+        return tuple(item(name, entry) for entry in items)
+
+    return check
+
+
+integers = several(integer)
+pair = several(at_least(1), 2)
+margins = several(at_least(0), 2)

@@ -1,0 +1,56 @@
+"""Changes of type."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.operation import attribute, to_real
+from lanewise.graph.quantization import Quantization, quantize, round_to_integer, saturate
+from lanewise.graph.tensors import TensorType
+from lanewise.operators import checks
+from lanewise.operators.calls import Operand, Options, Result, apply
+from lanewise.operators.elementwise import Elementwise
+
+
+@dataclass(frozen=True)
+class Convert(Elementwise):
+    op = "convert"
+    dtype: DType = attribute(lambda _, given: as_dtype(given))
+    rounding: str = attribute(checks.one_of("half_even", "half_away"), "half_even")
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        if self.dtype.bits < 8:
+            raise InvalidParameterError(f"{self.dtype} is a type for weights only")
+        if quantization is None and self.dtype == inputs[0].dtype:
+            quantization = inputs[0].quantization
+        return [TensorType(self.dtype, quantization)]
+
+    def reference(
+        self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
+    ) -> list[Array]:
+        real, half_away = to_real(arrays[0], inputs[0]), self.rounding == "half_away"
+        if quantization := outputs[0].quantization:
+            return [quantize(real, quantization, self.dtype, half_away=half_away)]
+        if self.dtype.is_integer and real.dtype.kind == "f":
+            return [saturate(round_to_integer(real, half_away), self.dtype)]
+        if self.dtype.is_integer:
+            (low, high), (least, most) = self.dtype.limits, inputs[0].dtype.limits
+            real = np.clip(real, real.dtype.type(max(low, least)), real.dtype.type(min(high, most)))
+        elif self.dtype.bits == 16:
+            real = real if inputs[0].dtype == "float64" else real.astype(np.float32)
+        return [np.asarray(real).astype(self.dtype.numpy)]
+
+
+def convert(x: Operand, dtype: DTypeLike, *, rounding: str = "half_even", **options: Unpack[Options]) -> Result:
+    """The same numbers in another type: quantizes (given `quantization`), dequantizes, widens or narrows.
+
+    Integers saturate, and NaN gives 0 or the zero point. `rounding` is "half_even" or "half_away" (from zero).
+    """
+    return apply(Convert.of(dtype, rounding), [x], options)

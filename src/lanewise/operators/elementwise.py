@@ -1,0 +1,237 @@
+"""Operators that work on each element alone. `formulas` says what they compute."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Unpack
+
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.operation import Operation, attribute
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.shapes import Shape, broadcast
+from lanewise.graph.tensors import TensorType
+from lanewise.operators import checks
+from lanewise.operators.calls import Operand, Options, Result, apply
+from lanewise.operators.formulas import FORMULAS, ArrayMaths
+
+_FOR_INTEGERS_TOO = {
+    *("abs", "negative", "square", "clamp", "relu"),
+    *("add", "subtract", "multiply", "divide", "minimum", "maximum", "squared_difference"),
+}
+
+
+@dataclass(frozen=True)
+class Elementwise(Operation):
+    """Operands broadcast as in NumPy."""
+
+    arity: ClassVar[int] = 1
+
+    @property
+    def formula(self) -> str:
+        return self.op
+
+    @property
+    def takes_integers(self) -> bool:  # type: ignore[override]
+        return self.op in _FOR_INTEGERS_TOO
+
+    def parameters(self, dtype: DType) -> tuple[float, ...]:
+        """What the formula takes after its operands, when it computes in `dtype`."""
+        return ()
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        if len(inputs) != self.arity:
+            raise InvalidParameterError(f"takes {self.arity} operands, not {len(inputs)}")
+        return super().types(inputs, quantization)
+
+    def shapes(self, *inputs: Shape) -> list[Shape]:
+        return [inputs[0] if len(inputs) == 1 else broadcast(*inputs)]
+
+    def evaluate(self, *operands: Array) -> Array:
+        result: Array = FORMULAS[self.formula](ArrayMaths, *operands, *self.parameters(as_dtype(operands[0].dtype)))
+        return result
+
+
+@dataclass(frozen=True)
+class Unary(Elementwise):
+    """An operator of one operand and no attributes."""
+
+    op: str  # type: ignore[misc]
+
+
+@dataclass(frozen=True)
+class Binary(Unary):
+    """An operator of two operands and no attributes."""
+
+    arity = 2
+
+
+@dataclass(frozen=True)
+class Clamp(Elementwise):
+    op = "clamp"
+    min: float = attribute(checks.number)
+    max: float = attribute(checks.number)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.min <= self.max:
+            raise InvalidParameterError(f"clamp: min must not exceed max, and neither be NaN: {self.min}, {self.max}")
+
+    def parameters(self, dtype: DType) -> tuple[float, ...]:
+        if dtype.is_float:
+            return float(self.min), float(self.max)
+        low, high = dtype.limits
+        return math.ceil(min(max(self.min, low), high)), math.floor(min(max(self.max, low), high))
+
+
+@dataclass(frozen=True)
+class Sloped(Elementwise):
+    """An activation whose negative side is scaled by `alpha`."""
+
+    op: str  # type: ignore[misc]
+    alpha: float = attribute(checks.finite)
+
+    def parameters(self, dtype: DType) -> tuple[float, ...]:
+        return (self.alpha,)
+
+
+@dataclass(frozen=True)
+class Gelu(Elementwise):
+    op = "gelu"
+    approximate: str = attribute(checks.one_of("none", "tanh"))
+
+    @property
+    def formula(self) -> str:
+        return "gelu" if self.approximate == "none" else "gelu_tanh"
+
+
+def abs(x: Operand, **options: Unpack[Options]) -> Result:
+    """The absolute value."""
+    return apply(Unary("abs"), [x], options)
+
+
+def negative(x: Operand, **options: Unpack[Options]) -> Result:
+    """-x."""
+    return apply(Unary("negative"), [x], options)
+
+
+def square(x: Operand, **options: Unpack[Options]) -> Result:
+    """x * x."""
+    return apply(Unary("square"), [x], options)
+
+
+def sqrt(x: Operand, **options: Unpack[Options]) -> Result:
+    """The square root; NaN for a negative number."""
+    return apply(Unary("sqrt"), [x], options)
+
+
+def rsqrt(x: Operand, **options: Unpack[Options]) -> Result:
+    """1 / sqrt(x). +0, -0, a negative number and +inf give +inf, -inf, NaN and 0."""
+    return apply(Unary("rsqrt"), [x], options)
+
+
+def exp(x: Operand, **options: Unpack[Options]) -> Result:
+    """e to the power x."""
+    return apply(Unary("exp"), [x], options)
+
+
+def log(x: Operand, **options: Unpack[Options]) -> Result:
+    """The natural logarithm."""
+    return apply(Unary("log"), [x], options)
+
+
+def floor(x: Operand, **options: Unpack[Options]) -> Result:
+    """Round down."""
+    return apply(Unary("floor"), [x], options)
+
+
+def ceil(x: Operand, **options: Unpack[Options]) -> Result:
+    """Round up."""
+    return apply(Unary("ceil"), [x], options)
+
+
+def round(x: Operand, **options: Unpack[Options]) -> Result:
+    """Round to the nearest whole number, and halves to even."""
+    return apply(Unary("round"), [x], options)
+
+
+def relu(x: Operand, **options: Unpack[Options]) -> Result:
+    """max(x, 0)."""
+    return apply(Unary("relu"), [x], options)
+
+
+def hardswish(x: Operand, **options: Unpack[Options]) -> Result:
+    """x * clamp(x + 3, 0, 6) / 6."""
+    return apply(Unary("hardswish"), [x], options)
+
+
+def sigmoid(x: Operand, **options: Unpack[Options]) -> Result:
+    """1 / (1 + exp(-x))."""
+    return apply(Unary("sigmoid"), [x], options)
+
+
+def tanh(x: Operand, **options: Unpack[Options]) -> Result:
+    """The hyperbolic tangent."""
+    return apply(Unary("tanh"), [x], options)
+
+
+def clamp(x: Operand, min: float | None = None, max: float | None = None, **options: Unpack[Options]) -> Result:
+    """Limit x to the range from `min` to `max`; None leaves that side open. NaN stays NaN."""
+    return apply(Clamp(-math.inf if min is None else min, math.inf if max is None else max), [x], options)
+
+
+def leaky_relu(x: Operand, alpha: float = 0.01, **options: Unpack[Options]) -> Result:
+    """alpha * x where x is negative, otherwise x."""
+    return apply(Sloped("leaky_relu", alpha), [x], options)
+
+
+def elu(x: Operand, alpha: float = 1.0, **options: Unpack[Options]) -> Result:
+    """alpha * (exp(x) - 1) where x is negative, otherwise x."""
+    return apply(Sloped("elu", alpha), [x], options)
+
+
+def gelu(x: Operand, *, approximate: str = "none", **options: Unpack[Options]) -> Result:
+    """x times the standard normal distribution function of x; `approximate="tanh"` gives the usual tanh form."""
+    return apply(Gelu(approximate), [x], options)
+
+
+def add(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
+    """a + b."""
+    return apply(Binary("add"), [a, b], options)
+
+
+def subtract(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
+    """a - b."""
+    return apply(Binary("subtract"), [a, b], options)
+
+
+def multiply(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
+    """a * b."""
+    return apply(Binary("multiply"), [a, b], options)
+
+
+def divide(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
+    """a / b. Plain integers round towards zero, and give 0 where b is 0."""
+    return apply(Binary("divide"), [a, b], options)
+
+
+def minimum(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
+    """The smaller of a and b; NaN if either is."""
+    return apply(Binary("minimum"), [a, b], options)
+
+
+def maximum(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
+    """The larger of a and b; NaN if either is."""
+    return apply(Binary("maximum"), [a, b], options)
+
+
+def squared_difference(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
+    """(a - b) squared."""
+    return apply(Binary("squared_difference"), [a, b], options)
+
+
+def prelu(x: Operand, alpha: Operand, **options: Unpack[Options]) -> Result:
+    """alpha * x where x is negative, otherwise x. `alpha` is a tensor, usually with one slope per channel."""
+    return apply(Binary("prelu"), [x, alpha], options)

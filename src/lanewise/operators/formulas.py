@@ -1,0 +1,95 @@
+"""What each elementwise operator computes, as one expression over a small namespace `m`.
+
+The reference back end passes `ArrayMaths`, which calls libraries in float64. The native one passes `simd.maths`,
+which emits vector code for a kernel of its own or for the end of another's. A formula takes its operands and then
+its parameters.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lanewise.graph.dtypes import Array
+
+
+def _gelu(m: Any, x: Any) -> Any:
+    return _gated(m, x, m.normal_cdf(x))
+
+
+def _gelu_tanh(m: Any, x: Any) -> Any:
+    """0.5 (1 + tanh u) is sigmoid(2u), which does not cancel for negative x."""
+    scale = 2 * math.sqrt(2 / math.pi)
+    return _gated(m, x, m.sigmoid(x * (x * x * (0.044715 * scale) + scale)))
+
+
+def _hardswish(m: Any, x: Any) -> Any:
+    return _gated(m, x, m.at_most(m.at_least(x + 3.0, 0.0), 6.0) * (1 / 6))
+
+
+def _gated(m: Any, x: Any, gate: Any) -> Any:
+    """x times a gate that closes to the left, where -inf must give 0 and not NaN."""
+    return m.at_least(x, -1e30) * gate
+
+
+FORMULAS: dict[str, Callable[..., Any]] = {
+    "abs": lambda m, x: m.abs(x),
+    "negative": lambda m, x: -x,
+    "square": lambda m, x: x * x,
+    "sqrt": lambda m, x: m.sqrt(x),
+    "rsqrt": lambda m, x: 1.0 / m.sqrt(x),
+    "exp": lambda m, x: m.exp(x),
+    "log": lambda m, x: m.log(x),
+    "floor": lambda m, x: m.floor(x),
+    "ceil": lambda m, x: m.ceil(x),
+    "round": lambda m, x: m.round(x),
+    "clamp": lambda m, x, low, high: m.at_most(m.at_least(x, low), high),
+    "relu": lambda m, x: m.at_least(x, 0),
+    "leaky_relu": lambda m, x, alpha: m.where(x < 0.0, x * alpha, x),
+    "elu": lambda m, x, alpha: m.where(x < 0.0, m.expm1(x) * alpha, x),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "hardswish": _hardswish,
+    "sigmoid": lambda m, x: m.sigmoid(x),
+    "tanh": lambda m, x: m.tanh(x),
+    "add": lambda m, a, b: a + b,
+    "subtract": lambda m, a, b: a - b,
+    "multiply": lambda m, a, b: a * b,
+    "divide": lambda m, a, b: m.divide(a, b),
+    "minimum": lambda m, a, b: m.minimum(a, b),
+    "maximum": lambda m, a, b: m.maximum(a, b),
+    "squared_difference": lambda m, a, b: (a - b) * (a - b),
+    "prelu": lambda m, x, alpha: m.where(x < 0.0, x * alpha, x),
+}
+
+
+class ArrayMaths:
+    """The namespace on NumPy arrays. `at_least` and `at_most` take a bound that is never NaN."""
+
+    abs, sqrt, exp, expm1, log, tanh = np.abs, np.sqrt, np.exp, np.expm1, np.log, np.tanh
+    floor, ceil, round = np.floor, np.ceil, np.rint
+    minimum, maximum, where = np.minimum, np.maximum, staticmethod(np.where)
+
+    @staticmethod
+    def at_least(x: Array, bound: float) -> Array:
+        return np.where(x < bound, np.asarray(bound, x.dtype), x)
+
+    @staticmethod
+    def at_most(x: Array, bound: float) -> Array:
+        return np.where(x > bound, np.asarray(bound, x.dtype), x)
+
+    @staticmethod
+    def sigmoid(x: Array) -> Array:
+        return np.asarray(1 / (1 + np.exp(-x)))
+
+    @staticmethod
+    def normal_cdf(x: Array) -> Array:
+        return np.asarray(0.5 * np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2)))
+
+    @staticmethod
+    def divide(a: Array, b: Array) -> Array:
+        """Integers round towards zero, and give 0 for a zero divisor."""
+        return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)

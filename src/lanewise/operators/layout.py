@@ -1,0 +1,151 @@
+"""Operators that keep every element and change only where it lies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.dtypes import Array
+from lanewise.graph.operation import Movement, attribute
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.shapes import MAX_RANK, Shape, is_fixed
+from lanewise.graph.tensors import TensorType
+from lanewise.operators import checks
+from lanewise.operators.calls import Operand, Options, Result, apply
+
+
+@dataclass(frozen=True)
+class Copy(Movement):
+    """Also the base of the operators that leave the elements in order."""
+
+    op = "copy"
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        if type(self) is Copy and quantization in (None, inputs[0].quantization) and inputs[0].dtype.bits >= 8:
+            return [inputs[0].with_shape(None)]  # the axes stay, so scales along one can too
+        return super().types(inputs, quantization)
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        return [x]
+
+    def evaluate(self, x: Array) -> Array:
+        return x.reshape(self.shapes(x.shape)[0])
+
+
+@dataclass(frozen=True)
+class Reshape(Copy):
+    op = "reshape"
+    shape: tuple[int | None, ...] = attribute(checks.several(checks.optional(checks.at_least(-1))))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shape.count(-1) > 1 or len(self.shape) > MAX_RANK:
+            raise InvalidParameterError(f"reshape: takes up to {MAX_RANK} sizes and one -1, not {self.shape}")
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        if None in self.shape[len(x) :]:
+            raise InvalidParameterError(f"None in {self.shape} has no size to keep from the shape {x}")
+        sizes = [x[axis] if size is None else size for axis, size in enumerate(self.shape)]
+        # Kept sizes cancel, so that -1 is fixed if the rest is, and is defined for an empty batch.
+        have = math.prod(size for axis, size in enumerate(x) if self.shape[axis : axis + 1] != (None,))
+        want = math.prod(size for size in self.shape if size is not None and size != -1)
+        if (want == 0 or have % want != 0) if -1 in self.shape else math.prod(x) != math.prod(sizes):
+            raise InvalidParameterError(f"the shape {x} cannot become {self.shape}")
+        return [tuple(have // want if is_fixed(size) and size == -1 else size for size in sizes)]
+
+
+@dataclass(frozen=True)
+class Permutation(Movement):
+    """An operator that is a transposition of some view of its input."""
+
+    def view(self, x: Shape) -> tuple[Shape, tuple[int, ...]]:
+        """The shape to see the input as, and the order to put those axes in."""
+        raise NotImplementedError
+
+    def evaluate(self, x: Array) -> Array:
+        shape, order = self.view(x.shape)
+        return x.reshape(shape).transpose(order).reshape(self.shapes(x.shape)[0])
+
+
+@dataclass(frozen=True)
+class Transpose(Permutation):
+    op = "transpose"
+    perm: tuple[int, ...] | None = attribute(checks.optional(checks.integers))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.perm is not None:
+            order = tuple(axis + len(self.perm) if axis < 0 else axis for axis in self.perm)
+            if sorted(order) != list(range(len(order))):
+                raise InvalidParameterError(f"transpose: perm must name each axis once, not {self.perm}")
+            vars(self)["perm"] = order
+
+    def view(self, x: Shape) -> tuple[Shape, tuple[int, ...]]:
+        return x, tuple(reversed(range(len(x)))) if self.perm is None else self.perm
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        if len(order := self.view(x)[1]) != len(x):
+            raise InvalidParameterError(f"perm {self.perm} must have one entry for each axis of the shape {x}")
+        return [tuple(x[axis] for axis in order)]
+
+
+@dataclass(frozen=True)
+class SpaceToDepth(Permutation):
+    op = "space_to_depth"
+    rank = 4
+    block_size: int = attribute(checks.at_least(2))
+
+    def view(self, x: Shape) -> tuple[Shape, tuple[int, ...]]:
+        block = self.block_size
+        return (x[0], x[1] // block, block, x[2] // block, block, x[3]), (0, 1, 3, 2, 4, 5)
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        block = self.block_size
+        if x[1] % block != 0 or x[2] % block != 0:
+            raise InvalidParameterError(f"block_size {block} must divide the height and width of {x}")
+        return [(x[0], x[1] // block, x[2] // block, x[3] * block * block)]
+
+
+@dataclass(frozen=True)
+class DepthToSpace(Permutation):
+    op = "depth_to_space"
+    rank = 4
+    block_size: int = attribute(checks.at_least(2))
+
+    def view(self, x: Shape) -> tuple[Shape, tuple[int, ...]]:
+        block = self.block_size
+        return (*x[:3], block, block, x[3] // (block * block)), (0, 1, 3, 2, 4, 5)
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        block = self.block_size
+        if x[3] % (block * block) != 0:
+            raise InvalidParameterError(f"block_size {block}, squared, must divide the channels of {x}")
+        return [(x[0], x[1] * block, x[2] * block, x[3] // (block * block))]
+
+
+def copy(x: Operand, **options: Unpack[Options]) -> Result:
+    """The same bits in another tensor."""
+    return apply(Copy(), [x], options)
+
+
+def reshape(x: Operand, shape: int | Sequence[int | None], **options: Unpack[Options]) -> Result:
+    """The same elements in another shape. One size may be -1, for what is left; None keeps that axis's size."""
+    return apply(Reshape.of(shape), [x], options)
+
+
+def transpose(x: Operand, perm: Sequence[int] | None = None, **options: Unpack[Options]) -> Result:
+    """Axis i of the result is axis `perm[i]` of x, as in NumPy. By default the axes are reversed."""
+    return apply(Transpose.of(perm), [x], options)
+
+
+def space_to_depth(x: Operand, block_size: int, **options: Unpack[Options]) -> Result:
+    """Fold each square block of an NHWC image into one pixel, whose channels are the block's pixels in reading order."""
+    return apply(SpaceToDepth(block_size), [x], options)
+
+
+def depth_to_space(x: Operand, block_size: int, **options: Unpack[Options]) -> Result:
+    """The inverse of `space_to_depth`."""
+    return apply(DepthToSpace(block_size), [x], options)

@@ -1,0 +1,180 @@
+"""Pooling over windows of an NHWC image."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Unpack
+
+import numpy as np
+
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.dtypes import Array
+from lanewise.graph.operation import Operation, attribute
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.shapes import Shape
+from lanewise.graph.tensors import TensorType
+from lanewise.operators import checks
+from lanewise.operators.calls import Operand, Options, Result, apply
+from lanewise.operators.windows import Padding, PaddingLike, Pair, PairLike, Sweep, check_padding, sweeps, taps
+
+
+@dataclass(frozen=True)
+class Pool(Operation):
+    rank = 4
+    window: Pair = attribute(checks.pair)
+    stride: Pair = attribute(checks.pair)
+    dilation: Pair = attribute(checks.pair)
+    padding: Padding = attribute(check_padding)
+
+    def sweeps(self, x: Shape) -> tuple[Sweep, Sweep]:
+        return sweeps(x, self.window, self.stride, self.dilation, self.padding)
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        down, across = self.sweeps(x)
+        return [(x[0], down.outputs, across.outputs, x[3])]
+
+    def _fold(self, combine: np.ufunc, x: Array, fill: float) -> Array:
+        return reduce(combine, (tap for _, _, tap in taps(x, *self.sweeps(x.shape), fill)))
+
+    def _counts(self, x: Array) -> Array:
+        """How many real pixels each window holds."""
+        return self._fold(np.add, np.ones((1, *x.shape[1:3], 1)), 0)
+
+
+@dataclass(frozen=True)
+class MaxPool2D(Pool):
+    op = "max_pool2d"
+
+    def evaluate(self, x: Array) -> Array:
+        return np.where(self._counts(x) > 0, self._fold(np.maximum, x, -np.inf), 0)
+
+
+@dataclass(frozen=True)
+class AveragePool2D(Pool):
+    op = "average_pool2d"
+    count_padding: bool = attribute(checks.flag)
+
+    def evaluate(self, x: Array) -> Array:
+        divisor = self.window[0] * self.window[1] if self.count_padding else np.maximum(self._counts(x), 1)
+        return np.asarray(self._fold(np.add, x, 0) / divisor)
+
+
+@dataclass(frozen=True)
+class ArgmaxPool2D(Operation):
+    op = "argmax_pool2d"
+    rank = 4
+    window: Pair = attribute(checks.pair)
+    padding: Padding = attribute(check_padding)
+
+    def sweeps(self, x: Shape) -> tuple[Sweep, Sweep]:
+        return sweeps(x, self.window, self.window, (1, 1), self.padding)
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        return [*super().types(inputs, quantization), TensorType("uint32")]
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        if x[1] == 0 or x[2] == 0:
+            raise InvalidParameterError(f"the image must have at least one pixel, not the shape {x}")
+        down, across = self.sweeps(x)
+        return [(x[0], down.outputs, across.outputs, x[3])] * 2
+
+    def evaluate(self, x: Array) -> list[Array]:
+        down, across = self.sweeps(x.shape)
+        rows, columns = (np.clip(np.arange(s.reach) - s.before, 0, s.size - 1) for s in (down, across))
+        cells = x[:, rows][:, :, columns].reshape(
+            len(x), down.outputs, down.taps, across.outputs, across.taps, x.shape[3]
+        )
+        windows = cells.transpose(0, 1, 3, 5, 4, 2).reshape(*self.shapes(x.shape)[0], down.taps * across.taps)
+        return [windows.max(axis=-1), windows.argmax(axis=-1)]
+
+
+@dataclass(frozen=True)
+class Unpool2D(Operation):
+    op = "unpool2d"
+    rank = 4
+    window: Pair = attribute(checks.pair)
+    padding: tuple[Pair, ...] = attribute(lambda name, given: checks.several(checks.margins, 2)(name, _no_word(given)))
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        if len(inputs) != 2 or inputs[1].dtype != "uint32" or inputs[1].quantization:
+            raise InvalidParameterError(f"the indices must be plain uint32, not {inputs[-1]}")
+        return super().types(inputs[:1], quantization)
+
+    def shapes(self, x: Shape, indices: Shape) -> list[Shape]:
+        if len(indices) != 4 or any(a != b for a, b in zip(x, indices, strict=True)):
+            raise InvalidParameterError(f"the values {x} and the indices {indices} must have one shape")
+        size = [x[1 + axis] * self.window[axis] - sum(self.padding[axis]) for axis in (0, 1)]
+        if size[0] < 1 or size[1] < 1:
+            raise InvalidParameterError(f"padding {self.padding} leaves nothing of {x} with the window {self.window}")
+        return [(x[0], *size, x[3])]
+
+    @property
+    def index_rule(self) -> str:
+        return f"an index must be below {self.window[0] * self.window[1]}, the size of the window {self.window}"
+
+    def evaluate(self, x: Array, indices: Array) -> Array:
+        (height, width), ((top, _), (left, _)) = self.window, self.padding
+        if (indices >= height * width).any():
+            raise InvalidParameterError(self.index_rule)
+        result = np.zeros(self.shapes(x.shape, indices.shape)[0])
+        for row, column in np.ndindex(x.shape[1] * height, x.shape[2] * width):
+            cell = np.s_[:, row // height, column // width]
+            landing = result[
+                :, np.clip(row - top, 0, result.shape[1] - 1), np.clip(column - left, 0, result.shape[2] - 1)
+            ]
+            np.copyto(landing, x[cell], where=indices[cell] == column % width * height + row % height)
+        return result
+
+
+def _no_word(padding: PaddingLike) -> PaddingLike:
+    return 0 if isinstance(padding, str) and padding == "valid" else padding
+
+
+def max_pool2d(
+    x: Operand,
+    window: PairLike,
+    *,
+    stride: PairLike | None = None,
+    dilation: PairLike = 1,
+    padding: PaddingLike = "valid",
+    **options: Unpack[Options],
+) -> Result:
+    """The greatest value of each window. `stride` defaults to the window. A window wholly in padding gives 0."""
+    return apply(MaxPool2D.of(window, window if stride is None else stride, dilation, padding), [x], options)
+
+
+def average_pool2d(
+    x: Operand,
+    window: PairLike,
+    *,
+    stride: PairLike | None = None,
+    dilation: PairLike = 1,
+    padding: PaddingLike = "valid",
+    count_padding: bool = False,
+    **options: Unpack[Options],
+) -> Result:
+    """The mean of each window. `stride` defaults to the window. Padding counts as zeros only with `count_padding`."""
+    operation = AveragePool2D.of(window, window if stride is None else stride, dilation, padding, count_padding)
+    return apply(operation, [x], options)
+
+
+def argmax_pool2d(
+    x: Operand, window: PairLike, *, padding: PaddingLike = "valid", **options: Unpack[Options]
+) -> Result:
+    """The greatest value of each window, and its uint32 index there: `column * window_height + row`.
+
+    Windows do not overlap, and padding repeats the edge pixel. The lowest index wins a tie; the first NaN beats all.
+    """
+    return apply(ArgmaxPool2D.of(window, padding), [x], options)
+
+
+def unpool2d(
+    x: Operand, indices: Operand, window: PairLike, *, padding: PaddingLike = "valid", **options: Unpack[Options]
+) -> Result:
+    """Undo `argmax_pool2d`: each value goes to its index in a window of zeros, and `padding` is cropped.
+
+    Positions in the cropped border land on the edge. Where several meet, the last in reading order stays.
+    """
+    return apply(Unpool2D.of(window, padding), [x, indices], options)

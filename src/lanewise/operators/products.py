@@ -1,0 +1,216 @@
+"""Operators that multiply by weights: convolutions and the fully connected layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+import numpy as np
+
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.dtypes import Array
+from lanewise.graph.operation import Operation, attribute, result_type
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.shapes import Shape, is_fixed
+from lanewise.graph.tensors import TensorType
+from lanewise.operators import checks
+from lanewise.operators.calls import Operand, Options, Result, Weights, apply
+from lanewise.operators.windows import Padding, PaddingLike, Pair, PairLike, Sweep, check_padding, sweeps, taps
+
+
+@dataclass(frozen=True)
+class Product(Operation):
+    """The inputs are x, the weights and, optionally, one bias per output channel."""
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        if len(inputs) < 2:
+            raise InvalidParameterError("needs weights")
+        for role, type in zip(("the input", "the weights", "the bias"), inputs, strict=False):
+            if not type.dtype.is_float and not type.quantization:
+                raise InvalidParameterError(f"{role} must be float or quantized, not plain {type.dtype}")
+        return [result_type(inputs[0], quantization)]
+
+    def multiply(self, x: Array, weights: Array) -> Array:
+        """The sums of products, without the bias."""
+        raise NotImplementedError
+
+    def evaluate(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
+        sums = self.multiply(x, weights)
+        return sums if bias is None else sums + bias
+
+
+def _check_operands(layout: str, weights: Shape, channel_axis: int, bias: Shape | None) -> None:
+    if len(weights) != len(layout) or any(size < 1 for size in weights[1:-1]):
+        raise InvalidParameterError(f"the weights must be laid out as {layout}, not with the shape {weights}")
+    if bias is not None and (len(bias) != 1 or bias[0] != weights[channel_axis]):
+        raise InvalidParameterError(f"the bias must have the shape ({weights[channel_axis]},), not {bias}")
+
+
+@dataclass(frozen=True)
+class FullyConnected(Product):
+    op = "fully_connected"
+
+    def shapes(self, x: Shape, weights: Shape, bias: Shape | None = None) -> list[Shape]:
+        _check_operands("OI", weights, 0, bias)
+        if not x or x[-1] != weights[1]:
+            raise InvalidParameterError(f"weights of {weights} need an input that ends in {weights[1]}, not {x}")
+        return [(*x[:-1], weights[0])]
+
+    def multiply(self, x: Array, weights: Array) -> Array:
+        return np.asarray(x @ weights.T)
+
+
+@dataclass(frozen=True)
+class Convolution(Product):
+    rank = 4
+    stride: Pair = attribute(checks.pair)
+    dilation: Pair = attribute(checks.pair)
+    padding: Padding = attribute(check_padding)
+
+    def sweeps(self, x: Shape, weights: Shape) -> tuple[Sweep, Sweep]:
+        return sweeps(x, weights[1:3], self.stride, self.dilation, self.padding)
+
+
+@dataclass(frozen=True)
+class DepthwiseConv2D(Convolution):
+    op = "depthwise_conv2d"
+
+    def shapes(self, x: Shape, weights: Shape, bias: Shape | None = None) -> list[Shape]:
+        _check_operands("1HWC", weights, 3, bias)
+        if weights[0] != 1 or x[3] == 0 or weights[3] == 0 or weights[3] % x[3] != 0:
+            raise InvalidParameterError(f"the input {x} needs weights of (1, H, W, channels * M), not {weights}")
+        down, across = self.sweeps(x, weights)
+        return [(x[0], down.outputs, across.outputs, weights[3])]
+
+    def multiply(self, x: Array, weights: Array) -> Array:
+        x = x.repeat(weights.shape[3] // x.shape[3], axis=3)
+        pixels = taps(x, *self.sweeps(x.shape, weights.shape), fill=0)
+        return np.asarray(sum(tap * weights[0, row, column] for row, column, tap in pixels))
+
+
+@dataclass(frozen=True)
+class Conv2D(Convolution):
+    op = "conv2d"
+    groups: int = attribute(checks.at_least(1))
+
+    def shapes(self, x: Shape, weights: Shape, bias: Shape | None = None) -> list[Shape]:
+        _check_operands("OHWI", weights, 0, bias)
+        if x[3] != weights[3] * self.groups:
+            raise InvalidParameterError(
+                f"weights of {weights} in {self.groups} group(s) need {weights[3] * self.groups} input channels, "
+                f"not the shape {x}"
+            )
+        if weights[0] % self.groups != 0:
+            raise InvalidParameterError(f"groups {self.groups} must divide the {weights[0]} output channels")
+        return [(x[0], *self.output_size(x, weights), weights[0])]
+
+    def output_size(self, x: Shape, weights: Shape) -> Pair:
+        return tuple(sweep.outputs for sweep in self.sweeps(x, weights))
+
+    def multiply(self, x: Array, weights: Array) -> Array:
+        pixels = taps(x, *self.sweeps(x.shape, weights.shape), fill=0)
+        return np.asarray(sum(self._mix(tap, weights[:, row, column]) for row, column, tap in pixels))
+
+    def _mix(self, pixels: Array, weights: Array) -> Array:
+        parts = zip(np.split(pixels, self.groups, axis=3), np.split(weights, self.groups), strict=True)
+        return np.concatenate([np.tensordot(part, matrix, (3, 1)) for part, matrix in parts], axis=3)
+
+
+@dataclass(frozen=True)
+class ConvTranspose2D(Conv2D):
+    op = "conv_transpose2d"
+    output_padding: Pair = attribute(checks.margins)
+
+    def sweeps(self, x: Shape, weights: Shape) -> tuple[Sweep, Sweep]:
+        """The travel of the convolution that this one transposes, which goes from the result back to `x`."""
+        result = []
+        for axis, size in enumerate(x[1:3]):
+            stride, extent = self.stride[axis], (weights[1 + axis] - 1) * self.dilation[axis] + 1
+            if self.padding == "same":
+                before = max(extent - stride, 0) // 2
+                grown = size * stride + self.output_padding[axis]
+            else:
+                before, after = (0, 0) if isinstance(self.padding, str) else self.padding[axis]
+                grown = (size - 1) * stride + extent - before - after + self.output_padding[axis]
+            if grown < 0:
+                raise InvalidParameterError(f"padding {self.padding!r} crops more than the whole result for {x}")
+            result.append(Sweep(grown, weights[1 + axis], stride, self.dilation[axis], before, size))
+        return result[0], result[1]
+
+    def output_size(self, x: Shape, weights: Shape) -> Pair:
+        if not is_fixed(*weights[1:3]):
+            raise InvalidParameterError(f"the weights must have a fixed height and width, not {weights}")
+        return tuple(sweep.size for sweep in self.sweeps(x, weights))
+
+    def multiply(self, x: Array, weights: Array) -> Array:
+        down, across = self.sweeps(x.shape, weights.shape)
+        size = [max(sweep.reach + sweep.stride, sweep.before + sweep.size) for sweep in (down, across)]
+        full = np.zeros((x.shape[0], *size, weights.shape[0]), x.dtype)
+        for row, column in np.ndindex(*weights.shape[1:3]):
+            landing = full[:, row * down.dilation :: down.stride, column * across.dilation :: across.stride]
+            landing[:, : x.shape[1], : x.shape[2]] += self._mix(x, weights[:, row, column])
+        return full[:, down.before : down.before + down.size, across.before : across.before + across.size]
+
+
+def fully_connected(x: Operand, weights: Weights, bias: Weights | None = None, **options: Unpack[Options]) -> Result:
+    """`x @ weights.T + bias` over the last axis of x. The weights are (outputs, inputs)."""
+    return apply(FullyConnected(), [x, _required(weights), bias], options)
+
+
+def conv2d(
+    x: Operand,
+    weights: Weights,
+    bias: Weights | None = None,
+    *,
+    stride: PairLike = 1,
+    dilation: PairLike = 1,
+    groups: int = 1,
+    padding: PaddingLike = "valid",
+    **options: Unpack[Options],
+) -> Result:
+    """Convolve an NHWC image with OHWI weights, where I is the input channels of one group.
+
+    `padding` is "valid", "same" (any odd pixel goes after) or ((top, bottom), (left, right)).
+    """
+    return apply(Conv2D.of(stride, dilation, padding, groups), [x, _required(weights), bias], options)
+
+
+def depthwise_conv2d(
+    x: Operand,
+    weights: Weights,
+    bias: Weights | None = None,
+    *,
+    stride: PairLike = 1,
+    dilation: PairLike = 1,
+    padding: PaddingLike = "valid",
+    **options: Unpack[Options],
+) -> Result:
+    """Convolve each channel alone, with weights of (1, H, W, C * M). Output channel c * M + m reads channel c."""
+    return apply(DepthwiseConv2D.of(stride, dilation, padding), [x, _required(weights), bias], options)
+
+
+def conv_transpose2d(
+    x: Operand,
+    weights: Weights,
+    bias: Weights | None = None,
+    *,
+    stride: PairLike = 1,
+    dilation: PairLike = 1,
+    groups: int = 1,
+    padding: PaddingLike = "valid",
+    output_padding: PairLike = 0,
+    **options: Unpack[Options],
+) -> Result:
+    """Transposed convolution with OHWI weights: pixel i adds tap t to pixel `i * stride + t * dilation`.
+
+    `padding` crops the result ("same" leaves size * stride), and `output_padding` extends its bottom and right.
+    """
+    operation = ConvTranspose2D.of(stride, dilation, padding, groups, output_padding)
+    return apply(operation, [x, _required(weights), bias], options)
+
+
+def _required(weights: Weights | None) -> Weights:
+    if weights is None:
+        raise InvalidParameterError("weights must be an array, not None")
+    return weights

@@ -1,0 +1,113 @@
+"""Operators that combine the elements along some axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias, Unpack
+
+import numpy as np
+
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.dtypes import Array
+from lanewise.graph.operation import Operation, attribute
+from lanewise.graph.shapes import Shape, check_axis
+from lanewise.operators import checks
+from lanewise.operators.calls import Operand, Options, Result, apply
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+@dataclass(frozen=True)
+class Reduce(Operation):
+    op: str  # type: ignore[misc]
+    axis: tuple[int, ...] | None = attribute(checks.optional(checks.integers))
+    keepdims: bool = attribute(checks.flag)
+
+    @property
+    def kind(self) -> str:
+        """ "sum", "mean", "min" or "max"."""
+        return self.op
+
+    @property
+    def takes_integers(self) -> bool:  # type: ignore[override]
+        return self.kind != "mean"
+
+    def axes(self, x: Shape) -> tuple[int, ...]:
+        axes = tuple(range(len(x))) if self.axis is None else tuple(check_axis(axis, x) for axis in self.axis)
+        if len(set(axes)) != len(axes):
+            raise InvalidParameterError(f"axis {self.axis} names an axis of the shape {x} twice")
+        return axes
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        axes = self.axes(x)
+        if self.kind in ("min", "max") and any(x[axis] == 0 for axis in axes):
+            raise InvalidParameterError(f"an empty axis of the shape {x} has no {self.kind}")
+        return [tuple(1 if axis in axes else size for axis, size in enumerate(x) if self.keepdims or axis not in axes)]
+
+    def evaluate(self, x: Array) -> Array:
+        axes = self.axes(x.shape)
+        combine = {"min": np.minimum, "max": np.maximum}.get(self.kind, np.add)
+        result = np.asarray(combine.reduce(x, axes, x.dtype, keepdims=self.keepdims))
+        return result / np.float64(math.prod(x.shape[axis] for axis in axes)) if self.kind == "mean" else result
+
+
+@dataclass(frozen=True)
+class GlobalPool(Reduce):
+    rank = 4
+
+    @property
+    def kind(self) -> str:
+        return "max" if self.op == "global_max_pool2d" else "mean"
+
+
+@dataclass(frozen=True)
+class Softmax(Operation):
+    op = "softmax"
+    axis: int = attribute(checks.integer)
+    beta: float = attribute(checks.finite)
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        check_axis(self.axis, x)
+        return [x]
+
+    def evaluate(self, x: Array) -> Array:
+        x = x * self.beta
+        powers = np.exp(x - x.max(self.axis, keepdims=True, initial=-np.inf))
+        return np.asarray(powers / powers.sum(self.axis, keepdims=True))
+
+
+def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False, **options: Unpack[Options]) -> Result:
+    """The sum along `axis`: one, several, or all by default. Plain integers keep their type, and wrap."""
+    return apply(Reduce.of("sum", axis, keepdims), [x], options)
+
+
+def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False, **options: Unpack[Options]) -> Result:
+    """The mean along `axis`: one, several, or all by default."""
+    return apply(Reduce.of("mean", axis, keepdims), [x], options)
+
+
+def min(x: Operand, axis: Axes = None, *, keepdims: bool = False, **options: Unpack[Options]) -> Result:
+    """The least value along `axis`: one, several, or all by default. NaN if any is."""
+    return apply(Reduce.of("min", axis, keepdims), [x], options)
+
+
+def max(x: Operand, axis: Axes = None, *, keepdims: bool = False, **options: Unpack[Options]) -> Result:
+    """The greatest value along `axis`: one, several, or all by default. NaN if any is."""
+    return apply(Reduce.of("max", axis, keepdims), [x], options)
+
+
+def global_average_pool2d(x: Operand, *, keepdims: bool = True, **options: Unpack[Options]) -> Result:
+    """The mean of each channel of an NHWC image: (N, 1, 1, C), or (N, C) without `keepdims`."""
+    return apply(GlobalPool("global_average_pool2d", (1, 2), keepdims), [x], options)
+
+
+def global_max_pool2d(x: Operand, *, keepdims: bool = True, **options: Unpack[Options]) -> Result:
+    """The greatest value of each channel of an NHWC image: (N, 1, 1, C), or (N, C) without `keepdims`."""
+    return apply(GlobalPool("global_max_pool2d", (1, 2), keepdims), [x], options)
+
+
+def softmax(x: Operand, axis: int = -1, *, beta: float = 1.0, **options: Unpack[Options]) -> Result:
+    """exp(beta * x), scaled to sum to 1 along `axis`."""
+    return apply(Softmax(axis, beta), [x], options)

@@ -1,0 +1,206 @@
+"""Operators that cut regions out of a tensor, or put a tensor together from regions."""
+
+from __future__ import annotations
+
+import builtins
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Unpack
+
+import numpy as np
+
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.dtypes import Array
+from lanewise.graph.operation import Movement, attribute
+from lanewise.graph.quantization import Quantization, quantize
+from lanewise.graph.shapes import Shape, check_axis, derived, surest
+from lanewise.graph.tensors import TensorType
+from lanewise.operators import checks
+from lanewise.operators.calls import Operand, Options, Result, apply
+from lanewise.operators.windows import Pair, PairLike
+
+
+class Region(NamedTuple):
+    """The elements at `start + index * step`, for each index within `shape`."""
+
+    start: Shape
+    shape: Shape
+    step: Shape
+
+
+def regions_along(axis: int, shapes: Sequence[Shape]) -> list[Region]:
+    """Where tensors of these shapes lie when they are joined along `axis`."""
+    rank = len(shapes[0])
+    offsets = itertools.accumulate((shape[axis] for shape in shapes), initial=0)
+    return [
+        Region(_replaced((0,) * rank, axis, offset), shape, (1,) * rank)
+        for offset, shape in zip(offsets, shapes, strict=False)
+    ]
+
+
+def _replaced(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+@dataclass(frozen=True)
+class Extraction(Movement):
+    """An operator whose results are regions of its input."""
+
+    def regions(self, x: Shape) -> list[Region]:
+        raise NotImplementedError
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        return [region.shape for region in self.regions(x)]
+
+    def evaluate(self, x: Array) -> list[Array]:
+        return [
+            x[np.ix_(*(start + step * np.arange(size) for start, size, step in zip(*region, strict=True)))]
+            for region in self.regions(x.shape)
+        ]
+
+
+def _bound(name: str, value: Any) -> int | None:
+    """Files say "to the end" with the largest int64."""
+    huge = isinstance(value, (int, np.integer)) and abs(int(value)) >> 61
+    return None if value is None else (1 << 61) * (1 if value > 0 else -1) if huge else checks.integer(name, value)
+
+
+@dataclass(frozen=True)
+class Slice(Extraction):
+    op = "slice"
+    start: tuple[int | None, ...] = attribute(checks.several(_bound))
+    stop: tuple[int | None, ...] = attribute(checks.several(_bound))
+    step: tuple[int, ...] | None = attribute(checks.optional(checks.integers))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.start) != len(self.stop) or (self.step is not None and len(self.step) != len(self.start)):
+            raise InvalidParameterError(
+                f"slice: start, stop and step must have one length, not {self.start}, {self.stop} and {self.step}"
+            )
+        if self.step and 0 in self.step:
+            raise InvalidParameterError(f"slice: a step must not be 0: {self.step}")
+
+    def regions(self, x: Shape) -> list[Region]:
+        if len(self.start) > len(x):
+            raise InvalidParameterError(f"{len(self.start)} ranges are too many for the shape {x}")
+        starts, sizes, steps = [0] * len(x), list(x), [1] * len(x)
+        for axis, (start, stop) in enumerate(zip(self.start, self.stop, strict=True)):
+            steps[axis] = step = self.step[axis] if self.step else 1
+            if (start or 0, stop, step) != (0, None, 1):
+                chosen = range(int(x[axis]))[start:stop:step]
+                starts[axis], sizes[axis] = derived(chosen.start, x[axis]), derived(len(chosen), x[axis])
+        return [Region(tuple(starts), tuple(sizes), tuple(steps))]
+
+
+def _sections(name: str, value: Any) -> int | tuple[int, ...]:
+    return checks.integers(name, value) if np.iterable(value) else checks.at_least(1)(name, value)
+
+
+@dataclass(frozen=True)
+class Split(Extraction):
+    op = "split"
+    sections: int | tuple[int, ...] = attribute(_sections)
+    axis: int = attribute(checks.integer)
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        count = self.sections if isinstance(self.sections, int) else len(self.sections) + 1
+        if count > 1 << 16:
+            raise InvalidParameterError(f"{count} sections are too many")
+        return super().types(inputs, quantization) * count
+
+    def regions(self, x: Shape) -> list[Region]:
+        axis = check_axis(self.axis, x)
+        if isinstance(self.sections, int):
+            if x[axis] % self.sections != 0:
+                raise InvalidParameterError(f"{self.sections} sections must divide axis {axis} of the shape {x}")
+            sizes = [x[axis] // self.sections] * self.sections
+        else:
+            cuts = [0, *(cut + x[axis] if cut < 0 else cut for cut in self.sections), x[axis]]
+            sizes = [stop - start for start, stop in itertools.pairwise(cuts)]
+            if any(size < 0 for size in sizes):
+                raise InvalidParameterError(f"the cuts {self.sections} must rise within axis {axis} of the shape {x}")
+        return regions_along(axis, [_replaced(x, axis, size) for size in sizes])
+
+
+@dataclass(frozen=True)
+class Concat(Movement):
+    op = "concat"
+    axis: int = attribute(checks.integer)
+
+    def shapes(self, *inputs: Shape) -> list[Shape]:
+        axis = check_axis(self.axis, inputs[0])
+        if all(len(shape) == len(inputs[0]) for shape in inputs):
+            common = tuple(surest(sizes) for sizes in zip(*inputs, strict=True))
+            others = [other for other in range(len(common)) if other != axis]
+            if not any(shape[other] != common[other] for shape in inputs for other in others):
+                return [_replaced(common, axis, sum(shape[axis] for shape in inputs))]
+        raise InvalidParameterError(f"the shapes {', '.join(map(str, inputs))} may differ along axis {axis} only")
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return np.concatenate(inputs, self.axis)
+
+
+@dataclass(frozen=True)
+class Pad(Movement):
+    op = "pad"
+    padding: tuple[Pair, ...] = attribute(checks.several(checks.margins))
+    value: float = attribute(checks.number)
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        self.filler(inputs[0])
+        return super().types(inputs, quantization)
+
+    def filler(self, type: TensorType) -> Array:
+        """`value` as an element of the tensor."""
+        if type.quantization:
+            return quantize(np.array(float(self.value)), type.quantization, type.dtype)
+        low, high = type.dtype.limits
+        if not type.dtype.is_float and not (low <= self.value <= high and self.value == int(self.value)):
+            raise InvalidParameterError(f"value {self.value} is not one of {type.dtype}'s")
+        with np.errstate(over="ignore"):
+            return np.array(float(self.value) if type.dtype.is_float else int(self.value), type.dtype.numpy)
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        if len(self.padding) != len(x):
+            raise InvalidParameterError(f"padding {self.padding} must have one pair for each axis of the shape {x}")
+        return [
+            tuple(size + sum(margins) if any(margins) else size for size, margins in zip(x, self.padding, strict=True))
+        ]
+
+    def reference(
+        self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
+    ) -> list[Array]:
+        (x,) = arrays
+        result = np.full(self.shapes(x.shape)[0], self.filler(inputs[0]))
+        inside = zip(self.padding, x.shape, strict=True)
+        result[tuple(builtins.slice(before, before + size) for (before, _), size in inside)] = x
+        return [result]
+
+
+def slice(
+    x: Operand,
+    start: Sequence[int | None],
+    stop: Sequence[int | None],
+    step: Sequence[int] | None = None,
+    **options: Unpack[Options],
+) -> Result:
+    """`x[start[0]:stop[0]:step[0], start[1]:stop[1]:step[1], ...]`, with Python's rules. Later axes stay whole."""
+    return apply(Slice.of(start, stop, step), [x], options)
+
+
+def split(x: Operand, sections: int | Sequence[int], axis: int = 0, **options: Unpack[Options]) -> Result:
+    """A tuple of the parts of x along `axis`: that many equal ones, or those between the listed cuts, as in NumPy."""
+    parts = apply(Split.of(sections, axis), [x], options)
+    return parts if isinstance(parts, tuple) else (parts,)
+
+
+def concat(tensors: Sequence[Operand], axis: int = 0, **options: Unpack[Options]) -> Result:
+    """Join tensors along `axis`."""
+    return apply(Concat(axis), tensors, options)
+
+
+def pad(x: Operand, padding: Sequence[PairLike], *, value: float = 0, **options: Unpack[Options]) -> Result:
+    """Surround x with the real number `value`. `padding` has a (before, after) pair for each axis."""
+    return apply(Pad.of(padding, value), [x], options)

@@ -1,0 +1,75 @@
+"""The geometry of a window that slides over an NHWC image."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.dtypes import Array
+from lanewise.graph.shapes import Shape, ceil_divide, larger
+from lanewise.operators import checks
+
+Pair: TypeAlias = tuple[int, ...]
+PairLike: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = str | tuple[Pair, ...]
+PaddingLike: TypeAlias = str | int | Sequence[PairLike]
+
+
+def check_padding(name: str, value: Any) -> Padding:
+    """ "valid", "same" or ((top, bottom), (left, right)), where one number stands for both of a pair."""
+    if isinstance(value, str):
+        return checks.one_of("valid", "same")(name, value)
+    return checks.several(checks.margins, 2)(name, value)
+
+
+class Sweep(NamedTuple):
+    """A window's travel along one axis: tap t of output o reads input `o * stride + t * dilation - before`."""
+
+    size: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    outputs: int
+
+    @property
+    def extent(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def reach(self) -> int:
+        """How much of the padded input the outputs read."""
+        return (self.outputs - 1) * self.stride + self.extent
+
+
+def sweeps(x: Shape, window: Pair, stride: Pair, dilation: Pair, padding: Padding) -> tuple[Sweep, Sweep]:
+    """The travel down and across the image `x`."""
+    result = []
+    for axis, size in enumerate(x[1:3]):
+        extent = (window[axis] - 1) * dilation[axis] + 1
+        if padding == "same":
+            outputs = ceil_divide(size, stride[axis])
+            needed = extent - 1 if stride[axis] == 1 else larger((outputs - 1) * stride[axis] + extent - size, 0)
+            before = needed // 2
+        else:
+            before, after = (0, 0) if isinstance(padding, str) else padding[axis]
+            if size + before + after < extent:
+                raise InvalidParameterError(
+                    f"a window of {window} with dilation {dilation} does not fit in {x} with padding {padding!r}"
+                )
+            outputs = (size + before + after - extent) // stride[axis] + 1
+        result.append(Sweep(size, window[axis], stride[axis], dilation[axis], before, outputs))
+    return result[0], result[1]
+
+
+def taps(x: Array, down: Sweep, across: Sweep, fill: float) -> Iterator[tuple[int, int, Array]]:
+    """For each position in the window, the pixel that every output reads there."""
+    margins = [(sweep.before, max(sweep.reach - sweep.before - sweep.size, 0)) for sweep in (down, across)]
+    padded = np.pad(x, [(0, 0), *margins, (0, 0)], constant_values=fill)
+    for row in range(down.taps):
+        rows = padded[:, row * down.dilation :: down.stride][:, : down.outputs]
+        for column in range(across.taps):
+            yield row, column, rows[:, :, column * across.dilation :: across.stride][:, :, : across.outputs]

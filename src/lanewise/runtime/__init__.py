@@ -1,0 +1,1 @@
+"""Assigning nodes to back ends, following shapes, and running."""

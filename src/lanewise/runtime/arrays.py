@@ -1,0 +1,81 @@
+"""The checks that stand between a caller's arrays and native code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lanewise.errors import Error, InvalidParameterError
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Value
+from lanewise.graph.shapes import Shape
+from lanewise.graph.tensors import Quantized, TensorType, cast_within_kind
+from lanewise.operators.elementwise import Elementwise
+
+
+def as_input(name: str, given: Any, type: TensorType) -> Array:
+    """Any array-like as a C-contiguous array of an input's type."""
+    try:
+        return np.asarray(cast_within_kind(_unwrapped(given, type), type.dtype), order="C")
+    except Error as error:
+        raise error.within(f'input "{name}"') from None
+
+
+def as_buffer(label: str, given: Any, type: TensorType, shape: Shape, *, written: bool) -> Array:
+    """A view of the caller's array, which native code may use as it is."""
+    try:
+        array = _unwrapped(given, type)
+        if not isinstance(array, np.ndarray):
+            raise InvalidParameterError(f"must be a NumPy array, not a {array.__class__.__name__}")
+        if array.dtype != type.dtype.numpy or array.shape != shape:
+            raise InvalidParameterError(
+                f"must be {type.dtype} of the shape {shape}, not {array.dtype} of {array.shape}"
+            )
+        if not array.flags.c_contiguous:
+            raise InvalidParameterError(f"must be C-contiguous, not with the strides {array.strides}")
+        if written and not array.flags.writeable:
+            raise InvalidParameterError("must be writable")
+    except Error as error:
+        raise error.within(label) from None
+    return array.view(np.ndarray)  # holds the memory, whatever the caller does to its own array object
+
+
+def check_overlaps(values: Sequence[Value], arrays: Sequence[Array], input_count: int) -> list[int]:
+    """Refuse an output that overlaps another buffer. Gives the elementwise outputs that are one of their inputs."""
+    in_place = []
+    for index in range(input_count, len(arrays)):
+        value, array = values[index], arrays[index]
+        for other in range(index):
+            if not np.may_share_memory(array, arrays[other]):
+                continue
+            if other >= input_count or not (_same_place(array, arrays[other]) and _reaches(values[other], value)):
+                raise InvalidParameterError(
+                    f'the buffer of "{value.name}" overlaps that of "{values[other].name}"; '
+                    "only an elementwise output may be its input"
+                )
+            in_place.append(index)
+    return in_place
+
+
+def _same_place(a: Array, b: Array) -> bool:
+    return a.shape == b.shape and a.itemsize == b.itemsize and a.ctypes.data == b.ctypes.data
+
+
+def _reaches(source: Value, result: Value) -> bool:
+    """Whether elementwise nodes alone lead from `source` to `result`."""
+    pending, seen = [result], {result}
+    while pending:
+        if (node := pending.pop().producer) and isinstance(node.attributes, Elementwise):
+            pending += [value for value in node.inputs if value not in seen]
+            seen.update(node.inputs)
+    return source in seen
+
+
+def _unwrapped(given: Any, type: TensorType) -> Any:
+    if not isinstance(given, Quantized):
+        return given
+    if (given.dtype, given.quantization) != (type.dtype, type.quantization):
+        raise InvalidParameterError(f"must be {type.with_shape(None)}, not {given.dtype} {given.quantization}")
+    return given.data

@@ -1,0 +1,86 @@
+"""What the environment and the machine say. No other module reads an environment variable."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import sys
+from pathlib import Path
+
+from lanewise.errors import InvalidParameterError
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def _integer(variable: str, least: int) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    if not text:
+        return None
+    if not text.isdecimal() or int(text) < least:
+        raise InvalidParameterError(f"{variable} must be a whole number of at least {least}, not {text!r}")
+    return int(text)
+
+
+def debug_level() -> int:
+    """`LANEWISE_DEBUG`: 1 shows compile times, 2 also each plan, 3 also the IR, 4 also the assembly."""
+    return _integer("LANEWISE_DEBUG", 0) or 0
+
+
+def debug(message: str) -> None:
+    print(f"lanewise: {message}", file=sys.stderr)
+
+
+def target_name() -> str:
+    """`LANEWISE_TARGET`: the instruction set to compile for."""
+    return os.environ.get("LANEWISE_TARGET", "").strip() or "host"
+
+
+def cache_directory() -> Path:
+    """`LANEWISE_CACHE_DIR`, or the platform's folder for a user's caches."""
+    if chosen := os.environ.get("LANEWISE_CACHE_DIR"):
+        return Path(chosen)
+    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.environ.get(variable) or os.path.expanduser(usual), "lanewise")
+
+
+def default_threads() -> int:
+    """`LANEWISE_THREADS`, or the CPUs that affinity and the cgroup quota leave to this process."""
+    if chosen := _integer("LANEWISE_THREADS", 1):
+        return chosen
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, *cpu_quotas(_CGROUPS, _words(Path("/proc/self/cgroup")))])
+
+
+def cpu_quotas(root: Path, memberships: list[str]) -> list[int]:
+    """The CPU quota of each cgroup (v1 or v2) around the process, given the lines of /proc/self/cgroup."""
+    quotas = []
+    for membership in memberships:
+        controllers, _, path = membership.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / controllers / level
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            words = [word for name in files for word in _words(folder / name)]
+            if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+                quotas.append(math.ceil(int(words[0]) / int(words[1])))
+    return quotas
+
+
+@functools.cache
+def memory_bytes() -> int:
+    """The machine's memory, where the platform tells it."""
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, OSError, ValueError):
+        return 1 << 46
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
