@@ -1,0 +1,38 @@
+"""Fixtures for the whole suite."""
+
+import os
+import tempfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sweep: a long test, left out of the usual run")
+    if not hasattr(config, "workerinput"):  # xdist workers inherit the folder, and so share compiled kernels
+        folder = tempfile.TemporaryDirectory(prefix="lanewise-tests-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["LANEWISE_CACHE_DIR"] = folder.name
+
+
+@pytest.fixture(params=["reference", "native"])
+def backend(request):
+    """The name of each built-in back end. Pass `backends=[backend]`, so that nothing falls back."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of models and known answers that lies beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the ../shared folder of models and known answers")
+    return folder
+
+
+@pytest.fixture
+def rng(request):
+    """Random numbers that depend on the test's name alone."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
