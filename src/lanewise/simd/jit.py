@@ -1,0 +1,69 @@
+"""From a kernel's generator to the address of its code, by way of the cache. Loaded code stays for good."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from pathlib import Path
+
+from lanewise import settings
+from lanewise.simd import cache
+from lanewise.simd.targets import Target
+
+_loaded: dict[Hashable, int] = {}
+_lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    # A child forked in the middle of a compilation would inherit LLVM's lock with nobody to release it.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@dataclass
+class Counts:
+    compiled: int = 0
+    from_disk: int = 0
+
+
+counts = Counts()
+"""The kernels that this process has compiled, and has read from the cache."""
+
+
+def address_of(
+    name: str, key: Hashable, target: Target, generate: Callable[[], str], sources: tuple[Path, ...] = ()
+) -> int:
+    """The address of the function `name` in the IR that `generate` gives.
+
+    `name`, the `repr` of `key` and the Python files in `sources` must determine that IR. With no `sources`, the
+    code stays out of the cache on disk.
+    """
+    identity = name, key, target.name
+    if (address := _loaded.get(identity)) is None:
+        with _lock:
+            address = _loaded.get(identity) or _loaded.setdefault(identity, _load(name, key, target, generate, sources))
+    return address
+
+
+def _load(name: str, key: Hashable, target: Target, generate: Callable[[], str], sources: tuple[Path, ...]) -> int:
+    from lanewise.simd import llvm
+
+    digest = sources and cache.source_digest(Path(__file__).parent, *sources)
+    disk_key = f"{digest} {llvm.VERSION} {llvm.TRIPLE} {target.name} {sorted(target.needs)} {name} {key!r}"
+    verbosity = settings.debug_level()
+    if digest and verbosity < 3 and (code := cache.read(disk_key)):
+        counts.from_disk += 1
+        return llvm.load(code, name)
+    start = time.perf_counter()
+    ir = generate()
+    if verbosity >= 3:
+        settings.debug(f"{name} {key!r}\n{ir}{llvm.emit_assembly(ir, target) if verbosity >= 4 else ''}")
+    code = llvm.emit_object(ir, target)
+    address = llvm.load(code, name)
+    counts.compiled += 1
+    if verbosity:
+        settings.debug(f"compiled {name} for {target.name} in {(time.perf_counter() - start) * 1e3:.0f} ms")
+    if digest:
+        cache.write(disk_key, code)
+    return address

@@ -1,0 +1,67 @@
+"""The calls into llvmlite: IR to an object, and an object into this process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import sys
+from typing import Any
+
+import llvmlite.binding as binding
+
+from lanewise.simd.targets import Target
+
+VERSION = ".".join(map(str, binding.llvm_version_info))
+TRIPLE: str = binding.get_process_triple()
+
+_library_numbers = itertools.count()
+
+
+def host_features() -> frozenset[str]:
+    try:
+        return frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
+    except RuntimeError:
+        return frozenset()
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    maker = binding.Target.from_triple(TRIPLE)
+    return maker.create_target_machine(cpu=target.cpu, opt=2, reloc="pic", codemodel="small")
+
+
+def _parsed(ir: str, target: Target) -> Any:
+    module = binding.parse_assembly(ir, context=binding.create_context())
+    module.triple, module.data_layout = TRIPLE, str(_machine(target).target_data)
+    module.verify()  # code generation would abort the process on what this raises for
+    return module
+
+
+def emit_object(ir: str, target: Target) -> bytes:
+    return bytes(_machine(target).emit_object(_parsed(ir, target)))
+
+
+def emit_assembly(ir: str, target: Target) -> str:
+    return str(_machine(target).emit_assembly(_parsed(ir, target)))
+
+
+@functools.cache
+def _linker() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return keep_forever(binding.create_lljit_compiler(use_jit_link=sys.platform != "win32", suppress_errors=True))
+
+
+def load(code: bytes, symbol: str) -> int:
+    """The address of a function of an object. It raises if the object needs any symbol from outside."""
+    builder = binding.JITLibraryBuilder().add_object_img(code).export_symbol(symbol)
+    return int(keep_forever(builder.link(_linker(), f"lanewise{next(_library_numbers)}"))[symbol])
+
+
+def keep_forever(thing: Any) -> Any:
+    """Keep an object even through the interpreter's exit, when a worker thread may still be running in it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing

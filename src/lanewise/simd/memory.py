@@ -1,0 +1,134 @@
+"""Pointers, and loads and stores that assume no alignment and touch nothing outside their span."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.primitives import cast
+from lanewise.simd.shuffles import part, widened
+from lanewise.simd.types import Type, address, i32
+from lanewise.simd.values import Index, Number, Size, Value
+
+CACHE_LINE = 64
+_LEAST_LANES = 4
+
+
+class Span(NamedTuple):
+    """The elements that one vector covers: `lanes` of them from `start`, or only the first `count`."""
+
+    start: Size
+    lanes: int
+    count: Size | None = None
+
+    @classmethod
+    def covering(cls, start: Size, count: Size, lanes: int) -> Span:
+        """`count` elements, at most `lanes`, in the narrowest vector that is sure to hold them."""
+        if isinstance(count, int):
+            lanes = min(lanes, max(1 << (count - 1).bit_length(), _LEAST_LANES))
+        return cls(start, lanes, None if isinstance(count, int) and count == lanes else count)
+
+    def mask(self, k: Kernel) -> Value:
+        """The condition that a lane is in use."""
+        count = self.lanes if self.count is None else self.count
+        return k.vector(range(self.lanes), i32) < (count if isinstance(count, int) else cast(count, i32))
+
+
+def spans(k: Kernel, count: Size, lanes: int, *, start: Size = 0, unroll: int = 1) -> Iterator[Span]:
+    """Loop over `count` elements from `start`, a vector at a time."""
+    whole = count // lanes * lanes
+    for offset in k.loop(0, whole, lanes, unroll=unroll):
+        yield Span(start + offset, lanes)
+    if (rest := count - whole) != 0:
+        with k.when(rest > 0):
+            yield Span.covering(start + whole, rest, lanes)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address `offset` bytes past `base`. Adding a size moves it by that many elements.
+
+    In a kernel `base` is a value. Whoever plans a kernel's arguments may use a base of its own, and add ints.
+    """
+
+    type: Type
+    base: Any
+    offset: int = 0
+
+    def __add__(self, elements: Size) -> Pointer:
+        if isinstance(elements, int):
+            return Pointer(self.type, self.base, self.offset + elements * self.type.size)
+        assert isinstance(elements, Index)
+        step = f"getelementptr {self.type.llvm()}, ptr {self.base.ref}, i64 {elements.root.ref}"
+        return Pointer(self.type, self.base.like(self._k.pure(step)), self.offset + elements.addend * self.type.size)
+
+    def to(self, type: Type) -> Pointer:
+        """The same address, for elements of another type."""
+        return Pointer(type, self.base, self.offset)
+
+    @property
+    def _k(self) -> Kernel:
+        k: Kernel = self.base.k
+        return k
+
+    @property
+    def value(self) -> Value:
+        ref = self.base.ref
+        moved = self._k.pure(f"getelementptr i8, ptr {ref}, i64 {self.offset}") if self.offset else ref
+        return Value(self._k, address, 1, moved)
+
+    def __getitem__(self, at: Size | Span) -> Value:
+        """Load a scalar, or the vector of a span. Unused lanes are zero."""
+        k = self._k
+        start, lanes, count = at if isinstance(at, Span) else Span(at, 1)
+        source, vector = (self + start).value.ref, self.type.llvm(lanes)
+        if count is None:
+            return k.value(self.type, lanes, k.emit(f"load {vector}, ptr {source}, align 1"))
+        zeros = k.constant(0, self.type, lanes)
+        if self._is_masked(count):
+            mask, name = Span(0, lanes, count).mask(k), f"llvm.masked.load.{self.type.mangled(lanes)}.p0"
+            return zeros.like(
+                k.emit(k.call(vector, name, ("ptr", source), ("i32", "1"), mask.argument, zeros.argument))
+            )
+        if isinstance(count, int):
+            return widened(self[Span(start, count)], lanes)
+        spare = stack_array(k, self.type, lanes)
+        spare[Span(0, lanes)] = zeros
+        for lane in k.loop(0, count):
+            spare[lane] = self[start + lane]
+        return spare[Span(0, lanes)]
+
+    def __setitem__(self, at: Size | Span, number: Number) -> None:
+        """Store a scalar, or the lanes in use of a span."""
+        k = self._k
+        start, lanes, count = at if isinstance(at, Span) else Span(at, 1)
+        x, destination = k.as_value(number, self.type).broadcast(lanes), (self + start).value.ref
+        if x.type is not self.type:
+            raise TypeError(f"cannot store {x.type} as {self.type}")
+        if count is None:
+            k.do(f"store {x.llvm} {x.ref}, ptr {destination}, align 1")
+        elif self._is_masked(count):
+            mask, name = Span(0, lanes, count).mask(k), f"llvm.masked.store.{self.type.mangled(lanes)}.p0"
+            k.do(k.call("void", name, x.argument, ("ptr", destination), ("i32", "1"), mask.argument))
+        elif isinstance(count, int):
+            self[Span(start, count)] = part(x, 0, count)
+        else:
+            spare = stack_array(k, self.type, lanes)
+            spare[Span(0, lanes)] = x
+            for lane in k.loop(0, count):
+                self[start + lane] = spare[lane]
+
+    def _is_masked(self, count: Size) -> bool:
+        target = self._k.target
+        return self.type.bits >= target.masked_bits and (target.mask_registers or not isinstance(count, int))
+
+    def prefetch(self, *, level: int = 1) -> None:
+        """Ask for this line in the cache of that level. Any address is safe."""
+        hints = ("i32", "0"), ("i32", str(4 - level)), ("i32", "1")
+        self._k.do(self._k.call("void", "llvm.prefetch.p0", self.value.argument, *hints))
+
+
+def stack_array(k: Kernel, type: Type, count: int) -> Pointer:
+    return Pointer(type, Value(k, address, 1, k.stack_slot(count * type.size)))

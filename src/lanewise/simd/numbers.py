@@ -1,0 +1,80 @@
+"""Conversions that keep a number's value as nearly as the new type allows."""
+
+from __future__ import annotations
+
+from lanewise.simd.primitives import absolute, at_least, at_most, bitcast, cast, round_even, select
+from lanewise.simd.types import Type, bf16, f16, f32, i32, u32
+from lanewise.simd.values import Number, Value
+
+_ROUNDER = 1.5 * 2**23
+"""Adding this to a float below 2**22 rounds it to even, and leaves the integer in the low bits."""
+
+
+def convert(x: Value, type: Type) -> Value:
+    """Halves round to even, integers saturate, and NaN becomes the integer 0."""
+    if x.type is type:
+        return x
+    if x.type.kind in "iu" and type.kind in "iu":
+        (low, high), (least, most) = type.limits, x.type.limits
+        x = at_least(x, low) if low > least else x
+        return cast(at_most(x, high) if high < most else x, type)
+    real = _to_float(x)
+    if type.kind in "iu":
+        return _to_integer(real, type)
+    return real if type is f32 else _to_bfloat16(real) if type is bf16 else _to_float16(real)
+
+
+def round_and_offset(x: Value, low: Number, high: Number, offset: Value, type: Type) -> Value:
+    """Clamp x, round it to even and add an int32 `offset`. The sum must fit in `type`, of at most 16 bits."""
+    return cast(bitcast(at_most(at_least(x, low), high) + _ROUNDER, i32) + offset, type)
+
+
+def _to_float(x: Value) -> Value:
+    if x.type is bf16:
+        return bitcast(cast(x, u32) << 16, f32)
+    if x.type is not f16:
+        return cast(cast(x, i32) if x.type.bits < 32 else x, f32)
+    if x.k.target.halves:
+        half = _half_type(x)
+        return x.k.value(
+            f32,
+            x.lanes,
+            x.k.pure(f"fpext {half} {x.k.pure(f'bitcast {x.llvm} {x.ref} to {half}')} to {f32.llvm(x.lanes)}"),
+        )
+    bits = cast(x, i32)
+    size = bits & 0x7FFF
+    normal = (size << 13) + select(size >= 0x7C00, x.k.constant(224 << 23, i32), 112 << 23)
+    # A float16 denormal is a normal float32, and is reached without touching a denormal on the way.
+    magnitude = select(size < 0x400, bitcast(cast(size, f32) * 2.0**-24, i32), normal)
+    return bitcast(magnitude | (bits & 0x8000) << 16, f32)
+
+
+def _to_float16(x: Value) -> Value:
+    if x.k.target.halves:
+        half = _half_type(x)
+        narrow = x.k.pure(f"fptrunc {x.llvm} {x.ref} to {half}")
+        return x.k.value(f16, x.lanes, x.k.pure(f"bitcast {half} {narrow} to {f16.llvm(x.lanes)}"))
+    size = absolute(x)
+    bits = bitcast(size, i32)
+    normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
+    denormal = bitcast(size + 0.5, i32) - 0x3F000000  # at 0.5, a float32 steps by float16's least denormal
+    magnitude = select(size < 2.0**-14, denormal, at_most(normal, 0x7C00))
+    return cast(select(x.differs(x), 0x7E00, magnitude) | bitcast(x, i32) >> 16 & 0x8000, f16)
+
+
+def _to_bfloat16(x: Value) -> Value:
+    bits = bitcast(x, u32)
+    return cast(select(x.differs(x), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16, bf16)
+
+
+def _to_integer(x: Value, type: Type) -> Value:
+    low, high = type.limits
+    x = select(x.differs(x), 0.0, x)
+    if type.bits <= 16:
+        return round_and_offset(x, low, high, x.k.constant(0, i32), type)
+    over = x >= float(high)  # which rounds up to a power of two
+    return select(over, high, cast(select(over, 0.0, at_least(round_even(x), float(low))), type))
+
+
+def _half_type(x: Value) -> str:
+    return "half" if x.lanes == 1 else f"<{x.lanes} x half>"

@@ -1,0 +1,147 @@
+"""Arithmetic beyond Python's operators. Where a CPU lacks an instruction, LLVM would call a library; these do not."""
+
+from __future__ import annotations
+
+from typing import overload
+
+from lanewise.simd.types import Type
+from lanewise.simd.values import Condition, Number, Size, Value, unify
+
+
+def intrinsic(name: str, *operands: Number) -> Value:
+    """An LLVM intrinsic whose operands and result have one type."""
+    values = unify(*operands)
+    x = values[0]
+    function = f"llvm.{name}.{x.type.mangled(x.lanes)}"
+    return x.like(x.k.pure(x.k.call(x.llvm, function, *(value.argument for value in values))))
+
+
+@overload
+def select(test: Condition, a: Value, b: Number) -> Value: ...
+@overload
+def select(test: Condition, a: Number, b: Value) -> Value: ...
+@overload
+def select(test: Condition, a: Size, b: Size) -> Size: ...
+def select(test: Condition, a: Number, b: Number) -> Number:
+    """a where `test` holds, otherwise b."""
+    if isinstance(test, bool):
+        if isinstance(a, Value) or isinstance(b, Value):
+            a, b = unify(a, b)
+        return a if test else b
+    x, y = unify(a, b) if isinstance(a, Value) or isinstance(b, Value) else unify(test.k.as_value(a), b)
+    if test.lanes > 1:
+        x, y = x.broadcast(test.lanes), y.broadcast(test.lanes)
+    return x.like(x.k.pure(f"select {test.llvm} {test.ref}, {x.llvm} {x.ref}, {y.llvm} {y.ref}"))
+
+
+@overload
+def at_least(x: Value, bound: Number) -> Value: ...
+@overload
+def at_least(x: Size, bound: Size) -> Size: ...
+def at_least(x: Number, bound: Number) -> Number:
+    """The larger of the two, in one instruction. NaN passes through from `x`, but not from `bound`."""
+    if not isinstance(x, Value) and not isinstance(bound, Value):
+        return max(x, bound)
+    x, bound = unify(x, bound)
+    return select(x < bound, bound, x)
+
+
+@overload
+def at_most(x: Value, bound: Number) -> Value: ...
+@overload
+def at_most(x: Size, bound: Size) -> Size: ...
+def at_most(x: Number, bound: Number) -> Number:
+    """The smaller of the two, in one instruction. NaN passes through from `x`, but not from `bound`."""
+    if not isinstance(x, Value) and not isinstance(bound, Value):
+        return min(x, bound)
+    x, bound = unify(x, bound)
+    return select(x > bound, bound, x)
+
+
+def maximum(a: Value, b: Value) -> Value:
+    """NaN if either is."""
+    return select(b.differs(b), b, at_least(a, b)) if a.type.kind == "f" else at_least(a, b)
+
+
+def minimum(a: Value, b: Value) -> Value:
+    """NaN if either is."""
+    return select(b.differs(b), b, at_most(a, b)) if a.type.kind == "f" else at_most(a, b)
+
+
+def fma(a: Number, b: Number, c: Number) -> Value:
+    """a * b + c: rounded once where the target has the instruction, and twice where it does not."""
+    a, b, c = unify(a, b, c)
+    return intrinsic("fma", a, b, c) if a.k.target.fma and a.type.kind == "f" else a * b + c
+
+
+def divide(a: Value, b: Value) -> Value:
+    """a / b. Integers round towards zero and never trap: a zero divisor gives 0, and overflow wraps."""
+    if a.type.kind == "f":
+        return a / b
+    a, b = unify(a, b)
+    signed = a.type.kind == "i"
+    safe = select(b.equals(0) | b.equals(-1) if signed else b.equals(0), 1, b)
+    quotient = a.like(a.k.pure(f"{'sdiv' if signed else 'udiv'} {a.llvm} {a.ref}, {safe.ref}"))
+    return select(b.equals(0), 0, select(b.equals(-1), -a, quotient) if signed else quotient)
+
+
+def absolute(x: Value) -> Value:
+    return intrinsic("fabs", x) if x.type.kind == "f" else select(x < 0, -x, x)
+
+
+def copysign(magnitude: Number, sign: Value) -> Value:
+    return intrinsic("copysign", magnitude, sign)
+
+
+def sqrt(x: Value) -> Value:
+    return intrinsic("sqrt", x)
+
+
+def round_even(x: Value) -> Value:
+    if x.k.target.rounding:
+        return intrinsic("roundeven", x)
+    size = absolute(x)  # adding 2**23 leaves no bits for a fraction
+    return copysign(select(size < 2.0**23, (size + 2.0**23) - 2.0**23, size), x)
+
+
+def round_away(x: Value) -> Value:
+    """Round to the nearest whole number, and halves away from zero."""
+    even = round_even(x)
+    return select(absolute(x - even).equals(0.5), x + copysign(0.5, x), even)
+
+
+def floor(x: Value) -> Value:
+    if x.k.target.rounding:
+        return intrinsic("floor", x)
+    nearest = round_even(x)
+    return select(nearest > x, nearest - 1.0, nearest)
+
+
+def ceil(x: Value) -> Value:
+    return intrinsic("ceil", x) if x.k.target.rounding else -floor(-x)
+
+
+def bitcast(x: Value, type: Type) -> Value:
+    """The same bits as another type, in as many lanes as they fill."""
+    lanes = x.lanes * x.type.bits // type.bits
+    same = type.llvm(lanes) == x.llvm
+    return x.k.value(type, lanes, x.ref if same else x.k.pure(f"bitcast {x.llvm} {x.ref} to {type.llvm(lanes)}"))
+
+
+def cast(x: Value, type: Type) -> Value:
+    """As in C: integers widen or wrap, and a float, which must fit, is truncated."""
+    signed = x.type.kind == "i"
+    if type.kind == "f":
+        instruction = "" if x.type is type else "sitofp" if signed else "uitofp"
+    elif x.type.kind == "f":
+        instruction = "fptosi" if type.kind == "i" else "fptoui"
+    else:
+        wider = "sext" if signed else "zext"
+        instruction = "" if type.bits == x.type.bits else "trunc" if type.bits < x.type.bits else wider
+    ref = x.k.pure(f"{instruction} {x.llvm} {x.ref} to {type.llvm(x.lanes)}") if instruction else x.ref
+    return x.k.value(type, x.lanes, ref)
+
+
+def any_lane(test: Value) -> Value:
+    """Whether a condition holds in any lane."""
+    return bitcast(test, Type("mask", "u", test.lanes)).differs(0)
