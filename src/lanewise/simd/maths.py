@@ -1,10 +1,165 @@
-"""The namespace of elementwise formulas, on float32 vectors."""
+"""The namespace of elementwise formulas, on float32 scalars and vectors.
+
+Bounds are in units in the last place (ULP) of the exact result, and hold with and without FMA. They assume that
+denormals are flushed: a denormal input counts as zero, and a denormal result may be zero. NaN gives NaN.
+
+The exponentials share one reduction, e**x = 2**n * e**r with n whole and |r| <= ln(2) / 2. They compute
+e**(rate * x) for a `rate` that is plus or minus a power of two, which goes exactly into the constants.
+
+Coefficients are listed from the lowest power up. Each set is a minimax fit of the relative error, rounded to float32
+one coefficient at a time, with the others fitted again after each.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from lanewise.simd.primitives import absolute as abs
-from lanewise.simd.primitives import at_least, at_most, ceil, divide, floor, maximum, minimum, sqrt
+from lanewise.simd.primitives import (
+    at_least,
+    at_most,
+    bitcast,
+    cast,
+    ceil,
+    copysign,
+    divide,
+    floor,
+    fma,
+    fused_square,
+    maximum,
+    minimum,
+    sqrt,
+)
 from lanewise.simd.primitives import round_even as round
 from lanewise.simd.primitives import select as where
+from lanewise.simd.types import f32, i32
+from lanewise.simd.values import Value
 
-__all__ = ["abs", "at_least", "at_most", "ceil", "divide", "floor", "maximum", "minimum", "round", "sqrt", "where"]
+__all__ = [
+    "abs",
+    "at_least",
+    "at_most",
+    "ceil",
+    "divide",
+    "exp",
+    "exp_nonpositive",
+    "expm1",
+    "floor",
+    "log",
+    "maximum",
+    "minimum",
+    "normal_cdf",
+    "round",
+    "sigmoid",
+    "sqrt",
+    "tanh",
+    "where",
+]
+
+_LN2 = math.log(2)
+_LN2_HEAD = math.floor(_LN2 * 2**16) / 2**16
+"""So short that its product with any n is exact."""
+_LN2_PARTS = (_LN2_HEAD, _LN2 - _LN2_HEAD)
+_EXPONENT_ROUNDER = 1.5 * 2**23 + 127
+"""Adding this rounds a float to a whole n, and leaves the exponent field of 2**n in the low bits."""
+_LARGEST = 2.0**128 - 2.0**104
+_ROOT_HALF_BITS = 0x3F3504F3
+_UNDERFLOW, _OVERFLOW = -88.0, 89.0
+"""Arguments of exp that give n = -127 and n = 128, whose powers of two come out as 0 and infinity."""
+
+_EXP = (1.0, 1.0, 0.49999997, 0.16666546, 0.041667435, 0.008366259, 0.0013870646)
+"""e**r for |r| <= ln(2) / 2. Less its first term, it is within 1.4e-8 of e**r - 1."""
+_LOG = (-0.4999999, 0.33333948, -0.25001782, 0.19962151, -0.16570109, 0.14916925, -0.1430936, 0.087394305)
+"""f + f**2 times this is within 3.1e-8 of log(1 + f), for 1 + f from sqrt(1/2) to sqrt(2)."""
+_TAIL_NUMERATOR = (0.5, 0.43429434, 0.18029429, 0.039648097, 0.003971499)
+_TAIL_DENOMINATOR = (1.0, 1.6664735, 1.1902385, 0.46171102, 0.09939099, 0.0099549135)
+"""Their ratio is within 2.6e-8 of normal_cdf(-a) * e**(a**2 / 2), for a from 0 to 13."""
+
+
+def exp(x: Value) -> Value:
+    """e**x, within 2 ULP."""
+    power, r = _reduce(at_most(at_least(x, _UNDERFLOW), _OVERFLOW))
+    return _polynomial(r, _EXP) * _finite(power)
+
+
+def exp_nonpositive(x: Value) -> Value:
+    """`exp` in two instructions fewer, for an x that is not positive, as in softmax."""
+    power, r = _reduce(at_least(x, _UNDERFLOW))
+    return _polynomial(r, _EXP) * power
+
+
+def expm1(x: Value) -> Value:
+    """e**x - 1, within 2 ULP."""
+    power, r = _reduce(at_most(at_least(x, _UNDERFLOW), _OVERFLOW))
+    return copysign(_expm1(_finite(power), r), x)
+
+
+def log(x: Value) -> Value:
+    """The natural logarithm, within 2 ULP."""
+    offset = bitcast(x, i32) - _ROOT_HALF_BITS
+    f = bitcast((offset & 0x7FFFFF) + _ROOT_HALF_BITS, f32) - 1.0
+    usual = fma(cast(offset >> 23, f32), _LN2, fma(f * f, _polynomial(f, _LOG), f))
+    return where(x < 0.0, math.nan, where(x.equals(0.0), -math.inf, where(x < math.inf, usual, x)))
+
+
+def tanh(x: Value) -> Value:
+    """The hyperbolic tangent, within 3 ULP, and never beyond 1."""
+    # The quotient damps the error of a one-part ln 2, which grows with n.
+    power, r = _reduce(at_most(abs(x), 10.0), rate=2, ln2=(_LN2,))
+    half = _expm1(power, r, rate=2)
+    return copysign(half / (half + 1.0), x)
+
+
+def sigmoid(x: Value) -> Value:
+    """1 / (1 + e**-x), within 3 ULP."""
+    power, r = _reduce(at_most(at_least(x, -_OVERFLOW), -_UNDERFLOW), rate=-1)
+    return 1.0 / fma(_polynomial(r, _exp_coefficients(-1)), power, 1.0)
+
+
+def normal_cdf(x: Value) -> Value:
+    """The standard normal distribution function, within 8 ULP, in the negative tail too."""
+    rate = -0.5
+    a = at_most(abs(x), math.sqrt(_UNDERFLOW / rate))
+    power, n = _nearest_power(a * a, rate)
+    head, rest = (-part / rate for part in _LN2_PARTS)
+    r = fma(n, rest, fused_square(a, n * head))  # rounding the square first would cost up to 64 ULP
+    ratio = _polynomial(a, _TAIL_NUMERATOR) / _polynomial(a, _TAIL_DENOMINATOR)
+    tail = ratio * _polynomial(r, _exp_coefficients(rate)) * power
+    return where(x > 0.0, 1.0 - tail, tail)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.k.constant(coefficients[-1], f32, x.lanes)
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _exp_coefficients(rate: float) -> list[float]:
+    return [coefficient * rate**degree for degree, coefficient in enumerate(_EXP)]
+
+
+def _nearest_power(x: Value, rate: float) -> tuple[Value, Value]:
+    """2**n and n, for the whole n nearest to log2(e**(rate * x)), which must be from -127 to 128."""
+    rounded = fma(x, rate / _LN2, _EXPONENT_ROUNDER)
+    return bitcast(bitcast(rounded, i32) << 23, f32), rounded - _EXPONENT_ROUNDER
+
+
+def _reduce(x: Value, rate: float = 1, ln2: Sequence[float] = _LN2_PARTS) -> tuple[Value, Value]:
+    """2**n and r such that e**(rate * x) = 2**n * e**(rate * r)."""
+    power, n = _nearest_power(x, rate)
+    for part in ln2:
+        x = fma(n, -part / rate, x)
+    return power, x
+
+
+def _finite(power: Value) -> Value:
+    """The largest float in place of 2**128, whose product with an e**r below 1 does not overflow."""
+    return at_most(power, _LARGEST)
+
+
+def _expm1(power: Value, r: Value, rate: float = 1) -> Value:
+    """(power * e**(rate * r) - 1) / rate, without cancellation."""
+    small = fma(r * r, _polynomial(r, [coefficient / rate for coefficient in _exp_coefficients(rate)[2:]]), r)
+    return fma(power, small, fma(power, 1 / rate, -1 / rate))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import overload
 
-from lanewise.simd.types import Type
+from lanewise.simd.types import Type, i32
 from lanewise.simd.values import Condition, Number, Size, Value, unify
 
 
@@ -72,6 +72,14 @@ def fma(a: Number, b: Number, c: Number) -> Value:
     """a * b + c: rounded once where the target has the instruction, and twice where it does not."""
     a, b, c = unify(a, b, c)
     return intrinsic("fma", a, b, c) if a.k.target.fma and a.type.kind == "f" else a * b + c
+
+
+def fused_square(x: Value, addend: Value) -> Value:
+    """x * x + addend on any target, without the error that rounding the square leaves where the two cancel."""
+    if x.k.target.fma:
+        return fma(x, x, addend)
+    head = bitcast(bitcast(x, i32) & -(1 << 12), x.type)  # 12 significant bits, so its square is exact
+    return (head * head + addend) + (x - head) * (x + head)
 
 
 def divide(a: Value, b: Value) -> Value:
