@@ -1,0 +1,9 @@
+"""TensorFlow Lite (LiteRT) models.
+
+`schema` and `options` declare the parts of the file, which `flatbuffer` reads. `reader` walks the operators in order
+and hands each, as a `Call`, to its entry in `converters`.
+"""
+
+from lanewise.formats.tflite.reader import read_tflite
+
+__all__ = ["read_tflite"]

@@ -1,0 +1,99 @@
+"""Unary and binary operators, changes of type, and the activations that other operators fuse."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from lanewise.errors import ModelFormatError, UnsupportedError
+from lanewise.formats.tflite import options
+from lanewise.formats.tflite.call import Call, Converter
+from lanewise.formats.tflite.codes import ACTIVATIONS, name_of
+from lanewise.graph.graph import Value
+from lanewise.operators import elementwise
+from lanewise.operators.conversion import convert
+
+_UNARY: dict[str, Callable[..., Value]] = {
+    "ABS": elementwise.abs,
+    "CEIL": elementwise.ceil,
+    "ELU": elementwise.elu,
+    "EXP": elementwise.exp,
+    "FLOOR": elementwise.floor,
+    "HARD_SWISH": elementwise.hardswish,
+    "LOG": elementwise.log,
+    "LOGISTIC": elementwise.sigmoid,
+    "NEG": elementwise.negative,
+    "RELU": elementwise.relu,
+    "RELU6": partial(elementwise.clamp, min=0, max=6),
+    "RELU_0_TO_1": partial(elementwise.clamp, min=0, max=1),
+    "RELU_N1_TO_1": partial(elementwise.clamp, min=-1, max=1),
+    "ROUND": elementwise.round,
+    "RSQRT": elementwise.rsqrt,
+    "SQRT": elementwise.sqrt,
+    "SQUARE": elementwise.square,
+    "TANH": elementwise.tanh,
+}
+
+
+def activate(value: Value, code: int) -> Value:
+    """Follow an operator with its fused activation, as a node of its own."""
+    name = name_of(code, ACTIVATIONS, "fused activation")
+    if name == "NONE":
+        return value
+    # A clamp commutes with quantizing. Before tanh there would have to be a scale that the file does not give.
+    if name not in _UNARY or (name == "TANH" and value.quantization):
+        raise UnsupportedError(f"the fused activation {name} is not supported on {value.dtype}")
+    return _UNARY[name](value, name=f"{value.name}/{name.lower()}")
+
+
+def _unary(function: Callable[..., Value], call: Call) -> Value:
+    return function(call.input(0), **call.result)
+
+
+def _binary(function: Callable[..., Value], call: Call) -> Value:
+    return function(call.input(0), call.input(1), **call.result)
+
+
+def _arithmetic(
+    function: Callable[..., Value], kind: type[options.Add | options.Sub | options.Mul | options.Div], call: Call
+) -> Value:
+    return activate(_binary(function, call), call.options(kind).activation)
+
+
+def _leaky_relu(call: Call) -> Value:
+    return _unary(partial(elementwise.leaky_relu, alpha=call.options(options.LeakyRelu).alpha), call)
+
+
+def _gelu(call: Call) -> Value:
+    form = "tanh" if call.options(options.Gelu).approximate else "none"
+    return _unary(partial(elementwise.gelu, approximate=form), call)
+
+
+def _quantize(call: Call) -> Value:
+    if not call.output_type.quantization:
+        raise ModelFormatError(f"the output must be quantized, not plain {call.output_type}")
+    return _unary(partial(convert, dtype=call.output_type.dtype, rounding="half_away"), call)
+
+
+def _dequantize(call: Call) -> Value:
+    x = call.input(0)
+    if not (x.quantization or x.dtype.is_float) or not call.output_type.dtype.is_float:
+        raise ModelFormatError(f"converts quantized or half floats to floats, not {x.type} to {call.output_type}")
+    return _unary(partial(convert, dtype=call.output_type.dtype), call)
+
+
+CONVERTERS: dict[str, Converter] = {
+    **{name: partial(_unary, function) for name, function in _UNARY.items()},
+    "GELU": _gelu,
+    "LEAKY_RELU": _leaky_relu,
+    "DEQUANTIZE": _dequantize,
+    "QUANTIZE": _quantize,
+    "ADD": partial(_arithmetic, elementwise.add, options.Add),
+    "DIV": partial(_arithmetic, elementwise.divide, options.Div),
+    "MUL": partial(_arithmetic, elementwise.multiply, options.Mul),
+    "SUB": partial(_arithmetic, elementwise.subtract, options.Sub),
+    "MAXIMUM": partial(_binary, elementwise.maximum),
+    "MINIMUM": partial(_binary, elementwise.minimum),
+    "PRELU": partial(_binary, elementwise.prelu),
+    "SQUARED_DIFFERENCE": partial(_binary, elementwise.squared_difference),
+}

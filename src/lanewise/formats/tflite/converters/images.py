@@ -1,0 +1,40 @@
+"""Pooling and resizing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from lanewise.errors import UnsupportedError
+from lanewise.formats.tflite import options
+from lanewise.formats.tflite.call import Call, Converter
+from lanewise.formats.tflite.converters.elementwise import activate
+from lanewise.graph.graph import Value
+from lanewise.operators import pooling
+from lanewise.operators.calls import Result
+from lanewise.operators.resizing import resize
+
+# By (align_corners, half_pixel_centers). TensorFlow refuses both at once, so no converter writes that.
+_COORDINATES = {(False, False): "asymmetric", (False, True): "half_pixel", (True, False): "align_corners"}
+
+
+def _pool(function: Callable[..., Value], call: Call) -> Value:
+    given = call.options(options.Pool2D)
+    window = given.filter_height, given.filter_width
+    pooled = function(call.input(0), window, stride=given.stride, padding=given.padding, **call.result)
+    return activate(pooled, given.activation)
+
+
+def _resize(mode: str, kind: type[options.ResizeBilinear | options.ResizeNearestNeighbor], call: Call) -> Result:
+    given = call.options(kind)
+    if not (coordinates := _COORDINATES.get((given.align_corners, given.half_pixel_centers))):
+        raise UnsupportedError("align_corners and half_pixel_centers cannot both be set")
+    return resize(call.input(0), call.integers(1, "size", count=2), mode=mode, coordinates=coordinates, **call.result)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "AVERAGE_POOL_2D": partial(_pool, pooling.average_pool2d),
+    "MAX_POOL_2D": partial(_pool, pooling.max_pool2d),
+    "RESIZE_BILINEAR": partial(_resize, "bilinear", options.ResizeBilinear),
+    "RESIZE_NEAREST_NEIGHBOR": partial(_resize, "nearest", options.ResizeNearestNeighbor),
+}

@@ -1,0 +1,153 @@
+"""Operators that cut tensors apart, join them or pad them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from lanewise.errors import ModelFormatError
+from lanewise.formats.tflite import options
+from lanewise.formats.tflite.call import Call, Converter
+from lanewise.formats.tflite.converters.elementwise import activate
+from lanewise.formats.tflite.converters.layout import drop_axes, insert_axes, new_axis
+from lanewise.graph.graph import Value
+from lanewise.graph.operation import to_real
+from lanewise.graph.shapes import check_axis
+from lanewise.operators import regions
+from lanewise.operators.calls import Result
+from lanewise.operators.conversion import convert
+
+_MASK_BITS = 32
+
+
+def _pad(call: Call) -> Result:
+    x = call.input(0)
+    margins = call.integers(1, "paddings", count=2 * len(x.shape))
+    padding = list(zip(margins[::2], margins[1::2], strict=True))
+    return regions.pad(x, padding, value=_filler(call, x) if call.has(2) else 0, name=call.name)
+
+
+def _filler(call: Call, x: Value) -> float:
+    stored = call.constant(2, "padding value")
+    if stored.size != 1 or x.dtype != stored.dtype or (x.quantization and x.quantization.axis is not None):
+        raise ModelFormatError(f"the padding value must be one element of {x.type}, not {stored.dtype} {stored.shape}")
+    filler: float = to_real(stored, x.type).item()
+    return filler
+
+
+def _slice(call: Call) -> Result:
+    x = call.input(0)
+    starts, sizes = call.integers(1, "begin", count=len(x.shape)), call.integers(2, "size", count=len(x.shape))
+    for start, size, whole in zip(starts, sizes, x.shape, strict=True):
+        if start < 0 or size < -1 or (whole is not None and start + max(size, 0) > whole):
+            raise ModelFormatError(f"a region of the size {sizes} at {starts} does not lie in the shape {x.shape}")
+    stops = [None if size == -1 else start + size for start, size in zip(starts, sizes, strict=True)]
+    return regions.slice(x, starts, stops, name=call.name)
+
+
+def _strided_slice(call: Call) -> Result:
+    x = call.input(0)
+    ranges: list[slice] = []
+    dropped: list[int] = []
+    added: list[int] = []
+    for index in _subscript(call, len(x.shape)):
+        if index is None:
+            added.append(len(ranges) - len(dropped) + len(added))
+        elif isinstance(index, int):
+            dropped.append(len(ranges))
+            ranges.append(slice(index, index + 1 or None, 1))
+        else:
+            ranges.append(index)
+    starts, stops, steps = ([getattr(part, field) for part in ranges] for field in ("start", "stop", "step"))
+    region = regions.slice(x, starts, stops, steps, name=call.name)
+    return insert_axes(drop_axes(region, dropped, f"{call.name}/shrink"), added, f"{call.name}/expand")
+
+
+def _subscript(call: Call, rank: int) -> list[slice | int | None]:
+    """The masks and bounds as NumPy would write them between brackets, with any ellipsis spelt out."""
+    given = call.options(options.StridedSlice)
+    begins = call.integers(1, "begin")
+    if (count := len(begins)) > _MASK_BITS:
+        raise ModelFormatError(f"{count} ranges are too many")
+    ends, strides = call.integers(2, "end", count), call.integers(3, "strides", count)
+    subscript: list[slice | int | None] = []
+    ellipses = []
+    for position, (begin, end, stride) in enumerate(zip(begins, ends, strides, strict=True)):
+        bit = 1 << position
+        start = None if given.begin_mask & bit else begin
+        if given.ellipsis_mask & bit:
+            ellipses.append(len(subscript))
+        elif given.new_axis_mask & bit:
+            subscript.append(None)
+        elif given.shrink_axis_mask & bit:
+            subscript.append(start or 0)
+        else:
+            stop = None if given.end_mask & bit else begin + end if given.offset else end
+            subscript.append(slice(start, stop, stride))
+    if len(ellipses) > 1:
+        raise ModelFormatError(f"takes one ellipsis, not {len(ellipses)}")
+    for at in ellipses:
+        subscript[at:at] = [slice(None, None, 1)] * (rank - len(subscript) + subscript.count(None))
+    return subscript
+
+
+def _split(call: Call) -> Result:
+    return regions.split(call.input(1), len(call.operator.outputs), call.integer(0, "axis"), name=call.name)
+
+
+def _split_v(call: Call) -> Result:
+    x, sizes = call.input(0), call.integers(1, "sizes", count=len(call.operator.outputs))
+    axis = check_axis(call.integer(2, "axis"), x.shape)
+    whole, total = x.shape[axis], sum(sizes)
+    if min(sizes) < -1 or sizes.count(-1) > 1 or (-1 not in sizes and whole not in (None, total)):
+        raise ModelFormatError(f"the sizes {sizes} do not make up axis {axis} of the shape {x.shape}")
+    rest = sizes.index(-1) if -1 in sizes else len(sizes)
+    # Cuts after the -1 are counted from the end, so that the axis may vary.
+    offsets = enumerate(itertools.accumulate(sizes[:-1]))
+    cuts = [offset if part < rest else offset - total or whole for part, offset in offsets]
+    return regions.split(x, cuts, axis, name=call.name)
+
+
+def _unpack(call: Call) -> Sequence[Value]:
+    x = call.input(0)
+    axis = check_axis(call.options(options.Unpack).axis, x.shape)
+    parts = regions.split(x, len(call.operator.outputs), axis, name=call.name)
+    return [drop_axes(part, [axis], f"{call.name}/part_{number}") for number, part in enumerate(parts)]
+
+
+def _concatenation(call: Call) -> Value:
+    given = call.options(options.Concatenation)
+    return activate(regions.concat(_rescaled_inputs(call), given.axis, name=call.name), given.activation)
+
+
+def _pack(call: Call) -> Result:
+    inputs = _rescaled_inputs(call)
+    axis = new_axis(call.options(options.Pack).axis, inputs[0])
+    if any(len(x.shape) != len(inputs[0].shape) for x in inputs):
+        raise ModelFormatError(f"the inputs must have one shape, not {', '.join(str(x.shape) for x in inputs)}")
+    parts = [insert_axes(x, [axis], f"{call.name}/part_{number}") for number, x in enumerate(inputs)]
+    return regions.concat(parts, axis, name=call.name)
+
+
+def _rescaled_inputs(call: Call) -> list[Value]:
+    """The inputs, each with the output's quantization."""
+    wanted = call.output_type.quantization
+    return [
+        convert(x, x.dtype, rounding="half_away", quantization=wanted, name=f"{call.name}/rescale_{number}")
+        if wanted and x.quantization not in (None, wanted)
+        else x
+        for number, x in enumerate(call.inputs())
+    ]
+
+
+CONVERTERS: dict[str, Converter] = {
+    "CONCATENATION": _concatenation,
+    "PACK": _pack,
+    "PAD": _pad,
+    "PADV2": _pad,
+    "SLICE": _slice,
+    "SPLIT": _split,
+    "SPLIT_V": _split_v,
+    "STRIDED_SLICE": _strided_slice,
+    "UNPACK": _unpack,
+}

@@ -1,0 +1,155 @@
+"""Declared, bounds-checked access to a FlatBuffer.
+
+A `Table` subclass lists the fields that it needs, by slot. Each is decoded when first read, and whatever points
+outside the file raises `ModelFormatError` at that moment.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeAlias, TypeVar
+
+import flatbuffers
+import numpy as np
+from flatbuffers import number_types
+
+from lanewise.errors import ModelFormatError
+from lanewise.graph.dtypes import Array
+
+T = TypeVar("T")
+Child = TypeVar("Child", bound="Table")
+
+NumberType: TypeAlias = Any
+INT8, UINT8 = number_types.Int8Flags, number_types.Uint8Flags
+INT32, UINT32 = number_types.Int32Flags, number_types.Uint32Flags
+INT64, UINT64 = number_types.Int64Flags, number_types.Uint64Flags
+FLOAT32 = number_types.Float32Flags
+
+# Tables may share a vector, so a small file can describe work that is quadratic in its size.
+_READS_PER_BYTE = 16
+
+
+class Source:
+    """The bytes of a FlatBuffer."""
+
+    def __init__(self, content: bytes) -> None:
+        self.content = memoryview(content)
+        self.reader = flatbuffers.Table(self.content, 0)
+        self._layouts: dict[int, list[int]] = {}
+        self._allowance = _READS_PER_BYTE * len(content)
+
+    def layout(self, table: int) -> list[int]:
+        """The offset of each slot's field in the table at this position, or 0 where it is absent."""
+        position = table - self.reader.Get(number_types.SOffsetTFlags, table)
+        if position not in self._layouts:
+            size = self.reader.Get(number_types.VOffsetTFlags, position)
+            self._spend(size)
+            entries = self.reader.GetArrayAsNumpy(number_types.VOffsetTFlags, position, size // 2)
+            self._layouts[position] = entries[2:].tolist()  # after the sizes of the vtable and of the table
+        return self._layouts[position]
+
+    def span(self, field: int, width: int) -> tuple[int, int]:
+        """Where the elements of the vector that a field points to start and stop."""
+        header = self.reader.Indirect(field)
+        start = header + UINT32.bytewidth
+        stop = start + width * self.reader.Get(UINT32, header)
+        if stop > len(self.content):
+            raise ValueError("the vector ends after the file")
+        return start, stop
+
+    def vector(self, field: int, kind: NumberType) -> Array:
+        start, stop = self.span(field, kind.bytewidth)
+        self._spend(stop - start)
+        return np.frombuffer(self.content[start:stop], kind.packer_type.format)
+
+    def _spend(self, size: int) -> None:
+        self._allowance -= size
+        if self._allowance < 0:
+            raise ValueError("the tables describe far more than the file holds")
+
+
+class Table:
+    """A table of the file, or, with no source, one whose fields all have their defaults."""
+
+    def __init__(self, source: Source | None = None, position: int = 0) -> None:
+        self._source, self._position = source, position
+        self._layout = source.layout(position) if source else []
+
+    @classmethod
+    def root(cls, content: bytes) -> Self:
+        source = Source(content)
+        try:
+            return cls(source, source.reader.Indirect(0))
+        except _OUT_OF_BOUNDS:
+            raise _damaged(cls.__name__) from None
+
+    def viewed_as(self, kind: type[Child]) -> Child:
+        """This member of a union, as the table that its tag names."""
+        return kind(self._source, self._position)
+
+
+class Field(Generic[T]):
+    def __init__(self, slot: int, decode: Callable[[Source, int], T], default: T) -> None:
+        self._slot, self._decode, self._default = slot, decode, default
+
+    def __set_name__(self, owner: type[Table], name: str) -> None:
+        self._name = name
+
+    def __get__(self, table: Table, owner: type[Table]) -> T:
+        offset = table._layout[self._slot] if self._slot < len(table._layout) else 0
+        if not offset or table._source is None:
+            return self._default
+        try:
+            vars(table)[self._name] = value = self._decode(table._source, table._position + offset)
+        except _OUT_OF_BOUNDS:
+            raise _damaged(f"{owner.__name__}.{self._name}") from None
+        return value
+
+
+_OUT_OF_BOUNDS = (struct.error, TypeError, ValueError)  # flatbuffers raises TypeError for a negative position
+
+
+def _damaged(part: str) -> ModelFormatError:
+    return ModelFormatError(f"the file is truncated or damaged: its {part} cannot be read")
+
+
+def integer(slot: int, kind: NumberType = INT32, default: int = 0) -> Field[int]:
+    return Field(slot, lambda source, at: source.reader.Get(kind, at), default)
+
+
+def real(slot: int) -> Field[float]:
+    return Field(slot, lambda source, at: source.reader.Get(FLOAT32, at), 0.0)
+
+
+def flag(slot: int) -> Field[bool]:
+    return Field(slot, lambda source, at: source.reader.Get(UINT8, at) != 0, False)
+
+
+def text(slot: int) -> Field[str]:
+    return Field(slot, lambda source, at: source.vector(at, UINT8).tobytes().decode(errors="replace"), "")
+
+
+def integers(slot: int) -> Field[tuple[int, ...]]:
+    return Field(slot, lambda source, at: tuple(source.vector(at, INT32).tolist()), ())
+
+
+def array(slot: int, kind: NumberType) -> Field[Array]:
+    return Field(slot, lambda source, at: source.vector(at, kind), np.empty(0, kind.packer_type.format))
+
+
+def blob(slot: int) -> Field[memoryview]:
+    """Bytes, as a view of the file."""
+    return Field(slot, lambda source, at: source.content[slice(*source.span(at, 1))], memoryview(b""))
+
+
+def table(slot: int, kind: type[Child]) -> Field[Child | None]:
+    return Field(slot, lambda source, at: kind(source, source.reader.Indirect(at)), None)
+
+
+def tables(slot: int, kind: type[Child]) -> Field[tuple[Child, ...]]:
+    def decode(source: Source, at: int) -> tuple[Child, ...]:
+        entries = range(*source.span(at, UINT32.bytewidth), UINT32.bytewidth)
+        return tuple(kind(source, source.reader.Indirect(entry)) for entry in entries)
+
+    return Field(slot, decode, ())

@@ -1,0 +1,160 @@
+"""The builtin operators' options, with the fields that are used. `activation` is the fused activation function."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from lanewise.formats.tflite import flatbuffer as fb
+from lanewise.formats.tflite.codes import PADDINGS, name_of
+
+
+class BuiltinOptions(fb.Table):
+    tag: ClassVar[int]
+    """The table's number in the schema's union."""
+
+
+class Window(BuiltinOptions):
+    """The fields that convolutions and pools start with."""
+
+    padding_code = fb.integer(0, fb.INT8)
+    stride_w = fb.integer(1)
+    stride_h = fb.integer(2)
+
+    @property
+    def padding(self) -> str:
+        return name_of(self.padding_code, PADDINGS, "padding")
+
+    @property
+    def stride(self) -> tuple[int, int]:
+        return self.stride_h, self.stride_w
+
+
+class Add(BuiltinOptions):
+    tag = 11
+    activation = fb.integer(0, fb.INT8)
+
+
+class Sub(BuiltinOptions):
+    tag = 28
+    activation = fb.integer(0, fb.INT8)
+
+
+class Mul(BuiltinOptions):
+    tag = 21
+    activation = fb.integer(0, fb.INT8)
+
+
+class Div(BuiltinOptions):
+    tag = 29
+    activation = fb.integer(0, fb.INT8)
+
+
+class LeakyRelu(BuiltinOptions):
+    tag = 75
+    alpha = fb.real(0)
+
+
+class Gelu(BuiltinOptions):
+    tag = 116
+    approximate = fb.flag(0)
+
+
+class Softmax(BuiltinOptions):
+    tag = 9
+    beta = fb.real(0)
+
+
+class Reducer(BuiltinOptions):
+    tag = 27
+    keep_dims = fb.flag(0)
+
+
+class FullyConnected(BuiltinOptions):
+    tag = 8
+    activation = fb.integer(0, fb.INT8)
+    weights_format = fb.integer(1, fb.INT8)
+    keep_num_dims = fb.flag(2)
+
+
+class Conv2D(Window):
+    tag = 1
+    activation = fb.integer(3, fb.INT8)
+    dilation_w = fb.integer(4, default=1)
+    dilation_h = fb.integer(5, default=1)
+
+
+class DepthwiseConv2D(Window):
+    tag = 2
+    activation = fb.integer(4, fb.INT8)
+    dilation_w = fb.integer(5, default=1)
+    dilation_h = fb.integer(6, default=1)
+
+
+class TransposeConv(Window):
+    tag = 49
+    activation = fb.integer(3, fb.INT8)
+
+
+class Pool2D(Window):
+    tag = 5
+    filter_width = fb.integer(3)
+    filter_height = fb.integer(4)
+    activation = fb.integer(5, fb.INT8)
+
+
+class ResizeBilinear(BuiltinOptions):
+    tag = 15
+    align_corners = fb.flag(2)
+    half_pixel_centers = fb.flag(3)
+
+
+class ResizeNearestNeighbor(BuiltinOptions):
+    tag = 74
+    align_corners = fb.flag(0)
+    half_pixel_centers = fb.flag(1)
+
+
+class Reshape(BuiltinOptions):
+    tag = 17
+    new_shape = fb.integers(0)
+
+
+class Squeeze(BuiltinOptions):
+    tag = 30
+    squeeze_dims = fb.integers(0)
+
+
+class SpaceToDepth(BuiltinOptions):
+    tag = 19
+    block_size = fb.integer(0)
+
+
+class DepthToSpace(BuiltinOptions):
+    tag = 94
+    block_size = fb.integer(0)
+
+
+class StridedSlice(BuiltinOptions):
+    tag = 32
+    begin_mask = fb.integer(0)
+    end_mask = fb.integer(1)
+    ellipsis_mask = fb.integer(2)
+    new_axis_mask = fb.integer(3)
+    shrink_axis_mask = fb.integer(4)
+    offset = fb.flag(5)
+
+
+class Concatenation(BuiltinOptions):
+    tag = 10
+    axis = fb.integer(0)
+    activation = fb.integer(1, fb.INT8)
+
+
+class Pack(BuiltinOptions):
+    tag = 59
+    axis = fb.integer(1)
+
+
+class Unpack(BuiltinOptions):
+    tag = 64
+    axis = fb.integer(1)

@@ -1,0 +1,86 @@
+"""The tables of the TFLite schema that give a model its structure, with the fields that are used."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from lanewise.errors import ModelFormatError
+from lanewise.formats.tflite import flatbuffer as fb
+from lanewise.formats.tflite.codes import BUILTINS
+
+T = TypeVar("T")
+
+VERSION = 3
+OMITTED = -1
+"""The tensor index of an optional input that is left out."""
+
+
+class QuantizationParameters(fb.Table):
+    scale = fb.array(2, fb.FLOAT32)
+    zero_point = fb.array(3, fb.INT64)
+    details_type = fb.integer(4, fb.UINT8)
+    quantized_dimension = fb.integer(6)
+
+
+class Tensor(fb.Table):
+    shape = fb.integers(0)
+    type = fb.integer(1, fb.INT8)
+    buffer = fb.integer(2, fb.UINT32)
+    name = fb.text(3)
+    quantization = fb.table(4, QuantizationParameters)
+    is_variable = fb.flag(5)
+    sparsity = fb.table(6, fb.Table)
+    shape_signature = fb.integers(7)
+    external_buffer = fb.integer(10, fb.UINT32)
+
+
+class Buffer(fb.Table):
+    data = fb.blob(0)
+    offset = fb.integer(1, fb.UINT64)
+    size = fb.integer(2, fb.UINT64)
+
+
+class OperatorCode(fb.Table):
+    deprecated_builtin_code = fb.integer(0, fb.INT8)
+    custom_code = fb.text(1)
+    builtin_code = fb.integer(3)
+
+    @property
+    def name(self) -> str:
+        """A builtin's name in the schema, or "custom" and a custom operator's own."""
+        code = max(self.deprecated_builtin_code, self.builtin_code)  # old files set only the first, which ends at 127
+        if code < 0:
+            raise ModelFormatError(f"{code} is not the code of any operator")
+        name = BUILTINS[code] if code < len(BUILTINS) else f"builtin {code}"
+        return f"custom {self.custom_code!r}" if name == "CUSTOM" else name
+
+
+class Operator(fb.Table):
+    opcode_index = fb.integer(0, fb.UINT32)
+    inputs = fb.integers(1)
+    outputs = fb.integers(2)
+    builtin_options_type = fb.integer(3, fb.UINT8)
+    builtin_options = fb.table(4, fb.Table)
+    custom_options = fb.blob(5)
+
+
+class SubGraph(fb.Table):
+    tensors = fb.tables(0, Tensor)
+    inputs = fb.integers(1)
+    outputs = fb.integers(2)
+    operators = fb.tables(3, Operator)
+
+
+class Model(fb.Table):
+    version = fb.integer(0, fb.UINT32)
+    operator_codes = fb.tables(1, OperatorCode)
+    subgraphs = fb.tables(2, SubGraph)
+    buffers = fb.tables(4, Buffer)
+
+
+def entry(entries: Sequence[T], index: int, role: str) -> T:
+    """The entry that an index in the file refers to."""
+    if not 0 <= index < len(entries):
+        raise ModelFormatError(f"there is no {role} {index}; the file has {len(entries)}")
+    return entries[index]

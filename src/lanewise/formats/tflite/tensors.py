@@ -1,0 +1,146 @@
+"""A subgraph's tensors: their declared types, their stored data, and the values that they have become."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from lanewise.errors import Error, ModelFormatError, UnsupportedError
+from lanewise.formats.tflite import schema
+from lanewise.formats.tflite.codes import TENSOR_TYPES, name_of
+from lanewise.graph.dtypes import DTYPES, Array, DType
+from lanewise.graph.graph import Graph, Value, adopt_constant
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.shapes import MAX_RANK, DeclaredShape, Shape
+from lanewise.graph.tensors import TensorType
+
+
+class Tensors:
+    """Indexed as in the file. A tensor is decoded when it is first used, and is written at most once."""
+
+    def __init__(self, graph: Graph, content: bytes, model: schema.Model, subgraph: schema.SubGraph) -> None:
+        self._graph, self._content = graph, memoryview(content)
+        self._tensors, self._buffers = subgraph.tensors, model.buffers
+        self._values: dict[int, Value] = {}
+
+    def declaration(self, index: int) -> schema.Tensor:
+        return schema.entry(self._tensors, index, "tensor")
+
+    def type(self, index: int) -> TensorType:
+        """The declared type, without a shape: those of results follow from the operators, and are often stale."""
+        with self._about(index) as tensor:
+            return TensorType(_dtype(tensor), _quantization(tensor))
+
+    def value(self, index: int) -> Value:
+        if index not in self._values:
+            with self._about(index) as tensor:
+                self._values[index] = self._constant(tensor, _quantization(tensor))
+        return self._values[index]
+
+    def is_stored(self, index: int) -> bool:
+        """Whether the file holds this tensor's elements."""
+        if index in self._values:
+            return self._values[index].data is not None
+        with self._about(index) as tensor:
+            return len(self._stored_bytes(tensor)) > 0
+
+    def stored_with(self, index: int, quantization: Quantization) -> Value:
+        """A stored tensor, with `quantization` in place of the one that it declares."""
+        with self._about(index) as tensor:
+            return self._constant(tensor, quantization)
+
+    def add_input(self, index: int, name: str) -> None:
+        with self._about(index) as tensor:
+            if index in self._values:
+                raise ModelFormatError("is listed twice as an input")
+            self._values[index] = self._graph.input(name, _open_shape(tensor), _dtype(tensor), _quantization(tensor))
+
+    def write(self, index: int, value: Value) -> None:
+        """Record an operator's result, which must have the type that the file declares."""
+        declared, written = self.type(index), index in self._values or self.is_stored(index)
+        with self._about(index):
+            if written:
+                raise ModelFormatError("is written, but is already an input, a constant or another result")
+            if (value.dtype, value.quantization) != (declared.dtype, declared.quantization):
+                raise ModelFormatError(f"is declared as {declared}, but the result is {value.type.with_shape(None)}")
+        self._values[index] = value
+
+    @contextmanager
+    def _about(self, index: int) -> Iterator[schema.Tensor]:
+        tensor = self.declaration(index)
+        try:
+            yield tensor
+        except Error as error:
+            raise error.within(f"tensor {index} {tensor.name!r}") from None
+
+    def _constant(self, tensor: schema.Tensor, quantization: Quantization | None) -> Value:
+        unread = {"sparse": tensor.sparsity, "variable": tensor.is_variable, "external": tensor.external_buffer}
+        if kinds := [kind for kind, present in unread.items() if present]:
+            raise UnsupportedError(f"{kinds[0]} tensors are not supported")
+        type, stored = TensorType(_dtype(tensor), quantization, shape=_shape(tensor)), self._stored_bytes(tensor)
+        if not stored and math.prod(type.shape):
+            raise ModelFormatError("has no data, and no earlier operator writes it")
+        return adopt_constant(self._graph, _elements(stored, type.dtype, type.shape), type, tensor.name or "constant")
+
+    def _stored_bytes(self, tensor: schema.Tensor) -> memoryview:
+        if tensor.buffer == 0:  # the schema reserves it for "no data"
+            return self._content[:0]
+        buffer = schema.entry(self._buffers, tensor.buffer, "buffer")
+        if buffer.offset <= 1:  # 1 is a writer's placeholder; more is a position after the FlatBuffer
+            return buffer.data
+        if (stop := buffer.offset + buffer.size) > len(self._content):
+            raise ModelFormatError(f"its data ends at byte {stop}, but the file is truncated at {len(self._content)}")
+        return self._content[buffer.offset : stop]
+
+
+def _dtype(tensor: schema.Tensor) -> DType:
+    if (name := name_of(tensor.type, TENSOR_TYPES, "tensor type")) not in DTYPES:
+        raise UnsupportedError(f"{name} tensors are not supported")
+    return DTYPES[name]
+
+
+def _shape(tensor: schema.Tensor) -> Shape:
+    if len(tensor.shape) > MAX_RANK:
+        raise UnsupportedError(f"a tensor has at most {MAX_RANK} dimensions, not {len(tensor.shape)}")
+    return tensor.shape
+
+
+def _open_shape(tensor: schema.Tensor) -> DeclaredShape:
+    """The shape, with None wherever the signature lets a size vary. Converters store 1 in `shape` there."""
+    shape = _shape(tensor)
+    signature = tensor.shape_signature or shape
+    if len(signature) != len(shape):
+        raise ModelFormatError(f"the shape {shape} has a signature of {len(signature)} dimensions")
+    return tuple(None if mark == -1 else size for size, mark in zip(shape, signature, strict=True))
+
+
+def _quantization(tensor: schema.Tensor) -> Quantization | None:
+    if not _dtype(tensor).is_integer or (parameters := tensor.quantization) is None:
+        return None
+    if parameters.details_type:
+        raise UnsupportedError("blockwise, multi-axis and custom quantization are not supported")
+    scale, zero_point = parameters.scale, parameters.zero_point if parameters.zero_point.size else 0
+    if scale.size > 1:
+        # Some converters give a bias the axis of its depthwise weights.
+        return Quantization(scale, zero_point, axis=0 if len(tensor.shape) == 1 else parameters.quantized_dimension)
+    return Quantization(scale, zero_point) if scale.any() else None  # LiteRT spells "not quantized" as a scale of 0
+
+
+def _elements(stored: memoryview, dtype: DType, shape: Shape) -> Array:
+    """A view of the file wherever the elements are whole, aligned bytes."""
+    count = math.prod(shape)
+    if len(stored) != (needed := (count * dtype.bits + 7) // 8):
+        raise ModelFormatError(f"{dtype} {shape} takes {needed} bytes, but its buffer holds {len(stored)}")
+    elements = np.frombuffer(stored, dtype.numpy)
+    if dtype.bits < 8:  # the first element is in a byte's lowest bits; the right shift extends a sign
+        lifts = np.arange(8 - dtype.bits, -1, -dtype.bits, dtype=elements.dtype)
+        elements = ((elements[:, None] << lifts) >> (8 - dtype.bits)).ravel()[:count]
+    elif dtype == "bool":
+        elements = elements.view(np.uint8) != 0
+    try:
+        return (elements if elements.flags.aligned else elements.copy()).reshape(shape)
+    except ValueError:  # no elements, but the other sizes overflow
+        raise ModelFormatError(f"the shape {shape} is too large") from None
