@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from lanewise.simd.builder import Builder
+from lanewise.simd.primitives import at_least
 from lanewise.simd.targets import Target
 from lanewise.simd.types import Type, condition, i32, i64
 from lanewise.simd.values import Condition, Index, Number, Size, Value, literal
@@ -108,6 +109,7 @@ class Kernel(Builder):
             yield from range(start, stop, step)
         elif unroll > 1:
             stride = step * unroll
+            stop = stop if start == 0 else at_least(stop, start)
             middle = start + (stop - start) // stride * stride
             for first in self.loop(start, middle, stride):
                 yield from (first + offset for offset in range(0, stride, step))
