@@ -80,11 +80,11 @@ _TAIL_DENOMINATOR = (1.0, 1.6664735, 1.1902385, 0.46171102, 0.09939099, 0.009954
 def exp(x: Value) -> Value:
     """e**x, within 2 ULP."""
     power, r = _reduce(at_most(at_least(x, _UNDERFLOW), _OVERFLOW))
-    return _polynomial(r, _EXP) * _finite(power)
+    return (_small_expm1(r) + 1.0) * _finite(power)
 
 
 def exp_nonpositive(x: Value) -> Value:
-    """`exp` in two instructions fewer, for an x that is not positive, as in softmax."""
+    """e**x for an x that is not positive, as in softmax: within 2 ULP, in three instructions fewer than `exp`."""
     power, r = _reduce(at_least(x, _UNDERFLOW))
     return _polynomial(r, _EXP) * power
 
@@ -155,11 +155,15 @@ def _reduce(x: Value, rate: float = 1, ln2: Sequence[float] = _LN2_PARTS) -> tup
 
 
 def _finite(power: Value) -> Value:
-    """The largest float in place of 2**128, whose product with an e**r below 1 does not overflow."""
+    """The largest float in place of 2**128, so that an e**r below 1 does not overflow. It costs 1 ULP there."""
     return at_most(power, _LARGEST)
 
 
 def _expm1(power: Value, r: Value, rate: float = 1) -> Value:
     """(power * e**(rate * r) - 1) / rate, without cancellation."""
-    small = fma(r * r, _polynomial(r, [coefficient / rate for coefficient in _exp_coefficients(rate)[2:]]), r)
-    return fma(power, small, fma(power, 1 / rate, -1 / rate))
+    return fma(power, _small_expm1(r, rate), fma(power, 1 / rate, -1 / rate))
+
+
+def _small_expm1(r: Value, rate: float = 1) -> Value:
+    """(e**(rate * r) - 1) / rate for a reduced r. Adding r last keeps the other roundings small."""
+    return fma(r * r, _polynomial(r, [coefficient / rate for coefficient in _exp_coefficients(rate)[2:]]), r)
