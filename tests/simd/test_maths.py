@@ -69,7 +69,7 @@ CASES = {
     # The gate underflows while its product with x, which is above -16, is still normal.
     "gelu": Case(lambda x: x * normal_cdf(x), 8, GATED, underflow=16 * LEAST_NORMAL),
     # The sigmoid multiplies the relative error of its argument by the argument, which reaches -87.
-    "gelu_tanh": Case(gelu_tanh, 256, GATED, underflow=16 * LEAST_NORMAL, ranges=((-1, INF, 6), (-3, INF, 32))),
+    "gelu_tanh": Case(gelu_tanh, 256, GATED, underflow=16 * LEAST_NORMAL, ranges=((-1, INF, 4), (-3, INF, 20))),
 }
 
 
