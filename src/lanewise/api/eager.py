@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 from numpy import ndarray
 
-from lanewise.api.tracing import check_call, parameters_of, trace
+from lanewise.api.tracing import build, check_call, parameters_of, trace
 from lanewise.backends import Backend
 from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array, as_dtype
@@ -90,8 +90,7 @@ class _Dispatcher:
         if not isinstance(given, (list, tuple)) or not given:
             raise InvalidParameterError(f"{self._function.__name__}: needs a list of one or more tensors")
         if any(isinstance(argument, Value) for argument in (*given, *arguments.values())):
-            check_call(self._function, args, kwargs)
-            return self._function(**arguments, **({} if out is None else {"out": out}))
+            return build(self._function, arguments if out is None else {**arguments, "out": out})
         for name in operands:
             del arguments[name]
         try:
@@ -183,7 +182,7 @@ def _identity(argument: Any) -> Any:
         return (ndarray, argument.dtype, argument.shape, argument.tobytes()) if small else _Unkept
     if isinstance(argument, Quantized):
         return kind, argument.dtype, argument.quantization, _identity(argument.data)
-    return (kind, argument) if isinstance(argument, _COMPARABLE) else _Unkept
+    return (kind, argument) if isinstance(argument, _COMPARABLE) and isinstance(argument, Hashable) else _Unkept
 
 
 def _is_keepable(key: Any) -> bool:

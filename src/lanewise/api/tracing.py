@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lanewise.errors import InvalidParameterError
+from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.graph import Graph
 from lanewise.graph.tensors import TensorType
 
@@ -32,7 +32,7 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
 def trace(
     function: Callable[..., Any], inputs: Sequence[TensorType], arguments: Mapping[str, Any]
 ) -> tuple[Graph, bool]:
-    """The graph of `function` with `inputs` for the tensors that `arguments` leaves out, and whether it gives a tuple."""
+    """The graph of `function` with `inputs` for the tensors not in `arguments`, and whether it gives a tuple."""
     graph, parameters = Graph(), parameters_of(function)
     if parameters.listed:
         names = [f"{parameters.operands[0]}[{index}]" for index in range(len(inputs))]
@@ -43,14 +43,24 @@ def trace(
             raise InvalidParameterError(f"{function.__name__}: cannot take {len(inputs)} input(s) with these arguments")
     values = {n: graph.input(n, t.shape, t.dtype, t.quantization) for n, t in zip(names, inputs, strict=True)}
     call = {**arguments, **({parameters.operands[0]: list(values.values())} if parameters.listed else values)}
-    try:
-        results = function(**call)
-    except TypeError:
-        check_call(function, (), call)
-        raise
+    results = build(function, call)
     for index, result in enumerate(results if isinstance(results, tuple) else [results]):
         graph.output(f"out[{index}]" if isinstance(results, tuple) else "out", result)
     return graph, isinstance(results, tuple)
+
+
+def build(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    """Call `function` to add its node. Attributes are checked before there is a node, so its name joins them here."""
+    try:
+        return function(**arguments)
+    except TypeError:
+        check_call(function, (), arguments)
+        raise
+    except Error as error:
+        op, _, rule = str(error).partition(": ")
+        if op != function.__name__ or not arguments.get("name"):
+            raise
+        raise type(error)(rule).within(f'{op} "{arguments["name"]}"') from None
 
 
 def check_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

@@ -72,7 +72,8 @@ class DType(str):
             import ml_dtypes
         except ImportError:
             raise UnsupportedError("bfloat16 arrays need the ml_dtypes package: pip install ml_dtypes") from None
-        return np.dtype(ml_dtypes.bfloat16)
+        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return dtype
 
 
 DTYPES = {

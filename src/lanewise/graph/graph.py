@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from lanewise.errors import Error, InvalidParameterError
-from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.operation import Operation
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import DeclaredShape, Shape, as_declared, with_unknowns
-from lanewise.graph.tensors import Quantized, TensorType, as_array, cast_within_kind
+from lanewise.graph.tensors import Quantized, TensorType, as_array, cast_within_kind, natural_dtype
 
 
 @dataclass(eq=False, repr=False)
@@ -110,7 +110,7 @@ class Graph:
                 array, type = data.data, TensorType(data.dtype, data.quantization, shape=data.shape)
             else:
                 array = as_array(data)
-                type = TensorType(as_dtype(array.dtype if dtype is None else dtype), shape=array.shape)
+                type = TensorType(natural_dtype(data, array) if dtype is None else dtype, shape=array.shape)
                 array = cast_within_kind(data, type.dtype)
         except Error as error:
             raise error.within(f'constant "{name}"') from None

@@ -71,8 +71,11 @@ class Operation:
         self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
     ) -> list[Array]:
         """The exact answer in the tensors' own types: widen, `evaluate`, and round once."""
-        results = self.evaluate(*map(to_real, arrays, inputs))
-        return list(map(from_real, results if isinstance(results, (list, tuple)) else [results], outputs))
+        return list(map(from_real, _listed(self.evaluate(*map(self.widen, arrays, inputs))), outputs))
+
+    def widen(self, array: Array, type: TensorType) -> Array:
+        """An input as `evaluate` takes it."""
+        return to_real(array, type)
 
 
 @dataclass(frozen=True)
@@ -90,8 +93,11 @@ class Movement(Operation):
     def reference(
         self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
     ) -> list[Array]:
-        results = self.evaluate(*arrays)
-        return list(map(np.asarray, results if isinstance(results, (list, tuple)) else [results]))
+        return _listed(self.evaluate(*arrays))
+
+
+def _listed(results: Array | Sequence[Array]) -> list[Array]:
+    return [np.asarray(result) for result in (results if isinstance(results, (list, tuple)) else [results])]
 
 
 def result_type(source: TensorType, quantization: Quantization | None) -> TensorType:
@@ -113,5 +119,4 @@ def to_real(array: Array, type: TensorType) -> Array:
 
 
 def from_real(real: Array, type: TensorType) -> Array:
-    real = np.asarray(real)
     return quantize(real, type.quantization, type.dtype) if type.quantization else real.astype(type.dtype.numpy)

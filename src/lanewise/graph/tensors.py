@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from lanewise.errors import InvalidParameterError, OutOfMemoryError
-from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.dtypes import DTYPES, Array, DType, as_dtype
 from lanewise.graph.quantization import Quantization, check_quantization, dequantize
 from lanewise.graph.shapes import DeclaredShape, Shape, declared_shape
 
@@ -76,6 +76,17 @@ def as_array(given: Any) -> Array:
     return array
 
 
+def is_untyped(given: Any) -> bool:
+    """Whether this is one of Python's own numbers or sequences, which have no element type."""
+    return type(given) in (bool, int, float, list, tuple, range)
+
+
+def natural_dtype(given: Any, array: Array) -> DType:
+    """The type of an array-like that NumPy has read as `array`. Python's own floats are float32."""
+    dtype = as_dtype(array.dtype)
+    return DTYPES["float32"] if dtype.is_float and is_untyped(given) else dtype
+
+
 def cast_within_kind(given: Any, dtype: DType) -> Array:
     """An array-like as an array of `dtype`. Floats serve for floats, and integers for integers that they fit.
 
@@ -85,7 +96,7 @@ def cast_within_kind(given: Any, dtype: DType) -> Array:
     if array.dtype == dtype.numpy and dtype.bits >= 8:
         return array
     have = as_dtype(array.dtype)
-    untyped = type(given) in (int, list, tuple, range) and ((have.is_integer and dtype.is_float) or not array.size)
+    untyped = is_untyped(given) and ((have.is_integer and dtype.is_float) or not array.size)
     if have.is_integer and dtype.is_integer:
         low, high = dtype.limits
         if array.size and not low <= int(array.min()) <= int(array.max()) <= high:

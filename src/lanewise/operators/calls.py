@@ -12,11 +12,11 @@ from typing import Any, TypeAlias, TypedDict
 from numpy.typing import ArrayLike
 
 from lanewise.errors import Error, InvalidParameterError
-from lanewise.graph.dtypes import DTYPES, DType, as_dtype
+from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Graph, Value, add_node
 from lanewise.graph.operation import Operation
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.tensors import Quantized, as_array
+from lanewise.graph.tensors import Quantized, as_array, is_untyped, natural_dtype
 
 Operand: TypeAlias = Value | Quantized | ArrayLike
 Weights: TypeAlias = Value | Quantized | ArrayLike
@@ -39,17 +39,16 @@ class Options(TypedDict, total=False):
     """Eager calls only: the back ends to try, in order."""
 
 
-def apply(operation: Operation, operands: Sequence[Operand | None], options: Options) -> Result:
+def apply(operation: Operation, operands: Sequence[Operand], options: Options) -> Result:
     """Add a node to the operands' graph. Gives its one result, or a tuple of several."""
     if extra := [name for name in options if name not in ("name", "quantization")]:
         reason = "is for eager calls only" if extra[0] in Options.__annotations__ else "is not one of its arguments"
         raise InvalidParameterError(f"{operation.op}: {extra[0]} {reason}")
-    given = [operand for index, operand in enumerate(operands) if operand is not None or index == 0]
-    lead = next((operand for operand in given if isinstance(operand, Value)), None)
+    lead = next((operand for operand in operands if isinstance(operand, Value)), None)
     if lead is None:
         raise InvalidParameterError(f"{operation.op}: needs at least one tensor")
     try:
-        inputs = [operand if isinstance(operand, Value) else _constant(lead.graph, operand, lead) for operand in given]
+        inputs = [given if isinstance(given, Value) else _constant(lead.graph, given, lead) for given in operands]
     except Error as error:
         raise error.within(operation.op) from None
     node = add_node(lead.graph, operation, inputs, name=options.get("name"), quantization=options.get("quantization"))
@@ -68,8 +67,7 @@ def operand_dtype(given: Any, partner: DType | None) -> DType:
     Python's numbers and lists have no type of their own and follow the partner (alone, their floats are float32).
     So does float64, which NumPy gives to whatever was not asked to be otherwise.
     """
-    own = as_dtype(as_array(given).dtype)
-    untyped = type(given) in (bool, int, float, list, tuple, range)
-    if partner is not None and (untyped or (own == "float64" and partner.is_float)):
+    own = natural_dtype(given, as_array(given))
+    if partner is not None and (is_untyped(given) or (own == "float64" and partner.is_float)):
         return partner
-    return DTYPES["float32"] if untyped and own.is_float else own
+    return own

@@ -43,7 +43,12 @@ def number(name: str, value: Any) -> float:
         value = value.item()
     if not isinstance(value, (numbers.Real, np.bool_)):
         raise InvalidParameterError(f"{name} must be a number, not {value!r}")
-    return int(value) if isinstance(value, numbers.Integral) and abs(int(value)) < 1 << 64 else float(value)
+    if isinstance(value, numbers.Integral) and abs(int(value)) < 1 << 64:
+        return int(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise InvalidParameterError(f"{name} is too large for a float") from None
 
 
 def finite(name: str, value: Any) -> float:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array, DType, as_dtype
-from lanewise.graph.operation import attribute, to_real
+from lanewise.graph.operation import attribute
 from lanewise.graph.quantization import Quantization, quantize, round_to_integer, saturate
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
@@ -35,7 +35,7 @@ class Convert(Elementwise):
     def reference(
         self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
     ) -> list[Array]:
-        real, half_away = to_real(arrays[0], inputs[0]), self.rounding == "half_away"
+        real, half_away = self.widen(arrays[0], inputs[0]), self.rounding == "half_away"
         if quantization := outputs[0].quantization:
             return [quantize(real, quantization, self.dtype, half_away=half_away)]
         if self.dtype.is_integer and real.dtype.kind == "f":

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Unpack
 
+import numpy as np
+
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.operation import Operation, attribute
@@ -48,6 +50,11 @@ class Elementwise(Operation):
 
     def shapes(self, *inputs: Shape) -> list[Shape]:
         return [inputs[0] if len(inputs) == 1 else broadcast(*inputs)]
+
+    def widen(self, array: Array, type: TensorType) -> Array:
+        """Quantized values are float32 numbers. In float64, 10 steps of 0.1 exceed 1, and `ceil` would give 2."""
+        real = super().widen(array, type)
+        return real.astype(np.float32).astype(np.float64) if type.quantization and type.dtype.bits <= 16 else real
 
     def evaluate(self, *operands: Array) -> Array:
         result: Array = FORMULAS[self.formula](ArrayMaths, *operands, *self.parameters(as_dtype(operands[0].dtype)))

@@ -142,7 +142,7 @@ def transpose(x: Operand, perm: Sequence[int] | None = None, **options: Unpack[O
 
 
 def space_to_depth(x: Operand, block_size: int, **options: Unpack[Options]) -> Result:
-    """Fold each square block of an NHWC image into one pixel, whose channels are the block's pixels in reading order."""
+    """Fold each square block of an NHWC image into one pixel, whose channels are its pixels in reading order."""
     return apply(SpaceToDepth(block_size), [x], options)
 
 

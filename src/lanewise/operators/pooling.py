@@ -87,7 +87,8 @@ class ArgmaxPool2D(Operation):
             len(x), down.outputs, down.taps, across.outputs, across.taps, x.shape[3]
         )
         windows = cells.transpose(0, 1, 3, 5, 4, 2).reshape(*self.shapes(x.shape)[0], down.taps * across.taps)
-        return [windows.max(axis=-1), windows.argmax(axis=-1)]
+        indices = windows.argmax(axis=-1)
+        return [np.take_along_axis(windows, indices[..., None], -1)[..., 0], indices]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.operation import Operation, attribute, result_type
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, is_fixed
+from lanewise.graph.shapes import Shape, larger
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, Weights, apply
@@ -128,7 +128,7 @@ class ConvTranspose2D(Conv2D):
         for axis, size in enumerate(x[1:3]):
             stride, extent = self.stride[axis], (weights[1 + axis] - 1) * self.dilation[axis] + 1
             if self.padding == "same":
-                before = max(extent - stride, 0) // 2
+                before = larger(extent - stride, 0) // 2
                 grown = size * stride + self.output_padding[axis]
             else:
                 before, after = (0, 0) if isinstance(self.padding, str) else self.padding[axis]
@@ -139,8 +139,6 @@ class ConvTranspose2D(Conv2D):
         return result[0], result[1]
 
     def output_size(self, x: Shape, weights: Shape) -> Pair:
-        if not is_fixed(*weights[1:3]):
-            raise InvalidParameterError(f"the weights must have a fixed height and width, not {weights}")
         return tuple(sweep.size for sweep in self.sweeps(x, weights))
 
     def multiply(self, x: Array, weights: Array) -> Array:
@@ -155,7 +153,7 @@ class ConvTranspose2D(Conv2D):
 
 def fully_connected(x: Operand, weights: Weights, bias: Weights | None = None, **options: Unpack[Options]) -> Result:
     """`x @ weights.T + bias` over the last axis of x. The weights are (outputs, inputs)."""
-    return apply(FullyConnected(), [x, _required(weights), bias], options)
+    return apply(FullyConnected(), _operands(x, weights, bias), options)
 
 
 def conv2d(
@@ -173,7 +171,7 @@ def conv2d(
 
     `padding` is "valid", "same" (any odd pixel goes after) or ((top, bottom), (left, right)).
     """
-    return apply(Conv2D.of(stride, dilation, padding, groups), [x, _required(weights), bias], options)
+    return apply(Conv2D.of(stride, dilation, padding, groups), _operands(x, weights, bias), options)
 
 
 def depthwise_conv2d(
@@ -187,7 +185,7 @@ def depthwise_conv2d(
     **options: Unpack[Options],
 ) -> Result:
     """Convolve each channel alone, with weights of (1, H, W, C * M). Output channel c * M + m reads channel c."""
-    return apply(DepthwiseConv2D.of(stride, dilation, padding), [x, _required(weights), bias], options)
+    return apply(DepthwiseConv2D.of(stride, dilation, padding), _operands(x, weights, bias), options)
 
 
 def conv_transpose2d(
@@ -207,10 +205,8 @@ def conv_transpose2d(
     `padding` crops the result ("same" leaves size * stride), and `output_padding` extends its bottom and right.
     """
     operation = ConvTranspose2D.of(stride, dilation, padding, groups, output_padding)
-    return apply(operation, [x, _required(weights), bias], options)
+    return apply(operation, _operands(x, weights, bias), options)
 
 
-def _required(weights: Weights | None) -> Weights:
-    if weights is None:
-        raise InvalidParameterError("weights must be an array, not None")
-    return weights
+def _operands(x: Operand, weights: Weights, bias: Weights | None) -> list[Operand]:
+    return [x, weights] if bias is None else [x, weights, bias]

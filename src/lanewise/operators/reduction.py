@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, Unpack
+from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 
@@ -48,7 +48,7 @@ class Reduce(Operation):
 
     def evaluate(self, x: Array) -> Array:
         axes = self.axes(x.shape)
-        combine = {"min": np.minimum, "max": np.maximum}.get(self.kind, np.add)
+        combine: Any = {"min": np.minimum, "max": np.maximum}.get(self.kind, np.add)
         result = np.asarray(combine.reduce(x, axes, x.dtype, keepdims=self.keepdims))
         return result / np.float64(math.prod(x.shape[axis] for axis in axes)) if self.kind == "mean" else result
 

@@ -149,8 +149,9 @@ class Pad(Movement):
     value: float = attribute(checks.number)
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
-        self.filler(inputs[0])
-        return super().types(inputs, quantization)
+        types = super().types(inputs, quantization)
+        self.filler(types[0])
+        return types
 
     def filler(self, type: TensorType) -> Array:
         """`value` as an element of the tensor."""

@@ -30,6 +30,8 @@ class Resize(Operation):
         super().__post_init__()
         if (self.size is None) == (self.scale is None):
             raise InvalidParameterError(f"resize: give either size or scale, not {self.size} and {self.scale}")
+        if not all(0 < scale <= 1 << 62 for scale in self.scale or ()):
+            raise InvalidParameterError(f"resize: scale must be positive and at most 2**62, not {self.scale}")
 
     @property
     def takes_integers(self) -> bool:  # type: ignore[override]

@@ -56,7 +56,7 @@ def check_overlaps(values: Sequence[Value], arrays: Sequence[Array], input_count
                     "only an elementwise output may be its input"
                 )
             in_place.append(index)
-    return in_place
+    return list(dict.fromkeys(in_place))
 
 
 def _same_place(a: Array, b: Array) -> bool:
