@@ -1,0 +1,7 @@
+"""Each function of `lanewise.ops` again, in plain loops and textbook NumPy, sharing no code with it."""
+
+from tests.answers.elementwise import *  # noqa: F403
+from tests.answers.movement import *  # noqa: F403
+from tests.answers.numbers import convert  # noqa: F401
+from tests.answers.reductions import *  # noqa: F403
+from tests.answers.windows import *  # noqa: F403

@@ -1,0 +1,55 @@
+"""Elementwise operators, as textbooks write them."""
+
+import builtins
+import math
+
+import numpy as np
+
+from tests.answers.numbers import on_numbers
+
+abs = on_numbers(np.abs)
+negative = on_numbers(np.negative)
+square = on_numbers(lambda x: x * x)
+sqrt = on_numbers(np.sqrt)
+rsqrt = on_numbers(lambda x: np.reciprocal(np.sqrt(x)))
+exp = on_numbers(np.exp)
+log = on_numbers(np.log)
+floor = on_numbers(np.floor)
+ceil = on_numbers(np.ceil)
+round = on_numbers(np.round)
+tanh = on_numbers(np.tanh)
+relu = on_numbers(lambda x: np.maximum(x, 0))
+sigmoid = on_numbers(lambda x: np.exp(-np.logaddexp(0, -x)))
+hardswish = on_numbers(lambda x: np.select([x <= -3, x >= 3], [0, x], x * (x + 3) / 6))
+leaky_relu = on_numbers(lambda x, alpha=0.01: np.where(x >= 0, x, alpha * x))
+elu = on_numbers(lambda x, alpha=1.0: np.where(x >= 0, x, alpha * np.expm1(x)))
+
+add = on_numbers(lambda a, b: np.asarray(a + b, a.dtype))
+subtract = on_numbers(lambda a, b: np.asarray(a - b, a.dtype))
+multiply = on_numbers(lambda a, b: np.asarray(a * b, a.dtype))
+minimum = on_numbers(np.minimum)
+maximum = on_numbers(np.maximum)
+squared_difference = on_numbers(lambda a, b: (a - b) ** 2)
+prelu = on_numbers(lambda x, alpha: np.where(x >= 0, x, alpha * x))
+
+
+@on_numbers
+def clamp(x, min=None, max=None):
+    return np.minimum(np.maximum(x, -math.inf if min is None else min), math.inf if max is None else max)
+
+
+@on_numbers
+def gelu(x, approximate="none"):
+    if approximate == "tanh":
+        gate = 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    else:
+        gate = 0.5 * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2)))
+    return np.where(gate == 0, 0, x * gate)
+
+
+@on_numbers
+def divide(a, b):
+    def truncated(a, b):
+        return 0 if b == 0 else builtins.abs(a) // builtins.abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+    return np.vectorize(truncated, otypes=[object])(a, b) if a.dtype == object else a / b

@@ -1,0 +1,78 @@
+"""Data movement, on the stored elements."""
+
+import builtins
+import functools
+
+import numpy as np
+
+import lanewise as lw
+from tests.answers.numbers import encode
+from tests.samples import raw
+
+
+def _like(source, array):
+    array = np.array(array, order="C")
+    return lw.Quantized(array, source.quantization) if isinstance(source, lw.Quantized) else array
+
+
+def _on_elements(function):
+    return functools.wraps(function)(lambda x, *args, **kwargs: _like(x, function(raw(x), *args, **kwargs)))
+
+
+copy = _on_elements(np.copy)
+
+
+@_on_elements
+def reshape(x, shape):
+    return x.reshape([x.shape[axis] if size is None else size for axis, size in enumerate(shape)])
+
+
+@_on_elements
+def transpose(x, perm=None):
+    """Each element goes to the place whose index is its own, permuted."""
+    perm = range(x.ndim)[::-1] if perm is None else perm
+    result, index = np.empty([x.shape[axis] for axis in perm], x.dtype), np.indices(x.shape, sparse=True)
+    result[tuple(index[axis] for axis in perm)] = x
+    return result
+
+
+@_on_elements
+def space_to_depth(x, block_size):
+    batch, height, width, channels = x.shape
+    result = np.empty((batch, height // block_size, width // block_size, channels * block_size**2), x.dtype)
+    for y, column, by, bx in np.ndindex(*result.shape[1:3], block_size, block_size):
+        first = (by * block_size + bx) * channels
+        result[:, y, column, first : first + channels] = x[:, y * block_size + by, column * block_size + bx]
+    return result
+
+
+@_on_elements
+def depth_to_space(x, block_size):
+    batch, height, width, channels = *x.shape[:3], x.shape[3] // block_size**2
+    result = np.empty((batch, height * block_size, width * block_size, channels), x.dtype)
+    for y, column, by, bx in np.ndindex(height, width, block_size, block_size):
+        first = (by * block_size + bx) * channels
+        result[:, y * block_size + by, column * block_size + bx] = x[:, y, column, first : first + channels]
+    return result
+
+
+@_on_elements
+def slice(x, start, stop, step=None):
+    return x[(*map(builtins.slice, start, stop, step or [1] * len(start)), ...)]
+
+
+def split(x, sections, axis=0):
+    return tuple(_like(x, part) for part in np.split(raw(x), sections, axis))
+
+
+def concat(tensors, axis=0):
+    return _like(tensors[0], np.concatenate([raw(tensor) for tensor in tensors], axis))
+
+
+def pad(x, padding, value=0):
+    result = raw(x)
+    filler = raw(encode(value, x.dtype, getattr(x, "quantization", None)))
+    for axis, margins in enumerate(padding):
+        before, after = (np.full((*result.shape[:axis], n, *result.shape[axis + 1 :]), filler) for n in margins)
+        result = np.concatenate([before, result, after], axis)
+    return _like(x, result)

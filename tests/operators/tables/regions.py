@@ -1,0 +1,54 @@
+"""Slices, splits, joins and padding."""
+
+import math
+
+from tests.operators.case import call
+from tests.operators.tables.layout import WIDTHS
+from tests.samples import bits
+from tests.tolerances import BITS
+
+
+def _slice(shape, kind, *ranges):
+    start, stop, step = zip(*ranges, strict=True)
+    return call("slice", bits(shape, kind), BITS, start=start, stop=stop, step=step)
+
+
+def _concat(kind, axis, *shapes):
+    return call("concat", [bits(shape, kind, seed) for seed, shape in enumerate(shapes)], BITS, axis=axis)
+
+
+CASES = [
+    *(_slice((4, 6, 70), kind, (1, 3, 1), (None, None, 2), (3, -2, 1)) for kind in WIDTHS),
+    *(_slice((5, 41), kind, (None, None, -2), (None, None, -1)) for kind in WIDTHS),
+    _slice((6, 17), "float32", (2, 5, 1)),
+    _slice((6, 40), "qint8", (-100, 100, 1), (1, None, 3)),
+    _slice((6, 40), "float32", (4, 0, -1), (-3, 2, -5)),
+    _slice((6, 5), "int32", (2, None, 2**61), (2**63 - 1, -(2**63), -1)),
+    _slice((6, 5), "float32", (4, 2, 1)),
+    _slice((6, 5), "float32", (-100, None, -1)),
+    _slice((3, 2, 3, 2, 3, 2, 3, 3), "int16", *[(1, None, 1), (None, None, -1)] * 4),
+    call("slice", bits((), "float32"), BITS, start=(), stop=()),
+    call("split", bits((6, 17), "float32"), BITS, sections=3),
+    call("split", bits((2, 3, 40), "quint8"), BITS, sections=(1, 4, 21), axis=-1),
+    call("split", bits((2, 7, 3), "int64"), BITS, sections=(2, 2, -1), axis=1),
+    call("split", bits((2, 8), "float16"), BITS, sections=1, axis=1),
+    *(_concat(kind, -1, (2, 3, 1), (2, 3, 17), (2, 3, 8)) for kind in WIDTHS),
+    _concat("float32", 0, (2, 24), (1, 24)),
+    _concat("qint8", 1, (2, 3, 5), (2, 0, 5), (2, 1, 5)),
+    _concat("bool", 0, (3,)),
+    _concat("float32", 1, (0, 3), (0, 2)),
+    _concat("bfloat16", 4, (2, 1, 2, 1, 2, 1, 2, 3), (2, 1, 2, 1, 1, 1, 2, 3)),
+    _concat("float32", 1, *[(3, 2)] * 20),
+    *(call("pad", bits((2, 3, 17), kind), BITS, padding=((0, 1), (2, 0), (3, 5)), value=7) for kind in WIDTHS),
+    call("pad", bits((2, 4, 5, 3), "float32"), BITS, padding=((0, 0), (1, 2), (2, 1), (0, 0))),
+    call("pad", bits((1, 3, 3, 24), "float32"), BITS, padding=((0, 0), (0, 0), (0, 0), (0, 16))),
+    call("pad", bits((3, 5), "qint8"), BITS, padding=((1, 1), (70, 0))),
+    call("pad", bits((3, 5), "qint16"), BITS, padding=((0, 0), (1, 1)), value=-1.5),
+    call("pad", bits((5,), "float32"), BITS, padding=((1, 2),), value=-math.inf),
+    call("pad", bits((5,), "bfloat16"), BITS, padding=((1, 2),), value=-0.0),
+    call("pad", bits((5,), "uint64"), BITS, padding=((1, 2),), value=2**64 - 1),
+    call("pad", bits((0, 3), "float32"), BITS, padding=((1, 1), (0, 1)), value=2),
+    call("pad", bits((2, 3), "int32"), BITS, padding=((0, 0), (0, 0))),
+    call("pad", bits((), "float32"), BITS, padding=()),
+    call("pad", bits((2, 1, 2, 1, 2, 1, 2, 1), "int8"), BITS, padding=((0, 1), (1, 0)) * 4, value=-2),
+]
