@@ -1,0 +1,74 @@
+"""NumPy's files, in and out."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import click
+import numpy as np
+
+import lanewise as lw
+from lanewise.cli.terminal import shape_text
+from lanewise.graph.dtypes import Array
+from lanewise.graph.quantization import check_quantization, quantize
+from lanewise.graph.shapes import DeclaredShape
+from lanewise.graph.tensors import cast_within_kind
+
+_SIGNATURES = (b"\x93NUM", b"PK\x03\x04", b"PK\x05\x06")
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    """The arrays of a .npz by name, or that of a .npy under the empty name. Nothing is ever unpickled."""
+    with path.open("rb") as file:
+        if file.read(4) not in _SIGNATURES:
+            raise click.ClickException(f"{path} is not a NumPy file; write it with numpy.save or numpy.savez")
+        file.seek(0)
+        try:
+            loaded = np.load(file, allow_pickle=False)
+            return {"": loaded} if isinstance(loaded, np.ndarray) else {key: np.asarray(loaded[key]) for key in loaded}
+        except Exception as error:  # NumPy, zipfile, zlib and tokenize each have their own for a damaged file
+            raise click.ClickException(f"{path} cannot be read as arrays of numbers: {error}") from None
+
+
+def fit_array(array: Array, type: lw.TensorType) -> Array:
+    """An array in an input's type. It gains a batch axis if it lacks one, and floats are quantized if need be."""
+    if type.shape is not None and not _fits(array.shape, type.shape):
+        if not _fits((1, *array.shape), type.shape):
+            hint = "; --shape can change a size" if array.ndim == len(type.shape) else ""
+            raise lw.InvalidParameterError(
+                f"expected the shape {shape_text(type.shape)}, not {shape_text(array.shape)}{hint}"
+            )
+        array = array[np.newaxis]
+    if type.quantization and array.dtype.kind == "f":
+        check_quantization(type.quantization, type.dtype, array.shape)
+        return quantize(array, type.quantization, type.dtype)
+    return cast_within_kind(array, type.dtype)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Write a .npz whole or not at all. The format has no bfloat16, so that is widened to float32."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise click.ClickException(f"cannot write {path}: it is not a regular file")
+    partial = target.with_name(f".lanewise-{os.urandom(6).hex()}.partial")
+    try:
+        try:
+            # numpy.savez takes names as keywords, and so cannot store an output called "file".
+            with zipfile.ZipFile(partial, "x") as archive:
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array.astype(np.float32) if array.dtype.name == "bfloat16" else array)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise click.ClickException(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _fits(shape: tuple[int, ...], declared: DeclaredShape) -> bool:
+    return len(shape) == len(declared) and all(
+        size == wanted for size, wanted in zip(shape, declared, strict=True) if isinstance(wanted, int)
+    )

@@ -1,0 +1,53 @@
+"""The command group, and the one place where errors and warnings become lines on stderr."""
+
+from __future__ import annotations
+
+import io
+import sys
+import warnings
+from collections.abc import Sequence
+
+import click
+
+import lanewise as lw
+from lanewise.cli.bench import bench
+from lanewise.cli.info import info
+from lanewise.cli.run import run
+from lanewise.cli.terminal import complain
+
+_INTERRUPTED = 130
+
+
+@click.group(commands=[run, bench, info], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(lw.__version__, message="lanewise %(version)s")
+def program() -> None:
+    """Run neural networks on the CPU."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and give its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        # Warnings wait for success, so that a failure is always a single line.
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("default", lw.FallbackWarning)
+            status = program.main(list(arguments) or ["--help"], "lanewise", standalone_mode=False)
+    except click.ClickException as error:
+        complain("error", error.format_message())
+        return error.exit_code
+    except click.Abort:
+        return _INTERRUPTED
+    except (lw.Error, OSError, MemoryError) as error:
+        complain("error", _explain(error))
+        return 1
+    for warning in caught:
+        complain("warning", str(warning.message))
+    return int(status or 0)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+import lanewise as lw
+from lanewise import ops
+
+
+@pytest.fixture(autouse=True)
+def model(command):
+    graph = lw.Graph()
+    x = graph.input("image", ("batch", None, None, 3))
+    y = ops.conv2d(ops.conv2d(x, np.ones((4, 3, 3, 3), np.float32)), np.ones((2, 1, 1, 4), np.float32))
+    graph.output("map", ops.softmax(y))
+    command.use(graph)
+
+
+def test_lists_tensors_and_operators(command):
+    assert command.succeeds("info").splitlines() == [
+        "Inputs",
+        "  image  float32  (batch, ?, ?, 3)",
+        "Outputs",
+        "  map  float32  (batch, ?, ?, 2)",
+        "Operators (3)",
+        "  2  conv2d   reference",
+        "  1  softmax  reference",
+        "Weights: 116 values",
+        "A size shown as ? or by name varies; --shape gives the outputs for sizes of your choice.",
+    ]
+
+
+def test_a_shape_settles_the_outputs(command):
+    out = command.succeeds("info", "--shape", "2,8,9,3")
+    assert "(2, 6, 7, 2)" in out and "varies" not in out
+
+
+def test_shows_quantization(command):
+    command.use_copy((1, 3), "int8", lw.Quantization(0.25, -3))
+    assert "x  int8  (1, 3)  scale 0.25, zero point -3" in command.succeeds("info")
+
+
+def test_gives_the_reasons_for_a_fallback_instead_of_a_warning(command):
+    graph = lw.Graph()
+    graph.output("y", ops.exp(graph.input("x", (3,), "float64")))
+    command.use(graph)
+    status, out, err = command("info", "model")
+    assert (status, err) == (0, "")
+    assert "1  exp  reference  refused by native: " in out

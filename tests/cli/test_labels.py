@@ -1,0 +1,77 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+SCORES = np.float32([[0.1, 0.3, 0.0, 0.2, 0.25, 0.15]])
+LINES = "ant\nbee\ncat\ndog, or hound\nélan\nfox"
+TOP_FIVE = ["0.3000  bee", "0.2500  élan", "0.2000  dog, or hound", "0.1500  fox", "0.1000  ant"]
+
+
+@pytest.fixture(autouse=True)
+def model(command):
+    command.use_copy(None)
+    np.save("x.npy", SCORES)
+
+
+def named(command, content):
+    Path("labels.txt").write_bytes(content.encode())
+    return [line.strip() for line in command.succeeds("run", "x.npy", "--labels", "labels.txt").splitlines()[1:]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        LINES,
+        LINES + "\n\n \n",
+        "\ufeff" + LINES.replace("\n", "\r\n") + "\r\n",
+        LINES.replace("\n", "\r"),
+        LINES.replace("\n", " \t\n"),
+        "\ufeffBackground\n" + LINES,
+    ],
+)
+def test_files_as_people_save_them(command, content):
+    assert named(command, content) == TOP_FIVE
+
+
+def test_background_stays_where_the_model_has_it(command):
+    assert named(command, LINES.replace("ant", "background"))[-1] == "0.1000  background"
+
+
+def test_a_blank_line_is_a_class_without_a_name(command):
+    assert named(command, LINES.replace("bee", ""))[0] == "0.3000  class 1"
+
+
+@pytest.mark.parametrize("shape", [(6,), (1, 1, 1, 6), (1, 6, 1, 1)])
+def test_shapes_of_scores(command, shape):
+    np.save("x.npy", SCORES.reshape(shape))
+    assert named(command, LINES) == TOP_FIVE
+
+
+def test_each_item_of_a_batch_is_named(command):
+    np.save("x.npy", np.concatenate([SCORES, -SCORES]))
+    lines = named(command, LINES)
+    assert (lines[:6], lines[6]) == (["item 0", *TOP_FIVE], "item 1")
+    assert lines[7].endswith("cat")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a\nb\nc\nd\ne", 'add "background" as the first line'),
+        (b"a\nb\nc\nd\ne\nf\ng", 'has 7 labels, but the output "x_out" has 6 classes'),
+        (b"a\nb\n\nc\nd\ne\nf", "line 3 is blank"),
+        (b"\n", "holds no labels"),
+        (LINES.encode("utf-16"), "not UTF-8"),
+        (LINES.encode("latin-1"), "not UTF-8"),
+    ],
+)
+def test_refusals(command, content, message):
+    Path("labels.txt").write_bytes(content)
+    assert message in command.fails("run", "x.npy", "--labels", "labels.txt")
+
+
+def test_a_model_without_scores(command):
+    np.save("x.npy", np.zeros((1, 6, 6)))
+    Path("labels.txt").write_bytes(LINES.encode())
+    assert "needs an output of class scores" in command.fails("run", "x.npy", "--labels", "labels.txt")
