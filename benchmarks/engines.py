@@ -1,0 +1,63 @@
+"""Each engine behind one call: inputs by position in, fresh outputs by position out."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+Arrays = Sequence[NDArray[Any]]
+Run = Callable[[Arrays], Arrays]
+
+
+def open_lanewise(model: Path, threads: int) -> Run:
+    import lanewise
+
+    runtime = lanewise.load(model, threads=threads)
+    return lambda inputs: list(runtime.run(*inputs).values())
+
+
+def open_litert(model: Path, threads: int) -> Run:
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(str(model), num_threads=threads)
+    interpreter.allocate_tensors()
+    sources = [detail["index"] for detail in interpreter.get_input_details()]
+    results = [detail["index"] for detail in interpreter.get_output_details()]
+
+    def run(inputs: Arrays) -> Arrays:
+        for index, array in zip(sources, inputs, strict=True):
+            interpreter.set_tensor(index, array)
+        interpreter.invoke()
+        return [interpreter.get_tensor(index) for index in results]
+
+    return run
+
+
+def open_openvino(model: Path, threads: int) -> Run:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # makes its import fail, so nothing is sent
+    import openvino
+
+    # Left to itself, it computes in bfloat16 on CPUs that have it.
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    request = openvino.Core().compile_model(str(model), "CPU", settings).create_infer_request()
+    return lambda inputs: list(request.infer(list(inputs)).to_tuple())
+
+
+class Engine(NamedTuple):
+    title: str
+    package: str
+    open: Callable[[Path, int], Run]
+
+    @property
+    def is_installed(self) -> bool:
+        return importlib.util.find_spec(self.package) is not None
+
+
+LANEWISE = Engine("Lanewise", "lanewise", open_lanewise)
+LITERT = Engine("LiteRT", "ai_edge_litert", open_litert)
+OPENVINO = Engine("OpenVINO", "openvino", open_openvino)

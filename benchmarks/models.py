@@ -1,0 +1,120 @@
+"""Whole models on Lanewise, LiteRT (which runs XNNPACK) and, where it is installed, OpenVINO.
+
+The engines take turns in short rounds, so a change in the machine's speed falls on all of them alike. A time is the
+median over the rounds of each round's median. An engine whose outputs differ from LiteRT's gets no time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+import numpy as np
+
+import lanewise as lw
+from benchmarks.engines import LANEWISE, LITERT, OPENVINO, Arrays, Engine
+from benchmarks.networks import NETWORKS
+from benchmarks.report import print_header, print_machine, print_row
+from benchmarks.workers import Worker
+
+_FLOAT_TOLERANCE = 1e-3
+_QUANTIZED_TOLERANCE = 0.1
+_SETTLING_SECONDS = 0.05
+"""Thread pools spin for a while after a run, which would slow the next engine."""
+
+
+def make_inputs(graph: lw.Graph) -> Arrays:
+    """Seeded noise, with 1 for each size that varies."""
+    random, inputs = np.random.default_rng(0), []
+    for value in graph.inputs.values():
+        shape = [size if isinstance(size, int) else 1 for size in value.shape]
+        low, high = value.dtype.limits if value.dtype.is_integer and value.dtype.bits <= 16 else (0, 1)
+        inputs.append(random.uniform(low, high, shape).astype(value.dtype.numpy))
+    return inputs
+
+
+def difference(actual: Arrays, expected: Arrays) -> float:
+    """The largest error in any output, as a share of that output's largest value. NaN counts as infinite."""
+    if [array.shape for array in actual] != [array.shape for array in expected]:
+        return np.inf
+    errors = [
+        np.abs(a.astype(np.float64) - e).max(initial=0) / np.abs(e.astype(np.float64)).max(initial=1e-30)
+        for a, e in zip(actual, expected, strict=True)
+    ]
+    return float(np.nan_to_num(errors, nan=np.inf).max())
+
+
+def compare(model: Path, engines: Sequence[Engine], threads: int, rounds: int, seconds: float) -> dict[Engine, float]:
+    """The time of each engine that runs the model and agrees with LiteRT. The others are explained on stderr."""
+    try:
+        graph = lw.read(model)
+    except lw.Error as error:
+        click.echo(f"{model.name}: {error}", err=True)
+        return {}
+    inputs = make_inputs(graph)
+    quantized = any(value.quantization for node in graph.nodes for value in node.inputs)
+    with contextlib.ExitStack() as stack:
+        workers, outputs = {}, {}
+        for engine in engines:
+            worker = stack.enter_context(contextlib.closing(Worker()))
+            try:
+                outputs[engine] = worker.open(engine, model, threads, inputs)
+                workers[engine] = worker
+            except Exception as error:
+                click.echo(f"{model.name}: {engine.title} fails: {' '.join(str(error).split())}", err=True)
+        if LITERT not in outputs:
+            return {}
+        for engine, actual in outputs.items():
+            share = difference(actual, outputs[LITERT])
+            if share > (_QUANTIZED_TOLERANCE if quantized else _FLOAT_TOLERANCE):
+                click.echo(f"{model.name}: {engine.title} differs from LiteRT by {share:.2g} of the peak", err=True)
+                del workers[engine]
+        times: dict[Engine, list[float]] = {engine: [] for engine in workers}
+        for turn in range(rounds):
+            for engine in reversed(workers) if turn % 2 else workers:
+                time.sleep(_SETTLING_SECONDS)
+                times[engine].append(workers[engine].measure(seconds))
+    return {engine: statistics.median(medians) for engine, medians in times.items()}
+
+
+@click.command(help=__doc__)
+@click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--network", "networks", multiple=True, type=click.Choice([*NETWORKS, "none"]), help="Default: all.")
+@click.option("--threads", type=click.IntRange(min=1), default=1, show_default=True)
+@click.option("--rounds", type=click.IntRange(min=1), default=9, show_default=True)
+@click.option("--seconds", type=click.FloatRange(min=0), default=0.25, show_default=True, help="Of each turn.")
+def main(files: Sequence[Path], networks: Sequence[str], threads: int, rounds: int, seconds: float) -> None:
+    peers = [engine for engine in (LITERT, OPENVINO) if engine.is_installed]
+    engines = [LANEWISE, *peers]
+    speedups: dict[Engine, list[float]] = {peer: [] for peer in peers}
+    failed = False
+    print_machine(threads, [engine.package for engine in engines])
+    print_header("Model", *(f"{e.title}, ms" for e in engines), *(f"Speed-up over {peer.title}" for peer in peers))
+    with tempfile.TemporaryDirectory() as folder:
+        generated = [Path(folder, f"{name}.tflite") for name in networks or NETWORKS if name != "none"]
+        for path in generated:
+            path.write_bytes(NETWORKS[path.stem]())
+        for model in (*generated, *files):
+            times = compare(model, engines, threads, rounds, seconds)
+            failed |= LANEWISE not in times
+            ratios = {peer: times[peer] / times[LANEWISE] for peer in peers if peer in times and LANEWISE in times}
+            for peer, ratio in ratios.items():
+                speedups[peer].append(ratio)
+            print_row(
+                model.stem,
+                *(f"{times[engine] * 1e3:.3f}" if engine in times else "-" for engine in engines),
+                *(f"{ratios[peer]:.2f}" if peer in ratios else "-" for peer in peers),
+            )
+    means = [f"**{statistics.geometric_mean(found):.2f}**" if found else "-" for found in speedups.values()]
+    print_row("**Geometric mean**", *[""] * len(engines), *means)
+    sys.exit(int(failed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""An engine in a process of its own, so that engines share no thread pool, allocator or floating-point mode."""
+
+from __future__ import annotations
+
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks.engines import Arrays, Engine, Run
+
+_LEAST_RUNS = 3
+
+_session: tuple[Run, Arrays]
+"""In a worker's process: its engine and inputs."""
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+    def open(self, engine: Engine, model: Path, threads: int, inputs: Arrays) -> Arrays:
+        """Load the model, and give its outputs."""
+        return self._process.submit(_open, engine, model, threads, inputs).result()
+
+    def measure(self, seconds: float) -> float:
+        """The median time of the runs that fit in `seconds`."""
+        return self._process.submit(_measure, seconds).result()
+
+    def close(self) -> None:
+        self._process.shutdown()
+
+
+def _open(engine: Engine, model: Path, threads: int, inputs: Arrays) -> Arrays:
+    global _session
+    run = engine.open(model, threads)
+    _session = run, inputs
+    return run(inputs)
+
+
+def _measure(seconds: float) -> float:
+    run, inputs = _session
+    run(inputs)  # the engine before this one has emptied the caches
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or len(times) < _LEAST_RUNS:
+        run(inputs)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
