@@ -1,0 +1,46 @@
+# Every target sets up what it needs in .venv. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+DIGITS := examples/digits
+
+.PHONY: example test sweep lint bench clean
+
+example: .venv/installed
+	$(BIN)/lanewise run $(DIGITS)/digits.tflite $(DIGITS)/digit.png --labels $(DIGITS)/labels.txt
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+sweep: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2 -m sweep $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev .venv/tried-openvino
+	$(BIN)/python -m benchmarks.models $(ARGS)
+	$(BIN)/python -m benchmarks.eager
+
+clean:
+	rm -rf .venv build dist .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Lanewise needs Python 3.11 or later; set PYTHON")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(PIP) --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(PIP) --editable '.[dev]'
+	@touch $@ .venv/installed
+
+# --no-deps leaves out OpenVINO's telemetry package.
+.venv/tried-openvino: | .venv/installed-dev
+	$(PIP) --no-deps openvino || echo "The benchmark will run without OpenVINO."
+	@touch $@
