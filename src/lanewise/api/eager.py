@@ -182,7 +182,7 @@ def _identity(argument: Any) -> Any:
         return (ndarray, argument.dtype, argument.shape, argument.tobytes()) if small else _Unkept
     if isinstance(argument, Quantized):
         return kind, argument.dtype, argument.quantization, _identity(argument.data)
-    return (kind, argument) if isinstance(argument, _COMPARABLE) and isinstance(argument, Hashable) else _Unkept
+    return (kind, argument) if isinstance(argument, _COMPARABLE) and kind.__hash__ is not None else _Unkept
 
 
 def _is_keepable(key: Any) -> bool:
