@@ -8,7 +8,7 @@ import os
 import numpy as np
 
 MARGIN = 256
-MARKER = 0xA5
+MARKER = 0x6B  # large in every float type, so that no tolerance takes it for a result
 POISON = 0xFF  # NaN in every float type, so that a stray read spoils the result
 
 

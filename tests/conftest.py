@@ -10,7 +10,6 @@ import pytest
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "sweep: a long test, left out of the usual run")
     if not hasattr(config, "workerinput"):  # xdist workers inherit the folder, and so share compiled kernels
         folder = tempfile.TemporaryDirectory(prefix="lanewise-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
