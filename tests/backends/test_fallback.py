@@ -1,0 +1,43 @@
+import warnings
+
+import numpy as np
+import pytest
+
+import lanewise as lw
+from lanewise import ops
+from tests.backends.toy import ToyBackend
+
+
+def partly_float64():
+    graph = lw.Graph()
+    wide = ops.convert(ops.abs(graph.input("x", (2,))), "float64", name="widen")
+    graph.output("y", ops.sqrt(wide, name="root"))
+    return graph
+
+
+def test_native_falls_back_with_one_warning():
+    with pytest.warns(lw.FallbackWarning, match=r'2 of 3 nodes .* sqrt "root" \(native: .*float64') as caught:
+        runtime = lw.Runtime(partly_float64())
+    assert len(caught) == 1
+    assert [placement.backend.name for placement in runtime.placements] == ["native", "reference", "reference"]
+    assert runtime.run([-2, 9])["y"].tolist() == np.sqrt([2, 9]).tolist()
+
+
+def test_native_alone_refuses_with_each_reason():
+    with pytest.raises(lw.UnsupportedError, match=r'"widen" \(native: .*float64.*"root" \(native: .*float64'):
+        lw.Runtime(partly_float64(), backends=["native"])
+    with pytest.raises(lw.UnsupportedError, match="float64"):
+        ops.sqrt(np.ones(2), backends=["native"])
+
+
+def test_the_warning_points_at_the_caller():
+    with pytest.warns(lw.FallbackWarning, match=r"1 of 1 nodes .*toy: it only adds") as caught:
+        ops.sqrt([4.0], backends=[ToyBackend(), "reference"])
+    assert caught[0].filename == __file__
+
+
+def test_choosing_the_reference_is_no_fallback():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        lw.Runtime(partly_float64(), backends=["reference"])
+    assert not caught
