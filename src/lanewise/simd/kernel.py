@@ -122,10 +122,10 @@ class Kernel(Builder):
                     counter.value += step
                     again.value = counter.value < stop
 
-    def tiles(self, start: Size, count: Size, size: int) -> Iterator[tuple[Size, int]]:
+    def tiles(self, start: Size, count: Size, size: int, *, among: Sequence[int] = ()) -> Iterator[tuple[Size, int]]:
         """Cover `count` items from `start` with (first, number) tiles of `size`, and smaller ones for the rest.
 
-        If `count` is an int the rest is one tile. Otherwise it is a sum of powers of two.
+        If `count` is an int, or known to be `among` a few, the rest is one tile. Otherwise it is a sum of powers of two.
         """
         whole = count // size * size if size > 1 else count
         for offset in self.loop(0, whole, size):
@@ -135,7 +135,10 @@ class Kernel(Builder):
                 yield start + whole, count % size
             return
         rest = count - whole
-        for bit in reversed(range((size - 1).bit_length())):
+        for number in sorted({possible % size for possible in among} - {0}):
+            with self.when(rest.equals(number)):
+                yield start + whole, number
+        for bit in reversed(range(0 if among else (size - 1).bit_length())):
             with self.when((rest & 1 << bit).differs(0)):
                 yield start + whole + (rest & -2 << bit), 1 << bit
 

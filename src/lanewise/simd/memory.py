@@ -17,22 +17,22 @@ _LEAST_LANES = 4
 
 
 class Span(NamedTuple):
-    """The elements that one vector covers: `lanes` of them from `start`, or only the first `count`."""
+    """The elements that one vector covers: `lanes` of them from `start`, or only the first `used`."""
 
     start: Size
     lanes: int
-    count: Size | None = None
+    used: Size | None = None
 
     @classmethod
     def covering(cls, start: Size, count: Size, lanes: int) -> Span:
         """`count` elements, at most `lanes`, in the narrowest vector that is sure to hold them."""
         if isinstance(count, int):
-            lanes = min(lanes, max(1 << (count - 1).bit_length(), _LEAST_LANES))
+            lanes = 1 if count == 1 else min(lanes, max(1 << (count - 1).bit_length(), _LEAST_LANES))
         return cls(start, lanes, None if isinstance(count, int) and count == lanes else count)
 
     def mask(self, k: Kernel) -> Value:
         """The condition that a lane is in use."""
-        count = self.lanes if self.count is None else self.count
+        count = self.lanes if self.used is None else self.used
         return k.vector(range(self.lanes), i32) < (count if isinstance(count, int) else cast(count, i32))
 
 

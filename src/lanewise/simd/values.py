@@ -138,6 +138,8 @@ Condition: TypeAlias = Value | bool
 
 
 def literal(number: float, type: Type, lanes: int = 1) -> str:
+    if type.kind == "p" and number == 0:
+        return "null"
     if type.kind == "f":
         overflows = abs(number) >= 2.0**128 - 2.0**103
         rounded = math.copysign(math.inf, number) if overflows else struct.unpack("f", struct.pack("f", number))[0]

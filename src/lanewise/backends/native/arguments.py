@@ -1,0 +1,90 @@
+"""A kernel's arguments: one tree of named tuples, which lowering fills in and the kernel reads.
+
+The type of each leaf decides whether it goes into the code or into the argument block that the code reads:
+
+| Lowering gives | The kernel gets | |
+|---|---|---|
+| int, bool, str, None, a `Type` | the same | baked in |
+| `Varying` | an int64 value | from the block |
+| float | a float32 value | from the block, where it is used |
+| `Pointer` into a `Buffer` | a `Pointer` | from the block: the number of a base, and an offset |
+
+The baked leaves are the kernel's cache key, so layers that differ only in the others share its code.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from lanewise.graph.shapes import Varying
+from lanewise.simd import jit
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Pointer
+from lanewise.simd.targets import Target
+from lanewise.simd.types import address, f32, i64, u8
+from lanewise.simd.values import Stored, Value
+
+_PACKAGE = Path(__file__).parents[2]
+SOURCES = (Path(__file__).parent, _PACKAGE / "operators")
+"""Where the code that generates kernels lies, apart from `simd` itself."""
+
+
+class Work(NamedTuple):
+    """What one call of a kernel is to do: the tasks from `first` up to `stop`, with this thread's `scratch`."""
+
+    first: Value
+    stop: Value
+    scratch: Pointer
+
+
+Generator: TypeAlias = Callable[[Kernel, Work, Any], None]
+
+
+def split(tree: Any, block: list[int | Pointer]) -> Hashable:
+    """The baked part of a tree. The other leaves are appended to `block`."""
+    kind = type(tree)
+    if isinstance(tree, tuple):
+        return kind.__name__, *[leaf if type(leaf) is int else split(leaf, block) for leaf in tree]
+    if kind is Varying:
+        block.append(int(tree))
+    elif kind is Pointer:
+        block.append(tree)
+        return "*", tree.type
+    elif kind is float:
+        with np.errstate(over="ignore"):
+            block.append(int(np.float32(tree).view(np.uint32)))
+    else:
+        return tree  # type: ignore[no-any-return]
+    return f"*{kind.__name__}"
+
+
+def generate(generator: Generator, tree: Any, target: Target) -> str:
+    """The IR of `int32 kernel(int64 *block, void **bases, void *scratch, int64 first, int64 stop)`."""
+    k = Kernel(target, [address, address, address, i64, i64])
+    block, bases, scratch, first, stop = k.parameters
+    words = (Pointer(i64, block) + index for index in itertools.count())
+
+    def bound(tree: Any) -> Any:
+        kind = type(tree)
+        if isinstance(tree, tuple):
+            return getattr(kind, "_make", tuple)([bound(leaf) for leaf in tree])
+        if kind is Pointer:
+            base = Pointer(address, bases)[next(words)[0]]
+            return Pointer(tree.type, (Pointer(u8, base) + next(words)[0]).value)
+        if kind is float:
+            return Stored(k, f32, 1, next(words).value.ref)
+        return next(words)[0] if kind is Varying else tree
+
+    generator(k, Work(first, stop, Pointer(u8, scratch)), bound(tree))
+    return k.finish(generator.__name__)
+
+
+def kernel_address(generator: Generator, tree: Any, key: Hashable, target: Target) -> int:
+    return jit.address_of(
+        generator.__name__, (generator.__module__, key), target, lambda: generate(generator, tree, target), SOURCES
+    )

@@ -1,0 +1,59 @@
+"""The native back end's side of the protocol."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+
+from lanewise import settings
+from lanewise.backends.host import HostBackend, Plan, Program, Segment
+from lanewise.backends.native.buffers import Constants
+from lanewise.backends.native.fusion import Fusion
+from lanewise.backends.native.lowering import lowering_for
+from lanewise.backends.native.steps import Steps
+from lanewise.backends.native.table import Table
+from lanewise.backends.protocol import Support
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Node, Value, consumers
+from lanewise.graph.shapes import Shape
+from lanewise.simd import targets
+
+
+class NativeBackend(HostBackend):
+    name = "native"
+
+    def __init__(self, target: targets.Target | None = None) -> None:
+        self.target = target or targets.current()
+
+    def supports(self, node: Node) -> Support:
+        lowering = lowering_for(node)
+        return Support(lowering.refusal(node) if lowering else f"there is no kernel for {node.op}")
+
+    def prepare(self, segment: Segment, threads: int) -> Program:
+        return NativeProgram(segment, self.target, threads)
+
+
+class NativeProgram:
+    def __init__(self, segment: Segment, target: targets.Target, threads: int) -> None:
+        self._segment, self._target, self._threads = segment, target, threads
+        weights = sum(value.data.nbytes for value in consumers(segment.nodes) if value.data is not None)
+        self._constants = Constants(weights + weights // 8)
+        self._lowerings = {
+            node: lowering(node, self._constants, target) for node in segment.nodes if (lowering := lowering_for(node))
+        }
+        self._fusion = Fusion(segment, absorbs_padding=target.masked_bits <= 32)
+        self._arenas: list[Array] = []
+        self._planning = threading.Lock()
+
+    def plan(self, shapes: Mapping[Value, Shape]) -> Plan:
+        with self._planning:
+            steps = Steps(self._segment, shapes, self._constants, self._target, self._threads)
+            for group in self._fusion.groups(shapes, lambda head, node: self._lowerings[head].takes(node, shapes)):
+                steps.node = group.nodes[0]
+                self._lowerings[steps.node].lower(steps, group)
+        arrays = len(self._segment.inputs) + len(self._segment.outputs)
+        table = Table(steps.steps, arrays, self._threads, self._target, self._arenas)
+        if settings.debug_level() >= 2:
+            lines = [f"  {step.kernel:16}{step.tasks:7} tasks  {step.node}" for step in table.steps]
+            settings.debug("\n".join([f"plan on {table.threads} thread(s), {table.tensor_bytes:,} bytes", *lines]))
+        return Plan(table.run, table.tensor_bytes)

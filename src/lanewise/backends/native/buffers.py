@@ -1,0 +1,115 @@
+"""The memory that a plan refers to, before it has addresses."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lanewise.errors import OutOfMemoryError
+from lanewise.graph.dtypes import Array, DType
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.shapes import Shape, round_up
+from lanewise.simd import types
+from lanewise.simd.memory import CACHE_LINE, Pointer
+
+CONSTANTS, ARENA, FIRST_ARRAY = range(3)
+"""The base addresses of a run: zero, the arena, and then the caller's inputs and outputs."""
+
+_HUGE_PAGE = 2 << 20
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`size` bytes at `offset` from one of the bases or, once it has become part of one, from a `parent`."""
+
+    size: int
+    base: int = ARENA
+    offset: int = 0
+    parent: Buffer | None = None
+    data: Array | None = None
+    """Keeps a constant's memory alive."""
+
+    @classmethod
+    def holding(cls, data: Array) -> Buffer:
+        return cls(data.nbytes, CONSTANTS, data.ctypes.data, data=data)
+
+    def locate(self) -> tuple[Buffer, int]:
+        """The outermost buffer around this one, and the offset within it."""
+        buffer, offset = self, 0
+        while buffer.parent:
+            buffer, offset = buffer.parent, offset + buffer.offset
+        return buffer, offset
+
+
+class Tensor(NamedTuple):
+    """A C-contiguous tensor. The pointer's base is a `Buffer`."""
+
+    pointer: Pointer
+    shape: Shape
+    quantization: Quantization | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def raw(self) -> Pointer:
+        return self.pointer.to(types.RAW[self.pointer.type.size])
+
+    def move_to(self, place: Pointer) -> bool:
+        """Have this tensor computed at `place` from the start, if it has a buffer of the arena to itself."""
+        root = self.pointer.base.locate()[0]
+        if root.base != ARENA or root.size != self.size * self.pointer.type.size or root is place.base.locate()[0]:
+            return False
+        root.parent, root.offset = place.base, int(place.offset)
+        return True
+
+
+def lane_type(dtype: DType) -> types.Type:
+    """Types that kernels cannot compute in can still be moved."""
+    return types.BY_NAME.get(dtype) or types.RAW[dtype.itemsize]
+
+
+def aligned_bytes(size: int) -> Array:
+    """Memory that starts on a cache line, and lies in huge pages if it is large and the system has them."""
+    large = size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
+    alignment = _HUGE_PAGE if large else CACHE_LINE
+    try:
+        if large:
+            pages = mmap.mmap(-1, round_up(size, alignment) + alignment, mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        memory = np.frombuffer(pages, np.uint8) if large else np.empty(size + alignment, np.uint8)
+    except (MemoryError, OSError, OverflowError, ValueError):
+        raise OutOfMemoryError(f"cannot allocate {size:,} bytes") from None
+    return memory[-memory.ctypes.data % alignment :][:size]
+
+
+class Constants:
+    """A program's packed weights, end to end in the order of their use, so that a prefetch can run on into the next."""
+
+    def __init__(self, expected_bytes: int) -> None:
+        self._expected_bytes = expected_bytes
+        self._free: Array = np.empty(0, np.uint8)
+        self._shared: dict[Hashable, Pointer] = {}
+
+    def add(self, data: Array, type: types.Type) -> Pointer:
+        size = round_up(data.nbytes, CACHE_LINE)
+        if size > len(self._free):
+            self._free = aligned_bytes(max(size, self._expected_bytes))
+        self._expected_bytes = max(self._expected_bytes - size, 1 << 12)
+        stored, self._free = self._free[: data.nbytes], self._free[size:]
+        stored.view(data.dtype).reshape(data.shape)[...] = data
+        return Pointer(type, Buffer.holding(stored))
+
+    def shared(self, key: Hashable, data: Array, type: types.Type) -> Pointer:
+        """Like `add`, but once for each key."""
+        if key not in self._shared:
+            self._shared[key] = self.add(data, type)
+        return self._shared[key]

@@ -1,0 +1,97 @@
+"""Which elementwise nodes run inside the kernel of the node before them.
+
+Groups are formed for each set of shapes, because a broadcast can only be ruled out then. No decision looks at the
+value of a varying size where it has a choice, so that new shapes give the same groups.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from lanewise.backends.host import Segment
+from lanewise.graph.graph import Node, Value, consumers
+from lanewise.graph.shapes import Shape, is_one
+from lanewise.operators.elementwise import Elementwise
+
+_LONGEST_GROUP = 12
+
+
+class Group(NamedTuple):
+    """A node and the elementwise ones that follow it. Only the last one's result is stored."""
+
+    nodes: list[Node]
+    unpadded: dict[Value, Value]
+    """Operands that are another value with zero channels appended, which the kernel reads in their place."""
+
+
+def follows(operand: Shape, result: Shape) -> list[bool | None]:
+    """For each axis of a result: whether an operand moves along it or is broadcast, and None if it is always 1."""
+    padded = (1,) * (len(result) - len(operand)) + operand
+    return [None if is_one(size) else not is_one(own) and own == size for own, size in zip(padded, result, strict=True)]
+
+
+class Fusion:
+    def __init__(self, segment: Segment, absorbs_padding: bool) -> None:
+        self._nodes, self._outputs = segment.nodes, set(segment.outputs)
+        self._readers = consumers(segment.nodes)
+        self._position = {node: index for index, node in enumerate(segment.nodes)}
+        self._absorbs_padding = absorbs_padding
+
+    def groups(self, shapes: Mapping[Value, Shape], takes: Callable[[Node, Node], bool]) -> list[Group]:
+        """The groups in running order. `takes(head, node)` is whether that head's kernel will compute the node."""
+        groups, claimed = {}, set()
+        for head in self._nodes:
+            if head not in claimed:
+                nodes = self._grow(head, shapes, lambda head, node: node not in claimed and takes(head, node))
+                claimed.update(nodes)
+                groups[nodes[-1]] = Group(nodes, {})
+        for group in list(groups.values()):
+            if self._absorbs_padding and not isinstance(group.nodes[0].attributes, Elementwise):
+                for pad in self._channel_pads(group, shapes):
+                    group.unpadded[pad.outputs[0]] = pad.inputs[0]
+                    del groups[pad]
+        return [groups[node] for node in self._nodes if node in groups]
+
+    def _grow(self, head: Node, shapes: Mapping[Value, Shape], takes: Callable[[Node, Node], bool]) -> list[Node]:
+        nodes, closed = [head], 1
+        waiting = set(self._readers.get(head.outputs[0], ()))
+        while waiting and len(nodes) < _LONGEST_GROUP and nodes[-1].outputs[0] not in self._outputs:
+            # The earliest reader cannot depend on another one, so the group can wait for its operands.
+            node = min(waiting, key=self._position.__getitem__)
+            if not (isinstance(node.attributes, Elementwise) and takes(head, node) and _fits(head, node, shapes)):
+                break
+            nodes.append(node)
+            waiting.remove(node)
+            closed = closed if waiting else len(nodes)
+            waiting.update(self._readers.get(node.outputs[0], ()))
+        return nodes[:closed]
+
+    def _channel_pads(self, group: Group, shapes: Mapping[Value, Shape]) -> set[Node]:
+        result = shapes[group.nodes[0].outputs[0]]
+        return {
+            pad
+            for node in group.nodes[1:]
+            for value in node.inputs
+            if (pad := value.producer) in self._position and pad and pad.op == "pad" and _appends_zero_channels(pad)
+            if self._readers[value] == [node] and value not in self._outputs and shapes[value] == result
+        }
+
+
+def _appends_zero_channels(pad: Node) -> bool:
+    margins = [margin for pair in pad.attributes.padding for margin in pair]
+    zeros = pad.outputs[0].dtype == "float32" and str(float(pad.attributes.value)) == "0.0"
+    return zeros and bool(margins) and not any(margins[:-1])
+
+
+def _fits(head: Node, node: Node, shapes: Mapping[Value, Shape]) -> bool:
+    """Whether `node` keeps the head's shape, with operands that the head's kernel can index."""
+    own, result = shapes[head.outputs[0]], shapes[node.outputs[0]]
+    if len(own) != len(result) or False in follows(own, result):
+        return False
+    if not all(value.dtype.is_float or value.quantization for value in (head.outputs[0], *node.inputs, *node.outputs)):
+        return False
+    # Other kernels count pixels through the whole batch, so an operand has all of them or one.
+    return isinstance(head.attributes, Elementwise) or all(
+        len(set(follows(shapes[value], result)[:-1]) - {None}) <= 1 for value in node.inputs
+    )

@@ -1,0 +1,168 @@
+"""Reductions and softmax along the middle axis of a tensor seen as (outer, length, inner).
+
+Where `inner` is 1 a task is one row, and the lanes lie along it. Otherwise the lanes lie across, and a task is a
+strip of a few vectors. Sums are taken in two levels, so that the error grows slowly with the length.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.kernels.expressions import Operand
+from lanewise.simd import maths
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Span, spans
+from lanewise.simd.primitives import at_least, at_most, maximum, minimum, select
+from lanewise.simd.shuffles import fold
+from lanewise.simd.types import Type, f32
+from lanewise.simd.values import Number, Size, Value
+
+STRIP_VECTORS = 4
+_SUM_BLOCK = 256
+
+
+class Lines(NamedTuple):
+    """Both operands have a pitch of `inner`."""
+
+    kind: str
+    source: Operand
+    result: Operand
+    length: Size
+    inner: Size
+    factor: Number | None
+    """What a reduction multiplies its result by, and softmax its input."""
+    compute: Type = f32
+
+
+class _Fold(NamedTuple):
+    combine: Callable[[Value, Value], Value]
+    identity: float
+    type: Type = f32
+
+    def strip(self, k: Kernel, count: Size, lanes: Sequence[int], load: Callable[[Size], list[Value]]) -> list[Value]:
+        """Combine `load(0)` up to `load(count - 1)`, vector by vector."""
+        totals = [k.variable(k.constant(self.identity, self.type, width)) for width in lanes]
+        for start in k.loop(0, count, _SUM_BLOCK):
+            partials = [k.variable(k.constant(self.identity, self.type, width)) for width in lanes]
+            for index in k.loop(start, at_most(start + _SUM_BLOCK, count)):
+                for partial, value in zip(partials, load(index), strict=True):
+                    partial.value = self.combine(partial.value, value)
+            for total, partial in zip(totals, partials, strict=True):
+                total.value = self.combine(total.value, partial.value)
+        return [total.value for total in totals]
+
+    def row(self, k: Kernel, length: Size, load: Callable[[Span], Value]) -> Value:
+        """Combine all the elements of a row into a scalar."""
+        lanes = k.target.lanes(self.type)
+        strips, width = length // (lanes * STRIP_VECTORS), lanes * STRIP_VECTORS
+        a, b, c, d = self.strip(
+            k,
+            strips,
+            [lanes] * STRIP_VECTORS,
+            lambda i: [load(Span(i * width + at, lanes)) for at in range(0, width, lanes)],
+        )
+        total = k.variable(self.combine(self.combine(a, b), self.combine(c, d)))
+        for span in spans(k, length - strips * width, lanes, start=strips * width):
+            full = Span(span.start, lanes, span.lanes if span.used is None and span.lanes < lanes else span.used)
+            value = load(full) if full.used is None else select(full.mask(k), load(full), self.identity)
+            total.value = self.combine(total.value, value)
+        return fold(total.value, self.combine)
+
+
+def _fold_for(kind: str, type: Type) -> _Fold:
+    low, high = (-math.inf, math.inf) if type is f32 else type.limits
+    return _Fold(*{"max": (maximum, low), "min": (minimum, high)}.get(kind, (operator.add, 0)), type)
+
+
+def _strips(k: Kernel, work: Work, lines: Lines) -> Iterator[tuple[Size, list[Span]]]:
+    """The outer index and the columns of each task."""
+    lanes = k.target.lanes(lines.compute)
+    width = lanes * STRIP_VECTORS
+    per_outer = (lines.inner + (width - 1)) // width
+    for task in k.loop(work.first, work.stop):
+        outer, start = task // per_outer, task % per_outer * width
+        whole = k.as_value(start + width) <= lines.inner
+        if not isinstance(lines.inner, int) or lines.inner >= width:
+            with k.when(whole):
+                yield outer, [Span(start + at, lanes) for at in range(0, width, lanes)]
+        with k.when(~whole):
+            for span in spans(k, lines.inner % width, lanes, start=start):
+                yield outer, [span]
+
+
+def reduce(k: Kernel, work: Work, lines: Lines) -> None:
+    folding, source, compute = _fold_for(lines.kind, lines.compute), lines.source, lines.compute
+
+    def store(outer: Size, span: Span, total: Value) -> None:
+        lines.result.store(outer, span, total if lines.factor is None else total * lines.factor)
+
+    def reduce_row(outer: Size) -> None:
+        store(
+            outer,
+            Span(0, 1),
+            folding.row(k, lines.length, lambda span: source.load(outer * lines.length, span, compute)),
+        )
+
+    def reduce_strip(outer: Size, strip: list[Span]) -> None:
+        def load(index: Size) -> list[Value]:
+            return [source.load(outer * lines.length + index, span, compute) for span in strip]
+
+        for span, total in zip(
+            strip, folding.strip(k, lines.length, [span.lanes for span in strip], load), strict=True
+        ):
+            store(outer, span, total)
+
+    _for_each_task(k, work, lines, reduce_row, reduce_strip)
+
+
+def softmax(k: Kernel, work: Work, lines: Lines) -> None:
+    """Three passes: the maximum, the sum of the powers, the division. A float32 result keeps the powers meanwhile."""
+    peak, total = _Fold(at_least, -math.inf), _Fold(operator.add, 0)
+    keeps = lines.result.format.type is f32
+
+    def load(row: Size, span: Span) -> Value:
+        x = lines.source.load(row, span)
+        return x if lines.factor is None else x * lines.factor
+
+    def power(row: Size, span: Span, top: Value) -> Value:
+        value = maths.exp_nonpositive(load(row, span) - top)
+        if keeps:
+            lines.result.store(row, span, value)
+        return value
+
+    def divide(row: Size, span: Span, top: Value, reciprocal: Value) -> None:
+        lines.result.store(row, span, (lines.result.load(row, span) if keeps else power(row, span, top)) * reciprocal)
+
+    def softmax_row(outer: Size) -> None:
+        row = outer * lines.length
+        top = peak.row(k, lines.length, lambda span: load(row, span))
+        reciprocal = 1.0 / total.row(k, lines.length, lambda span: power(row, span, top))
+        for span in spans(k, lines.length, k.target.lanes(f32)):
+            divide(row, span, top, reciprocal)
+
+    def softmax_strip(outer: Size, strip: list[Span]) -> None:
+        first, lanes = outer * lines.length, [span.lanes for span in strip]
+        tops = peak.strip(k, lines.length, lanes, lambda index: [load(first + index, span) for span in strip])
+        columns = list(zip(strip, tops, strict=True))
+        sums = total.strip(k, lines.length, lanes, lambda index: [power(first + index, *each) for each in columns])
+        reciprocals = [1.0 / value for value in sums]
+        for index in k.loop(0, lines.length):
+            for (span, top), reciprocal in zip(columns, reciprocals, strict=True):
+                divide(first + index, span, top, reciprocal)
+
+    _for_each_task(k, work, lines, softmax_row, softmax_strip)
+
+
+def _for_each_task(
+    k: Kernel, work: Work, lines: Lines, row: Callable[[Size], None], strip: Callable[[Size, list[Span]], None]
+) -> None:
+    if lines.inner == 1:
+        for outer in k.loop(work.first, work.stop):
+            row(outer)
+    else:
+        for outer, columns in _strips(k, work, lines):
+            strip(outer, columns)

@@ -1,0 +1,75 @@
+"""Transposition: `destination[column, row] = source[row, column]`, in blocks that fit the cache.
+
+A tile is one 16-byte group of columns from as many rows as a vector has lanes. The groups are gathered side by side
+as they are loaded, so every shuffle stays within a group and every store is a whole vector.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.kernels.nests import Nest, blocks
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Pointer, Span
+from lanewise.simd.primitives import at_most
+from lanewise.simd.shuffles import GROUP_BYTES, joined, shuffle, transpose_groups
+from lanewise.simd.values import Size
+
+
+class Transposition(NamedTuple):
+    nest: Nest
+    source: Pointer
+    source_pitch: Size
+    destination: Pointer
+    destination_pitch: Size
+
+
+def transpose(k: Kernel, work: Work, t: Transposition) -> None:
+    group, lanes = GROUP_BYTES // t.source.type.size, k.target.lanes(t.source.type)
+    rows, columns = t.nest.rows.size, t.nest.columns.size
+    for block in blocks(k, work, t.nest, 2):
+        source, destination = t.source + block.offsets[0], t.destination + block.offsets[1]
+        pending = k.variable(1)
+        for height, width in dict.fromkeys([(lanes, group), (group, group), (1, 1)]):
+            with k.when(pending.value.equals(1) & (rows >= height) & (columns >= width)):
+                for row in _overlapping(k, block.first_row, block.rows, height, rows):
+                    for column in _overlapping(k, block.first_column, block.columns, width, columns):
+                        corner = source + row * t.source_pitch + column
+                        loaded = [corner[Span(t.source_pitch * line, width)] for line in range(height)]
+                        tile = transpose_groups([joined(loaded[line::width]) for line in range(width)])
+                        corner = destination + column * t.destination_pitch + row
+                        for line, vector in enumerate(tile):
+                            corner[Span(t.destination_pitch * line, height)] = vector
+                pending.value = k.constant(0)
+
+
+def deinterleave(k: Kernel, work: Work, t: Transposition) -> None:
+    """For a dense source with a few columns, such as RGB pixels, and at least a vector of rows."""
+    ways, lanes = t.nest.columns.size, k.target.lanes(t.source.type)
+    assert isinstance(ways, int)
+    for block in blocks(k, work, t.nest, 2):
+        for row in _overlapping(k, block.first_row, block.rows, lanes, t.nest.rows.size):
+            mixed = (t.source + block.offsets[0])[Span(row * ways, lanes * ways)]
+            for way in range(ways):
+                plane = t.destination + block.offsets[1] + t.destination_pitch * way
+                plane[Span(row, lanes)] = shuffle(mixed, mixed, range(way, lanes * ways, ways))
+
+
+def interleave(k: Kernel, work: Work, t: Transposition) -> None:
+    """For a source with a few rows, at least a vector of columns, and a dense destination."""
+    ways, lanes = t.nest.rows.size, k.target.lanes(t.source.type)
+    assert isinstance(ways, int)
+    for block in blocks(k, work, t.nest, 2):
+        for column in _overlapping(k, block.first_column, block.columns, lanes, t.nest.columns.size):
+            source = t.source + block.offsets[0] + column
+            planes = joined([source[Span(t.source_pitch * way, lanes)] for way in range(ways)])
+            mixed = shuffle(planes, planes, (way * lanes + lane for lane in range(lanes) for way in range(ways)))
+            (t.destination + block.offsets[1])[Span(column * ways, lanes * ways)] = mixed
+
+
+def _overlapping(k: Kernel, first: Size, count: Size, tile: int, size: Size) -> Iterator[Size]:
+    """The starts of tiles that cover a block. The last is moved back to end with the axis, and redoes a little."""
+    for start in k.loop(k.as_value(first), first + count, tile):
+        yield start if tile == 1 else at_most(start, size - tile)

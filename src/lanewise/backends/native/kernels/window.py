@@ -1,0 +1,124 @@
+"""Windows that keep the channels apart: depthwise convolution, and max and average pooling.
+
+A task is one line of output. Padding is never stored: the loops leave out the taps that fall in it. A tile is some
+neighbouring pixels of one vector of channels, so that each loaded input serves all the taps that see it.
+
+Packed depthwise weights hold, for each vector of channels, its biases and then its taps in reading order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.kernels.expressions import Expression, Operand
+from lanewise.operators.windows import Sweep
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Pointer, Span, spans
+from lanewise.simd.primitives import at_least, at_most, cast, fma, maximum, select
+from lanewise.simd.types import f32
+from lanewise.simd.values import Size, Value
+
+_UNROLLED_TAPS = 7
+_UNROLLED_EDGE_TILES = 4
+
+
+class Window(NamedTuple):
+    kind: str
+    """One of "depthwise", "max", "average", or "average_with_padding"."""
+    source: Operand
+    channels: Size
+    down: Sweep
+    across: Sweep
+    weights: Pointer | None
+    tile: int
+    expression: Expression
+
+
+class _Tile(NamedTuple):
+    first: Size
+    pixels: int
+    at_edge: bool
+
+
+def window(k: Kernel, work: Work, w: Window) -> None:
+    for line in k.loop(work.first, work.stop):
+        image, y = line // w.down.outputs, line % w.down.outputs
+        top = image * w.down.size + y * w.down.stride - w.down.before
+        rows = _taps_inside(w.down, y)
+        for tile in _tiles(k, w.across, w.tile):
+            for span in spans(k, w.channels, k.target.lanes(f32)):
+                for pixel, total in enumerate(_sum_tile(k, w, top, rows, tile, span)):
+                    x = tile.first + pixel
+                    columns = _taps_inside(w.across, x) if tile.at_edge else (0, w.across.taps)
+                    w.expression.finish(line * w.across.outputs + x, span, _finish(k, w, total, rows, columns))
+
+
+def _taps_inside(sweep: Sweep, output: Size) -> tuple[Size, Size]:
+    """The first tap of an output that is not in the padding, and the end of them."""
+    start, spare = output * sweep.stride - sweep.before, sweep.dilation - 1
+    stop = at_most((at_least(sweep.size - start, 0) + spare) // sweep.dilation, sweep.taps)
+    return at_most((at_least(0 - start, 0) + spare) // sweep.dilation, stop), stop
+
+
+def _tiles(k: Kernel, across: Sweep, size: int) -> Iterator[_Tile]:
+    """Cover a line. With fixed sizes, the tiles at its ends are written out; otherwise those pixels go one by one."""
+    left = at_most((across.before + (across.stride - 1)) // across.stride, across.outputs)
+    clear = at_least(across.size + across.before - across.extent + across.stride, 0) // across.stride
+    right = at_most(at_least(clear, left), across.outputs)
+    if isinstance(left, int) and isinstance(right, int) and across.taps <= _UNROLLED_TAPS:
+        starts = range(0, across.outputs, size)
+        inner = range(left + -left % size, right - size + 1, size)
+        if len(starts) - len(inner) <= _UNROLLED_EDGE_TILES:
+            head, tail = (starts[: inner.start // size], starts[inner[-1] // size + 1 :]) if inner else (starts, ())
+            yield from (_Tile(x, min(size, across.outputs - x), True) for x in head)
+            yield from (_Tile(x, size, False) for x in k.loop(inner.start, inner.stop, size))
+            yield from (_Tile(x, min(size, across.outputs - x), True) for x in tail)
+            return
+    yield from (_Tile(x, count, False) for x, count in k.tiles(left, right - left, size))
+    for index in k.loop(k.constant(0), left + across.outputs - right):
+        yield _Tile(select(index < left, index, index - left + right), 1, True)
+
+
+def _sum_tile(k: Kernel, w: Window, top: Size, rows: tuple[Size, Size], tile: _Tile, span: Span) -> list[Value]:
+    across, lanes = w.across, k.target.lanes(f32)
+    weights = w.weights + span.start * (1 + w.down.taps * across.taps) if w.weights else None
+    initial = (
+        weights[Span(0, span.lanes)] if weights else k.constant(-math.inf if w.kind == "max" else 0, f32, span.lanes)
+    )
+    totals = [k.variable(initial) for _ in range(tile.pixels)]
+    left = tile.first * across.stride - across.before
+    unrolled = across.taps <= _UNROLLED_TAPS and (not tile.at_edge or isinstance(left, int))
+    columns = _taps_inside(across, tile.first) if tile.at_edge and not unrolled else (0, 1 if unrolled else across.taps)
+    for row in k.loop(*rows):
+        for first_tap in k.loop(*columns):
+            taps = range(across.taps if unrolled else 1)
+            row_weights = weights + (1 + row * across.taps + first_tap) * lanes if weights else None
+            factors = [row_weights[Span(tap * lanes, span.lanes)] for tap in taps] if row_weights else []
+            users = defaultdict(list)
+            for pixel, total in enumerate(totals):
+                for tap in taps:
+                    users[pixel * across.stride + tap * across.dilation].append((total, tap))
+            corner = (top + row * w.down.dilation) * across.size + left + first_tap * across.dilation
+            for offset in sorted(users):
+                if unrolled and tile.at_edge and not 0 <= left + offset < across.size:
+                    continue
+                x = w.source.load(corner + offset, span)
+                for total, tap in users[offset]:
+                    if factors:
+                        total.value = fma(x, factors[tap], total.value)
+                    else:
+                        total.value = maximum(total.value, x) if w.kind == "max" else total.value + x
+    return [total.value for total in totals]
+
+
+def _finish(k: Kernel, w: Window, total: Value, rows: tuple[Size, Size], columns: tuple[Size, Size]) -> Value:
+    if w.kind == "depthwise":
+        return total
+    if w.kind == "average_with_padding":
+        return total * (1 / (w.down.taps * w.across.taps))
+    count = k.as_value((rows[1] - rows[0]) * (columns[1] - columns[0]))
+    return select(count > 0, total, 0.0) if w.kind == "max" else total * (1.0 / cast(at_least(count, 1), f32))

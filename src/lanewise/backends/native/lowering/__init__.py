@@ -1,0 +1,35 @@
+"""From nodes to steps: which kernel runs an operator, with what packing, tiles and tasks."""
+
+from __future__ import annotations
+
+from lanewise.backends.native.lowering import elementwise, images, movement, products, reductions
+from lanewise.backends.native.lowering.base import Lowering
+from lanewise.graph.graph import Node
+from lanewise.operators import layout, pooling, reduction, regions, resizing
+from lanewise.operators.elementwise import Elementwise
+from lanewise.operators.products import Conv2D, ConvTranspose2D, DepthwiseConv2D, FullyConnected
+
+_LOWERINGS: dict[type, type[Lowering]] = {
+    Elementwise: elementwise.Elementwise,
+    FullyConnected: products.FullyConnected,
+    Conv2D: products.Convolution,
+    ConvTranspose2D: products.TransposedConvolution,
+    DepthwiseConv2D: images.Depthwise,
+    pooling.Pool: images.Pool,
+    pooling.ArgmaxPool2D: images.ArgmaxPool,
+    pooling.Unpool2D: images.Unpool,
+    resizing.Resize: images.Resize,
+    reduction.Reduce: reductions.Reduce,
+    reduction.Softmax: reductions.Softmax,
+    layout.Copy: movement.Reshape,
+    layout.Permutation: movement.Permute,
+    regions.Extraction: movement.Extract,
+    regions.Concat: movement.Concat,
+    regions.Pad: movement.Pad,
+}
+
+
+def lowering_for(node: Node) -> type[Lowering] | None:
+    if node.op == "conv2d" and node.attributes.groups > 1 and (node.inputs[1].shape or ())[3:] == (1,):
+        return images.Depthwise
+    return next((_LOWERINGS[kind] for kind in type(node.attributes).__mro__ if kind in _LOWERINGS), None)

@@ -1,0 +1,124 @@
+"""Image operators that keep the channels apart: depthwise convolution, pooling and resizing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from lanewise.backends.native.buffers import Constants, Tensor
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.kernels.argmax_pool import Cells, argmax_pool, unpool
+from lanewise.backends.native.kernels.resize import Resizing, Samples, resize
+from lanewise.backends.native.kernels.window import Window, window
+from lanewise.backends.native.lowering.base import Lowering, Weighted
+from lanewise.backends.native.lowering.expressions import cycles_per_vector, epilogue, in_place, operand_of
+from lanewise.backends.native.lowering.nests import add_copy, merged_axes
+from lanewise.backends.native.lowering.reductions import add_reduction
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.graph import Node, Value
+from lanewise.graph.shapes import Shape, Varying, ceil_divide, is_fixed, round_up
+from lanewise.operators.windows import Sweep
+from lanewise.simd.memory import Pointer
+from lanewise.simd.targets import Target
+from lanewise.simd.types import f32
+
+
+def _line_tasks(steps: Steps, shape: Shape, vector_cycles: float) -> tuple[int, float]:
+    """The tasks and the cost of a kernel that computes an image line by line."""
+    batch, height, width, channels = map(int, shape)
+    vectors = batch * height * width * ceil_divide(channels, steps.target.lanes(f32))
+    return batch * height if vectors else 0, vectors * vector_cycles
+
+
+def _add_window(
+    steps: Steps, group: Group, kind: str, x: Tensor, down: Sweep, across: Sweep, weights: Pointer | None = None
+) -> None:
+    most = min(steps.target.registers - min(across.taps, 7) - 3, 12) if weights else 4
+    tile = ceil_divide(across.outputs, ceil_divide(across.outputs, most) or 1) if is_fixed(*across) else min(most, 8)
+    shape, expression = steps.shapes[group.nodes[0].outputs[0]], epilogue(steps, group)
+    tree = Window(kind, operand_of(x), shape[3], down, across, weights, tile, expression)
+    tasks, cycles = _line_tasks(steps, shape, down.taps * across.taps * 0.7 + cycles_per_vector(expression))
+    steps.add(window, tree, tasks=tasks, cycles=cycles, in_place=in_place(steps, group))
+
+
+class Depthwise(Weighted):
+    """Also a convolution with as many groups as input channels."""
+
+    def __init__(self, node: Node, constants: Constants, target: Target) -> None:
+        super().__init__(node, constants, target)
+        weights, bias = self.weights_and_bias(3 if node.op == "depthwise_conv2d" else 0)
+        taps = weights[0] if node.op == "depthwise_conv2d" else weights[..., 0].transpose(1, 2, 0)
+        rows = np.zeros((1 + taps.shape[0] * taps.shape[1], round_up(len(bias), self.lanes)), np.float32)
+        rows[0, : len(bias)], rows[1:, : len(bias)] = bias, taps.reshape(len(rows) - 1, len(bias))
+        self._weights = constants.add(rows.reshape(len(rows), -1, self.lanes).swapaxes(0, 1), f32)
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, channels = steps.tensor(self.node.inputs[0]), steps.shapes[self.node.outputs[0]][3]
+        if not channels:
+            return
+        if (multiplier := channels // int(x.shape[3])) > 1:
+            repeated = steps.temporary((*x.shape[:3], channels), x.pointer.type)._replace(quantization=x.quantization)
+            add_copy(steps, x.raw, repeated.raw, merged_axes((x.size, multiplier), [(1, 0), (multiplier, 1)]))
+            x = repeated
+        down, across = self.attributes.sweeps(x.shape, steps.shapes[self.node.inputs[1]])
+        _add_window(steps, group, "depthwise", x._replace(shape=(*x.shape[:3], channels)), down, across, self._weights)
+
+
+class Pool(Lowering):
+    fuses = True
+
+    def _is_global(self, x: Shape) -> bool:
+        sweeps = self.attributes.sweeps(x)
+        return all(is_fixed(*s) and (s.taps, s.dilation, s.before, s.outputs) == (s.size, 1, 0, 1) for s in sweeps)
+
+    def takes(self, node: Node, shapes: Mapping[Value, Shape]) -> bool:
+        return super().takes(node, shapes) and not self._is_global(shapes[self.node.inputs[0]])
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, is_max = steps.tensor(self.node.inputs[0]), self.node.op == "max_pool2d"
+        if self._is_global(x.shape):
+            add_reduction(steps, "max" if is_max else "mean", x, (1, 2), steps.tensor(self.node.outputs[0]), f32)
+        else:
+            kind = "max" if is_max else "average_with_padding" if self.attributes.count_padding else "average"
+            _add_window(steps, group, kind, x, *self.attributes.sweeps(x.shape))
+
+
+class ArgmaxPool(Lowering):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, pooled, indices = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        down, across = self.attributes.sweeps(x.shape)
+        tasks, cycles = _line_tasks(steps, pooled.shape, down.taps * across.taps * 4)
+        cells = Cells(operand_of(x), operand_of(pooled), operand_of(indices), x.shape[3], down, across)
+        steps.add(argmax_pool, cells, tasks=tasks, cycles=cycles)
+
+
+class Unpool(Lowering):
+    def lower(self, steps: Steps, group: Group) -> None:
+        pooled, indices, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        down, across = (
+            Sweep(result.shape[axis], taps, taps, 1, before, pooled.shape[axis])
+            for axis, taps, (before, _) in zip((1, 2), self.attributes.window, self.attributes.padding, strict=True)
+        )
+        tasks, cycles = _line_tasks(steps, result.shape, 10)
+        cells = Cells(operand_of(result), operand_of(pooled), operand_of(indices), result.shape[3], down, across)
+        steps.add(unpool, cells, tasks=tasks, cycles=cycles, failure=self.attributes.index_rule)
+
+
+class Resize(Lowering):
+    fuses = True
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, shape = steps.tensor(self.node.inputs[0]), steps.shapes[self.node.outputs[0]]
+
+        def samples(old: int, new: int) -> Samples:
+            first, second, weight = self.attributes.samples(int(old), int(new))
+            return Samples(
+                Varying(old), Varying(new), steps.table(first), steps.table(second), steps.table(weight, f32)
+            )
+
+        expression, bilinear = epilogue(steps, group), self.attributes.mode == "bilinear"
+        down, across = map(samples, x.shape[1:3], shape[1:3])
+        tree = Resizing(operand_of(x), shape[3], down, across, bilinear, expression)
+        tasks, cycles = _line_tasks(steps, shape, 4 + cycles_per_vector(expression))
+        steps.add(resize, tree, tasks=tasks, cycles=cycles, in_place=in_place(steps, group))

@@ -1,0 +1,118 @@
+"""Data movement, as views where the elements already lie right and as copies where they do not."""
+
+from __future__ import annotations
+
+import math
+
+from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.kernels.transpose import Transposition, deinterleave, interleave, transpose
+from lanewise.backends.native.lowering.base import Lowering
+from lanewise.backends.native.lowering.nests import Axis, add_copy, cut, merged_axes, nest_of, whole
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.graph import Node, Value
+from lanewise.graph.shapes import Shape, Varying, check_axis, dense_strides, is_one
+from lanewise.operators.regions import Region, regions_along
+from lanewise.simd.memory import Pointer
+
+_MOST_WAYS = 8
+_LONG_PLANE = 1024
+_BLOCK_BYTES = 256
+
+
+class Movement(Lowering):
+    @classmethod
+    def refusal(cls, node: Node) -> str:
+        return ""
+
+    def gather(self, steps: Steps, result: Value, source: Pointer, shape: Shape, strides: Shape) -> None:
+        """Make `result` of the elements that `shape` and `strides` visit from `source`."""
+        axes = merged_axes(shape, [strides, dense_strides(shape)])
+        contiguous = not axes or is_one(axes[-1].strides[0])
+        if 0 in shape or (contiguous and len(axes) <= 1 and steps.view(result, source)):
+            return
+        destination = steps.tensor(result).raw
+        across = next((axis for axis in reversed(axes) if is_one(axis.strides[0])), None)
+        if contiguous or across is None:
+            add_copy(steps, source, destination, axes)
+        else:
+            _add_transposition(steps, source, destination, axes[-1], across, [a for a in axes[:-1] if a is not across])
+
+
+def _add_transposition(
+    steps: Steps, source: Pointer, destination: Pointer, rows: Axis, columns: Axis, outer: list[Axis]
+) -> None:
+    source_pitch, destination_pitch, block = rows.strides[0], columns.strides[1], _BLOCK_BYTES // source.type.size
+    if columns.size == source_pitch <= _MOST_WAYS and rows.size >= _LONG_PLANE:
+        kernel, cuts = deinterleave, (cut(rows.size, block * 16), whole(columns.size))
+    elif rows.size == destination_pitch <= _MOST_WAYS and columns.size >= _LONG_PLANE:
+        kernel, cuts = interleave, (whole(rows.size), cut(columns.size, block * 16))
+    else:
+        kernel, cuts = transpose, (cut(rows.size, block), cut(columns.size, block))
+    nest, tasks = nest_of(steps, *cuts, outer)
+    tree = Transposition(nest, source, Varying(source_pitch), destination, Varying(destination_pitch))
+    size = math.prod(int(axis.size) for axis in (rows, columns, *outer)) * source.type.size
+    steps.add(kernel, tree, tasks=tasks, cycles=size / 4)
+
+
+def _located(tensor: Tensor, region: Region) -> tuple[Pointer, Shape]:
+    """The first element of a region, and its strides."""
+    strides = dense_strides(tensor.shape)
+    offset = sum(int(start) * int(stride) for start, stride in zip(region.start, strides, strict=True))
+    # A step can be huge where it is never taken.
+    steps = [
+        step if size > 1 or abs(step) < 1 << 16 else 1 for step, size in zip(region.step, region.shape, strict=True)
+    ]
+    return tensor.raw + offset, tuple(stride * step for stride, step in zip(strides, steps, strict=True))
+
+
+class Reshape(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x = steps.tensor(self.node.inputs[0])
+        self.gather(steps, self.node.outputs[0], x.raw, (x.size,), (1,))
+
+
+class Permute(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x = steps.tensor(self.node.inputs[0])
+        shape, order = self.attributes.view(x.shape)
+        strides = dense_strides(shape)
+        self.gather(steps, self.node.outputs[0], x.raw, *(tuple(of[axis] for axis in order) for of in (shape, strides)))
+
+
+class Extract(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x = steps.tensor(self.node.inputs[0])
+        for result, region in zip(self.node.outputs, self.attributes.regions(x.shape), strict=True):
+            start, strides = _located(x, region)
+            self.gather(steps, result, start, region.shape, strides)
+
+
+def _scatter(steps: Steps, part: Tensor, result: Tensor, region: Region) -> None:
+    start, strides = _located(result, region)
+    axes = merged_axes(region.shape, [dense_strides(region.shape), strides])
+    contiguous = not axes or (len(axes) == 1 and is_one(axes[0].strides[1]))
+    if part.size and not (contiguous and part.move_to(start)):
+        add_copy(steps, part.raw, start, axes)
+
+
+class Concat(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        parts, result = [steps.tensor(value) for value in self.node.inputs], steps.tensor(self.node.outputs[0])
+        regions = regions_along(check_axis(self.attributes.axis, result.shape), [part.shape for part in parts])
+        for part, region in zip(parts, regions, strict=True):
+            _scatter(steps, part, result, region)
+
+
+class Pad(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
+        filler = steps.constants.shared(self.node, self.attributes.filler(self.node.inputs[0].type), x.raw.type)
+        corner, rank = tuple(before for before, _ in self.attributes.padding), len(x.shape)
+        _scatter(steps, x, result, Region(corner, x.shape, (1,) * rank))
+        for axis, (before, after) in enumerate(self.attributes.padding):
+            for start, size in (0, before), (before + x.shape[axis], after):
+                shape = (*x.shape[:axis], size, *result.shape[axis + 1 :])
+                border = Region((*corner[:axis], start, *[0] * (rank - axis - 1)), shape, (1,) * rank)
+                first, strides = _located(result, border)
+                add_copy(steps, filler, first, merged_axes(shape, [(0,) * rank, strides]))

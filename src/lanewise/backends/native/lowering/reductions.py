@@ -1,0 +1,57 @@
+"""Reductions and softmax."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection
+
+from lanewise.backends.native.arguments import Generator
+from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.kernels.reduction import STRIP_VECTORS, Lines, reduce, softmax
+from lanewise.backends.native.lowering.base import Lowering
+from lanewise.backends.native.lowering.expressions import compute_type, operand_of
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.shapes import ceil_divide, check_axis, is_one
+from lanewise.simd.types import Type, f32
+
+
+def add_reduction(steps: Steps, kind: str, x: Tensor, axes: Collection[int], result: Tensor, compute: Type) -> None:
+    """One step for each run of neighbouring axes, from the innermost."""
+    sizes = [(axis in axes, size) for axis, size in enumerate(x.shape) if not is_one(size)]
+    runs = [(key, math.prod(size for _, size in run)) for key, run in itertools.groupby(sizes, lambda pair: pair[0])]
+    count = math.prod(int(size) for reduced, size in runs if reduced)
+    runs = runs if any(reduced for reduced, _ in runs) else [(True, 1), *runs]
+    positions = [position for position, (reduced, _) in enumerate(runs) if reduced]
+    for position in reversed(positions):
+        outer = math.prod(size for _, size in runs[:position])
+        inner = math.prod(size for reduced, size in runs[position + 1 :] if not reduced)
+        last = position == positions[0]
+        to = result if last else steps.temporary((outer, inner), compute)
+        factor = (1 / count if count else math.nan) if last and kind == "mean" else None
+        lines = Lines(kind, operand_of(x, inner), operand_of(to, inner), runs[position][1], inner, factor, compute)
+        _add(steps, reduce, lines, outer, runs[position][1], inner, 3)
+        x = to
+
+
+def _add(steps: Steps, kernel: Generator, lines: Lines, outer: int, length: int, inner: int, cost: int) -> None:
+    lanes = steps.target.lanes(lines.compute)
+    tasks = outer * ceil_divide(inner, lanes * STRIP_VECTORS)
+    steps.add(kernel, lines, tasks=tasks, cycles=outer * (length * inner * cost / lanes + 20))
+
+
+class Reduce(Lowering):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
+        add_reduction(steps, self.attributes.kind, x, self.attributes.axes(x.shape), result, compute_type(self.node))
+
+
+class Softmax(Lowering):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
+        axis, beta = check_axis(self.attributes.axis, x.shape), self.attributes.beta
+        outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+        factor = None if beta == 1 else beta
+        lines = Lines("softmax", operand_of(x, inner), operand_of(result, inner), length, inner, factor, f32)
+        _add(steps, softmax, lines, outer, length, inner, 20)
