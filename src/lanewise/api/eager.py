@@ -19,8 +19,8 @@ from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array, as_dtype
 from lanewise.graph.graph import Value
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Varying, declared_shape
-from lanewise.graph.tensors import Quantized, TensorType, allocate, cast_within_kind
+from lanewise.graph.shapes import Shape, Varying, declared_shape
+from lanewise.graph.tensors import Quantized, TensorType, allocate, cast_within_kind, quantized_as
 from lanewise.operators.calls import operand_dtype
 from lanewise.runtime.arrays import as_buffer, check_overlaps
 from lanewise.runtime.executable import Executable, Schedule
@@ -28,6 +28,9 @@ from lanewise.runtime.partition import DEFAULT_BACKENDS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_FLOAT32 = np.dtype(np.float32)
+_may_share_memory = getattr(np.may_share_memory, "__wrapped__", np.may_share_memory)  # without the dispatch
+_INTEGERS = frozenset({int})
 _KEPT_CALLS = 256
 _KEPT_WEIGHT_BYTES = 1 << 16
 _COMPARABLE = (int, str, type(None), type, np.dtype, Quantization, Backend)
@@ -37,36 +40,49 @@ class _Call(NamedTuple):
     executable: Executable
     schedule: Schedule
     gives_tuple: bool
-    gives_array: bool
-    """Whether the result is one plain array."""
+    plain_result: tuple[Shape, np.dtype[Any]] | None
+    """The shape and type of the result, if it is one plain array."""
+    elementwise: bool
 
 
 def eager(function: Function) -> Function:
     """`function`, which adds a node to a graph, extended to compute on arrays."""
-    dispatcher = _Dispatcher(function)
-    calls, count = dispatcher.calls, len(parameters_of(function).operands)
+    dispatcher, parameters = _Dispatcher(function), parameters_of(function)
+    calls, count, listed = dispatcher.calls, len(parameters.operands), parameters.listed
 
     @functools.wraps(function)
     def call(*args: Any, out: Any = None, **kwargs: Any) -> Any:
-        # A repeated call on plain arrays ends in this function; anything else takes the general path.
-        operands = args[:count]
-        key: list[Any] = []
-        for array in operands:
-            if type(array) is not ndarray or not array.flags.c_contiguous:
-                return dispatcher.call(args, kwargs, out, None)
-            key += array.shape, array.dtype
+        # A repeated call ends in this function if its operands need no conversion. Each line here costs 1% of it.
+        operands: list[Any] = []
+        key: list[Any] = [len(args)]
+        for given in args[0] if listed and args and type(args[0]) in (list, tuple) else args[:count]:
+            kind = type(given)
+            if kind is not ndarray:
+                if kind is Quantized:
+                    key += given.dtype, given.quantization
+                    given = given.data
+                elif kind in (float, int) and operands and operands[0].dtype == _FLOAT32 and -1e38 < given < 1e38:
+                    given = np.array(given, _FLOAT32)
+                else:
+                    return dispatcher.call(args, kwargs, out, None)
+            key += given.shape, given.strides, given.dtype
+            operands.append(given)
         if kwargs or len(args) > count:
-            key.append(_identity((*args[count:], *kwargs, *kwargs.values(), len(args))))
+            key += kwargs
+            key += [_identity(argument) for argument in (*args[count:], *kwargs.values())]
         known = calls.get(shortcut := tuple(key))
         if known is None:
-            return dispatcher.call(args, kwargs, out, shortcut if len(operands) == count else None)
-        schedule = known.schedule
-        shape, dtype = schedule.outputs[0]
-        if not known.gives_array:
+            return dispatcher.call(args, kwargs, out, (shortcut, operands))
+        _, schedule, _, result, elementwise = known
+        if result is None:
             return _finish(known, operands, out)
         if out is None:
-            out = allocate(shape, dtype)
-        elif not _plainly_fits(out, shape, dtype, operands):
+            out = allocate(*result)
+        elif type(out) is ndarray and (out.shape, out.dtype) == result and out.flags.carray:
+            for array in operands:
+                if (array is not out or not elementwise) and _may_share_memory(array, out):
+                    return _finish(known, operands, out)
+        else:
             return _finish(known, operands, out)
         schedule.run(*operands, out)
         return out
@@ -80,8 +96,10 @@ class _Dispatcher:
         self._executables: dict[Hashable, tuple[Executable, bool]] = {}
         self.calls: dict[Hashable, _Call] = {}
 
-    def call(self, args: Sequence[Any], kwargs: dict[str, Any], out: Any, shortcut: Hashable | None) -> Any:
-        """Any call. `shortcut` is the key under which the wrapper will look for it next time."""
+    def call(
+        self, args: Sequence[Any], kwargs: dict[str, Any], out: Any, shortcut: tuple[Hashable, list[Array]] | None
+    ) -> Any:
+        """Any call. `shortcut` is the wrapper's key for it, and the arrays that the wrapper would pass."""
         positional, operands, listed = self._parameters
         arguments = dict(zip(positional, args, strict=False), **kwargs)
         if len(arguments) != len(args) + len(kwargs) or not all(name in arguments for name in operands):
@@ -102,8 +120,8 @@ class _Dispatcher:
         if (known := self.calls.get(key)) is None:
             known = self._plan(kind, types, arguments, arrays)
             _keep(self.calls, key, known)
-        if shortcut is not None and not listed and all(a is b for a, b in zip(arrays, given, strict=True)):
-            _keep(self.calls, shortcut, known)
+        if shortcut and list(map(_layout, arrays)) == list(map(_layout, shortcut[1])) and len(args) >= len(operands):
+            _keep(self.calls, shortcut[0], known)
         return _finish(known, arrays, out)
 
     def _plan(self, kind: Hashable, types: list[Any], arguments: dict[str, Any], arrays: list[Array]) -> _Call:
@@ -114,7 +132,8 @@ class _Dispatcher:
             _keep(self._executables, kind, found)
         executable, gives_tuple = found
         schedule = executable.schedule([tuple(map(Varying, declared_shape(array.shape))) for array in arrays])
-        return _Call(executable, schedule, gives_tuple, not gives_tuple and not executable.outputs[0].quantization)
+        plain = None if gives_tuple or executable.outputs[0].quantization else schedule.outputs[0]
+        return _Call(executable, schedule, gives_tuple, plain, executable.is_elementwise)
 
 
 def _as_operands(given: Sequence[Any]) -> tuple[list[Array], list[Any]]:
@@ -133,15 +152,8 @@ def _as_operands(given: Sequence[Any]) -> tuple[list[Array], list[Any]]:
     return arrays, types
 
 
-def _plainly_fits(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], operands: Sequence[Array]) -> bool:
-    if type(out) is not ndarray or out.shape != shape or out.dtype != dtype or not out.flags.carray:
-        return False
-    owner = out.base is None and out.flags.owndata
-    for array in operands:
-        # Two arrays that each own their memory cannot overlap, and that is quicker to ask.
-        if array is out or (not (owner and array.flags.owndata) and np.may_share_memory(array, out)):
-            return False
-    return True
+def _layout(array: Array) -> tuple[Any, ...]:
+    return array.shape, array.strides, array.dtype
 
 
 def _finish(call: _Call, operands: Sequence[Array], out: Any) -> Any:
@@ -160,7 +172,7 @@ def _finish(call: _Call, operands: Sequence[Array], out: Any) -> Any:
         check_overlaps([*call.executable.inputs, *values], [*operands, *buffers], len(operands))
     call.schedule.run(*operands, *buffers)
     wrapped = [
-        Quantized(result, value.quantization) if value.quantization and not isinstance(result, Quantized) else result
+        quantized_as(value.type, result) if value.quantization and not isinstance(result, Quantized) else result
         for result, value in zip(results, values, strict=True)
     ]
     return tuple(wrapped) if call.gives_tuple else wrapped[0]
@@ -173,8 +185,12 @@ class _Unkept:
 def _identity(argument: Any) -> Any:
     """A key that is equal only for arguments that mean the same: 1, 1.0 and True differ, and so do 0.0 and -0.0."""
     kind = type(argument)
+    if kind is int or kind is str:
+        return argument
     if kind is tuple or kind is list:
-        return tuple([item if type(item) is int or type(item) is str else _identity(item) for item in argument])
+        if _INTEGERS.issuperset(map(type, argument)):
+            return tuple(argument)
+        return tuple(map(_identity, argument))
     if kind is float:
         return kind, argument.hex()
     if isinstance(argument, (ndarray, np.generic)):

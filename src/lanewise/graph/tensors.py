@@ -64,6 +64,13 @@ class Quantized:
         return dequantize(self.data, self.quantization).astype(np.float32)
 
 
+def quantized_as(type: TensorType, data: Array) -> Quantized:
+    """A `Quantized` of an array that is known to be of this type, without the constructor's checks."""
+    quantized = object.__new__(Quantized)
+    vars(quantized).update(data=data, quantization=type.quantization, dtype=type.dtype)
+    return quantized
+
+
 def as_array(given: Any) -> Array:
     """Any array-like as a plain ndarray of numbers, without a copy where none is needed."""
     try:

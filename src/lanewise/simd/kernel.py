@@ -142,6 +142,10 @@ class Kernel(Builder):
             with self.when((rest & 1 << bit).differs(0)):
                 yield start + whole + (rest & -2 << bit), 1 << bit
 
+    def keep_order(self) -> None:
+        """Keep later loads from being moved up past this point, where they would need registers that are taken."""
+        self.do('fence syncscope("singlethread") seq_cst')
+
     def fail(self, test: Value, status: int) -> None:
         """Stop with a non-zero status if `test` holds."""
         stop, onward = self.fresh(), self.fresh()

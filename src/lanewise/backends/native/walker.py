@@ -69,14 +69,15 @@ def _run(target: Target) -> str:
             record = table + len(Header) + step * len(Record)
             kernel, block = record.to(address)[Record.KERNEL], (table + record[Record.BLOCK]).value
             tasks, grain, wanted = record[Record.TASKS], record[Record.GRAIN], failed.value.equals(0)
+            number = k.as_value(step + 1)
             shared = (threads > 1) & (grain > 0)
             with k.when(wanted & ~shared):
-                failed.value = select(system.call(kernel, block, arena, scratch, 0, tasks).equals(0), 0, step + 1)
+                failed.value = select(system.call(kernel, block, arena, scratch, 0, tasks).equals(0), 0, number)
             with k.when(wanted & shared):
                 board.to(address)[_Board.KERNEL], board.to(address)[_Board.BLOCK] = kernel, block
                 system.release(board + _Board.GRAIN, grain)
                 _share(k, board, tasks, threads)
-                failed.value = select(system.acquire(board + _FAILED).equals(0), 0, step + 1)
+                failed.value = select(system.acquire(board + _FAILED).equals(0), 0, number)
     with k.when(threads > 1):
         system.release(board + _Board.THREADS, 0)
     return k.finish("run", cast(failed.value, i32))

@@ -17,9 +17,10 @@ from lanewise.simd.values import Number, Size, Value
 
 
 class Scaling(NamedTuple):
-    """A quantization. `low` and `high` are the type's limits, less the zero point."""
+    """A quantization. `low` and `high` are the limits of what is stored, less the zero point."""
 
-    scale: Number
+    scale: Number | None
+    """None where numbers are counted in steps already, and are never NaN."""
     zero_point: Number
     low: Number
     high: Number
@@ -34,18 +35,21 @@ class Format(NamedTuple):
 
     def decode(self, stored: Value, compute: Type = f32) -> Value:
         number = convert(stored, compute)
-        return (number - self.scaling.zero_point) * self.scaling.scale if self.scaling else number
+        if not self.scaling:
+            return number
+        steps = number - self.scaling.zero_point
+        return steps if self.scaling.scale is None else steps * self.scaling.scale
 
     def encode(self, number: Value) -> Value:
-        if self.scaling:
-            number = number / self.scaling.scale
+        if self.scaling and self.scaling.scale is not None:
+            number = select(number.differs(number), 0.0, number) / self.scaling.scale
         if self.half_away:
             number = round_away(number)
         if not self.scaling:
             return convert(number, self.type)
         _, zero_point, low, high = self.scaling
         offset = cast(number.k.as_value(zero_point, f32), i32)
-        return round_and_offset(select(number.differs(number), 0.0, number), low, high, offset, self.type)
+        return round_and_offset(number, low, high, offset, self.type)
 
 
 class Operand(NamedTuple):

@@ -160,7 +160,7 @@ def _stage(k: Kernel, s: Staging, source: Operand, line_stride: Size, line: Size
 def _multiply_panel(k: Kernel, p: Product, band: _Band, panels: Panels, weights: Pointer, column: Size) -> None:
     lanes, pitch, depth = k.target.lanes(f32), _padded(k, panels.columns), p.depth
     columns = [Span.covering(at, min(panels.columns - at, lanes), lanes) for at in range(0, panels.columns, lanes)]
-    vectors = [Span(span.start, span.lanes) for span in columns]
+    vectors = [Span(span.start, columns[0].lanes) for span in columns]
     block_size = depth.runs * depth.length * pitch
     for block in k.loop(0, depth.blocks):
         rows = weights + pitch + block * block_size
@@ -189,9 +189,8 @@ def _multiply_panel(k: Kernel, p: Product, band: _Band, panels: Panels, weights:
             with k.when(block >= depth.blocks - 1):
                 for start, totals in zip(p.writes.of_tile(first, count), sums, strict=True):
                     for span, total in zip(columns, totals, strict=True):
-                        p.expression.finish(
-                            band.first_row + start, span._replace(start=column + span.start), total.value
-                        )
+                        own = part(total.value, 0, span.lanes)
+                        p.expression.finish(band.first_row + start, span._replace(start=column + span.start), own)
 
 
 class _Prefetch(NamedTuple):
@@ -218,8 +217,9 @@ def _accumulate(
             (ahead.start + ahead.cursor.value).prefetch(level=2)
             ahead.cursor.value += ahead.step * count
         for index in (start + offset for offset in range(count)):
+            k.keep_order()
             row = [(weights + index * pitch)[vector] for vector in vectors]
             for pixel, totals in zip(inputs, sums, strict=True):
                 x = pixel[index].broadcast(row[0].lanes)
                 for total, weight in zip(totals, row, strict=True):
-                    total.value = fma(part(x, 0, weight.lanes), weight, total.value)
+                    total.value = fma(x, weight, total.value)

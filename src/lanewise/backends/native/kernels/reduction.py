@@ -75,7 +75,8 @@ class _Fold(NamedTuple):
 
 def _fold_for(kind: str, type: Type) -> _Fold:
     low, high = (-math.inf, math.inf) if type is f32 else type.limits
-    return _Fold(*{"max": (maximum, low), "min": (minimum, high)}.get(kind, (operator.add, 0)), type)
+    extremes = {"max": _Fold(maximum, low, type), "min": _Fold(minimum, high, type)}
+    return extremes.get(kind, _Fold(operator.add, 0, type))
 
 
 def _strips(k: Kernel, work: Work, lines: Lines) -> Iterator[tuple[Size, list[Span]]]:

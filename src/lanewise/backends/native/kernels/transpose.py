@@ -12,7 +12,7 @@ from typing import NamedTuple
 from lanewise.backends.native.arguments import Work
 from lanewise.backends.native.kernels.nests import Nest, blocks
 from lanewise.simd.kernel import Kernel
-from lanewise.simd.memory import Pointer, Span
+from lanewise.simd.memory import CACHE_LINE, Pointer, Span
 from lanewise.simd.primitives import at_most
 from lanewise.simd.shuffles import GROUP_BYTES, joined, shuffle, transpose_groups
 from lanewise.simd.values import Size
@@ -37,12 +37,24 @@ def transpose(k: Kernel, work: Work, t: Transposition) -> None:
                 for row in _overlapping(k, block.first_row, block.rows, height, rows):
                     for column in _overlapping(k, block.first_column, block.columns, width, columns):
                         corner = source + row * t.source_pitch + column
+                        if height == lanes:
+                            _prefetch_share(corner + t.nest.columns.block, t.source_pitch, height, column // width)
                         loaded = [corner[Span(t.source_pitch * line, width)] for line in range(height)]
                         tile = transpose_groups([joined(loaded[line::width]) for line in range(width)])
                         corner = destination + column * t.destination_pitch + row
                         for line, vector in enumerate(tile):
+                            if height == lanes:
+                                (corner + t.destination_pitch * line + 2 * lanes).prefetch(level=2)
                             corner[Span(t.destination_pitch * line, height)] = vector
                 pending.value = k.constant(0)
+
+
+def _prefetch_share(corner: Pointer, pitch: Size, height: int, tile: Size) -> None:
+    """The tiles across one cache line each fetch some of the rows. The hardware does not follow so many streams."""
+    tiles = CACHE_LINE // GROUP_BYTES
+    share = max(height // tiles, 1)
+    for line in range(share):
+        (corner + pitch * (tile % tiles * share) + pitch * line).prefetch(level=2)
 
 
 def deinterleave(k: Kernel, work: Work, t: Transposition) -> None:

@@ -36,7 +36,7 @@ class Lowering:
         return next(filter(None, map(_number_refusal, (*node.inputs, *node.outputs))), "")
 
     def takes(self, node: Node, shapes: Mapping[Value, Shape]) -> bool:
-        """Whether to compute this elementwise node too. A long formula is better off alone than in half-empty vectors."""
+        """Whether to compute this elementwise node too. A long formula is quicker alone than in sparse vectors."""
         if not self.fuses:
             return False
         channels = shapes[self.node.outputs[0]][-1]

@@ -48,7 +48,7 @@ def _add_transposition(
     elif rows.size == destination_pitch <= _MOST_WAYS and columns.size >= _LONG_PLANE:
         kernel, cuts = interleave, (whole(rows.size), cut(columns.size, block * 16))
     else:
-        kernel, cuts = transpose, (cut(rows.size, block), cut(columns.size, block))
+        kernel, cuts = transpose, (cut(rows.size, block * 4), cut(columns.size, block // 2))
     nest, tasks = nest_of(steps, *cuts, outer)
     tree = Transposition(nest, source, Varying(source_pitch), destination, Varying(destination_pitch))
     size = math.prod(int(axis.size) for axis in (rows, columns, *outer)) * source.type.size

@@ -14,6 +14,7 @@ from lanewise.simd.targets import Target
 from lanewise.simd.types import f32
 
 _MOST_PIXELS = 12
+_ENOUGH_SUMS = 24
 
 
 class Packed(NamedTuple):
@@ -48,4 +49,5 @@ def _panel_vectors(vectors: int, target: Target) -> int:
 def most_pixels(columns: int, target: Target) -> int:
     """The height of the largest tile that leaves registers for a row of weights, an input, and a product."""
     vectors = ceil_divide(columns, target.lanes(f32))
-    return min((target.registers - vectors - (1 if target.fma else 2)) // vectors, _MOST_PIXELS)
+    fitting = (target.registers - vectors - (1 if target.fma else 3)) // vectors
+    return min(fitting, _MOST_PIXELS, ceil_divide(_ENOUGH_SUMS, vectors))

@@ -82,7 +82,7 @@ def _add_product(steps: Steps, group: Group, geometry: Geometry, weights: Packed
         right = across.reach - left - copied
         staging = Staging(down.size, down.before, down.stride, down.extent, channels, left, copied, right)
         source = source.moved(int(skipped) * pitch)
-        staged_floats = round_up(((bands.block - 1) * down.stride + down.extent) * line_stride, 16)  # type: ignore[operator]
+        staged_floats = round_up(((bands.block - 1) * down.stride + down.extent) * line_stride, 16)  # type: ignore[arg-type]
     depth = _depth(steps, weights, down, across, line_stride, pixel_stride)
     pixels = (lines * width, (down.outputs - 1) % lines * width + width) if is_fixed(down.outputs, width) else ()
     tree = Product(
