@@ -50,6 +50,7 @@ conv2d = _eager(_operators.products.conv2d)
 conv_transpose2d = _eager(_operators.products.conv_transpose2d)
 depthwise_conv2d = _eager(_operators.products.depthwise_conv2d)
 fully_connected = _eager(_operators.products.fully_connected)
+matmul = _eager(_operators.products.matmul)
 
 global_average_pool2d = _eager(_operators.reduction.global_average_pool2d)
 global_max_pool2d = _eager(_operators.reduction.global_max_pool2d)

@@ -1,34 +1,47 @@
-"""Operators that multiply by weights: convolutions and the fully connected layer."""
+"""Operators that multiply by weights: convolutions, the fully connected layer and matrix products."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Unpack
+from typing import ClassVar, Unpack
 
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
-from lanewise.graph.operation import Operation, attribute, result_type
+from lanewise.graph.operation import Operation, attribute, from_real, result_type
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, larger
+from lanewise.graph.shapes import Shape, broadcast, larger
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, Weights, apply
+from lanewise.operators.product_formats import ProductFormat, centred, quantize_rows
 from lanewise.operators.windows import Padding, PaddingLike, Pair, PairLike, Sweep, check_padding, sweeps, taps
 
 
 @dataclass(frozen=True)
 class Product(Operation):
-    """The inputs are x, the weights and, optionally, one bias per output channel."""
+    """The inputs are x, the weights and, optionally, one bias per output channel. See `product_formats`."""
+
+    takes_blocks: ClassVar[bool] = False
+    row_axes: ClassVar[tuple[int, ...]] = (-1,)
+    """The axes of x that share a scale when it is quantized at run time."""
+    quantize_input: bool = attribute(checks.flag)
+
+    @property
+    def channel_axis(self) -> int:
+        """The weights' axis of output channels, counted from the end."""
+        raise NotImplementedError
+
+    def format(self, inputs: Sequence[TensorType], result: TensorType) -> ProductFormat:
+        bias = inputs[2] if len(inputs) > 2 else None
+        return ProductFormat(inputs[0], inputs[1], bias, result, self.channel_axis, self.quantize_input)
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         if len(inputs) < 2:
             raise InvalidParameterError("needs weights")
-        for role, type in zip(("the input", "the weights", "the bias"), inputs, strict=False):
-            if not type.dtype.is_float and not type.quantization:
-                raise InvalidParameterError(f"{role} must be float or quantized, not plain {type.dtype}")
+        self.format(inputs, inputs[0]).check(takes_blocks=self.takes_blocks)
         return [result_type(inputs[0], quantization)]
 
     def multiply(self, x: Array, weights: Array) -> Array:
@@ -38,6 +51,36 @@ class Product(Operation):
     def evaluate(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
         sums = self.multiply(x, weights)
         return sums if bias is None else sums + bias
+
+    def reference(
+        self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
+    ) -> list[Array]:
+        format = self.format(inputs, outputs[0])
+        if format.kind == "real":
+            return super().reference(arrays, inputs, outputs)
+        weights, bias = centred(arrays[1], inputs[1]), arrays[2] if len(arrays) > 2 else None
+        channels = weights.shape[self.channel_axis]
+        scales = format.weight_scales(channels)
+
+        def sums(x: Array, weights: Array) -> Array:  # float64 is exact for any sum that fits in memory
+            return self.multiply(x.astype(np.float64), weights.astype(np.float64)).astype(np.int64)
+
+        def scaled_sums(x: Array) -> Array:
+            if not format.block_size:
+                return np.asarray(sums(x, weights).astype(np.float32) * scales)
+            total = np.zeros((*x.shape[:-1], channels), np.float32)
+            for index, scale in enumerate(scales):
+                block = np.s_[..., index * format.block_size : (index + 1) * format.block_size]
+                total += sums(x[block], weights[block]).astype(np.float32) * scale
+            return total
+
+        if format.kind == "dynamic":
+            x, row_scales = quantize_rows(arrays[0], self.row_axes)
+            return [from_real(scaled_sums(x) * row_scales + format.real_bias(bias, channels), outputs[0])]
+        x, (before, multiplier, after) = centred(arrays[0], inputs[0]), format.static_terms(bias, channels)
+        if after is not None:
+            return [format.stored(scaled_sums(x) * multiplier + after)]
+        return [format.stored((sums(x, weights) + before).astype(np.float32) * multiplier)]
 
 
 def _check_operands(layout: str, weights: Shape, channel_axis: int, bias: Shape | None) -> None:
@@ -50,6 +93,8 @@ def _check_operands(layout: str, weights: Shape, channel_axis: int, bias: Shape 
 @dataclass(frozen=True)
 class FullyConnected(Product):
     op = "fully_connected"
+    takes_blocks = True
+    channel_axis = -2
 
     def shapes(self, x: Shape, weights: Shape, bias: Shape | None = None) -> list[Shape]:
         _check_operands("OI", weights, 0, bias)
@@ -62,8 +107,28 @@ class FullyConnected(Product):
 
 
 @dataclass(frozen=True)
+class MatMul(Product):
+    op = "matmul"
+    transpose_b: bool = attribute(checks.flag)
+
+    @property
+    def channel_axis(self) -> int:
+        return -2 if self.transpose_b else -1
+
+    def shapes(self, a: Shape, b: Shape) -> list[Shape]:
+        if len(a) < 2 or len(b) < 2 or a[-1] != b[-3 - self.channel_axis]:
+            form = "(..., N, K)" if self.transpose_b else "(..., K, N)"
+            raise InvalidParameterError(f"needs the shapes (..., M, K) and {form}, not {a} and {b}")
+        return [(*broadcast(a[:-2], b[:-2]), a[-2], b[self.channel_axis])]
+
+    def multiply(self, x: Array, weights: Array) -> Array:
+        return np.asarray(x @ (weights.swapaxes(-1, -2) if self.transpose_b else weights))
+
+
+@dataclass(frozen=True)
 class Convolution(Product):
     rank = 4
+    row_axes = (1, 2, 3)
     stride: Pair = attribute(checks.pair)
     dilation: Pair = attribute(checks.pair)
     padding: Padding = attribute(check_padding)
@@ -75,6 +140,7 @@ class Convolution(Product):
 @dataclass(frozen=True)
 class DepthwiseConv2D(Convolution):
     op = "depthwise_conv2d"
+    channel_axis = -1
 
     def shapes(self, x: Shape, weights: Shape, bias: Shape | None = None) -> list[Shape]:
         _check_operands("1HWC", weights, 3, bias)
@@ -92,6 +158,7 @@ class DepthwiseConv2D(Convolution):
 @dataclass(frozen=True)
 class Conv2D(Convolution):
     op = "conv2d"
+    channel_axis = -4
     groups: int = attribute(checks.at_least(1))
 
     def shapes(self, x: Shape, weights: Shape, bias: Shape | None = None) -> list[Shape]:
@@ -151,9 +218,29 @@ class ConvTranspose2D(Conv2D):
         return full[:, down.before : down.before + down.size, across.before : across.before + across.size]
 
 
-def fully_connected(x: Operand, weights: Weights, bias: Weights | None = None, **options: Unpack[Options]) -> Result:
-    """`x @ weights.T + bias` over the last axis of x. The weights are (outputs, inputs)."""
-    return apply(FullyConnected(), _operands(x, weights, bias), options)
+def fully_connected(
+    x: Operand,
+    weights: Weights,
+    bias: Weights | None = None,
+    *,
+    quantize_input: bool = False,
+    **options: Unpack[Options],
+) -> Result:
+    """`x @ weights.T + bias` over the last axis of x. The weights are (outputs, inputs).
+
+    With quantized weights and a float x, `quantize_input` quantizes each row of x to 8 bits and multiplies integers.
+    """
+    return apply(FullyConnected(quantize_input), _operands(x, weights, bias), options)
+
+
+def matmul(
+    a: Operand, b: Operand, *, transpose_b: bool = False, quantize_input: bool = False, **options: Unpack[Options]
+) -> Result:
+    """The products of matrices (..., M, K) and (..., K, N), whose leading axes broadcast.
+
+    With `transpose_b`, b is (..., N, K). `quantize_input` treats a as `fully_connected` treats x.
+    """
+    return apply(MatMul(quantize_input, transpose_b), [a, b], options)
 
 
 def conv2d(
@@ -165,13 +252,15 @@ def conv2d(
     dilation: PairLike = 1,
     groups: int = 1,
     padding: PaddingLike = "valid",
+    quantize_input: bool = False,
     **options: Unpack[Options],
 ) -> Result:
     """Convolve an NHWC image with OHWI weights, where I is the input channels of one group.
 
-    `padding` is "valid", "same" (any odd pixel goes after) or ((top, bottom), (left, right)).
+    `padding` is "valid", "same" (any odd pixel goes after) or ((top, bottom), (left, right)). With quantized weights
+    and a float x, `quantize_input` quantizes each image to 8 bits and multiplies integers.
     """
-    return apply(Conv2D.of(stride, dilation, padding, groups), _operands(x, weights, bias), options)
+    return apply(Conv2D.of(quantize_input, stride, dilation, padding, groups), _operands(x, weights, bias), options)
 
 
 def depthwise_conv2d(
@@ -182,10 +271,11 @@ def depthwise_conv2d(
     stride: PairLike = 1,
     dilation: PairLike = 1,
     padding: PaddingLike = "valid",
+    quantize_input: bool = False,
     **options: Unpack[Options],
 ) -> Result:
     """Convolve each channel alone, with weights of (1, H, W, C * M). Output channel c * M + m reads channel c."""
-    return apply(DepthwiseConv2D.of(stride, dilation, padding), _operands(x, weights, bias), options)
+    return apply(DepthwiseConv2D.of(quantize_input, stride, dilation, padding), _operands(x, weights, bias), options)
 
 
 def conv_transpose2d(
@@ -198,13 +288,14 @@ def conv_transpose2d(
     groups: int = 1,
     padding: PaddingLike = "valid",
     output_padding: PairLike = 0,
+    quantize_input: bool = False,
     **options: Unpack[Options],
 ) -> Result:
     """Transposed convolution with OHWI weights: pixel i adds tap t to pixel `i * stride + t * dilation`.
 
     `padding` crops the result ("same" leaves size * stride), and `output_padding` extends its bottom and right.
     """
-    operation = ConvTranspose2D.of(stride, dilation, padding, groups, output_padding)
+    operation = ConvTranspose2D.of(quantize_input, stride, dilation, padding, groups, output_padding)
     return apply(operation, _operands(x, weights, bias), options)
 
 
