@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lanewise.backends.native.lowering import elementwise, images, movement, products, reductions
 from lanewise.backends.native.lowering.base import Lowering
+from lanewise.backends.native.lowering.resizing import Resize
 from lanewise.graph.graph import Node
 from lanewise.operators import layout, pooling, reduction, regions, resizing
 from lanewise.operators.elementwise import Elementwise
@@ -18,7 +19,7 @@ _LOWERINGS: dict[type, type[Lowering]] = {
     pooling.Pool: images.Pool,
     pooling.ArgmaxPool2D: images.ArgmaxPool,
     pooling.Unpool2D: images.Unpool,
-    resizing.Resize: images.Resize,
+    resizing.Resize: Resize,
     reduction.Reduce: reductions.Reduce,
     reduction.Softmax: reductions.Softmax,
     layout.Copy: movement.Reshape,

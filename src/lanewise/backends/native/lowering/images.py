@@ -1,4 +1,4 @@
-"""Image operators that keep the channels apart: depthwise convolution, pooling and resizing."""
+"""Image operators that keep the channels apart: depthwise convolution and pooling."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import numpy as np
 from lanewise.backends.native.buffers import Constants, Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.argmax_pool import Cells, argmax_pool, unpool
-from lanewise.backends.native.kernels.resize import Resizing, Samples, resize
 from lanewise.backends.native.kernels.window import Window, window
 from lanewise.backends.native.lowering.base import Lowering, Weighted
 from lanewise.backends.native.lowering.expressions import cycles_per_vector, epilogue, in_place, operand_of
@@ -17,7 +16,7 @@ from lanewise.backends.native.lowering.nests import add_copy, merged_axes
 from lanewise.backends.native.lowering.reductions import add_reduction
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
-from lanewise.graph.shapes import Shape, Varying, ceil_divide, is_fixed, round_up
+from lanewise.graph.shapes import Shape, ceil_divide, is_fixed, round_up
 from lanewise.operators.windows import Sweep
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
@@ -103,22 +102,3 @@ class Unpool(Lowering):
         tasks, cycles = _line_tasks(steps, result.shape, 10)
         cells = Cells(operand_of(result), operand_of(pooled), operand_of(indices), result.shape[3], down, across)
         steps.add(unpool, cells, tasks=tasks, cycles=cycles, failure=self.attributes.index_rule)
-
-
-class Resize(Lowering):
-    fuses = True
-
-    def lower(self, steps: Steps, group: Group) -> None:
-        x, shape = steps.tensor(self.node.inputs[0]), steps.shapes[self.node.outputs[0]]
-
-        def samples(old: int, new: int) -> Samples:
-            first, second, weight = self.attributes.samples(int(old), int(new))
-            return Samples(
-                Varying(old), Varying(new), steps.table(first), steps.table(second), steps.table(weight, f32)
-            )
-
-        expression, bilinear = epilogue(steps, group), self.attributes.mode == "bilinear"
-        down, across = map(samples, x.shape[1:3], shape[1:3])
-        tree = Resizing(operand_of(x), shape[3], down, across, bilinear, expression)
-        tasks, cycles = _line_tasks(steps, shape, 4 + cycles_per_vector(expression))
-        steps.add(resize, tree, tasks=tasks, cycles=cycles, in_place=in_place(steps, group))
