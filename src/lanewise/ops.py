@@ -6,6 +6,7 @@ Every one also takes `name=` and `quantization=` (the result's), and eagerly `ou
 from lanewise import operators as _operators
 from lanewise.api.eager import eager as _eager
 
+cast = _eager(_operators.conversion.cast)
 convert = _eager(_operators.conversion.convert)
 
 abs = _eager(_operators.elementwise.abs)
@@ -16,6 +17,7 @@ divide = _eager(_operators.elementwise.divide)
 elu = _eager(_operators.elementwise.elu)
 exp = _eager(_operators.elementwise.exp)
 floor = _eager(_operators.elementwise.floor)
+floor_divide = _eager(_operators.elementwise.floor_divide)
 gelu = _eager(_operators.elementwise.gelu)
 hardswish = _eager(_operators.elementwise.hardswish)
 leaky_relu = _eager(_operators.elementwise.leaky_relu)

@@ -2,6 +2,6 @@
 
 from tests.answers.elementwise import *  # noqa: F403
 from tests.answers.movement import *  # noqa: F403
-from tests.answers.numbers import convert  # noqa: F401
+from tests.answers.numbers import cast, convert  # noqa: F401
 from tests.answers.reductions import *  # noqa: F403
 from tests.answers.windows import *  # noqa: F403

@@ -53,3 +53,8 @@ def divide(a, b):
         return 0 if b == 0 else builtins.abs(a) // builtins.abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
     return np.vectorize(truncated, otypes=[object])(a, b) if a.dtype == object else a / b
+
+
+@on_numbers
+def floor_divide(a, b):
+    return np.vectorize(lambda a, b: b and a // b, otypes=[object])(a, b) if a.dtype == object else np.floor(a / b)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 import lanewise as lw
-from tests.samples import numpy_type
+from tests.samples import numpy_type, raw
 
 
 def decode(tensor):
@@ -58,6 +58,15 @@ def convert(x, dtype, rounding="half_even", quantization=None):
         if real.dtype == object:  # straight from the integer, which a float64 on the way would round twice
             return x.astype(np.float64 if dtype == "float64" else np.float32).astype(target)
         return encode(real, dtype)
+
+
+def cast(x, dtype):
+    stored, target = raw(x), numpy_type(dtype)
+    if target.kind not in "iu":
+        return convert(stored, dtype)
+    with np.errstate(all="ignore"):
+        real = decode(stored)
+        return encode(real, dtype) if real.dtype == object else convert(np.trunc(real), dtype)
 
 
 def _spread(quantization, shape):

@@ -48,6 +48,37 @@ class Convert(Elementwise):
         return [np.asarray(real).astype(self.dtype.numpy)]
 
 
+@dataclass(frozen=True)
+class Cast(Elementwise):
+    op = "cast"
+    dtype: DType = attribute(lambda _, given: as_dtype(given))
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        if self.dtype.bits < 8:
+            raise InvalidParameterError(f"{self.dtype} is a type for weights only")
+        if quantization is not None:
+            raise InvalidParameterError(f"gives a plain tensor, not one with {quantization}; use convert")
+        return [TensorType(self.dtype)]
+
+    def reference(
+        self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
+    ) -> list[Array]:
+        (stored,), source = arrays, inputs[0].dtype
+        if not self.dtype.is_integer:
+            return Convert(self.dtype).reference(arrays, [TensorType(source)], outputs)
+        if source.is_float:
+            return [saturate(np.trunc(stored.astype(np.float64)), self.dtype)]
+        return [stored.astype(self.dtype.numpy)]
+
+
+def cast(x: Operand, dtype: DTypeLike, **options: Unpack[Options]) -> Result:
+    """The stored numbers as a plain tensor of another type. A quantization is dropped, not applied.
+
+    From float to integer it truncates and saturates, and NaN gives 0. Integers wrap. Anything but 0 is true.
+    """
+    return apply(Cast.of(dtype), [x], options)
+
+
 def convert(x: Operand, dtype: DTypeLike, *, rounding: str = "half_even", **options: Unpack[Options]) -> Result:
     """The same numbers in another type: quantizes (given `quantization`), dequantizes, widens or narrows.
 

@@ -21,7 +21,7 @@ from lanewise.operators.formulas import FORMULAS, ArrayMaths
 
 _FOR_INTEGERS_TOO = {
     *("abs", "negative", "square", "clamp", "relu"),
-    *("add", "subtract", "multiply", "divide", "minimum", "maximum", "squared_difference"),
+    *("add", "subtract", "multiply", "divide", "floor_divide", "minimum", "maximum", "squared_difference"),
 }
 
 
@@ -222,6 +222,11 @@ def multiply(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
 def divide(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
     """a / b. Plain integers round towards zero, and give 0 where b is 0."""
     return apply(Binary("divide"), [a, b], options)
+
+
+def floor_divide(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
+    """a / b, rounded down. Plain integers give 0 where b is 0."""
+    return apply(Binary("floor_divide"), [a, b], options)
 
 
 def minimum(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:

@@ -59,6 +59,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "subtract": lambda m, a, b: a - b,
     "multiply": lambda m, a, b: a * b,
     "divide": lambda m, a, b: m.divide(a, b),
+    "floor_divide": lambda m, a, b: m.floor_divide(a, b),
     "minimum": lambda m, a, b: m.minimum(a, b),
     "maximum": lambda m, a, b: m.maximum(a, b),
     "squared_difference": lambda m, a, b: (a - b) * (a - b),
@@ -93,3 +94,7 @@ class ArrayMaths:
     def divide(a: Array, b: Array) -> Array:
         """Integers round towards zero, and give 0 for a zero divisor."""
         return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
+
+    @staticmethod
+    def floor_divide(a: Array, b: Array) -> Array:
+        return np.asarray(np.floor(a / b) if a.dtype.kind == "f" else a // b)

@@ -15,6 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from lanewise.simd.numbers import floor_divide
 from lanewise.simd.primitives import absolute as abs
 from lanewise.simd.primitives import (
     at_least,
@@ -46,6 +47,7 @@ __all__ = [
     "exp_nonpositive",
     "expm1",
     "floor",
+    "floor_divide",
     "log",
     "maximum",
     "minimum",

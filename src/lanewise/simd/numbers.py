@@ -2,9 +2,20 @@
 
 from __future__ import annotations
 
-from lanewise.simd.primitives import absolute, at_least, at_most, bitcast, cast, round_even, select
-from lanewise.simd.types import Type, bf16, f16, f32, i32, u32
-from lanewise.simd.values import Number, Value
+from lanewise.simd.primitives import (
+    absolute,
+    at_least,
+    at_most,
+    bitcast,
+    cast,
+    copysign,
+    divide,
+    floor,
+    round_even,
+    select,
+)
+from lanewise.simd.types import Type, bf16, condition, f16, f32, i32, u32
+from lanewise.simd.values import Number, Value, unify
 
 _ROUNDER = 1.5 * 2**23
 """Adding this to a float below 2**22 rounds it to even, and leaves the integer in the low bits."""
@@ -22,6 +33,32 @@ def convert(x: Value, type: Type) -> Value:
     if type.kind in "iu":
         return _to_integer(real, type)
     return real if type is f32 else _to_bfloat16(real) if type is bf16 else _to_float16(real)
+
+
+def truncate(x: Value, type: Type) -> Value:
+    """Like `convert`, except that a float loses its fraction on the way to an integer, and that integers wrap."""
+    if type.kind not in "iu":
+        return convert(x, type)
+    if x.type.kind in "iu":
+        return cast(x, type)
+    real = _to_float(x)
+    return _to_integer(copysign(floor(absolute(real)), real), type)
+
+
+def floor_divide(a: Value, b: Value) -> Value:
+    """The exact quotient, rounded down. Integers never trap: a zero divisor gives 0, and overflow wraps."""
+    a, b = unify(a, b)
+    if a.type.kind == "u":
+        return divide(a, b)
+    if a.type.kind == "i":
+        quotient = divide(a, b)
+        remainder = a - quotient * b
+        return select(remainder.differs(0) & b.differs(0) & ((remainder ^ b) < 0), quotient - 1, quotient)
+    # A float32 quotient can round up to a whole number. A float64 quotient of the same operands cannot.
+    k, whole, wide = a.k, floor(a / b), "double" if a.lanes == 1 else f"<{a.lanes} x double>"
+    wide_a, wide_b, wide_whole = (k.pure(f"fpext {x.llvm} {x.ref} to {wide}") for x in (a, b, whole))
+    exact = k.pure(f"fdiv {wide} {wide_a}, {wide_b}")
+    return select(k.value(condition, a.lanes, k.pure(f"fcmp olt {wide} {exact}, {wide_whole}")), whole - 1.0, whole)
 
 
 def round_and_offset(x: Value, low: Number, high: Number, offset: Value, type: Type) -> Value:

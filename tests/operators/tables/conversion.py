@@ -54,12 +54,19 @@ _USUAL = [
     *[("int64", "uint8"), ("uint64", "int64"), ("int8", "uint32"), ("uint16", "int8"), ("int32", "int64")],
     *[("qint8", "quint8"), ("qint8", "qint8"), ("qint16", "qint8"), ("quint8", "float16"), ("float16", "qint8")],
 ]
+_USUAL_CASTS = [
+    *[("float32", "int32"), ("float32", "uint8"), ("float16", "int64"), ("int32", "float32"), ("int64", "int8")],
+    *[("int8", "uint32"), ("quint8", "float32"), ("qint8", "int32"), ("qint16", "uint8")],
+    *[("float32", "bool"), ("int32", "bool"), ("bool", "float32"), ("bool", "int64")],
+]
+_CASTS = list(itertools.product((*KINDS, "bool"), (*FLOATS, *INTEGERS, "bool")))
 _HALVES = np.arange(-41, 42, dtype=np.float32) / 2
 _BY_CHANNEL = lw.Quantization([0.5, 0.25, 0.1], [1, 0, -4], axis=1)
 _BY_BLOCK = lw.Quantization([[0.5, 0.25], [0.1, 2.0]], [[1, 0], [-4, 3]], axis=1, block_size=3)
 
 CASES = [
     *itertools.starmap(_conversion, _USUAL),
+    *(call("cast", _input(source), EXACT, dtype=dtype) for source, dtype in _USUAL_CASTS),
     call("convert", _input("float32"), EXACT, dtype="int32", rounding="half_away"),
     *(
         call("convert", _HALVES / 4, EXACT, dtype="int8", quantization=lw.Quantization(0.25, -3), rounding=rounding)
@@ -71,7 +78,14 @@ CASES = [
     call("convert", numbers((3, 0)), EXACT, dtype="float16"),
 ]
 
-SWEEP_CASES = [_conversion(*pair) for pair in _pairs(KINDS) if pair not in _USUAL]
+SWEEP_CASES = [
+    *(_conversion(*pair) for pair in _pairs(KINDS) if pair not in _USUAL),
+    *(
+        call("cast", _input(source), EXACT, dtype=dtype)
+        for source, dtype in _CASTS
+        if (source, dtype) not in _USUAL_CASTS
+    ),
+]
 
 REFERENCE_CASES = [
     *(_conversion(a, b) for a, b in _pairs((*KINDS, "bool", "float64")) if {a, b} & {"bool", "float64"}),

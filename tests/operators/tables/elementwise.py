@@ -25,7 +25,7 @@ UNARY = [
     ("gelu", {"approximate": "tanh"}, GATED),
 ]
 BINARY = {
-    **dict.fromkeys(("add", "subtract", "multiply", "divide"), IEEE),
+    **dict.fromkeys(("add", "subtract", "multiply", "divide", "floor_divide"), IEEE),
     **dict.fromkeys(("minimum", "maximum", "prelu"), SELECTED),
     "squared_difference": Tolerance(ulps=3),
 }
@@ -118,6 +118,8 @@ CASES = [
     call("clamp", bits((40,), "uint64"), IEEE, min=2**63 + 1, max=2**64 - 2),
     call("leaky_relu", _unary_input("float32"), Tolerance(ulps=2), alpha=-3.0),
     call("divide", _binary_inputs("int32"), IEEE, "edges"),
+    call("floor_divide", _binary_inputs("int32"), IEEE, "edges"),
+    call("floor_divide", np.arange(-20, 21, dtype=np.float32), IEEE, "just-short", b=np.array(0.1, np.float32)),
     call("divide", numbers((5, 17)), IEEE, "by-a-constant", b=np.array(3, np.float32)),
     call("prelu", numbers((2, 3, 5, 17)), SELECTED, "constant-slopes", alpha=numbers((17,))),
     call("add", [numbers((3, 1, 17), "float16"), numbers((4, 1), "float16")], IEEE),

@@ -89,6 +89,8 @@ def _fits(head: Node, node: Node, shapes: Mapping[Value, Shape]) -> bool:
     own, result = shapes[head.outputs[0]], shapes[node.outputs[0]]
     if len(own) != len(result) or False in follows(own, result):
         return False
+    if node.op == "cast" and node.inputs[0].quantization:
+        return False
     if not all(value.dtype.is_float or value.quantization for value in (head.outputs[0], *node.inputs, *node.outputs)):
         return False
     # Other kernels count pixels through the whole batch, so an operand has all of them or one.

@@ -5,12 +5,12 @@ A kernel names an element by a `row` (a pixel, for images) and a `Span` of the c
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from lanewise.operators.formulas import FORMULAS
 from lanewise.simd import maths
 from lanewise.simd.memory import Pointer, Span
-from lanewise.simd.numbers import convert, round_and_offset
+from lanewise.simd.numbers import convert, round_and_offset, truncate
 from lanewise.simd.primitives import at_least, at_most, cast, round_away, select
 from lanewise.simd.types import Type, f32, i32
 from lanewise.simd.values import Number, Size, Value
@@ -31,7 +31,8 @@ class Format(NamedTuple):
 
     type: Type
     scaling: Scaling | None = None
-    half_away: bool = False
+    rounding: Literal["half_even", "half_away", "cast", "bool"] = "half_even"
+    """How a number that the type does not have is stored."""
 
     def decode(self, stored: Value, compute: Type = f32) -> Value:
         number = convert(stored, compute)
@@ -41,9 +42,13 @@ class Format(NamedTuple):
         return steps if self.scaling.scale is None else steps * self.scaling.scale
 
     def encode(self, number: Value) -> Value:
+        if self.rounding == "bool":
+            return cast(number.differs(0), self.type)
+        if self.rounding == "cast":
+            return truncate(number, self.type)
         if self.scaling and self.scaling.scale is not None:
             number = select(number.differs(number), 0.0, number) / self.scaling.scale
-        if self.half_away:
+        if self.rounding == "half_away":
             number = round_away(number)
         if not self.scaling:
             return convert(number, self.type)

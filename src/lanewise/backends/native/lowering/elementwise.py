@@ -14,8 +14,16 @@ from lanewise.graph.shapes import Shape, dense_strides
 
 
 class Elementwise(Lowering):
+    @classmethod
+    def refusal(cls, node: Node) -> str:
+        if node.op != "cast":
+            return super().refusal(node)
+        types = (value.dtype for value in (*node.inputs, *node.outputs))
+        return next((f"kernels do not compute in {type}" for type in types if type == "float64" or type.bits < 8), "")
+
     def takes(self, node: Node, shapes: Mapping[Value, Shape]) -> bool:
-        return True
+        """An operand is loaded once, and a cast loads it without its quantization."""
+        return self.node.op != "cast" or self.node.inputs[0] not in node.inputs
 
     def lower(self, steps: Steps, group: Group) -> None:
         result = group.nodes[-1].outputs[0]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+
+import numpy as np
 
 from lanewise.backends.native.buffers import Buffer, Tensor, lane_type
 from lanewise.backends.native.fusion import Group, follows
 from lanewise.backends.native.kernels.expressions import Expression, Format, Instruction, Operand, Scaling
 from lanewise.backends.native.lowering.base import COSTLY_FORMULAS
 from lanewise.backends.native.steps import Steps
+from lanewise.backends.reference import evaluate
 from lanewise.graph.dtypes import DTYPES
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.quantization import Quantization
@@ -31,8 +34,22 @@ def operand_of(tensor: Tensor, pitch: int | None = None) -> Operand:
 
 def compute_type(node: Node) -> Type:
     """Plain integers stay as they are. Everything else is computed in float32."""
-    plain = all(not v.dtype.is_float and not v.quantization for v in (node.inputs[0], node.outputs[0]))
+    ends = node.inputs[0], node.outputs[0]
+    plain = all(not value.dtype.is_float and (node.op == "cast" or not value.quantization) for value in ends)
     return lane_type(node.inputs[0].dtype) if plain else f32
+
+
+def only_clamps(node: Node) -> bool:
+    """Whether a node does no more than limit the range of its input, whose type and quantization it keeps."""
+    return node.op in ("clamp", "relu") and node.inputs[0].quantization == node.outputs[0].quantization
+
+
+def quantized_limits(value: Value, clamps: Iterable[Node]) -> tuple[int, int]:
+    """The least and the greatest stored integer that is left of `value` by nodes that `only_clamps`."""
+    limits = np.array(value.dtype.limits, value.dtype.numpy)
+    for node in clamps:
+        (limits,) = evaluate(node, [limits])
+    return int(limits[0]), int(limits[1])
 
 
 def operands_of(group: Group) -> list[Value]:
@@ -52,7 +69,7 @@ def expression_of(group: Group, place: Callable[[Value], Operand]) -> Expression
         stored = _result_format(node)
         rounded_to = None if node is last or stored.type is f32 else stored
         if isinstance(node.attributes, Elementwise):
-            formula = None if node.op == "convert" else node.attributes.formula
+            formula = None if node.op in ("convert", "cast") else node.attributes.formula
             inputs = tuple(index[value] for value in node.inputs)
             parameters = node.attributes.parameters(DTYPES[compute.name])
             instructions.append(Instruction(formula, inputs, parameters, rounded_to))
@@ -62,7 +79,10 @@ def expression_of(group: Group, place: Callable[[Value], Operand]) -> Expression
             continue
         index[node.outputs[0]] = len(own) + len(operands) + len(instructions) - 1
     result = place(last.outputs[0])._replace(format=_result_format(last))
-    return Expression(tuple(map(place, operands)), tuple(instructions), result, compute)
+    placed = list(map(place, operands))
+    if head.op == "cast":
+        placed[0] = placed[0]._replace(format=Format(placed[0].format.type))
+    return Expression(tuple(placed), tuple(instructions), result, compute)
 
 
 def epilogue(steps: Steps, group: Group) -> Expression:
@@ -99,6 +119,9 @@ def cycles_per_vector(expression: Expression) -> int:
 
 def _result_format(node: Node) -> Format:
     (value,) = node.outputs
-    rounds = value.dtype.is_integer and compute_type(node) is f32
-    half_away = rounds and node.op == "convert" and node.attributes.rounding == "half_away"
-    return format_of(lane_type(value.dtype), value.quantization)._replace(half_away=half_away)
+    stored = format_of(lane_type(value.dtype), value.quantization)
+    if node.op == "cast":
+        return stored._replace(rounding="bool" if value.dtype == "bool" else "cast")
+    if node.op == "convert" and value.dtype.is_integer and compute_type(node) is f32:
+        return stored._replace(rounding=node.attributes.rounding)
+    return stored
