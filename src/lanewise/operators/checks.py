@@ -28,10 +28,12 @@ def integer(name: str, value: Any) -> int:
     return number
 
 
-def at_least(least: int) -> Check[int]:
+def at_least(least: int, most: int = _LARGEST) -> Check[int]:
     def check(name: str, value: Any) -> int:
         if (number := integer(name, value)) < least:
             raise InvalidParameterError(f"{name} must be at least {least}, not {number}")
+        if number > most:
+            raise InvalidParameterError(f"{name} must be at most {most}, not {number}")
         return number
 
     return check
@@ -89,5 +91,5 @@ def several(item: Check[T], count: int | None = None) -> Check[tuple[T, ...]]:
 
 
 integers = several(integer)
-pair = several(at_least(1), 2)
+pair = several(at_least(1, most=(1 << 31) - 1), 2)
 margins = several(at_least(0), 2)

@@ -25,7 +25,7 @@ and `sx = (high - low) / 255`. A row with an infinity or NaN gives NaN.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -129,7 +129,7 @@ class ProductFormat(NamedTuple):
 def centred(data: Array, type: TensorType) -> Array:
     """Stored integers less their zero points, as int32."""
     quantization = _quantization(type)
-    zero_point = np.asarray(quantization.zero_point, np.int32)
+    zero_point: Any = np.asarray(quantization.zero_point, np.int32)
     if quantization.axis is not None and quantization.block_size:
         zero_point = (
             zero_point.repeat(quantization.block_size, quantization.axis) if zero_point.any() else zero_point.flat[0]

@@ -125,7 +125,7 @@ class Kernel(Builder):
     def tiles(self, start: Size, count: Size, size: int, *, among: Sequence[int] = ()) -> Iterator[tuple[Size, int]]:
         """Cover `count` items from `start` with (first, number) tiles of `size`, and smaller ones for the rest.
 
-        If `count` is an int, or known to be `among` a few, the rest is one tile. Otherwise it is a sum of powers of two.
+        If `count` is an int, or known to be `among` a few, the rest is one tile. Otherwise it is powers of two.
         """
         whole = count // size * size if size > 1 else count
         for offset in self.loop(0, whole, size):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping
 
 from lanewise import settings
 from lanewise.backends.host import HostBackend, Plan, Program, Segment
+from lanewise.backends.native import walker
 from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.fusion import Fusion
 from lanewise.backends.native.lowering import lowering_for
@@ -43,14 +43,15 @@ class NativeProgram:
         }
         self._fusion = Fusion(segment, absorbs_padding=target.masked_bits <= 32)
         self._arenas: list[Array] = []
-        self._planning = threading.Lock()
+        if threads > 1:  # now, rather than in the middle of the first run that is large enough to share
+            walker.serve_function(target)
 
     def plan(self, shapes: Mapping[Value, Shape]) -> Plan:
-        with self._planning:
-            steps = Steps(self._segment, shapes, self._constants, self._target, self._threads)
-            for group in self._fusion.groups(shapes, lambda head, node: self._lowerings[head].takes(node, shapes)):
-                steps.node = group.nodes[0]
-                self._lowerings[steps.node].lower(steps, group)
+        # No lock: a child forked while another thread held one could never plan.
+        steps = Steps(self._segment, shapes, self._constants, self._target, self._threads)
+        for group in self._fusion.groups(shapes, lambda head, node: self._lowerings[head].takes(node, shapes)):
+            steps.node = group.nodes[0]
+            self._lowerings[steps.node].lower(steps, group)
         arrays = len(self._segment.inputs) + len(self._segment.outputs)
         table = Table(steps.steps, arrays, self._threads, self._target, self._arenas)
         if settings.debug_level() >= 2:

@@ -109,7 +109,7 @@ class Constants:
         return Pointer(type, Buffer.holding(stored))
 
     def shared(self, key: Hashable, data: Array, type: types.Type) -> Pointer:
-        """Like `add`, but once for each key."""
+        """A copy that is made once for each key. Unlike `add`, threads may call this at once, as they plan."""
         if key not in self._shared:
-            self._shared[key] = self.add(data, type)
+            self._shared.setdefault(key, Constants(0).add(data, type))
         return self._shared[key]

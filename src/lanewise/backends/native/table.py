@@ -51,14 +51,17 @@ class Table:
         self._address = self._words.ctypes.data
         self.steps = steps  # their pointers keep the constants alive
         self._target, self._arenas, self._run = target, arenas, walker.run_function(target)
+        arenas.append(self._take_arena())  # so that the first run allocates nothing either
 
-    def run(self, *arrays: Array) -> None:
+    def _take_arena(self) -> Array:
         try:
             arena = self._arenas.pop()
         except IndexError:
-            arena = None
-        if arena is None or len(arena) < self._arena_bytes:
-            arena = aligned_bytes(self._arena_bytes)
+            return aligned_bytes(self._arena_bytes)
+        return arena if len(arena) >= self._arena_bytes else aligned_bytes(self._arena_bytes)
+
+    def run(self, *arrays: Array) -> None:
+        arena = self._take_arena()
         if self.threads > 1 and (turn := pool.turn).acquire(blocking=False):
             try:
                 failed = self._run(self._address, pool.wake(self.threads, self._target), (arena, *arrays))

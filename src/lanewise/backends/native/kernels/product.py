@@ -1,12 +1,13 @@
-"""The one matrix product, behind the fully connected layer and every convolution but depthwise.
+"""The one matrix product, behind the fully connected layer, matmul and every convolution but depthwise.
 
 A task is one *band* of output lines times one *panel* of output channels.
 
-- If a band needs padding, or is not float32, it is first *staged*: copied into the thread's scratch with its border
-  of zeros. The products then never look at an edge.
+- If a band needs padding, or another type, it is first *staged*: converted into the thread's scratch, with its
+  border. The products then never look at an edge. A pair of integers may reach one value past the staged ones,
+  and has a weight of zero for it.
 - A pixel's inputs are *runs* of contiguous values, such as a row of the window. Tables give the start of each
   pixel and the offset of each run, so the loops know nothing of strides, dilation or transposition.
-- A packed panel is its biases followed by one row of weights per input value, padded with zeros to whole vectors.
+- A packed panel is the rows of weights (see `arithmetic`) of each run in turn, padded to whole vectors.
 - A *tile* of pixels by one panel is summed in registers. Deep products go through the tiles once for each *block*
   of runs, so that a block's weights stay in cache, and keep their partial sums in the scratch.
 """
@@ -17,27 +18,19 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.expressions import Expression, Operand
+from lanewise.backends.native.kernels.arithmetic import Arithmetic, Rescaling
+from lanewise.backends.native.kernels.expressions import Expression
 from lanewise.backends.native.kernels.nests import Cut
+from lanewise.backends.native.kernels.staging import Staging, stage
 from lanewise.simd.kernel import Kernel, Variable
-from lanewise.simd.memory import Pointer, Span, spans
-from lanewise.simd.primitives import at_least, at_most, fma, select
+from lanewise.simd.memory import Pointer, Span
+from lanewise.simd.primitives import at_least, at_most, cast, select
 from lanewise.simd.shuffles import part
-from lanewise.simd.types import f32
-from lanewise.simd.values import Size
+from lanewise.simd.types import f32, i64
+from lanewise.simd.values import Size, Value
 
-
-class Staging(NamedTuple):
-    """Output line i needs `extent` input lines from `i * stride - top`. Each is staged as zeros, pixels, zeros."""
-
-    height: Size
-    top: Size
-    stride: int
-    extent: int
-    channels: int
-    left: Size
-    copied: Size
-    right: Size
+_SAFE_DEPTH = 256
+"""So many products of a 16-bit and a 9-bit integer fit in int32."""
 
 
 class Pixels(NamedTuple):
@@ -60,12 +53,12 @@ class Pixels(NamedTuple):
 
 
 class Depth(NamedTuple):
-    """The inputs of one pixel: `blocks` times `runs` runs of `length` values."""
+    """The inputs of one pixel: `blocks` times `runs` runs of `length` values, at these `offsets`."""
 
     blocks: int
     runs: int
     length: int
-    offsets: Pointer | None
+    offsets: Pointer | None = None
 
 
 class Panels(NamedTuple):
@@ -76,22 +69,34 @@ class Panels(NamedTuple):
     tile: int
 
 
+class Weights(NamedTuple):
+    arithmetic: Arithmetic
+    depth: Depth
+    panels: Pointer
+    bias: Pointer | None
+    """What the sums start from, by channel."""
+    run_scales: Pointer | None
+    """For each panel and run, a scale for each channel."""
+    rescaling: Rescaling
+
+
 class Product(NamedTuple):
-    source: Operand
+    source: Pointer
     staging: Staging | None
     reads: Pixels
     """In elements of the source; within a band, of the staged copy if there is one."""
     writes: Pixels
     """In rows of the expression."""
+    pairings: Pointer | None
+    """Where images have weights of their own: for each, the number of its source image and its weights' offset."""
     bands: Cut
     width: Size
     band_pixels: tuple[int, ...]
     """The numbers of pixels that a band can have, where they are fixed."""
-    depth: Depth
-    weights: Pointer
+    weights: Weights
     panels: tuple[Panels, ...]
     partial_sums: Size
-    """Their offset in the scratch, in floats."""
+    """Their offset in the scratch, in bytes."""
     prefetch: bool
     expression: Expression
 
@@ -100,27 +105,48 @@ class _Band(NamedTuple):
     inputs: Pointer
     pixels: Size
     first_row: Size
+    weights: Pointer
     partial_sums: Pointer
 
 
+class _Prefetch(NamedTuple):
+    start: Pointer
+    cursor: Variable
+    step: Size
+    """Elements to advance for each row of weights."""
+
+
+class _Panel(NamedTuple):
+    """One block of one panel."""
+
+    column: Size
+    pitch: int
+    vectors: list[Span]
+    first_run: Size
+    rows: Pointer
+    ahead: _Prefetch | None
+
+
 def product(k: Kernel, work: Work, p: Product) -> None:
-    per_band, scratch = sum(panels.number for panels in p.panels), work.scratch.to(f32)
+    per_band, arithmetic = sum(panels.number for panels in p.panels), p.weights.arithmetic
+    staged, partial_sums = work.scratch.to(arithmetic.inputs), (work.scratch + p.partial_sums).to(arithmetic.sums)
     for index in k.loop(work.first // per_band, (work.stop + (per_band - 1)) // per_band):
         image, (line, lines) = index // p.bands.blocks, p.bands.part(index % p.bands.blocks)
-        source = p.source.moved(image * p.reads.image_stride)
+        source = p.source + (p.pairings[image * 2] if p.pairings else image) * p.reads.image_stride
         if p.staging:
-            _stage(k, p.staging, source, p.reads.line_stride, line, lines, scratch)
-        inputs = scratch if p.staging else source.pointer + line * p.reads.line_stride
-        first_row = image * p.writes.image_stride + line * p.writes.line_stride
-        band = _Band(inputs, lines * p.width, first_row, scratch + p.partial_sums)
-        first, stop = work.first - index * per_band, work.stop - index * per_band
-        weights, column = p.weights, 0
+            stage(k, p.staging, source, p.reads.line_stride, line, lines, staged)
+        band = _Band(
+            inputs=staged if p.staging else source + line * p.reads.line_stride,
+            pixels=lines * p.width,
+            first_row=image * p.writes.image_stride + line * p.writes.line_stride,
+            weights=p.weights.panels + (p.pairings[image * 2 + 1] if p.pairings else 0),
+            partial_sums=partial_sums,
+        )
+        first, stop, column = work.first - index * per_band, work.stop - index * per_band, 0
         for panels in p.panels:
-            size = (1 + p.depth.blocks * p.depth.runs * p.depth.length) * _padded(k, panels.columns)
             for panel in _within(k, first, stop, panels.number):
-                _multiply_panel(k, p, band, panels, weights + panel * size, column + panel * panels.columns)
-            first, stop = first - panels.number, stop - panels.number
-            weights, column = weights + panels.number * size, column + panels.number * panels.columns
+                _multiply_panel(k, p, band, panels, column + panel * panels.columns)
+            first, stop, column = first - panels.number, stop - panels.number, column + panels.number * panels.columns
 
 
 def _within(k: Kernel, first: Size, stop: Size, count: int) -> Iterator[Size]:
@@ -132,94 +158,97 @@ def _within(k: Kernel, first: Size, stop: Size, count: int) -> Iterator[Size]:
         yield from k.loop(at_least(first, 0), at_most(stop, count))
 
 
-def _padded(k: Kernel, columns: int) -> int:
-    return columns + -columns % k.target.lanes(f32)
-
-
-def _stage(k: Kernel, s: Staging, source: Operand, line_stride: Size, line: Size, lines: Size, staged: Pointer) -> None:
-    lanes, length = k.target.lanes(f32), (s.left + s.copied + s.right) * s.channels
-
-    def clear(start: Pointer, count: Size) -> None:
-        for span in spans(k, count, lanes):
-            start[span] = 0.0
-
-    dense = source.pitch == s.channels
-    for index in k.loop(0, k.as_value((lines - 1) * s.stride + s.extent)):
-        y, to = k.as_value(line * s.stride - s.top + index), staged + index * length
-        inside = (y >= 0) & (y < s.height)
-        with k.when(~inside):
-            clear(to, length)
-        with k.when(inside):
-            clear(to, s.left * s.channels)
-            for pixel in k.loop(0, 1 if dense else s.copied):
-                for span in spans(k, s.copied * s.channels if dense else s.channels, lanes, unroll=2):
-                    (to + (s.left + pixel) * s.channels)[span] = source.moved(y * line_stride).load(pixel, span)
-            clear(to + (s.left + s.copied) * s.channels, s.right * s.channels)
-
-
-def _multiply_panel(k: Kernel, p: Product, band: _Band, panels: Panels, weights: Pointer, column: Size) -> None:
-    lanes, pitch, depth = k.target.lanes(f32), _padded(k, panels.columns), p.depth
+def _multiply_panel(k: Kernel, p: Product, band: _Band, panels: Panels, column: Size) -> None:
+    lanes, depth = k.target.lanes(f32), p.weights.depth
     columns = [Span.covering(at, min(panels.columns - at, lanes), lanes) for at in range(0, panels.columns, lanes)]
-    vectors = [Span(span.start, columns[0].lanes) for span in columns]
-    block_size = depth.runs * depth.length * pitch
+    vectors, pitch = [Span(span.start, max(columns[0].lanes, 4)) for span in columns], len(columns) * lanes
+    block_rows = depth.runs * _run_rows(p.weights)
     for block in k.loop(0, depth.blocks):
-        rows = weights + pitch + block * block_size
+        rows = band.weights + column * (depth.blocks * block_rows) + block * (block_rows * pitch)
         # The tiles share out the fetching of the next block, which may be the next panel's or the next layer's.
-        ahead = (
-            _Prefetch(rows + block_size, k.variable(0), pitch * panels.tile // band.pixels + 1) if p.prefetch else None
+        ahead = _Prefetch(
+            rows + block_rows * pitch, k.variable(0), pitch * panels.tile // at_least(band.pixels, panels.tile) + 1
         )
+        panel = _Panel(column, pitch, vectors, block * depth.runs, rows, ahead if p.prefetch else None)
         for first, count in k.tiles(0, band.pixels, panels.tile, among=p.band_pixels):
             partial = [band.partial_sums + (first + pixel) * pitch for pixel in range(count)]
-            if depth.blocks == 1:
-                initial = [[weights[vector] for vector in vectors]] * count
-            else:
-                starts = (Pointer(f32, select(block < 1, weights.value, row.value)) for row in partial)
-                initial = [[start[vector] for vector in vectors] for start in starts]
-            sums = [[k.variable(value) for value in row] for row in initial]
-            pixels = [band.inputs + start for start in p.reads.of_tile(first, count)]
-            for run in k.loop(0, depth.runs):
-                offset = depth.offsets[block * depth.runs + run] if depth.offsets else 0
-                inputs = [pixel + offset for pixel in pixels]
-                _accumulate(k, sums, inputs, rows + run * (depth.length * pitch), pitch, vectors, depth.length, ahead)
+            totals = [[k.variable(value) for value in row] for row in _initial(k, p.weights, panel, block, partial)]
+            _sum_block(k, p.weights, panel, totals, [band.inputs + start for start in p.reads.of_tile(first, count)])
             if depth.blocks > 1:
                 with k.when(block < depth.blocks - 1):
-                    for row, totals in zip(partial, sums, strict=True):
-                        for vector, total in zip(vectors, totals, strict=True):
-                            row[vector] = total.value
+                    for sums, row_totals in zip(partial, totals, strict=True):
+                        for vector, total in zip(vectors, row_totals, strict=True):
+                            sums[vector] = total.value
             with k.when(block >= depth.blocks - 1):
-                for start, totals in zip(p.writes.of_tile(first, count), sums, strict=True):
-                    for span, total in zip(columns, totals, strict=True):
-                        own = part(total.value, 0, span.lanes)
-                        p.expression.finish(band.first_row + start, span._replace(start=column + span.start), own)
+                for start, row_totals in zip(p.writes.of_tile(first, count), totals, strict=True):
+                    for span, total in zip(columns, row_totals, strict=True):
+                        row, span = band.first_row + start, span._replace(start=column + span.start)
+                        own = p.weights.rescaling.apply(part(total.value, 0, span.lanes), row, span)
+                        p.expression.finish(row, span, own)
 
 
-class _Prefetch(NamedTuple):
-    start: Pointer
-    cursor: Variable
-    step: Size
-    """Floats to advance for each input value."""
+def _run_rows(weights: Weights) -> int:
+    return -(-weights.depth.length // weights.arithmetic.row)
+
+
+def _initial(k: Kernel, weights: Weights, panel: _Panel, block: Size, partial: list[Pointer]) -> list[list[Value]]:
+    """What a tile's sums start from: the bias in the first block, and the partial sums after it."""
+    type = weights.arithmetic.totals or weights.arithmetic.sums
+    bias = [(weights.bias + panel.column)[v] if weights.bias else k.constant(0, type, v.lanes) for v in panel.vectors]
+    if weights.depth.blocks == 1:
+        return [bias] * len(partial)
+    return [[select(block < 1, first, row[v]) for v, first in zip(panel.vectors, bias, strict=True)] for row in partial]
+
+
+def _sum_block(k: Kernel, weights: Weights, panel: _Panel, totals: list[list[Variable]], pixels: list[Pointer]) -> None:
+    arithmetic, depth = weights.arithmetic, weights.depth
+    for run in k.loop(0, depth.runs):
+        offset = depth.offsets[panel.first_run + run] if depth.offsets else 0
+        inputs, rows = [pixel + offset for pixel in pixels], panel.rows + run * (_run_rows(weights) * panel.pitch)
+        if arithmetic.totals is None:
+            _accumulate(k, arithmetic, panel, totals, inputs, rows, depth.length)
+            continue
+        for start, length in k.tiles(0, depth.length, _SAFE_DEPTH if arithmetic.totals is i64 else depth.length):
+            sums = [[k.variable(k.constant(0, arithmetic.sums, v.lanes)) for v in panel.vectors] for _ in pixels]
+            own_rows = rows + start // arithmetic.row * panel.pitch
+            _accumulate(k, arithmetic, panel, sums, [pixel + start for pixel in inputs], own_rows, length)
+            for row_totals, row_sums in zip(totals, sums, strict=True):
+                for total, partial, vector in zip(row_totals, row_sums, panel.vectors, strict=True):
+                    term = cast(partial.value, arithmetic.totals)
+                    if weights.run_scales:
+                        term *= (weights.run_scales + panel.column * depth.runs + run * panel.pitch)[vector]
+                    total.value += term
 
 
 def _accumulate(
     k: Kernel,
+    arithmetic: Arithmetic,
+    panel: _Panel,
     sums: Sequence[Sequence[Variable]],
     inputs: Sequence[Pointer],
-    weights: Pointer,
-    pitch: int,
-    vectors: Sequence[Span],
+    rows: Pointer,
     length: int,
-    ahead: _Prefetch | None,
 ) -> None:
-    """Add one run of each pixel, times its rows of weights, to a tile that stays in registers."""
-    unroll = 2 if len(sums) * len(vectors) > 16 else 4
-    for start, count in k.tiles(0, length, unroll):
-        if ahead:
-            (ahead.start + ahead.cursor.value).prefetch(level=2)
-            ahead.cursor.value += ahead.step * count
-        for index in (start + offset for offset in range(count)):
+    """Add `length` inputs of each pixel, times their rows of weights, to a tile that stays in registers."""
+    steps = 2 if len(sums) * len(panel.vectors) * arithmetic.step > 16 else 4
+    chunk = max(steps * arithmetic.step, arithmetic.row)
+    for index, count in _chunks(k, length, chunk):
+        chunk_rows = rows + index * (chunk // arithmetic.row * panel.pitch)
+        if panel.ahead:
+            (panel.ahead.start + panel.ahead.cursor.value).prefetch(level=2)
+            panel.ahead.cursor.value += panel.ahead.step * -(-count // arithmetic.row)
+        for offset in range(0, count, arithmetic.step):
             k.keep_order()
-            row = [(weights + index * pitch)[vector] for vector in vectors]
-            for pixel, totals in zip(inputs, sums, strict=True):
-                x = pixel[index].broadcast(row[0].lanes)
-                for total, weight in zip(totals, row, strict=True):
-                    total.value = fma(x, weight, total.value)
+            row, step = chunk_rows + offset // arithmetic.row * panel.pitch, offset % arithmetic.row // arithmetic.step
+            weights = [arithmetic.load_weights(row, vector, step) for vector in panel.vectors]
+            for pixel, row_sums in zip(inputs, sums, strict=True):
+                x = arithmetic.load_input(pixel + index * chunk + offset, panel.vectors[0].lanes)
+                for total, weight in zip(row_sums, weights, strict=True):
+                    total.value = arithmetic.multiply_add(total.value, x, weight)
+
+
+def _chunks(k: Kernel, length: int, size: int) -> Iterator[tuple[Size, int]]:
+    """The number and the length of each chunk."""
+    yield from ((index, size) for index in k.loop(0, length // size))
+    if length % size:
+        yield length // size, length % size

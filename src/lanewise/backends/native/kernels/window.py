@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.kernels.arithmetic import Rescaling
 from lanewise.backends.native.kernels.expressions import Expression, Operand
 from lanewise.operators.windows import Sweep
 from lanewise.simd.kernel import Kernel
@@ -26,6 +27,14 @@ _UNROLLED_TAPS = 7
 _UNROLLED_EDGE_TILES = 4
 
 
+class Taps(NamedTuple):
+    """The sums have the type of the weights, and integer inputs are converted to it."""
+
+    weights: Pointer
+    zero_point: Size | None
+    rescaling: Rescaling
+
+
 class Window(NamedTuple):
     kind: str
     """One of "depthwise", "max", "average", or "average_with_padding"."""
@@ -33,7 +42,7 @@ class Window(NamedTuple):
     channels: Size
     down: Sweep
     across: Sweep
-    weights: Pointer | None
+    taps: Taps | None
     tile: int
     expression: Expression
 
@@ -54,7 +63,9 @@ def window(k: Kernel, work: Work, w: Window) -> None:
                 for pixel, total in enumerate(_sum_tile(k, w, top, rows, tile, span)):
                     x = tile.first + pixel
                     columns = _taps_inside(w.across, x) if tile.at_edge else (0, w.across.taps)
-                    w.expression.finish(line * w.across.outputs + x, span, _finish(k, w, total, rows, columns))
+                    row = line * w.across.outputs + x
+                    own = w.taps.rescaling.apply(total, row, span) if w.taps else _pooled(k, w, total, rows, columns)
+                    w.expression.finish(row, span, own)
 
 
 def _taps_inside(sweep: Sweep, output: Size) -> tuple[Size, Size]:
@@ -85,7 +96,7 @@ def _tiles(k: Kernel, across: Sweep, size: int) -> Iterator[_Tile]:
 
 def _sum_tile(k: Kernel, w: Window, top: Size, rows: tuple[Size, Size], tile: _Tile, span: Span) -> list[Value]:
     across, lanes = w.across, k.target.lanes(f32)
-    weights = w.weights + span.start * (1 + w.down.taps * across.taps) if w.weights else None
+    weights = w.taps.weights + span.start * (1 + w.down.taps * across.taps) if w.taps else None
     initial = (
         weights[Span(0, span.lanes)] if weights else k.constant(-math.inf if w.kind == "max" else 0, f32, span.lanes)
     )
@@ -106,7 +117,7 @@ def _sum_tile(k: Kernel, w: Window, top: Size, rows: tuple[Size, Size], tile: _T
             for offset in sorted(users):
                 if unrolled and tile.at_edge and not 0 <= left + offset < across.size:
                     continue
-                x = w.source.load(corner + offset, span)
+                x = _load(k, w, corner + offset, span)
                 for total, tap in users[offset]:
                     if factors:
                         total.value = fma(x, factors[tap], total.value)
@@ -115,9 +126,12 @@ def _sum_tile(k: Kernel, w: Window, top: Size, rows: tuple[Size, Size], tile: _T
     return [total.value for total in totals]
 
 
-def _finish(k: Kernel, w: Window, total: Value, rows: tuple[Size, Size], columns: tuple[Size, Size]) -> Value:
-    if w.kind == "depthwise":
-        return total
+def _load(k: Kernel, w: Window, pixel: Size, span: Span) -> Value:
+    x = w.source.load(pixel, span, w.taps.weights.type if w.taps else f32)
+    return x - cast(k.as_value(w.taps.zero_point), x.type) if w.taps and w.taps.zero_point is not None else x
+
+
+def _pooled(k: Kernel, w: Window, total: Value, rows: tuple[Size, Size], columns: tuple[Size, Size]) -> Value:
     if w.kind == "average_with_padding":
         return total * (1 / (w.down.taps * w.across.taps))
     count = k.as_value((rows[1] - rows[0]) * (columns[1] - columns[0]))

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from lanewise.backends.native.lowering import elementwise, images, movement, products, reductions
+import math
+
+from lanewise.backends.native.lowering import depthwise, elementwise, images, matmul, movement, products, reductions
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.resizing import Resize
 from lanewise.graph.graph import Node
 from lanewise.operators import layout, pooling, reduction, regions, resizing
 from lanewise.operators.elementwise import Elementwise
-from lanewise.operators.products import Conv2D, ConvTranspose2D, DepthwiseConv2D, FullyConnected
+from lanewise.operators.products import Conv2D, ConvTranspose2D, DepthwiseConv2D, FullyConnected, MatMul
 
 _LOWERINGS: dict[type, type[Lowering]] = {
     Elementwise: elementwise.Elementwise,
     FullyConnected: products.FullyConnected,
+    MatMul: matmul.MatMul,
     Conv2D: products.Convolution,
     ConvTranspose2D: products.TransposedConvolution,
-    DepthwiseConv2D: images.Depthwise,
+    DepthwiseConv2D: depthwise.Depthwise,
     pooling.Pool: images.Pool,
     pooling.ArgmaxPool2D: images.ArgmaxPool,
     pooling.Unpool2D: images.Unpool,
@@ -32,5 +35,7 @@ _LOWERINGS: dict[type, type[Lowering]] = {
 
 def lowering_for(node: Node) -> type[Lowering] | None:
     if node.op == "conv2d" and node.attributes.groups > 1 and (node.inputs[1].shape or ())[3:] == (1,):
-        return images.Depthwise
+        return depthwise.Depthwise
+    if node.op == "matmul" and node.inputs[1].data is not None and math.prod(node.inputs[1].shape[:-2]) == 1:
+        return products.FullyConnected
     return next((_LOWERINGS[kind] for kind in type(node.attributes).__mro__ if kind in _LOWERINGS), None)

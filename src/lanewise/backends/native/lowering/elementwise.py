@@ -28,12 +28,12 @@ class Elementwise(Lowering):
     def lower(self, steps: Steps, group: Group) -> None:
         result = group.nodes[-1].outputs[0]
         shape = steps.shapes[result]
-        strides = [_broadcast_strides(steps.shapes[value], shape) for value in (*operands_of(group), result)]
+        strides = [broadcast_strides(steps.shapes[value], shape) for value in (*operands_of(group), result)]
         expression = expression_of(group, lambda value: operand_of(steps.tensor(value), 0))
         add_elementwise(steps, expression, merged_axes(shape, strides), in_place(steps, group))
 
 
-def _broadcast_strides(operand: Shape, result: Shape) -> Shape:
+def broadcast_strides(operand: Shape, result: Shape) -> Shape:
     moves = follows(operand, result)
     strides = dense_strides(tuple(size if moving else 1 for size, moving in zip(result, moves, strict=True)))
     return tuple(stride if moving else 0 for stride, moving in zip(strides, moves, strict=True))

@@ -1,25 +1,21 @@
-"""Image operators that keep the channels apart: depthwise convolution and pooling."""
+"""Pooling, and the step that it shares with depthwise convolution."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-import numpy as np
-
-from lanewise.backends.native.buffers import Constants, Tensor
+from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.argmax_pool import Cells, argmax_pool, unpool
-from lanewise.backends.native.kernels.window import Window, window
-from lanewise.backends.native.lowering.base import Lowering, Weighted
+from lanewise.backends.native.kernels.expressions import Expression
+from lanewise.backends.native.kernels.window import Taps, Window, window
+from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.expressions import cycles_per_vector, epilogue, in_place, operand_of
-from lanewise.backends.native.lowering.nests import add_copy, merged_axes
 from lanewise.backends.native.lowering.reductions import add_reduction
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
-from lanewise.graph.shapes import Shape, ceil_divide, is_fixed, round_up
+from lanewise.graph.shapes import Shape, ceil_divide, is_fixed
 from lanewise.operators.windows import Sweep
-from lanewise.simd.memory import Pointer
-from lanewise.simd.targets import Target
 from lanewise.simd.types import f32
 
 
@@ -30,38 +26,23 @@ def _line_tasks(steps: Steps, shape: Shape, vector_cycles: float) -> tuple[int, 
     return batch * height if vectors else 0, vectors * vector_cycles
 
 
-def _add_window(
-    steps: Steps, group: Group, kind: str, x: Tensor, down: Sweep, across: Sweep, weights: Pointer | None = None
+def add_window(
+    steps: Steps,
+    group: Group,
+    kind: str,
+    x: Tensor,
+    down: Sweep,
+    across: Sweep,
+    expression: Expression,
+    taps: Taps | None = None,
 ) -> None:
-    most = min(steps.target.registers - min(across.taps, 7) - 3, 12) if weights else 4
+    spare = 3 + (not steps.target.fma) + (taps is not None and taps.zero_point is not None)
+    most = min(steps.target.registers - min(across.taps, 7) - spare, 12) if taps and taps.weights.type is f32 else 4
     tile = ceil_divide(across.outputs, ceil_divide(across.outputs, most) or 1) if is_fixed(*across) else min(most, 8)
-    shape, expression = steps.shapes[group.nodes[0].outputs[0]], epilogue(steps, group)
-    tree = Window(kind, operand_of(x), shape[3], down, across, weights, tile, expression)
+    shape = steps.shapes[group.nodes[0].outputs[0]]
+    tree = Window(kind, operand_of(x), shape[3], down, across, taps, tile, expression)
     tasks, cycles = _line_tasks(steps, shape, down.taps * across.taps * 0.7 + cycles_per_vector(expression))
     steps.add(window, tree, tasks=tasks, cycles=cycles, in_place=in_place(steps, group))
-
-
-class Depthwise(Weighted):
-    """Also a convolution with as many groups as input channels."""
-
-    def __init__(self, node: Node, constants: Constants, target: Target) -> None:
-        super().__init__(node, constants, target)
-        weights, bias = self.weights_and_bias(3 if node.op == "depthwise_conv2d" else 0)
-        taps = weights[0] if node.op == "depthwise_conv2d" else weights[..., 0].transpose(1, 2, 0)
-        rows = np.zeros((1 + taps.shape[0] * taps.shape[1], round_up(len(bias), self.lanes)), np.float32)
-        rows[0, : len(bias)], rows[1:, : len(bias)] = bias, taps.reshape(len(rows) - 1, len(bias))
-        self._weights = constants.add(rows.reshape(len(rows), -1, self.lanes).swapaxes(0, 1), f32)
-
-    def lower(self, steps: Steps, group: Group) -> None:
-        x, channels = steps.tensor(self.node.inputs[0]), steps.shapes[self.node.outputs[0]][3]
-        if not channels:
-            return
-        if (multiplier := channels // int(x.shape[3])) > 1:
-            repeated = steps.temporary((*x.shape[:3], channels), x.pointer.type)._replace(quantization=x.quantization)
-            add_copy(steps, x.raw, repeated.raw, merged_axes((x.size, multiplier), [(1, 0), (multiplier, 1)]))
-            x = repeated
-        down, across = self.attributes.sweeps(x.shape, steps.shapes[self.node.inputs[1]])
-        _add_window(steps, group, "depthwise", x._replace(shape=(*x.shape[:3], channels)), down, across, self._weights)
 
 
 class Pool(Lowering):
@@ -80,7 +61,8 @@ class Pool(Lowering):
             add_reduction(steps, "max" if is_max else "mean", x, (1, 2), steps.tensor(self.node.outputs[0]), f32)
         else:
             kind = "max" if is_max else "average_with_padding" if self.attributes.count_padding else "average"
-            _add_window(steps, group, kind, x, *self.attributes.sweeps(x.shape))
+            down, across = self.attributes.sweeps(x.shape)
+            add_window(steps, group, kind, x, down, across, epilogue(steps, group))
 
 
 class ArgmaxPool(Lowering):

@@ -28,15 +28,19 @@ class Movement(Lowering):
     def gather(self, steps: Steps, result: Value, source: Pointer, shape: Shape, strides: Shape) -> None:
         """Make `result` of the elements that `shape` and `strides` visit from `source`."""
         axes = merged_axes(shape, [strides, dense_strides(shape)])
-        contiguous = not axes or is_one(axes[-1].strides[0])
-        if 0 in shape or (contiguous and len(axes) <= 1 and steps.view(result, source)):
-            return
-        destination = steps.tensor(result).raw
-        across = next((axis for axis in reversed(axes) if is_one(axis.strides[0])), None)
-        if contiguous or across is None:
-            add_copy(steps, source, destination, axes)
-        else:
-            _add_transposition(steps, source, destination, axes[-1], across, [a for a in axes[:-1] if a is not across])
+        contiguous = not axes or (len(axes) == 1 and is_one(axes[0].strides[0]))
+        if 0 in shape or not (contiguous and steps.view(result, source)):
+            add_gather(steps, source, steps.tensor(result).raw, shape, strides)
+
+
+def add_gather(steps: Steps, source: Pointer, destination: Pointer, shape: Shape, strides: Shape) -> None:
+    """A step that makes a dense tensor of the elements that `shape` and `strides` visit from `source`."""
+    axes = merged_axes(shape, [strides, dense_strides(shape)])
+    across = next((axis for axis in reversed(axes) if is_one(axis.strides[0])), None)
+    if across is None or across is axes[-1] or 0 in shape:
+        add_copy(steps, source, destination, axes)
+    else:
+        _add_transposition(steps, source, destination, axes[-1], across, [a for a in axes[:-1] if a is not across])
 
 
 def _add_transposition(

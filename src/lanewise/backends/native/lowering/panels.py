@@ -2,52 +2,119 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.backends.native.buffers import Constants
+from lanewise.backends.native.kernels.arithmetic import Arithmetic
+from lanewise.backends.native.kernels.product import Depth, Weights
+from lanewise.backends.native.lowering.terms import Inputs, Store, Terms, by_channel, largest_sum
 from lanewise.graph.dtypes import Array
-from lanewise.graph.shapes import ceil_divide, round_up
-from lanewise.simd.memory import Pointer
+from lanewise.graph.shapes import Shape, ceil_divide, round_up
 from lanewise.simd.targets import Target
-from lanewise.simd.types import f32
+from lanewise.simd.types import BY_NAME, f32, i16, i32, i64
 
 _MOST_PIXELS = 12
 _ENOUGH_SUMS = 24
+_BLOCK_BYTES = 96 << 10
 
 
 class Packed(NamedTuple):
-    """OHWI weights, in panels of `panel` output channels and then a narrower one if any are left."""
+    """Weights of an OHWI `shape`, in panels of `panel` output channels and then a narrower one if any are left."""
 
-    pointer: Pointer
-    shape: tuple[int, ...]
+    weights: Weights
+    shape: Shape
     panel: int
+    joined: bool
+    """Whether a run goes on through the columns of the window."""
+    inputs: Inputs
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * (self.weights.arithmetic.bits or self.weights.panels.type.bits) // 8
 
 
-def pack(weights: Array, bias: Array, constants: Constants, target: Target) -> Packed:
+def pack(
+    weights: Array, terms: Terms, inputs: Inputs, least_bits: int, joined: bool, store: Store, target: Target
+) -> Packed:
+    """Integer weights take `least_bits` each, or more if they need them."""
     lanes, outputs = target.lanes(f32), len(weights)
-    matrix = weights.reshape(outputs, weights.size // max(outputs, 1))
-    panel = _panel_vectors(ceil_divide(outputs, lanes), target) * lanes
-    packed = np.zeros((1 + matrix.shape[1]) * round_up(outputs, lanes), np.float32)
+    matrix = weights.reshape(outputs, math.prod(weights.shape[1:]))
+    arithmetic, bias = Arithmetic(inputs.type), terms.bias
+    if weights.dtype.kind == "i":
+        size = max(int(matrix.max(initial=0)), -1 - int(matrix.min(initial=0)))
+        bits = next(bits for bits in (2, 4, 8, 16) if bits >= least_bits and size < 1 << bits - 1)
+        arithmetic = Arithmetic(inputs.type, bits, None if terms.block_scales is None else f32)
+    if inputs.type is i16 and arithmetic.totals is None:
+        bias = (0 if bias is None else bias) - inputs.zero * matrix.sum(axis=1, dtype=np.int64)
+        wide = (largest_sum(matrix, inputs) + np.abs(bias.astype(np.float64)) >= 2**31).any()
+        arithmetic, bias = (arithmetic._replace(totals=i64), bias) if wide else (arithmetic, bias.astype(np.int32))
+    panel = panel_columns(outputs, target)
+    run = weights.shape[3] * (weights.shape[2] if joined else 1)
+    if terms.block_scales is not None:
+        run = matrix.shape[1] // max(len(terms.block_scales), 1)
+    depth = cut_depth(matrix.shape[1], run, panel, arithmetic)
+    rows = matrix if arithmetic.bits is None else _words(matrix, depth, arithmetic)
+    start, rescaling = by_channel(bias, store, lanes), terms.rescaling(store, lanes)
+    run_scales = None if terms.block_scales is None else store(_in_panels(terms.block_scales.T, panel, lanes), f32)
+    panels = store(_in_panels(rows, panel, lanes), BY_NAME[rows.dtype.name])
+    packed = Weights(arithmetic, depth, panels, start, run_scales, rescaling)
+    return Packed(packed, weights.shape, panel, joined, inputs)
+
+
+def cut_depth(inputs: int, run: int, panel: int, arithmetic: Arithmetic) -> Depth:
+    """Cut long runs into equal pieces, and group the runs into blocks whose weights fit the cache."""
+    if not inputs:
+        return Depth(1, 0, 0)
+    if arithmetic.totals:
+        return Depth(1, inputs // run, run)
+    most = _BLOCK_BYTES // (panel * 4) * arithmetic.row
+    length = run // next((n for n in range(ceil_divide(run, most), run // 64 + 1) if run % n == 0), 1)
+    count = inputs // length
+    runs = max(n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * length <= most))
+    return Depth(count // runs, runs, length)
+
+
+def _words(matrix: Array, depth: Depth, arithmetic: Arithmetic) -> Array:
+    """Each channel's integer weights as the words of `kernels.arithmetic`. Every run starts a new word."""
+    bits, count = 32 // arithmetic.row, depth.blocks * depth.runs
+    runs = np.pad(
+        matrix.reshape(len(matrix), count, depth.length), [(0, 0), (0, 0), (0, -depth.length % arithmetic.row)]
+    )
+    fields = runs.reshape(len(matrix), count * ceil_divide(depth.length, arithmetic.row), arithmetic.row)
+    words = np.zeros(fields.shape[:2], np.int32)
+    for index in range(arithmetic.row):
+        step, member = divmod(index, arithmetic.step)
+        words |= (fields[..., index] & (1 << bits) - 1) << member * 16 + step * bits
+    return words
+
+
+def _in_panels(matrix: Array, panel: int, lanes: int) -> Array:
+    """A matrix with a row for each output channel, as panels with a column for each."""
+    outputs, depth = matrix.shape
+    packed = np.zeros(depth * round_up(outputs, lanes), matrix.dtype)
     for first in range(0, outputs, panel):
-        count = min(panel, outputs - first)
-        rows = packed[first * (1 + matrix.shape[1]) :][: (1 + matrix.shape[1]) * round_up(count, lanes)]
-        rows = rows.reshape(1 + matrix.shape[1], -1)[:, :count]
-        rows[0], rows[1:] = bias[first : first + count], matrix[first : first + count].T
-    return Packed(constants.add(packed, f32), weights.shape, panel)
+        columns = matrix[first : first + panel].T
+        pitch = round_up(columns.shape[1], lanes)
+        packed[first * depth :][: depth * pitch].reshape(depth, pitch)[:, : columns.shape[1]] = columns
+    return packed
 
 
-def _panel_vectors(vectors: int, target: Target) -> int:
+def panel_columns(outputs: int, target: Target) -> int:
     """The width that leaves no lone vector over, since a tile of one loads as often as it multiplies."""
-    widths = (4, 3, 5) if target.registers >= 32 else (2, 3)
+    lanes, widths = target.lanes(f32), (4, 3, 5) if target.registers >= 32 else (2, 3)
+    vectors = max(ceil_divide(outputs, lanes), 1)
     if vectors <= max(widths):
-        return max(vectors, 1)
-    return min(widths, key=lambda width: (vectors % width == 1, vectors % width != 0))
+        return vectors * lanes
+    return min(widths, key=lambda width: (vectors % width == 1, vectors % width != 0)) * lanes
 
 
-def most_pixels(columns: int, target: Target) -> int:
-    """The height of the largest tile that leaves registers for a row of weights, an input, and a product."""
+def most_pixels(columns: int, arithmetic: Arithmetic, target: Target) -> int:
+    """The height of the largest tile that leaves registers for a row of weights, an input, and what a step needs."""
     vectors = ceil_divide(columns, target.lanes(f32))
-    fitting = (target.registers - vectors - (1 if target.fma else 3)) // vectors
-    return min(fitting, _MOST_PIXELS, ceil_divide(_ENOUGH_SUMS, vectors))
+    spare = 3 if not target.fma else 2 if arithmetic.sums is i32 else 1
+    per_sum = 1 + (arithmetic.totals.size // 4 if arithmetic.totals else 0)
+    fitting = (target.registers - vectors - spare) // (vectors * per_sum)
+    return max(min(fitting, _MOST_PIXELS, ceil_divide(_ENOUGH_SUMS if target.fma else 8, vectors)), 1)

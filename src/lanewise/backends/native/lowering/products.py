@@ -1,175 +1,53 @@
-"""Fully connected layers and convolutions, as bands and tiles of the product kernel."""
+"""Fully connected layers and convolutions, as steps of the product kernel."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.expressions import Expression, Operand
-from lanewise.backends.native.kernels.nests import Cut
-from lanewise.backends.native.kernels.product import Depth, Panels, Pixels, Product, Staging, product
-from lanewise.backends.native.lowering.base import Weighted
-from lanewise.backends.native.lowering.expressions import cycles_per_vector, epilogue, in_place, operand_of
-from lanewise.backends.native.lowering.panels import Packed, most_pixels, pack
+from lanewise.backends.native.lowering.bands import Geometry, add_product
+from lanewise.backends.native.lowering.expressions import in_place
+from lanewise.backends.native.lowering.panels import Packed, pack
+from lanewise.backends.native.lowering.terms import terms_of, weights_of
+from lanewise.backends.native.lowering.weighted import Weighted
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
-from lanewise.graph.shapes import ceil_divide, derived, is_fixed, larger, round_up, smaller
+from lanewise.graph.shapes import ceil_divide, is_fixed
 from lanewise.operators.windows import Sweep
+from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
-from lanewise.simd.types import f32
 
-_BAND_BYTES = 16 << 10, 384 << 10
-"""A band's inputs are as large as the weights, which are read once for each band, within these bounds."""
-_BLOCK_BYTES = 96 << 10
-_GATHERED_PIXELS = 8
-"""The most pixels of a tile that each need an address register."""
+_WIDENED_WEIGHTS = 512 << 10
+"""Up to so many integer weights of a convolution are stored as int16, which saves unpacking them for every tile."""
 
 
-class Geometry(NamedTuple):
-    """A convolution of `batch` images, whose results land on the rows of its expression that `writes` gives."""
-
-    source: Operand
-    batch: int
-    down: Sweep
-    across: Sweep
-    padded: bool
-    writes: Pixels | None = None
-
-
-def _flat(source: Operand, rows: int) -> Geometry:
-    """A matrix, as an image that is one pixel wide."""
-    return Geometry(source, 1, Sweep(rows, 1, 1, 1, 0, rows), Sweep(1, 1, 1, 1, 0, 1), padded=False)
-
-
-def _add_product(steps: Steps, group: Group, geometry: Geometry, weights: Packed, expression: Expression) -> None:
-    source, batch, down, across, padded, writes = geometry
-    outputs, channels, width, pitch = weights.shape[0], weights.shape[3], across.outputs, source.pitch
-    assert isinstance(pitch, int)
-    if 0 in (batch, down.outputs, width, outputs):
-        return
-    flat = is_fixed(*across) and across.size == width == 1 == down.taps == down.stride and not padded
-    staged = (padded or source.format.type is not f32) and math.prod(weights.shape) > 0
-    pixel_stride, line_stride = (channels, across.reach * channels) if staged else (pitch, across.size * pitch)
-
-    panels, evenly = _panels(steps.target, weights, width, flat)
-    weight_bytes = math.prod(weights.shape) * 4
-    line_bytes = max(int(line_stride) * down.stride * 4, int(width) * weights.panel, 1)
-    budget = min(max(weight_bytes, _BAND_BYTES[0]), _BAND_BYTES[1]) // line_bytes
-    bands = _bands(steps, geometry, panels, max(budget, 1 if flat else down.extent // down.stride))
-    lines = int(bands.block)  # type: ignore[arg-type]
-
-    def listed(line_step: int, step: int) -> Array:
-        return np.add.outer(np.arange(lines) * int(line_step), np.arange(int(width)) * int(step)).ravel()
-
-    step = pixel_stride * across.stride
-    starts = None if flat else steps.table(listed(line_stride * down.stride, step))
-    source_line = across.size * pitch
-    reads = Pixels(down.size * source_line, source_line * (1 if staged else down.stride), step, starts, evenly)
-    if writes:
-        starts = steps.table(listed(writes.line_stride, writes.step))  # type: ignore[arg-type]
-        writes = writes._replace(starts=starts, evenly=evenly and not flat)
-    staging, staged_floats = None, 0
-    if staged:
-        left = smaller(larger(across.before, 0), across.reach)
-        skipped = larger(-across.before, 0)
-        copied = larger(smaller(across.size - skipped, across.reach - left), 0)
-        right = across.reach - left - copied
-        staging = Staging(down.size, down.before, down.stride, down.extent, channels, left, copied, right)
-        source = source.moved(int(skipped) * pitch)
-        staged_floats = round_up(((bands.block - 1) * down.stride + down.extent) * line_stride, 16)  # type: ignore[arg-type]
-    depth = _depth(steps, weights, down, across, line_stride, pixel_stride)
-    pixels = (lines * width, (down.outputs - 1) % lines * width + width) if is_fixed(down.outputs, width) else ()
-    tree = Product(
-        source=source,
-        staging=staging,
-        reads=reads,
-        writes=writes or Pixels(down.outputs * width, width, 1),
-        bands=bands,
-        width=width,
-        band_pixels=pixels,
-        depth=depth,
-        weights=weights.pointer,
-        panels=panels,
-        partial_sums=staged_floats if depth.blocks > 1 else 0,
-        prefetch=weight_bytes >= 32 << 10,
-        expression=expression,
-    )
-    vectors = int(batch) * int(down.outputs) * int(width) * ceil_divide(outputs, steps.target.lanes(f32))
-    steps.add(
-        product,
-        tree,
-        tasks=batch * bands.blocks * sum(each.number for each in panels),  # type: ignore[arg-type]
-        cycles=vectors * (math.prod(weights.shape[1:]) / 2 + cycles_per_vector(expression)) + weight_bytes / 8,
-        scratch_bytes=(staged_floats + (depth.blocks > 1) * lines * width * weights.panel) * 4,
-        in_place=in_place(steps, group),
-    )
-
-
-def _panels(target: Target, weights: Packed, width: int, flat: bool) -> tuple[tuple[Panels, ...], bool]:
-    """The kinds of panel, and whether their tiles divide a line."""
-    number, rest = divmod(weights.shape[0], weights.panel)
-    kinds = [
-        Panels(n, columns, most_pixels(columns, target))
-        for n, columns in ((number, weights.panel), (1, rest))
-        if n * columns
-    ]
-    if flat:
-        return tuple(kinds), True
-    if is_fixed(width):
-        dividing = [kind._replace(tile=max(n for n in range(1, kind.tile + 1) if width % n == 0)) for kind in kinds]
-        if all(new.tile >= min(old.tile, _GATHERED_PIXELS) for new, old in zip(dividing, kinds, strict=True)):
-            return tuple(dividing), True
-    return tuple(kind._replace(tile=min(kind.tile, _GATHERED_PIXELS)) for kind in kinds), False
-
-
-def _bands(steps: Steps, geometry: Geometry, panels: tuple[Panels, ...], most_lines: int) -> Cut:
-    """Equal bands of whole tiles where possible, and enough of them to share among the threads."""
-    lines, width = geometry.down.outputs, geometry.across.outputs
-    count = ceil_divide(int(lines), max(most_lines, 1))
-    if steps.threads > 1:
-        others = int(geometry.batch) * sum(kind.number for kind in panels)
-        count = max(count, min(ceil_divide(4 * steps.threads, others), int(lines * width) // (4 * panels[0].tile)))
-        count = round_up(count, steps.threads) if count > 1 else 1
-    block = ceil_divide(int(lines), count)
-    unit = panels[0].tile // math.gcd(panels[0].tile, int(width))
-    block = min(round_up(block, unit) if block >= unit or width == 1 else block, int(lines))
-    return Cut(lines, derived(block, lines, width), derived(ceil_divide(int(lines), block), lines, width))
-
-
-def _depth(steps: Steps, weights: Packed, down: Sweep, across: Sweep, line_stride: int, pixel_stride: int) -> Depth:
-    """Cut a pixel's inputs into runs, and the runs into blocks whose weights fit the cache."""
-    _, height, width, channels = weights.shape
-    joined = across.dilation == 1 and pixel_stride == channels
-    columns, length = (1, width * channels) if joined else (width, channels)
-    if not height * width * channels:
-        return Depth(1, 0, 0, None)
-    most = _BLOCK_BYTES // (weights.panel * 4)
-    pieces = next((n for n in range(ceil_divide(length, most), length // 64 + 1) if length % n == 0), 1)
-    length //= pieces
-    offsets = [
-        row * down.dilation * int(line_stride) + column * across.dilation * pixel_stride + piece * length
-        for row, column, piece in itertools.product(range(height), range(columns), range(pieces))
-    ]
-    runs = max(n for n in range(1, len(offsets) + 1) if len(offsets) % n == 0 and (n == 1 or n * length <= most))
-    return Depth(len(offsets) // runs, runs, length, steps.table(offsets) if len(offsets) > 1 else None)
+def with_row_scales(packed: Packed, scales: Pointer | None, rows_per_scale: int = 1) -> Packed:
+    if scales is None:
+        return packed
+    rescaling = packed.weights.rescaling._replace(row_scales=scales, rows_per_scale=rows_per_scale)
+    return packed._replace(weights=packed.weights._replace(rescaling=rescaling))
 
 
 class FullyConnected(Weighted):
+    """Also a matmul by one constant matrix."""
+
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:
         super().__init__(node, constants, target)
-        weights, bias = self.weights_and_bias(0)
-        self._weights = pack(weights[:, None, None], bias, constants, target)
+        weights = np.moveaxis(weights_of(node), self.format.channel_axis, -2)
+        weights = weights.reshape(weights.shape[-2], 1, 1, weights.shape[-1])
+        terms, bits = terms_of(node, len(weights)), self.format.weights.dtype.bits
+        self._packed = pack(weights, terms, self.inputs, bits, True, constants.add, target)
 
     def lower(self, steps: Steps, group: Group) -> None:
-        x = steps.tensor(self.node.inputs[0])
-        geometry = _flat(operand_of(x, self._weights.shape[3]), math.prod(x.shape[:-1]))
-        _add_product(steps, group, geometry, self._weights, epilogue(steps, group))
+        x, scales = self.source(steps)
+        geometry = Geometry.of_matrices(x.pointer, self._packed.shape[3], math.prod(x.shape[:-1]))
+        packed = with_row_scales(self._packed, scales)
+        add_product(steps, geometry, packed, self.expression(steps, group), in_place(steps, group))
 
 
 class Convolution(Weighted):
@@ -177,56 +55,69 @@ class Convolution(Weighted):
 
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:
         super().__init__(node, constants, target)
-        weights, bias = self.weights_and_bias(0)
-        self._shape, groups = weights.shape, self.attributes.groups
+        weights = weights_of(node)
+        self._shape, terms, outputs = (
+            weights.shape,
+            terms_of(node, len(weights)),
+            len(weights) // self.attributes.groups,
+        )
+        bits = 16 if weights.size <= _WIDENED_WEIGHTS else self.format.weights.dtype.bits
+        joined = self.attributes.dilation[1] == 1
         self._parts = [
-            [pack(taps, part_bias, constants, target) for taps in self.windows(part)]
-            for part, part_bias in zip(np.split(weights, groups), np.split(bias, groups), strict=True)
+            [
+                pack(taps, terms.of_channels(channels), self.inputs, bits, joined, constants.add, target)
+                for taps in self.windows(weights[channels])
+            ]
+            for channels in (slice(index * outputs, (index + 1) * outputs) for index in range(self.attributes.groups))
         ]
 
     def windows(self, weights: Array) -> list[Array]:
         """The weights of each plain convolution that this one is made of."""
         return [weights]
 
-    def geometries(self, source: Operand, batch: int, down: Sweep, across: Sweep) -> list[tuple[Geometry, int]]:
+    def geometries(self, whole: Geometry) -> list[tuple[Geometry, int]]:
         """For each of `windows`: its geometry, and the first pixel that it writes."""
-        padding = self.attributes.padding
+        (source, pitch, batch, down, across), padding = whole[:5], self.attributes.padding
         if is_fixed(*down, *across):
             padded = any(sweep.before or sweep.reach > sweep.size for sweep in (down, across))
         else:
             padded = down.taps * across.taps > 1 if padding == "same" else padding not in ("valid", ((0, 0), (0, 0)))
         if not padded and all(sweep.taps == sweep.stride == 1 for sweep in (down, across)):
-            return [(_flat(source, batch * down.size * across.size), 0)]
-        return [(Geometry(source, batch, down, across, padded), 0)]
+            return [(Geometry.of_matrices(source, pitch, batch * down.size * across.size), 0)]
+        return [(whole._replace(padded=padded), 0)]
 
     def lower(self, steps: Steps, group: Group) -> None:
-        x, expression, groups = steps.tensor(self.node.inputs[0]), epilogue(steps, group), len(self._parts)
-        source, (down, across) = operand_of(x, self._shape[3] * groups), self.attributes.sweeps(x.shape, self._shape)
+        (x, scales), expression, channels = self.source(steps), self.expression(steps, group), self._shape[3]
+        down, across = self.attributes.sweeps(x.shape, self._shape)
+        pixels = math.prod(steps.shapes[self.node.outputs[0]][1:3])
         for index, part in enumerate(self._parts):
-            geometries = self.geometries(source.moved(index * self._shape[3]), x.shape[0], down, across)
-            for weights, (geometry, first) in zip(part, geometries, strict=True):
-                _add_product(steps, group, geometry, weights, expression.moved(first, index * weights.shape[0]))
+            whole = Geometry(x.pointer + index * channels, channels * len(self._parts), x.shape[0], down, across)
+            for packed, (geometry, first) in zip(part, self.geometries(whole), strict=True):
+                own = expression.moved(first, index * packed.shape[0])
+                add_product(steps, geometry, with_row_scales(packed, scales, pixels), own, in_place(steps, group))
 
 
 class TransposedConvolution(Convolution):
     """The results at one offset within the stride see every so many taps, and are a plain convolution of their own."""
 
-    def _phases(self, down: Sweep, across: Sweep) -> list[tuple[int, int]]:
-        return list(itertools.product(range(down.stride), range(across.stride)))
-
     def windows(self, weights: Array) -> list[Array]:
         far = 1 << 40  # which taps a phase has does not depend on the image
         down, across = self.attributes.sweeps((1, far, far, 1), weights.shape)
-        return [weights[:, _taps(down, y)][:, :, _taps(across, x)] for y, x in self._phases(down, across)]
+        return [weights[:, _taps(down, y)][:, :, _taps(across, x)] for y, x in _phases(down, across)]
 
-    def geometries(self, source: Operand, batch: int, down: Sweep, across: Sweep) -> list[tuple[Geometry, int]]:
-        writes = Pixels(down.size * across.size, across.size * down.stride, across.stride)
+    def geometries(self, whole: Geometry) -> list[tuple[Geometry, int]]:
+        down, across = whole.down, whole.across
+        whole = whole._replace(landing=(down.size * across.size, across.size * down.stride, across.stride))
         geometries = []
-        for y, x in self._phases(down, across):
+        for y, x in _phases(down, across):
             sweeps = _phase(down, y), _phase(across, x)
             padded = any(s.before or s.reach > s.size or not is_fixed(*s) for s in sweeps)
-            geometries.append((Geometry(source, batch, *sweeps, padded, writes), y * across.size + x))
+            geometries.append((whole._replace(down=sweeps[0], across=sweeps[1], padded=padded), y * across.size + x))
         return geometries
+
+
+def _phases(down: Sweep, across: Sweep) -> list[tuple[int, int]]:
+    return list(itertools.product(range(down.stride), range(across.stride)))
 
 
 def _taps(sweep: Sweep, phase: int) -> list[int]:

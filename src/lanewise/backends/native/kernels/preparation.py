@@ -1,0 +1,76 @@
+"""Kernels that ready a product's operands during the run."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.kernels.expressions import Operand
+from lanewise.operators.product_formats import LEAST_RANGE
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Pointer, Span, spans
+from lanewise.simd.numbers import convert, round_and_offset
+from lanewise.simd.primitives import at_least, cast, maximum, minimum, round_even, select
+from lanewise.simd.shuffles import fold, widened
+from lanewise.simd.types import f32, i16, i32
+from lanewise.simd.values import Size, Value
+
+
+class Rows(NamedTuple):
+    source: Operand
+    integers: Pointer
+    scales: Pointer
+
+
+def quantize_rows(k: Kernel, work: Work, r: Rows) -> None:
+    """The input of a dynamic product, as int16 with no zero point and a scale to each row. A task is one row."""
+    lanes, length = k.target.lanes(f32), r.source.pitch
+    for row in k.loop(work.first, work.stop):
+        lows, highs = (k.variable(k.constant(0, f32, lanes)) for _ in range(2))
+        for span in spans(k, length, lanes):
+            x = widened(r.source.load(row, span), lanes)
+            lows.value, highs.value = minimum(lows.value, x), maximum(highs.value, x)
+        low = fold(lows.value, minimum)
+        extent = at_least(fold(highs.value, maximum) - low, LEAST_RANGE)
+        inverse = 255.0 / extent
+        least = round_even(low * inverse)
+        r.scales[row] = select(extent < math.inf, extent / 255.0, math.nan)
+        for span in spans(k, length, lanes):
+            steps = r.source.load(row, span) * inverse
+            (r.integers + row * length)[span] = round_and_offset(steps, least, least + 255.0, k.constant(0, i32), i16)
+
+
+class Matrices(NamedTuple):
+    """Dense matrices of `depth` rows and `columns` columns, to be packed as `kernels.product` wants its weights."""
+
+    source: Pointer
+    zero_points: Pointer | None
+    depth: int
+    columns: int
+    panel: int
+    packed: Pointer
+    """float32, or int32 for pairs of int16."""
+    packed_size: int
+
+
+def pack_matrices(k: Kernel, work: Work, m: Matrices) -> None:
+    """A task is one matrix."""
+    lanes, step = k.target.lanes(f32), 2 if m.packed.type is i32 else 1
+    rows = -(-m.depth // step)
+
+    def load(source: Pointer, row: Size, span: Span) -> Value:
+        value = (source + row * m.columns)[span]
+        return convert(cast(value, i32) - m.zero_points[span] if m.zero_points else value, m.packed.type)
+
+    for matrix in k.loop(work.first, work.stop):
+        source = m.source + matrix * (m.depth * m.columns)
+        for first, columns in k.tiles(0, m.columns, m.panel):
+            panel, pitch = m.packed + matrix * m.packed_size + first * rows, columns + -columns % lanes
+            for row, count in k.tiles(0, m.depth, step):
+                for at in range(0, columns, lanes):
+                    span = Span(first + at, lanes, None if columns - at >= lanes else columns - at)
+                    word = load(source, row, span)
+                    if step == 2:
+                        word = word & 0xFFFF | (load(source, row + 1, span) << 16 if count == 2 else 0)
+                    (panel + row // step * pitch)[Span(at, lanes)] = word

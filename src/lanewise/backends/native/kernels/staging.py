@@ -1,0 +1,63 @@
+"""Copying a band of an image into the scratch, with its border, in the type that the product multiplies."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Pointer, spans
+from lanewise.simd.numbers import convert
+from lanewise.simd.primitives import cast
+from lanewise.simd.types import f32
+from lanewise.simd.values import Size, Value
+
+
+class Staging(NamedTuple):
+    """Output line i needs `extent` input lines from `i * stride - top`. Each is staged as border, pixels, border."""
+
+    height: Size
+    top: Size
+    stride: int
+    extent: int
+    channels: int
+    pitch: int
+    left: Size
+    copied: Size
+    right: Size
+    centre: Size
+    """What is taken from each integer."""
+    border: Size
+    matrix: bool
+    """Whether each line is one pixel, and there is no border."""
+
+
+def stage(k: Kernel, s: Staging, source: Pointer, line_stride: Size, line: Size, lines: Size, staged: Pointer) -> None:
+    lanes, length = k.target.lanes(staged.type), (s.left + s.copied + s.right) * s.channels
+    centre, border = (cast(k.as_value(number), staged.type) for number in (s.centre, s.border))
+
+    def fill(start: Pointer, count: Size) -> None:
+        for span in spans(k, count, lanes):
+            start[span] = border
+
+    def converted(stored: Value) -> Value:
+        return convert(stored, f32) if staged.type is f32 else cast(stored, staged.type) - centre
+
+    def copy(to: Pointer, start: Pointer, count: Size) -> None:
+        for span in spans(k, count, lanes, unroll=2):
+            to[span] = converted(start[span])
+
+    dense, count = s.pitch == s.channels, k.as_value((lines - 1) * s.stride + s.extent)
+    if dense and s.matrix:
+        copy(staged, source + line * line_stride, count * s.channels)
+        return
+    for index in k.loop(0, count):
+        y, to = k.as_value(line * s.stride - s.top + index), staged + index * length
+        inside = (y >= 0) & (y < s.height)
+        with k.when(~inside):
+            fill(to, length)
+        with k.when(inside):
+            fill(to, s.left * s.channels)
+            for pixel in k.loop(0, 1 if dense else s.copied):
+                start = source + y * line_stride + pixel * s.pitch
+                copy(to + (s.left + pixel) * s.channels, start, s.copied * s.channels if dense else s.channels)
+            fill(to + (s.left + s.copied) * s.channels, s.right * s.channels)

@@ -1,0 +1,70 @@
+"""Depthwise convolution, in every number format.
+
+Integers are multiplied as float32, which is exact while the sums stay below 2**24 and takes half the instructions.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lanewise.backends.native.buffers import Constants
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.kernels.window import Taps
+from lanewise.backends.native.lowering.images import add_window
+from lanewise.backends.native.lowering.nests import add_copy, merged_axes
+from lanewise.backends.native.lowering.terms import largest_sum, terms_of, weights_of
+from lanewise.backends.native.lowering.weighted import Weighted
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Node
+from lanewise.graph.shapes import Varying, round_up
+from lanewise.simd.targets import Target
+from lanewise.simd.types import Type, f32, i32, i64
+
+_EXACT_IN_FLOAT = 1 << 24
+
+
+class Depthwise(Weighted):
+    """Also a convolution with as many groups as input channels."""
+
+    def __init__(self, node: Node, constants: Constants, target: Target) -> None:
+        super().__init__(node, constants, target)
+        weights = np.moveaxis(weights_of(node), self.format.channel_axis, 0)
+        channels = len(weights)
+        taps, terms = weights.reshape(channels, weights.size // max(channels, 1)), terms_of(node, channels)
+        type, bias, before = f32, np.zeros(channels) if terms.bias is None else terms.bias, None
+        if self.format.kind != "real":
+            type, bias, before = _exact_sums(largest_sum(taps, self.inputs), bias)
+        rows = np.zeros((1 + taps.shape[1], round_up(channels, self.lanes)), type.name)
+        rows[0, :channels], rows[1:, :channels] = bias, taps.T
+        rescaling = terms.rescaling(constants.add, self.lanes, before)
+        packed = constants.add(rows.reshape(len(rows), rows.shape[1] // self.lanes, self.lanes).swapaxes(0, 1), type)
+        zero_point = Varying(self.inputs.centre + self.inputs.zero) if self.format.kind == "static" else None
+        self._taps = Taps(packed, zero_point, rescaling)
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        (x, scales), (_, height, width, channels) = self.source(steps), steps.shapes[self.node.outputs[0]]
+        if not channels:
+            return
+        if (multiplier := channels // int(x.shape[3])) > 1:
+            repeated = steps.temporary((*x.shape[:3], channels), x.pointer.type)
+            add_copy(steps, x.raw, repeated.raw, merged_axes((x.size, multiplier), [(1, 0), (multiplier, 1)]))
+            x = repeated
+        down, across = self.attributes.sweeps(x.shape, steps.shapes[self.node.inputs[1]])
+        taps = self._taps
+        if scales:
+            taps = taps._replace(rescaling=taps.rescaling._replace(row_scales=scales, rows_per_scale=height * width))
+        x = x._replace(shape=(*x.shape[:3], channels), quantization=None)
+        add_window(steps, group, "depthwise", x, down, across, self.expression(steps, group), taps)
+
+
+def _exact_sums(largest: Array, bias: Array) -> tuple[Type, Array, Array | None]:
+    """The quickest type for sums of this size, their start, and the float32 that is added to them at the end."""
+    total = (largest + np.abs(bias.astype(np.float64))).max(initial=0)
+    if total < _EXACT_IN_FLOAT:
+        return f32, bias, None
+    if total >= 2**31:
+        return i64, bias, None
+    rounded = bias.astype(np.float32)  # one addition of two exact floats rounds as converting their sum would
+    rest = bias.astype(np.int64) - rounded.astype(np.int64)
+    return (f32, rest, rounded) if (largest + np.abs(rest)).max() < _EXACT_IN_FLOAT else (i32, bias, None)

@@ -1,0 +1,99 @@
+"""A product's constants as its kernels use them, for each number format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from lanewise.backends.native.kernels.arithmetic import Rescaling
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Node
+from lanewise.graph.operation import to_real
+from lanewise.operators.product_formats import ProductFormat, centred
+from lanewise.simd.memory import Pointer
+from lanewise.simd.types import BY_NAME, Type, f32, i16
+
+Store: TypeAlias = Callable[[Array, Type], Pointer]
+"""Keeps an array for kernels to read."""
+
+
+class Inputs(NamedTuple):
+    """The input as it is multiplied. Integers are the stored ones less `centre`, which leaves `zero` for a real 0."""
+
+    type: Type = f32
+    centre: int = 0
+    zero: int = 0
+    largest: int = 0
+
+
+class Terms(NamedTuple):
+    """By output channel. The result is `(bias + the sum) * scales + after`; a dynamic one has its row's scale too."""
+
+    bias: Array | None = None
+    scales: Array | None = None
+    after: Array | None = None
+    block_scales: Array | None = None
+
+    def of_channels(self, channels: slice) -> Terms:
+        return Terms(*(None if term is None else term[..., channels] for term in self))
+
+    def rescaling(self, store: Store, lanes: int, before: Array | None = None) -> Rescaling:
+        return Rescaling(*(by_channel(term, store, lanes) for term in (before, self.scales, self.after)))  # type: ignore[arg-type]
+
+
+def by_channel(term: Array | None, store: Store, lanes: int) -> Pointer | None:
+    return None if term is None else store(np.pad(term, (0, -len(term) % lanes)), BY_NAME[term.dtype.name])
+
+
+def format_of_product(node: Node) -> ProductFormat:
+    format: ProductFormat = node.attributes.format([value.type for value in node.inputs], node.outputs[0].type)
+    return format
+
+
+def inputs_of(format: ProductFormat) -> Inputs:
+    if format.kind == "real":
+        return Inputs()
+    if format.x.quantization is None:
+        return Inputs(i16, largest=255)
+    zero_point, (low, high) = format.x.quantization.zero_point, format.x.dtype.limits
+    centre = zero_point if format.x.dtype.bits == 8 else (low + high + 1) // 2
+    return Inputs(i16, centre, zero_point - centre, max(centre - low, high - centre))
+
+
+def keeps_integers(node: Node) -> bool:
+    """Whether the kernel multiplies by the weights' integers. A float convolution is quicker with them as floats."""
+    format = format_of_product(node)
+    packs = node.op in ("fully_connected", "matmul") and format.weights.dtype.bits <= 8
+    return format.kind != "real" or (packs and format.has_channel_scales(takes_blocks=node.attributes.takes_blocks))
+
+
+def weights_of(node: Node) -> Array:
+    """Constant weights: centred int32, 16-bit floats as they are, or float32."""
+    value = node.inputs[1]
+    assert value.data is not None
+    if keeps_integers(node):
+        return centred(value.data, value.type)
+    if value.dtype.is_float and value.dtype.bits <= 32:
+        return value.data
+    with np.errstate(over="ignore"):
+        return to_real(value.data, value.type).astype(np.float32)
+
+
+def terms_of(node: Node, channels: int) -> Terms:
+    format, bias = format_of_product(node), node.inputs[2].data if len(node.inputs) > 2 else None
+    real_bias = None if bias is None else format.real_bias(bias, channels)
+    if not keeps_integers(node):
+        return Terms(real_bias)
+    scales = format.weight_scales(channels)
+    block_scales = scales if format.block_size else None
+    if format.kind != "static":
+        return Terms(None, None if format.block_size else scales, real_bias, block_scales)
+    whole, multiplier, after = format.static_terms(bias, channels)
+    return Terms(None if format.block_size else whole, multiplier, after, block_scales)
+
+
+def largest_sum(weights: Array, inputs: Inputs) -> Array:
+    """For each row of integer weights, a bound on the size of its sum at any step."""
+    return np.asarray(np.abs(weights).sum(axis=1, dtype=np.int64) * (inputs.largest + abs(inputs.zero)))
