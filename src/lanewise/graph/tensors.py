@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from lanewise.errors import InvalidParameterError, OutOfMemoryError
 from lanewise.graph.dtypes import DTYPES, Array, DType, as_dtype
 from lanewise.graph.quantization import Quantization, check_quantization, dequantize
+from lanewise.graph.scales import choose_scales
 from lanewise.graph.shapes import DeclaredShape, Shape, declared_shape
 
 
@@ -54,6 +55,28 @@ class Quantized:
         element = as_dtype(array.dtype if dtype is None else dtype)
         check_quantization(quantization, element, array.shape)
         vars(self).update(data=cast_within_kind(array, element), quantization=quantization, dtype=element)
+
+    @classmethod
+    def from_float(
+        cls,
+        array: ArrayLike,
+        dtype: DTypeLike,
+        *,
+        axis: int | None = None,
+        block_size: int | None = None,
+        symmetric: bool | None = None,
+    ) -> Quantized:
+        """Quantize real numbers, with one scale, one per index of `axis`, or one per block along `axis`.
+
+        Blocks lie along the last axis by default. `symmetric` puts the zero point in the middle of the type's range,
+        and is the default for signed types.
+        """
+        element = as_dtype(dtype)
+        if not isinstance(symmetric, (bool, np.bool_, type(None))):
+            raise InvalidParameterError(f"symmetric must be True or False, not {symmetric!r}")
+        symmetric = element.kind == "i" if symmetric is None else symmetric
+        data, quantization = choose_scales(as_array(array), element, axis, block_size, symmetric)
+        return quantized_as(TensorType(element, quantization, shape=data.shape), data)
 
     @property
     def shape(self) -> tuple[int, ...]:
