@@ -8,6 +8,7 @@ import pytest
 import lanewise as lw
 from lanewise import ops
 from lanewise.cli import main
+from lanewise.passes.rewriting import prune
 
 
 class Command:
@@ -15,9 +16,9 @@ class Command:
         self._capsys, self._monkeypatch = capsys, monkeypatch
 
     def use(self, graph):
-        """Make the file "model" read as this graph."""
+        """Make the file "model" read as a fresh copy of this graph."""
         Path("model").touch()
-        self._monkeypatch.setattr("lanewise.api.models.read", lambda path: graph)
+        self._monkeypatch.setattr("lanewise.api.models.read", lambda path: prune(graph))
 
     def use_copy(self, shape, dtype="float32", quantization=None, *, names=("x",)):
         """A model that copies each input, "x", to an output, "x_out"."""

@@ -9,12 +9,16 @@ from tests.tolerances import SELECTED, assert_close
 SPATIAL = (0, (1, 2), (3, 0), 0)
 
 
+def weights_for(x, *shape):
+    return lw.Quantized.from_float(weights(*shape), x.dtype) if x.quantization else weights(*shape)
+
+
 def conv(x, **arguments):
-    return ops.conv2d(x, weights(4, 3, 2, x.shape[3]), weights(4), stride=(2, 1), **arguments)
+    return ops.conv2d(x, weights_for(x, 4, 3, 2, x.shape[3]), weights(4), stride=(2, 1), **arguments)
 
 
 def depthwise(x, **arguments):
-    return ops.depthwise_conv2d(x, weights(1, 3, 2, 3), **arguments)
+    return ops.depthwise_conv2d(x, weights_for(x, 1, 3, 2, 3), **arguments)
 
 
 def optimized(compute, kind="float32"):

@@ -6,8 +6,10 @@ import os
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
+from numpy.typing import DTypeLike
+
 from lanewise.backends import Backend
-from lanewise.graph.graph import Graph
+from lanewise.graph.graph import Graph, discard
 from lanewise.runtime.partition import DEFAULT_BACKENDS
 from lanewise.runtime.runtime import Runtime
 
@@ -26,7 +28,19 @@ def load(
     *,
     threads: int | None = None,
     backends: Sequence[str | Backend] = DEFAULT_BACKENDS,
+    precision: DTypeLike = "float32",
+    quantize_weights: DTypeLike | None = None,
     skip_passes: Collection[str] = (),
 ) -> Runtime:
     """A model, ready to run: `Runtime(read(model), ...)`."""
-    return Runtime(read(model), threads=threads, backends=backends, skip_passes=skip_passes)
+    graph = read(model)
+    runtime = Runtime(
+        graph,
+        threads=threads,
+        backends=backends,
+        precision=precision,
+        quantize_weights=quantize_weights,
+        skip_passes=skip_passes,
+    )
+    discard(graph)
+    return runtime

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from numpy.typing import DTypeLike
+
 from lanewise.api.tracing import trace
 from lanewise.backends import Backend
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.graph import discard
 from lanewise.graph.tensors import TensorType
 from lanewise.runtime.partition import DEFAULT_BACKENDS
 from lanewise.runtime.runtime import Runtime
@@ -17,6 +20,7 @@ class Operator:
     """A function of `lanewise.ops` with its weights packed. It has the verbs of a `Runtime`, by position.
 
     `inputs` has the type of each tensor that is fed at run time; `arguments` are the function's other arguments.
+    The named options are those of a `Runtime`.
     """
 
     def __init__(
@@ -27,6 +31,8 @@ class Operator:
         *,
         threads: int = 1,
         backends: Sequence[str | Backend] = DEFAULT_BACKENDS,
+        precision: DTypeLike = "float32",
+        quantize_weights: DTypeLike | None = None,
         **arguments: Any,
     ) -> None:
         definition = getattr(function, "__wrapped__", None)
@@ -35,7 +41,10 @@ class Operator:
         if not isinstance(inputs, (list, tuple)) or not all(isinstance(type, TensorType) for type in inputs):
             raise InvalidParameterError(f"inputs must be a list of lw.TensorType, not {inputs!r}")
         graph, self._gives_tuple = trace(definition, inputs, arguments)
-        self._runtime = Runtime(graph, threads=threads, backends=backends)
+        self._runtime = Runtime(
+            graph, threads=threads, backends=backends, precision=precision, quantize_weights=quantize_weights
+        )
+        discard(graph)
 
     @property
     def inputs(self) -> tuple[TensorType, ...]:

@@ -24,7 +24,17 @@ _WARM_UP_SHARE = 0.1
 @options.shape_option
 @options.threads_option
 @options.backends_option
-def bench(model: str, seconds: float, shapes: Sequence[str], threads: int | None, backends: Sequence[str]) -> None:
+@options.precision_option
+@options.quantize_weights_option
+def bench(
+    model: str,
+    seconds: float,
+    shapes: Sequence[str],
+    threads: int | None,
+    backends: Sequence[str],
+    precision: str,
+    quantize_weights: str | None,
+) -> None:
     """Time a model on random inputs.
 
     A batch size that varies is taken as 1; any other size that varies needs --shape.
@@ -32,7 +42,7 @@ def bench(model: str, seconds: float, shapes: Sequence[str], threads: int | None
     if not 0 <= seconds < float("inf"):
         raise click.UsageError(f"--seconds must be 0 or more, not {seconds:g}")
     start = time.perf_counter()
-    runtime = lw.load(model, threads=threads, backends=backends)
+    runtime = lw.load(model, threads=threads, backends=backends, precision=precision, quantize_weights=quantize_weights)
     runtime.reshape({name: _whole_shape(name, type) for name, type in options.input_types(runtime, shapes).items()})
     loading = time.perf_counter() - start
     random = np.random.default_rng(0)

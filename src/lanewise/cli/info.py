@@ -18,13 +18,17 @@ from lanewise.graph.shapes import is_complete
 @options.model_argument
 @options.shape_option
 @options.backends_option
-def info(model: str, shapes: Sequence[str], backends: Sequence[str]) -> None:
+@options.precision_option
+@options.quantize_weights_option
+def info(
+    model: str, shapes: Sequence[str], backends: Sequence[str], precision: str, quantize_weights: str | None
+) -> None:
     """Show a model's inputs, outputs and operators.
 
     Operators are counted after optimization, each with the back end that runs it and the reasons of any that refused.
     """
     with warnings.catch_warnings(action="ignore", category=lw.FallbackWarning):
-        runtime = lw.load(model, threads=1, backends=backends)
+        runtime = lw.load(model, threads=1, backends=backends, precision=precision, quantize_weights=quantize_weights)
     if shapes:
         runtime.reshape({name: type.shape for name, type in options.input_types(runtime, shapes).items()})
     _say_tensors("Inputs", runtime.inputs)

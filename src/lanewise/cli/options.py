@@ -25,6 +25,15 @@ backends_option = click.option(
     callback=lambda _context, _option, text: [name.strip() for name in text.split(",")],
     help="Each node runs on the first of these that supports it.",
 )
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["float32", "float16"]),
+    default="float32",
+    help="float16 stores a float model's weights in 16 bits.",
+)
+quantize_weights_option = click.option(
+    "--quantize-weights", type=click.Choice(["int8", "int4"]), help="Quantize the float fully connected layers."
+)
 shape_option = click.option(
     "--shape",
     "shapes",

@@ -44,6 +44,8 @@ def _numbers(_context: click.Context, _option: click.Parameter, text: str | None
 @options.shape_option
 @options.threads_option
 @options.backends_option
+@options.precision_option
+@options.quantize_weights_option
 def run(
     model: str,
     inputs: Sequence[str],
@@ -54,6 +56,8 @@ def run(
     shapes: Sequence[str],
     threads: int | None,
     backends: Sequence[str],
+    precision: str,
+    quantize_weights: str | None,
 ) -> None:
     """Run a model on pictures or NumPy files.
 
@@ -63,7 +67,7 @@ def run(
     """
     normalization = _normalization(mean, std)
     names = read_labels(labels) if labels else []
-    runtime = lw.load(model, threads=threads, backends=backends)
+    runtime = lw.load(model, threads=threads, backends=backends, precision=precision, quantize_weights=quantize_weights)
     feeds = read_feeds(inputs, options.input_types(runtime, shapes), normalization)
     runtime.reshape({name: array.shape for name, array in feeds.items()})
     results = runtime.run(feeds)

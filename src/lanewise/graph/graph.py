@@ -103,14 +103,24 @@ class Graph:
         self._inputs[name] = value = Value(self, name, type)
         return value
 
-    def constant(self, data: ArrayLike | Quantized, *, dtype: DTypeLike | None = None, name: str = "constant") -> Value:
+    def constant(
+        self,
+        data: ArrayLike | Quantized,
+        *,
+        dtype: DTypeLike | None = None,
+        quantization: Quantization | None = None,
+        name: str = "constant",
+    ) -> Value:
         """Add a snapshot of an array. Operators do this themselves for any array among their operands."""
         try:
             if isinstance(data, Quantized):
                 array, type = data.data, TensorType(data.dtype, data.quantization, shape=data.shape)
+                if quantization is not None and quantization != data.quantization:
+                    raise InvalidParameterError(f"has {data.quantization} already, so it cannot have {quantization}")
             else:
                 array = as_array(data)
-                type = TensorType(natural_dtype(data, array) if dtype is None else dtype, shape=array.shape)
+                element = natural_dtype(data, array) if dtype is None else dtype
+                type = TensorType(element, quantization, shape=array.shape)
                 array = cast_within_kind(data, type.dtype)
         except Error as error:
             raise error.within(f'constant "{name}"') from None
@@ -138,6 +148,12 @@ def adopt_constant(graph: Graph, data: Array, type: TensorType, name: str) -> Va
     """A constant that keeps `data` itself, for callers that know that nobody will change it."""
     data.flags.writeable = False
     return Value(graph, name, type, data)
+
+
+def discard(graph: Graph) -> None:
+    """Let go of the arrays of a graph that nobody will use again. Its cycles would hold them until a collection."""
+    for value in (*consumers(graph._nodes), *graph._outputs.values()):
+        value.data = None
 
 
 def add_node(

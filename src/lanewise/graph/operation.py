@@ -104,7 +104,10 @@ def result_type(source: TensorType, quantization: Quantization | None) -> Tensor
     """The type of a result that is stored like `source`, unless `quantization` says otherwise."""
     if quantization is not None and source.quantization is None:
         raise InvalidParameterError(f"a quantized result needs a quantized input, not {source.dtype}; use convert")
-    result = TensorType(source.dtype, source.quantization if quantization is None else quantization)
+    try:
+        result = TensorType(source.dtype, source.quantization if quantization is None else quantization)
+    except Error as error:
+        raise error.within("the result") from None
     if result.quantization and result.quantization.axis is not None:
         raise InvalidParameterError(f"the result needs one scale for the whole tensor, not {result.quantization}")
     if result.dtype.bits < 8:

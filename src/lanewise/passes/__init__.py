@@ -6,19 +6,54 @@ change them later.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeAlias
 
-from lanewise.graph.graph import Graph
-from lanewise.passes.constants import fold_constants
+from numpy.typing import DTypeLike
+
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.dtypes import as_dtype
+from lanewise.graph.graph import Graph, discard
+from lanewise.passes import weights
+from lanewise.passes.constants import detach_constants, fold_constants
 from lanewise.passes.padding import fold_padding
 from lanewise.passes.rewriting import prune
 
-PASSES: dict[str, Callable[[Graph], Graph]] = {"fold_constants": fold_constants, "fold_padding": fold_padding}
+Pass: TypeAlias = Callable[[Graph], Graph]
+"""Gives a new graph, which shares arrays with the old one but no values."""
+
+PASSES: dict[str, Pass] = {"fold_constants": fold_constants, "fold_padding": fold_padding}
 
 
-def optimize(graph: Graph, skip: Collection[str] = ()) -> Graph:
-    """A private copy of `graph`, rewritten by each pass not in `skip`, in which each output is a result of its own."""
-    if len(graph.nodes) > 1:
-        for name, rewrite in PASSES.items():
-            graph = graph if name in skip else rewrite(graph)
-    return prune(graph)
+def optimize(source: Graph, skip: Collection[str] = (), requested: Sequence[Pass] = ()) -> Graph:
+    """A private copy of `source`, in which each output is a result of its own.
+
+    It is rewritten by each pass not in `skip`, and then by those `requested`.
+    """
+    usual = [rewrite for name, rewrite in PASSES.items() if name not in skip and len(source.nodes) > 1]
+    graph = source
+    for rewrite in (*usual, *requested, prune):
+        earlier, graph = graph, rewrite(graph)
+        if earlier is not source:
+            discard(earlier)
+    return graph
+
+
+def weight_passes(precision: DTypeLike, quantize_weights: DTypeLike | None) -> list[Pass]:
+    """The passes that a runtime's options of these names ask for."""
+    requested: list[Pass] = []
+    if quantize_weights is not None:
+        dtype = _choice("quantize_weights", quantize_weights, "int8", "int4")
+        requested.append(functools.partial(weights.quantize_weights, dtype=dtype))
+    if _choice("precision", precision, "float32", "float16") == "float16":
+        requested.append(weights.halve_weights)
+    return [*requested, detach_constants] if requested else []
+
+
+def _choice(option: str, given: DTypeLike, *choices: str) -> str:
+    with contextlib.suppress(InvalidParameterError):
+        if (dtype := as_dtype(given)) in choices:
+            return dtype
+    raise InvalidParameterError(f"{option} must be {' or '.join(map(repr, choices))}, not {given!r}")

@@ -5,12 +5,28 @@ from __future__ import annotations
 import numpy as np
 
 from lanewise.backends.reference import evaluate
-from lanewise.graph.graph import Graph, Node, Value, adopt_constant
-from lanewise.passes.rewriting import rewrite
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Graph, Node, Value, adopt_constant, consumers
+from lanewise.passes.rewriting import prune, rewrite
 
 
 def fold_constants(graph: Graph) -> Graph:
     return rewrite(graph, _fold)
+
+
+def detach_constants(source: Graph) -> Graph:
+    """Copy the constants that are views, since the least of them would keep a whole model file in memory."""
+    graph = prune(source)
+    for value in consumers(graph.nodes):
+        if value.data is not None and not _is_whole(value.data):
+            value.data = value.data.copy()
+            value.data.flags.writeable = False
+    return graph
+
+
+def _is_whole(data: Array) -> bool:
+    owner = data if data.base is None else data.base
+    return isinstance(owner, np.ndarray) and owner.flags.owndata and owner.nbytes == data.nbytes
 
 
 def _fold(graph: Graph, node: Node, inputs: list[Value]) -> list[Value] | None:

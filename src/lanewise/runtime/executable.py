@@ -36,7 +36,12 @@ class Schedule(NamedTuple):
 
 class Executable:
     def __init__(
-        self, graph: Graph, threads: int, backends: Sequence[str | Backend], skip_passes: Collection[str] = ()
+        self,
+        graph: Graph,
+        threads: int,
+        backends: Sequence[str | Backend],
+        skip_passes: Collection[str] = (),
+        requested_passes: Sequence[passes.Pass] = (),
     ) -> None:
         if not isinstance(graph, Graph):
             raise InvalidParameterError(f"expected an lw.Graph, not a {type(graph).__name__}; lw.load opens a file")
@@ -48,7 +53,7 @@ class Executable:
             raise InvalidParameterError(f"there is no pass {unknown[0]!r}; the passes are {', '.join(passes.PASSES)}")
         candidates = resolve_backends(backends)
         self.threads = int(threads)
-        self.graph = passes.optimize(graph, skip_passes)
+        self.graph = passes.optimize(graph, skip_passes, requested_passes)
         self.inputs, self.outputs = list(self.graph.inputs.values()), list(self.graph.outputs.values())
         self.placements = place(self.graph.nodes, candidates)
         self._segments = cut(self.graph, self.placements)

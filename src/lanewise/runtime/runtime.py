@@ -9,8 +9,9 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from lanewise import settings
+from lanewise import passes, settings
 from lanewise.backends import Backend
 from lanewise.errors import Error, InvalidParameterError, InvalidStateError
 from lanewise.graph.dtypes import Array
@@ -30,6 +31,9 @@ class Runtime:
 
     `threads` defaults to the CPUs that the process may use. Each node runs on the first of `backends` that supports
     it. `skip_passes` names graph rewrites to leave out, for finding a fault.
+
+    Two options trade accuracy for memory. `quantize_weights` ("int8" or "int4") quantizes the float fully connected
+    layers, and `precision="float16"` stores the remaining float32 weights in 16 bits.
     """
 
     def __init__(
@@ -38,10 +42,13 @@ class Runtime:
         *,
         threads: int | None = None,
         backends: Sequence[str | Backend] = DEFAULT_BACKENDS,
+        precision: DTypeLike = "float32",
+        quantize_weights: DTypeLike | None = None,
         skip_passes: Collection[str] = (),
     ) -> None:
         threads = settings.default_threads() if threads is None else threads
-        self._executable = Executable(graph, threads, backends, skip_passes)
+        requested = passes.weight_passes(precision, quantize_weights)
+        self._executable = Executable(graph, threads, backends, skip_passes, requested)
         self._inputs = {name: value.type for name, value in self._executable.graph.inputs.items()}
         self._outputs = {name: value.type for name, value in self._executable.graph.outputs.items()}
         self._feeds = [(name, type.dtype.numpy) for name, type in self._inputs.items()]
