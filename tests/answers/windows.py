@@ -57,6 +57,11 @@ def fully_connected(x, weights, bias=0):
 
 
 @on_numbers
+def matmul(a, b, transpose_b=False):
+    return np.einsum(f"...mk,...{'nk' if transpose_b else 'kn'}->...mn", a, b)
+
+
+@on_numbers
 def conv2d(x, weights, bias=0, stride=1, dilation=1, groups=1, padding="valid"):
     size, windows = _windows(x, weights.shape[1:3], stride, dilation, padding)
     result, weights = np.zeros((len(x), *size, len(weights))), _ungrouped(weights, groups)

@@ -1,4 +1,4 @@
-"""Convolutions and the fully connected layer."""
+"""Convolutions, the fully connected layer and matrix products."""
 
 import numpy as np
 
@@ -48,6 +48,11 @@ CASES = [
     _dense(with_specials(numbers((12, 5)), 11), (17, 5), note="specials"),
     _dense((5, 17), (24, 17), "float16"),
     _dense((5, 17), (24, 17), "bfloat16"),
+    call("matmul", [numbers((2, 1, 7, 17)), numbers((3, 17, 24))], SUMMED),
+    call("matmul", [numbers((2, 5, 40)), numbers((2, 3, 40))], SUMMED, transpose_b=True),
+    call("matmul", numbers((2, 5, 3)), SUMMED, b=weights(3, 70)),
+    call("matmul", [numbers((2, 3, 0)), numbers((0, 5))], SUMMED),
+    call("matmul", [numbers((0, 3, 4)), numbers((1, 4, 5))], SUMMED),
     *(_conv((2, 5, 7, a), (b, 1, 1, a)) for a, b in zip(CHANNELS, reversed(CHANNELS), strict=True)),
     *(_conv((1, 6, 9, a), (b, 3, 3, a), padding="same") for a, b in [(1, 8), (3, 17), (17, 3), (24, 40), (70, 130)]),
     _conv((2, 15, 17, 40), (70, 3, 3, 40), padding=((1, 0), (2, 1))),
