@@ -23,6 +23,7 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev .venv/tried-openvino
 	$(BIN)/python -m benchmarks.models $(ARGS)
+	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.eager
 
 clean:

@@ -21,12 +21,10 @@ import lanewise as lw
 from benchmarks.engines import LANEWISE, LITERT, OPENVINO, Arrays, Engine
 from benchmarks.networks import NETWORKS
 from benchmarks.report import print_header, print_machine, print_row
-from benchmarks.workers import Worker
+from benchmarks.workers import SETTLING_SECONDS, Worker
 
 _FLOAT_TOLERANCE = 1e-3
 _QUANTIZED_TOLERANCE = 0.1
-_SETTLING_SECONDS = 0.05
-"""Thread pools spin for a while after a run, which would slow the next engine."""
 
 
 def make_inputs(graph: lw.Graph) -> Arrays:
@@ -78,7 +76,7 @@ def compare(model: Path, engines: Sequence[Engine], threads: int, rounds: int, s
         times: dict[Engine, list[float]] = {engine: [] for engine in workers}
         for turn in range(rounds):
             for engine in reversed(workers) if turn % 2 else workers:
-                time.sleep(_SETTLING_SECONDS)
+                time.sleep(SETTLING_SECONDS)
                 times[engine].append(workers[engine].measure(seconds))
     return {engine: statistics.median(medians) for engine, medians in times.items()}
 

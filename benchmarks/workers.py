@@ -10,6 +10,8 @@ from pathlib import Path
 
 from benchmarks.engines import Arrays, Engine, Run
 
+SETTLING_SECONDS = 0.05
+"""Thread pools spin for a while after a run, which would slow the next engine."""
 _LEAST_RUNS = 3
 
 _session: tuple[Run, Arrays]

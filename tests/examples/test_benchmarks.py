@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
-from benchmarks import eager, models
+from benchmarks import dense, eager, models
 from benchmarks.engines import LANEWISE, LITERT
 from benchmarks.networks import NETWORKS
 from tests.examples.test_digits import MODEL
@@ -31,6 +31,13 @@ def test_wrong_outputs_are_noticed():
 def test_engines_are_timed_in_their_own_processes():
     times = models.compare(MODEL, [LANEWISE, LITERT], threads=1, rounds=2, seconds=0)
     assert list(times) == [LANEWISE, LITERT] and min(times.values()) > 0
+
+
+@pytest.mark.parametrize("package", ["lanewise", "onnxruntime"])
+def test_the_dense_layer_is_right_in_4_bit_blocks(package):
+    variants = [v for v in dense.VARIANTS if (v.package, v.dtype) == (package, "int4")]
+    times = dense.compare(variants, size=64, threads=1, rounds=1, seconds=0)
+    assert len(times) == 2 and min(times.values()) > 0
 
 
 def test_transposes_have_4_to_16_megabytes():
