@@ -37,10 +37,16 @@ squared_difference = _eager(_operators.elementwise.squared_difference)
 subtract = _eager(_operators.elementwise.subtract)
 tanh = _eager(_operators.elementwise.tanh)
 
+argmax = _eager(_operators.indexing.argmax)
+argmin = _eager(_operators.indexing.argmin)
+gather_nd = _eager(_operators.indexing.gather_nd)
+
 copy = _eager(_operators.layout.copy)
 depth_to_space = _eager(_operators.layout.depth_to_space)
+expand_dims = _eager(_operators.layout.expand_dims)
 reshape = _eager(_operators.layout.reshape)
 space_to_depth = _eager(_operators.layout.space_to_depth)
+squeeze = _eager(_operators.layout.squeeze)
 transpose = _eager(_operators.layout.transpose)
 
 argmax_pool2d = _eager(_operators.pooling.argmax_pool2d)
@@ -66,6 +72,8 @@ concat = _eager(_operators.regions.concat)
 pad = _eager(_operators.regions.pad)
 slice = _eager(_operators.regions.slice)
 split = _eager(_operators.regions.split)
+stack = _eager(_operators.regions.stack)
+unstack = _eager(_operators.regions.unstack)
 
 resize = _eager(_operators.resizing.resize)
 

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 import lanewise as lw
-from tests.answers.numbers import encode
+from tests.answers.numbers import convert, encode
 from tests.samples import raw
 
 
@@ -20,6 +20,8 @@ def _on_elements(function):
 
 
 copy = _on_elements(np.copy)
+expand_dims = _on_elements(np.expand_dims)
+squeeze = _on_elements(np.squeeze)
 
 
 @_on_elements
@@ -65,8 +67,28 @@ def split(x, sections, axis=0):
     return tuple(_like(x, part) for part in np.split(raw(x), sections, axis))
 
 
-def concat(tensors, axis=0):
-    return _like(tensors[0], np.concatenate([raw(tensor) for tensor in tensors], axis))
+def unstack(x, axis=0):
+    return tuple(_like(x, part) for part in np.moveaxis(raw(x), axis, 0))
+
+
+def _joining(function):
+    def join(tensors, axis=0, quantization=None):
+        if wanted := quantization or getattr(tensors[0], "quantization", None):
+            tensors = [x if x.quantization == wanted else convert(x, x.dtype, quantization=wanted) for x in tensors]
+        return _like(tensors[0], function([raw(tensor) for tensor in tensors], axis))
+
+    return join
+
+
+concat, stack = _joining(np.concatenate), _joining(np.stack)
+
+
+@_on_elements
+def gather_nd(x, indices):
+    result = np.empty(indices.shape[:-1] + x.shape[indices.shape[-1] :], x.dtype)
+    for position in np.ndindex(*indices.shape[:-1]):
+        result[(*position, ...)] = x[(*indices[position], ...)]
+    return result
 
 
 def pad(x, padding, value=0):

@@ -3,12 +3,32 @@
 import numpy as np
 
 from tests.answers.numbers import on_numbers
+from tests.samples import raw
 
 sum = on_numbers(lambda x, axis=None, keepdims=False: np.sum(x, axis, keepdims=keepdims))
 min = on_numbers(lambda x, axis=None, keepdims=False: np.min(x, axis, keepdims=keepdims))
 max = on_numbers(lambda x, axis=None, keepdims=False: np.max(x, axis, keepdims=keepdims))
 global_average_pool2d = on_numbers(lambda x, keepdims=True: np.mean(x, (1, 2), keepdims=keepdims))
 global_max_pool2d = on_numbers(lambda x, keepdims=True: np.max(x, (1, 2), keepdims=keepdims))
+
+
+def _first_extreme(beats):
+    def search(x, axis=None, keepdims=False, dtype="int64"):
+        x = raw(x)
+        rows = x.reshape(-1) if axis is None else np.moveaxis(x, axis, -1)
+        result = np.zeros(rows.shape[:-1], dtype)
+        for index in np.ndindex(*result.shape):
+            row, best = rows[index].tolist(), 0
+            for position, value in enumerate(row):
+                if row[best] == row[best] and (value != value or beats(value, row[best])):
+                    best = position
+            result[index] = best
+        return np.expand_dims(result, tuple(range(x.ndim)) if axis is None else axis) if keepdims else result
+
+    return search
+
+
+argmax, argmin = _first_extreme(lambda a, b: a > b), _first_extreme(lambda a, b: a < b)
 
 
 @on_numbers

@@ -28,6 +28,8 @@ class Case:
     tolerance: Tolerance
     is_one_call: bool = False
     """Whether `compute` is one call, which passes on options such as `out=`."""
+    needs_sizes: bool = False
+    """Whether the rank or the number of its results depends on a size, so that no graph can leave all open."""
 
     def __str__(self):
         return self.name
@@ -56,11 +58,16 @@ def call(op, inputs, tolerance, note="", **arguments):
     inputs = tuple(inputs) if isinstance(inputs, list) else (inputs,)
 
     def compute(namespace, *tensors, **options):
-        return getattr(namespace, op)(*([list(tensors)] if op == "concat" else tensors), **arguments, **options)
+        operands = [list(tensors)] if op in ("concat", "stack") else tensors
+        return getattr(namespace, op)(*operands, **arguments, **options)
 
     kind = ("q" if isinstance(inputs[0], lw.Quantized) else "") + str(inputs[0].dtype)
     words = [op, note, kind, *map(_word, inputs), *(f"{name}={_word(given)}" for name, given in arguments.items())]
     return Case("-".join(filter(None, words)), compute, inputs, tolerance, is_one_call=True)
+
+
+def sized(case):
+    return replace(case, needs_sizes=True)
 
 
 def check(case, backend, sizes, threads=1):

@@ -9,6 +9,7 @@ from tests.operators.tables import (
     conversion,
     elementwise,
     fusion,
+    indexing,
     layout,
     pooling,
     products,
@@ -20,7 +21,7 @@ from tests.operators.tables import (
 
 __all__ = ["CASES", "REFERENCE_CASES", "SIZES", "SWEEP_CASES", "check"]
 
-_TABLES = (elementwise, conversion, layout, regions, products, pooling, resizing, reduction, fusion, views)
+_TABLES = (elementwise, conversion, layout, regions, products, pooling, resizing, reduction, indexing, fusion, views)
 
 CASES = [case for table in _TABLES for case in table.CASES]
 SWEEP_CASES = [case for table in _TABLES for case in getattr(table, "SWEEP_CASES", ())]

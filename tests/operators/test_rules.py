@@ -87,6 +87,22 @@ REFUSALS = [
     (ops.resize, X, {"size": 4, "mode": "cubic"}, "not 'cubic'"),
     (ops.sum, X, {"axis": (1, -3)}, "names an axis of the shape (1, 8, 8, 3) twice"),
     (ops.max, ones(2, 0), {"axis": 1}, "an empty axis of the shape (2, 0) has no max"),
+    (ops.argmax, ones(2, 0), {"axis": 1}, "an empty axis of the shape (2, 0) has no argmax"),
+    (ops.argmax, X, {"dtype": "float32"}, "indices are plain integers, not float32"),
+    (ops.argmin, X, {"dtype": "int8"}, "int8 cannot hold an index into 192 elements"),
+    (ops.argmin, X, {"axis": (1, 2)}, "axis must be an integer, not (1, 2)"),
+    (ops.gather_nd, X, {"indices": [0.5]}, "the indices must be plain signed integers, not float32"),
+    (ops.gather_nd, X, {"indices": [0] * 5}, "up to the rank of (1, 8, 8, 3), not the shape (5,)"),
+    (ops.gather_nd, X, {"indices": 0}, "the indices need a last axis"),
+    (ops.gather_nd, X, {"indices": ones(*[1] * 7, dtype="int32")}, "at most 8 dimensions, not 9"),
+    (ops.squeeze, X, {"axis": 1}, "axis 1 of the shape (1, 8, 8, 3) must have the size 1"),
+    (ops.squeeze, X, {"axis": (0, -4)}, "names an axis of the shape (1, 8, 8, 3) twice"),
+    (ops.expand_dims, X, {"axis": 5}, "axis 5 cannot be added to the shape (1, 8, 8, 3)"),
+    (ops.expand_dims, X, {"axis": (0, -6)}, "adds an axis to the shape (1, 8, 8, 3) twice"),
+    (ops.expand_dims, X, {"axis": range(5)}, "cannot gain 5 axes"),
+    (ops.unstack, X, {"axis": 1, "count": 4}, "axis 1 of the shape (1, 8, 8, 3) must have the size 4"),
+    (ops.unstack, X, {"axis": 4}, "axis 4 is out of range"),
+    (ops.unstack, ones(0, 2), {}, "the count of slices must be at least 1, not 0"),
     (ops.mean, ones(3, dtype="int32"), {}, "not plain int32"),
     (ops.softmax, ones(), {}, "axis -1 is out of range for the shape ()"),
 ]
@@ -120,8 +136,8 @@ def test_concat_refuses_parts_that_do_not_match(others, rule):
 
 def test_declared_shapes_never_contradict_the_results():
     for case in CASES:
-        outputs = zip(case.graph("fixed").outputs.values(), case.graph("open").outputs.values(), strict=True)
-        for fixed, partial in outputs:
+        graphs = case.graph("fixed"), case.graph("fixed" if case.needs_sizes else "open")
+        for fixed, partial in zip(*(graph.outputs.values() for graph in graphs), strict=True):
             assert all(isinstance(size, int) for size in fixed.shape), case
             assert all(size in (None, known) for size, known in zip(partial.shape, fixed.shape, strict=True)), case
 

@@ -16,7 +16,7 @@ from numpy import ndarray
 from lanewise.api.tracing import build, check_call, parameters_of, trace
 from lanewise.backends import Backend
 from lanewise.errors import Error, InvalidParameterError
-from lanewise.graph.dtypes import Array, as_dtype
+from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, Varying, declared_shape
@@ -100,7 +100,7 @@ class _Dispatcher:
         self, args: Sequence[Any], kwargs: dict[str, Any], out: Any, shortcut: tuple[Hashable, list[Array]] | None
     ) -> Any:
         """Any call. `shortcut` is the wrapper's key for it, and the arrays that the wrapper would pass."""
-        positional, operands, listed = self._parameters
+        positional, operands, listed, indexed, shaped = self._parameters
         arguments = dict(zip(positional, args, strict=False), **kwargs)
         if len(arguments) != len(args) + len(kwargs) or not all(name in arguments for name in operands):
             check_call(self._function, args, kwargs)
@@ -112,7 +112,7 @@ class _Dispatcher:
         for name in operands:
             del arguments[name]
         try:
-            arrays, types = _as_operands(given)
+            arrays, types = _as_operands(given, indexed, shaped)
         except Error as error:
             raise error.within(self._function.__name__) from None
         kind = (*types, _identity((*arguments, *arguments.values())))
@@ -127,7 +127,8 @@ class _Dispatcher:
     def _plan(self, kind: Hashable, types: list[Any], arguments: dict[str, Any], arrays: list[Array]) -> _Call:
         if (found := self._executables.get(kind)) is None:
             threads, backends = arguments.pop("threads", 1), arguments.pop("backends", DEFAULT_BACKENDS)
-            graph, gives_tuple = trace(self._function, [TensorType(*type) for type in types], arguments)
+            inputs = [TensorType(dtype, quantization, shape=shape) for dtype, quantization, shape in types]
+            graph, gives_tuple = trace(self._function, inputs, arguments)
             found = Executable(graph, threads, backends), gives_tuple
             _keep(self._executables, kind, found)
         executable, gives_tuple = found
@@ -136,8 +137,8 @@ class _Dispatcher:
         return _Call(executable, schedule, gives_tuple, plain, executable.is_elementwise)
 
 
-def _as_operands(given: Sequence[Any]) -> tuple[list[Array], list[Any]]:
-    """C-contiguous arrays, and the dtype and quantization of each."""
+def _as_operands(given: Sequence[Any], indexed: bool, shaped: bool) -> tuple[list[Array], list[Any]]:
+    """C-contiguous arrays, and the dtype, the quantization and the declared shape of each."""
     lead = next((operand for operand in given if isinstance(operand, (ndarray, Quantized))), given[0])
     partner = None if isinstance(lead, Quantized) else operand_dtype(lead, None)
     arrays, types = [], []
@@ -145,10 +146,10 @@ def _as_operands(given: Sequence[Any]) -> tuple[list[Array], list[Any]]:
         if isinstance(operand, Quantized):
             array, type = operand.data, (operand.dtype, operand.quantization)
         else:
-            dtype = operand_dtype(operand, partner) if operand is not lead else partner or as_dtype(operand.dtype)
+            dtype = operand_dtype(operand, None if indexed or operand is lead else partner)
             array, type = cast_within_kind(operand, dtype), (dtype, None)  # type: ignore[assignment]
         arrays.append(np.asarray(array, order="C"))
-        types.append(type)
+        types.append((*type, array.shape if shaped else None))
     return arrays, types
 
 

@@ -19,6 +19,10 @@ class Parameters(NamedTuple):
     operands: tuple[str, ...]
     listed: bool
     """Whether the one operand is a list of tensors."""
+    indexed: bool
+    """Whether there is an `IndexOperand`."""
+    shaped: bool
+    """Whether there is a `ShapedOperand`."""
 
 
 @functools.cache
@@ -26,7 +30,9 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
     code, annotations = function.__code__, function.__annotations__
     positional = code.co_varnames[: code.co_argcount]
     operands = tuple(name for name in positional if "Operand" in annotations[name])
-    return Parameters(positional, operands, annotations[operands[0]].startswith("Sequence"))
+    kinds = [annotations[name] for name in operands]
+    listed = kinds[0].startswith("Sequence")
+    return Parameters(positional, operands, listed, "IndexOperand" in kinds, "ShapedOperand" in kinds)
 
 
 def trace(

@@ -1,5 +1,15 @@
 """Each operator's function, attributes, shape rule and NumPy meaning, in a file per family."""
 
-from lanewise.operators import conversion, elementwise, layout, pooling, products, reduction, regions, resizing
+from lanewise.operators import (
+    conversion,
+    elementwise,
+    indexing,
+    layout,
+    pooling,
+    products,
+    reduction,
+    regions,
+    resizing,
+)
 
-__all__ = ["conversion", "elementwise", "layout", "pooling", "products", "reduction", "regions", "resizing"]
+__all__ = ["conversion", "elementwise", "indexing", "layout", "pooling", "products", "reduction", "regions", "resizing"]

@@ -19,6 +19,10 @@ from lanewise.graph.quantization import Quantization
 from lanewise.graph.tensors import Quantized, as_array, is_untyped, natural_dtype
 
 Operand: TypeAlias = Value | Quantized | ArrayLike
+IndexOperand: TypeAlias = Operand
+"""Its type has nothing to do with that of the other operands."""
+ShapedOperand: TypeAlias = Operand
+"""Its shape decides what node is added, so an eager call declares it."""
 Weights: TypeAlias = Value | Quantized | ArrayLike
 Result: TypeAlias = Any
 """A `Value` if an operand is one; otherwise an array, or a `Quantized`."""

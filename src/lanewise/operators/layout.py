@@ -9,9 +9,10 @@ from typing import Unpack
 
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Value
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import MAX_RANK, Shape, is_fixed
+from lanewise.graph.shapes import MAX_RANK, Shape, check_axis, is_complete, is_fixed
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply
@@ -55,6 +56,45 @@ class Reshape(Copy):
         if (want == 0 or have % want != 0) if -1 in self.shape else math.prod(x) != math.prod(sizes):
             raise InvalidParameterError(f"the shape {x} cannot become {self.shape}")
         return [tuple(have // want if is_fixed(size) and size == -1 else size for size in sizes)]
+
+
+@dataclass(frozen=True)
+class Squeeze(Copy):
+    op = "squeeze"
+    axis: tuple[int, ...] | None = attribute(checks.optional(checks.integers))
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        axes = _unit_axes(x) if self.axis is None else [check_axis(axis, x) for axis in self.axis]
+        if len(set(axes)) != len(axes):
+            raise InvalidParameterError(f"axis {self.axis} names an axis of the shape {x} twice")
+        if wide := [axis for axis in axes if x[axis] != 1]:
+            raise InvalidParameterError(f"axis {wide[0]} of the shape {x} must have the size 1 to be dropped")
+        return [tuple(size for axis, size in enumerate(x) if axis not in axes)]
+
+
+def _unit_axes(x: Shape) -> list[int]:
+    return [axis for axis, size in enumerate(x) if size == 1]
+
+
+@dataclass(frozen=True)
+class ExpandDims(Copy):
+    op = "expand_dims"
+    axis: tuple[int, ...] = attribute(checks.integers)
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        return [expanded(x, self.axis)]
+
+
+def expanded(x: Shape, axes: Sequence[int]) -> Shape:
+    """A shape with a size of 1 at each of these axes of the result."""
+    if (rank := len(x) + len(axes)) > MAX_RANK:
+        raise InvalidParameterError(f"the shape {x} cannot gain {len(axes)} axes; a tensor has at most {MAX_RANK}")
+    if outside := [axis for axis in axes if not -rank <= axis < rank]:
+        raise InvalidParameterError(f"axis {outside[0]} cannot be added to the shape {x}")
+    if len(added := {axis % rank for axis in axes}) != len(axes):
+        raise InvalidParameterError(f"axis {tuple(axes)} adds an axis to the shape {x} twice")
+    sizes = iter(x)
+    return tuple(1 if axis in added else next(sizes) for axis in range(rank))
 
 
 @dataclass(frozen=True)
@@ -134,6 +174,20 @@ def copy(x: Operand, **options: Unpack[Options]) -> Result:
 def reshape(x: Operand, shape: int | Sequence[int | None], **options: Unpack[Options]) -> Result:
     """The same elements in another shape. One size may be -1, for what is left; None keeps that axis's size."""
     return apply(Reshape.of(shape), [x], options)
+
+
+def squeeze(x: Operand, axis: int | Sequence[int] | None = None, **options: Unpack[Options]) -> Result:
+    """Drop axes of size 1: those named, or by default all of them."""
+    if axis is None and isinstance(x, Value) and x.shape is not None:
+        if not is_complete(x.shape):
+            raise InvalidParameterError(f"squeeze: the axes must be named, because those of size 1 in {x.shape} vary")
+        axis = _unit_axes(x.shape)
+    return apply(Squeeze.of(axis), [x], options)
+
+
+def expand_dims(x: Operand, axis: int | Sequence[int], **options: Unpack[Options]) -> Result:
+    """Add axes of size 1, at these positions of the result."""
+    return apply(ExpandDims.of(axis), [x], options)
 
 
 def transpose(x: Operand, perm: Sequence[int] | None = None, **options: Unpack[Options]) -> Result:

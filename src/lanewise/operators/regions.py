@@ -12,12 +12,15 @@ import numpy as np
 
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Graph, Value
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization, quantize
 from lanewise.graph.shapes import Shape, check_axis, derived, surest
-from lanewise.graph.tensors import TensorType
+from lanewise.graph.tensors import Quantized, TensorType
 from lanewise.operators import checks
-from lanewise.operators.calls import Operand, Options, Result, apply
+from lanewise.operators.calls import Operand, Options, Result, ShapedOperand, apply
+from lanewise.operators.conversion import convert
+from lanewise.operators.layout import expanded
 from lanewise.operators.windows import Pair, PairLike
 
 
@@ -125,9 +128,27 @@ class Split(Extraction):
 
 
 @dataclass(frozen=True)
+class Unstack(Split):
+    op = "unstack"
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        axis = check_axis(self.axis, x)
+        if x[axis] != self.sections:
+            raise InvalidParameterError(f"axis {axis} of the shape {x} must have the size {self.sections}")
+        return [(*x[:axis], *x[axis + 1 :])] * len(self.regions(x))
+
+    def evaluate(self, x: Array) -> list[Array]:
+        return [part.squeeze(self.axis) for part in super().evaluate(x)]
+
+
+@dataclass(frozen=True)
 class Concat(Movement):
     op = "concat"
     axis: int = attribute(checks.integer)
+
+    def regions(self, *inputs: Shape) -> list[Region]:
+        """Where each input lies in the result."""
+        return regions_along(check_axis(self.axis, inputs[0]), inputs)
 
     def shapes(self, *inputs: Shape) -> list[Shape]:
         axis = check_axis(self.axis, inputs[0])
@@ -140,6 +161,24 @@ class Concat(Movement):
 
     def evaluate(self, *inputs: Array) -> Array:
         return np.concatenate(inputs, self.axis)
+
+
+@dataclass(frozen=True)
+class Stack(Concat):
+    op = "stack"
+
+    def regions(self, *inputs: Shape) -> list[Region]:
+        return super().regions(*(expanded(shape, [self.axis]) for shape in inputs))
+
+    def shapes(self, *inputs: Shape) -> list[Shape]:
+        if all(len(shape) == len(inputs[0]) for shape in inputs):
+            common = tuple(surest(sizes) for sizes in zip(*inputs, strict=True))
+            if not any(size != wanted for shape in inputs for size, wanted in zip(shape, common, strict=True)):
+                return super().shapes(*[expanded(common, [self.axis])] * len(inputs))
+        raise InvalidParameterError(f"the inputs must have one shape, not {', '.join(map(str, inputs))}")
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return np.stack(inputs, self.axis)
 
 
 @dataclass(frozen=True)
@@ -198,8 +237,51 @@ def split(x: Operand, sections: int | Sequence[int], axis: int = 0, **options: U
 
 
 def concat(tensors: Sequence[Operand], axis: int = 0, **options: Unpack[Options]) -> Result:
-    """Join tensors along `axis`."""
-    return apply(Concat(axis), tensors, options)
+    """Join tensors along `axis`.
+
+    Quantized ones are converted where they differ from the result's quantization, which by default is the first's.
+    """
+    return _join(Concat(axis), tensors, options)
+
+
+def stack(tensors: Sequence[Operand], axis: int = 0, **options: Unpack[Options]) -> Result:
+    """Join tensors of one shape along a new `axis`. Quantized ones are treated as by `concat`."""
+    return _join(Stack(axis), tensors, options)
+
+
+def unstack(x: ShapedOperand, axis: int = 0, *, count: int | None = None, **options: Unpack[Options]) -> Result:
+    """A tuple of the slices of x along `axis`, without that axis. `count` gives its size, where x's shape does not."""
+    try:
+        if count is None and isinstance(x, Value) and x.shape is not None:
+            count = x.shape[check_axis(checks.integer("axis", axis), x.shape)]
+        if count is None or isinstance(count, str):
+            raise InvalidParameterError(f"needs count, because the size of axis {axis} is not fixed")
+        count = checks.at_least(1)("the count of slices", count)
+    except InvalidParameterError as error:
+        raise error.within("unstack") from None
+    parts = apply(Unstack.of(count, axis), [x], options)
+    return parts if isinstance(parts, tuple) else (parts,)
+
+
+def _join(operation: Concat, tensors: Sequence[Operand], options: Options) -> Result:
+    parts = [part for part in tensors if isinstance(part, (Value, Quantized)) and part.quantization]
+    graph = next((part.graph for part in parts if isinstance(part, Value)), None)
+    if graph is None or len(parts) < len(tensors):
+        return apply(operation, tensors, options)
+    wanted = options.get("quantization") or parts[0].quantization
+    if all(part.quantization == wanted for part in parts):
+        return apply(operation, parts, options)
+
+    name = options.get("name") or f"{operation.op}_{len(graph.nodes)}"
+    options = {**options, "name": name}
+    trial = Graph()  # so that a refused node leaves no conversions behind
+    apply(operation, [trial.input(f"{name}[{n}]", p.shape, p.dtype, wanted) for n, p in enumerate(parts)], options)
+    values = [part if isinstance(part, Value) else graph.constant(part) for part in parts]
+    rescaled = [
+        x if x.quantization == wanted else convert(x, x.dtype, quantization=wanted, name=f"{name}/rescale_{number}")
+        for number, x in enumerate(values)
+    ]
+    return apply(operation, rescaled, options)
 
 
 def pad(x: Operand, padding: Sequence[PairLike], *, value: float = 0, **options: Unpack[Options]) -> Result:

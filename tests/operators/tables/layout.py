@@ -1,6 +1,6 @@
 """Transposes, and the other operators that keep every element."""
 
-from tests.operators.case import call
+from tests.operators.case import call, sized
 from tests.samples import bits
 from tests.tolerances import BITS
 
@@ -36,4 +36,9 @@ CASES = [
     call("reshape", bits((2, 3, 4), "qint16"), BITS, shape=(None, 1, 2, -1, 1, 1, 2, 1)),
     call("reshape", bits((1, 1), "uint64"), BITS, shape=()),
     call("reshape", bits((0, 6), "float32"), BITS, shape=(-1, 2, 3)),
+    sized(call("squeeze", bits((1, 3, 1, 4), "float32"), BITS)),
+    call("squeeze", bits((1, 3, 1, 1), "qint8"), BITS, axis=(-1, 0)),
+    call("squeeze", bits((1,), "bool"), BITS, axis=0),
+    call("expand_dims", bits((3, 4), "float16"), BITS, axis=(-1, 0, 2)),
+    call("expand_dims", bits((), "quint8"), BITS, axis=0),
 ]

@@ -2,7 +2,8 @@
 
 import math
 
-from tests.operators.case import call
+import lanewise as lw
+from tests.operators.case import call, sized
 from tests.operators.tables.layout import WIDTHS
 from tests.samples import bits
 from tests.tolerances import BITS
@@ -15,6 +16,13 @@ def _slice(shape, kind, *ranges):
 
 def _concat(kind, axis, *shapes):
     return call("concat", [bits(shape, kind, seed) for seed, shape in enumerate(shapes)], BITS, axis=axis)
+
+
+def _with_scales(op, **arguments):
+    """Each ratio of scales is a power of two, so converting is exact up to its one rounding."""
+    scales = lw.Quantization(0.25, -3), lw.Quantization(0.5, 20), lw.Quantization(0.25, -3), lw.Quantization(0.25, 9)
+    parts = [lw.Quantized(bits((3, 37), "int8", seed), scale) for seed, scale in enumerate(scales)]
+    return call(op, parts, BITS, "scales", **arguments)
 
 
 CASES = [
@@ -39,6 +47,15 @@ CASES = [
     _concat("float32", 1, (0, 3), (0, 2)),
     _concat("bfloat16", 4, (2, 1, 2, 1, 2, 1, 2, 3), (2, 1, 2, 1, 1, 1, 2, 3)),
     _concat("float32", 1, *[(3, 2)] * 20),
+    _with_scales("concat", axis=1),
+    _with_scales("concat", quantization=lw.Quantization(0.125, 1)),
+    _with_scales("stack", axis=-1),
+    *(call("stack", [bits((2, 17), "float32", seed) for seed in range(3)], BITS, axis=axis) for axis in (0, 1, -1)),
+    call("stack", [bits((), "int32", seed) for seed in range(2)], BITS),
+    call("stack", [bits((0, 3), "qint8")], BITS, axis=1),
+    *(sized(call("unstack", bits((2, 3, 4), "float32"), BITS, axis=axis)) for axis in (0, 1, -1)),
+    sized(call("unstack", bits((2,), "qint8"), BITS)),
+    sized(call("unstack", bits((0, 1), "int64"), BITS, axis=1)),
     *(call("pad", bits((2, 3, 17), kind), BITS, padding=((0, 1), (2, 0), (3, 5)), value=7) for kind in WIDTHS),
     call("pad", bits((2, 4, 5, 3), "float32"), BITS, padding=((0, 0), (1, 2), (2, 1), (0, 0))),
     call("pad", bits((1, 3, 3, 24), "float32"), BITS, padding=((0, 0), (0, 0), (0, 0), (0, 16))),

@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import math
 
-from lanewise.backends.native.lowering import depthwise, elementwise, images, matmul, movement, products, reductions
+from lanewise.backends.native.lowering import (
+    depthwise,
+    elementwise,
+    images,
+    indexing,
+    matmul,
+    movement,
+    products,
+    reductions,
+)
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.resizing import Resize
 from lanewise.graph.graph import Node
 from lanewise.operators import layout, pooling, reduction, regions, resizing
 from lanewise.operators.elementwise import Elementwise
+from lanewise.operators.indexing import ArgExtreme, GatherND
 from lanewise.operators.products import Conv2D, ConvTranspose2D, DepthwiseConv2D, FullyConnected, MatMul
 
 _LOWERINGS: dict[type, type[Lowering]] = {
@@ -25,6 +35,8 @@ _LOWERINGS: dict[type, type[Lowering]] = {
     resizing.Resize: Resize,
     reduction.Reduce: reductions.Reduce,
     reduction.Softmax: reductions.Softmax,
+    ArgExtreme: indexing.ArgExtreme,
+    GatherND: indexing.GatherND,
     layout.Copy: movement.Reshape,
     layout.Permutation: movement.Permute,
     regions.Extraction: movement.Extract,

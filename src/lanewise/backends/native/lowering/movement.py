@@ -11,8 +11,8 @@ from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.nests import Axis, add_copy, cut, merged_axes, nest_of, whole
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
-from lanewise.graph.shapes import Shape, Varying, check_axis, dense_strides, is_one
-from lanewise.operators.regions import Region, regions_along
+from lanewise.graph.shapes import Shape, Varying, dense_strides, is_one
+from lanewise.operators.regions import Region
 from lanewise.simd.memory import Pointer
 
 _MOST_WAYS = 8
@@ -103,7 +103,7 @@ def _scatter(steps: Steps, part: Tensor, result: Tensor, region: Region) -> None
 class Concat(Movement):
     def lower(self, steps: Steps, group: Group) -> None:
         parts, result = [steps.tensor(value) for value in self.node.inputs], steps.tensor(self.node.outputs[0])
-        regions = regions_along(check_axis(self.attributes.axis, result.shape), [part.shape for part in parts])
+        regions = self.attributes.regions(*(part.shape for part in parts))
         for part, region in zip(parts, regions, strict=True):
             _scatter(steps, part, result, region)
 
