@@ -71,6 +71,14 @@ class ModelBuilder:
     def weights(self, shape, dtype="float32", quantization=None):
         return self.constant(self.random(shape, dtype), dtype, quantization)
 
+    def packed(self, data, bits, quantization=None):
+        """A constant of signed integers under a byte."""
+        index = self.constant(data, "int8", quantization)
+        fields = np.asarray(data).reshape(-1, 8 // bits) % (1 << bits) << np.arange(0, 8, bits)
+        self.model.buffers[-1].data = fields.sum(1).astype(np.uint8)
+        self.tensors[index].type = getattr(schema.TensorType, f"INT{bits}")
+        return index
+
     def operator(self, name, inputs, table=None, *, dtype="float32", quantization=None, count=1, shape=()):
         """Add a builtin operator, or a custom one whose `table` is bytes. Its results become the model's outputs."""
         code, operator = schema.OperatorCodeT(), schema.OperatorT()

@@ -1,4 +1,4 @@
-"""Each converter, on float32, against LiteRT's reference kernels."""
+"""Each converter against LiteRT's reference kernels."""
 
 import struct
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
-from tests.formats.builder import SAME, VALID, Activation, options
+from tests.formats.builder import SAME, VALID, Activation, options, schema
 
 PADDINGS = pytest.mark.parametrize("padding", [SAME, VALID], ids=["same", "valid"])
 STRIDES = {"strideH": 2, "strideW": 3}
@@ -262,4 +262,47 @@ def test_transpose(m, backend):
 @pytest.mark.parametrize(("name", "kind"), [("SPACE_TO_DEPTH", "SpaceToDepth"), ("DEPTH_TO_SPACE", "DepthToSpace")])
 def test_blocks(m, backend, name, kind, block_size):
     m.operator(name, [m.input((2, 4, 6, 8))], options(kind, blockSize=block_size))
+    m.check(backend)
+
+
+@pytest.mark.parametrize(
+    ("source", "result"), [("uint8", "float32"), ("float32", "int32"), ("int32", "uint8"), ("int64", "float32")]
+)
+def test_cast(m, backend, source, result):
+    m.operator("CAST", [m.input((40,), source)], dtype=result)
+    m.check(backend)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, "int32") for name in ("ADD", "SUB", "MUL", "DIV", "FLOOR_DIV", "MAXIMUM")), ("FLOOR_DIV", "float32")],
+)
+def test_arithmetic_that_rounds_to_integers(m, backend, name, dtype):
+    m.operator(name, [m.input((9, 4), dtype), m.constant([48, -7, 1, 3], dtype)], dtype=dtype)
+    m.check(backend)
+
+
+@pytest.mark.parametrize(
+    ("axis", "stored", "dtype"),
+    [(1, ("int8", (0.5, 3)), "int32"), (-1, ("uint8", (0.5, 3)), "int64"), (0, (), "int32")],
+)
+@pytest.mark.parametrize("kind", ["Max", "Min"])
+def test_index_of_an_extreme(m, backend, kind, axis, stored, dtype):
+    table = options(f"Arg{kind}", outputType=getattr(schema.TensorType, dtype.upper()))
+    m.operator(f"ARG_{kind.upper()}", [m.input((3, 90, 21), *stored), m.constant(axis)], table, dtype=dtype)
+    m.check(backend)
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int32", "int64"])
+def test_gather_nd(m, backend, dtype):
+    indices = m.input((2, 1, 2), dtype, feed=[[[1, 2]], [[0, 3]]])
+    m.operator("GATHER_ND", [m.input((2, 4, 5), "int8", (0.5, 3)), indices], dtype="int8", quantization=(0.5, 3))
+    m.check(backend)
+
+
+@pytest.mark.parametrize("adj_x", [False, True])
+@pytest.mark.parametrize("adj_y", [False, True])
+def test_batch_matmul(m, backend, adj_x, adj_y):
+    a, b = m.input((2, 1, 5, 3) if adj_x else (2, 1, 3, 5)), m.input((4, 6, 5) if adj_y else (4, 5, 6))
+    m.operator("BATCH_MATMUL", [a, b], options("BatchMatMul", adjX=adj_x, adjY=adj_y))
     m.check(backend)

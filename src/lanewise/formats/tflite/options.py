@@ -69,6 +69,12 @@ class Reducer(BuiltinOptions):
     keep_dims = fb.flag(0)
 
 
+class BatchMatMul(BuiltinOptions):
+    tag = 101
+    adj_x = fb.flag(0)
+    adj_y = fb.flag(1)
+
+
 class FullyConnected(BuiltinOptions):
     tag = 8
     activation = fb.integer(0, fb.INT8)

@@ -16,10 +16,21 @@ OMITTED = -1
 """The tensor index of an optional input that is left out."""
 
 
+class BlockwiseQuantization(fb.Table):
+    """`scales` and `zero_points` are tensor indices. `block_shape` overrides `block_size`, that of the last axis."""
+
+    tag = 2
+    scales = fb.integer(0)
+    zero_points = fb.integer(1)
+    block_size = fb.integer(2)
+    block_shape = fb.integers(3)
+
+
 class QuantizationParameters(fb.Table):
     scale = fb.array(2, fb.FLOAT32)
     zero_point = fb.array(3, fb.INT64)
     details_type = fb.integer(4, fb.UINT8)
+    details = fb.table(5, fb.Table)
     quantized_dimension = fb.integer(6)
 
 

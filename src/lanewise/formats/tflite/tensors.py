@@ -32,12 +32,12 @@ class Tensors:
     def type(self, index: int) -> TensorType:
         """The declared type, without a shape: those of results follow from the operators, and are often stale."""
         with self._about(index) as tensor:
-            return TensorType(_dtype(tensor), _quantization(tensor))
+            return TensorType(_dtype(tensor), self._quantization(tensor))
 
     def value(self, index: int) -> Value:
         if index not in self._values:
             with self._about(index) as tensor:
-                self._values[index] = self._constant(tensor, _quantization(tensor))
+                self._values[index] = self._constant(tensor, self._quantization(tensor))
         return self._values[index]
 
     def is_stored(self, index: int) -> bool:
@@ -56,7 +56,9 @@ class Tensors:
         with self._about(index) as tensor:
             if index in self._values:
                 raise ModelFormatError("is listed twice as an input")
-            self._values[index] = self._graph.input(name, _open_shape(tensor), _dtype(tensor), _quantization(tensor))
+            self._values[index] = self._graph.input(
+                name, _open_shape(tensor), _dtype(tensor), self._quantization(tensor)
+            )
 
     def write(self, index: int, value: Value) -> None:
         """Record an operator's result, which must have the type that the file declares."""
@@ -84,6 +86,35 @@ class Tensors:
         if not stored and math.prod(type.shape):
             raise ModelFormatError("has no data, and no earlier operator writes it")
         return adopt_constant(self._graph, _elements(stored, type.dtype, type.shape), type, tensor.name or "constant")
+
+    def _quantization(self, tensor: schema.Tensor) -> Quantization | None:
+        if not _dtype(tensor).is_integer or (parameters := tensor.quantization) is None:
+            return None
+        if parameters.details_type == schema.BlockwiseQuantization.tag and parameters.details:
+            return self._blockwise(_shape(tensor), parameters.details.viewed_as(schema.BlockwiseQuantization))
+        if parameters.details_type:
+            raise UnsupportedError("multi-axis and custom quantization are not supported")
+        scale, zero_point = parameters.scale, parameters.zero_point if parameters.zero_point.size else 0
+        if scale.size > 1:
+            # Some converters give a bias the axis of its depthwise weights.
+            axis = 0 if len(tensor.shape) == 1 else parameters.quantized_dimension
+            return Quantization(scale, zero_point, axis=axis)
+        return Quantization(scale, zero_point) if scale.any() else None  # LiteRT spells "not quantized" as a scale of 0
+
+    def _blockwise(self, shape: Shape, blocks: schema.BlockwiseQuantization) -> Quantization:
+        axis, size = _block_axis(shape, blocks)
+        grid = (*shape[:axis], shape[axis] // size, *shape[axis + 1 :])
+        scale = self._per_block(blocks.scales, grid).astype(np.float32)
+        scale[scale == 0] = np.finfo(np.float32).tiny  # float16 underflows in a block of all but zero weights
+        zero_point = 0 if blocks.zero_points == schema.OMITTED else self._per_block(blocks.zero_points, grid)
+        return Quantization(scale, zero_point, axis=axis, block_size=size)
+
+    def _per_block(self, index: int, grid: Shape) -> Array:
+        with self._about(index) as tensor:
+            data = self._constant(tensor, None).data
+            if data is None or data.size != math.prod(grid) or not data.size:
+                raise ModelFormatError(f"must have one element for each of {grid} blocks, not the shape {tensor.shape}")
+            return data.reshape(grid)
 
     def _stored_bytes(self, tensor: schema.Tensor) -> memoryview:
         if tensor.buffer == 0:  # the schema reserves it for "no data"
@@ -117,16 +148,15 @@ def _open_shape(tensor: schema.Tensor) -> DeclaredShape:
     return tuple(None if mark == -1 else size for size, mark in zip(shape, signature, strict=True))
 
 
-def _quantization(tensor: schema.Tensor) -> Quantization | None:
-    if not _dtype(tensor).is_integer or (parameters := tensor.quantization) is None:
-        return None
-    if parameters.details_type:
-        raise UnsupportedError("blockwise, multi-axis and custom quantization are not supported")
-    scale, zero_point = parameters.scale, parameters.zero_point if parameters.zero_point.size else 0
-    if scale.size > 1:
-        # Some converters give a bias the axis of its depthwise weights.
-        return Quantization(scale, zero_point, axis=0 if len(tensor.shape) == 1 else parameters.quantized_dimension)
-    return Quantization(scale, zero_point) if scale.any() else None  # LiteRT spells "not quantized" as a scale of 0
+def _block_axis(shape: Shape, blocks: schema.BlockwiseQuantization) -> tuple[int, int]:
+    """The axis that the blocks lie along, and their size."""
+    block = blocks.block_shape or (*[1] * (len(shape) - 1), blocks.block_size)
+    if len(block) != len(shape) or any(size < 1 or whole % size for whole, size in zip(shape, block, strict=True)):
+        raise ModelFormatError(f"blocks of {block} must divide the shape {shape}")
+    axis, *others = [axis for axis, size in enumerate(block) if size > 1] or [len(shape) - 1]
+    if others:
+        raise UnsupportedError(f"blocks must lie along one axis, not have the shape {block}")
+    return axis, block[axis]
 
 
 def _elements(stored: memoryview, dtype: DType, shape: Shape) -> Array:

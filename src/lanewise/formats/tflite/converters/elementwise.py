@@ -11,7 +11,7 @@ from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.codes import ACTIVATIONS, name_of
 from lanewise.graph.graph import Value
 from lanewise.operators import elementwise
-from lanewise.operators.conversion import convert
+from lanewise.operators.conversion import cast, convert
 
 _UNARY: dict[str, Callable[..., Value]] = {
     "ABS": elementwise.abs,
@@ -69,6 +69,12 @@ def _gelu(call: Call) -> Value:
     return _unary(partial(elementwise.gelu, approximate=form), call)
 
 
+def _cast(call: Call) -> Value:
+    if call.output_type.quantization:
+        raise UnsupportedError(f"the output must be plain, not {call.output_type}")
+    return _unary(partial(cast, dtype=call.output_type.dtype), call)
+
+
 def _quantize(call: Call) -> Value:
     if not call.output_type.quantization:
         raise ModelFormatError(f"the output must be quantized, not plain {call.output_type}")
@@ -86,12 +92,14 @@ CONVERTERS: dict[str, Converter] = {
     **{name: partial(_unary, function) for name, function in _UNARY.items()},
     "GELU": _gelu,
     "LEAKY_RELU": _leaky_relu,
+    "CAST": _cast,
     "DEQUANTIZE": _dequantize,
     "QUANTIZE": _quantize,
     "ADD": partial(_arithmetic, elementwise.add, options.Add),
     "DIV": partial(_arithmetic, elementwise.divide, options.Div),
     "MUL": partial(_arithmetic, elementwise.multiply, options.Mul),
     "SUB": partial(_arithmetic, elementwise.subtract, options.Sub),
+    "FLOOR_DIV": partial(_binary, elementwise.floor_divide),
     "MAXIMUM": partial(_binary, elementwise.maximum),
     "MINIMUM": partial(_binary, elementwise.minimum),
     "PRELU": partial(_binary, elementwise.prelu),

@@ -1,53 +1,18 @@
-"""Operators that keep every element.
-
-`reshape` can keep a size only at its own axis. So axes of size 1 are added and dropped at the end, and moved by a
-transposition: no size is written into the graph, and all of them may change later.
-"""
+"""Operators that keep every element."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from lanewise.errors import ModelFormatError, UnsupportedError
+from lanewise.errors import UnsupportedError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import check_axis, is_complete
 from lanewise.operators import layout
 from lanewise.operators.calls import Result
-
-
-def drop_axes(x: Value, axes: Collection[int], name: str) -> Result:
-    """Remove these axes, which have the size 1."""
-    if not axes:
-        return x
-    if wide := [axis for axis in axes if x.shape[axis] not in (1, None)]:
-        raise ModelFormatError(f"axis {wide[0]} of the shape {x.shape} must have the size 1 to be dropped")
-    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
-    return layout.reshape(_permuted(x, [*kept, *sorted(axes)], name), [None] * len(kept), name=name)
-
-
-def insert_axes(x: Value, axes: Collection[int], name: str) -> Result:
-    """Add axes of size 1, at these positions of the result."""
-    if not axes:
-        return x
-    rank = len(x.shape)
-    extended = layout.reshape(x, [None] * rank + [1] * len(axes), name=name)
-    old, new = iter(range(rank)), iter(range(rank, rank + len(axes)))
-    return _permuted(extended, [next(new if axis in axes else old) for axis in range(rank + len(axes))], name)
-
-
-def new_axis(axis: int, x: Value) -> int:
-    """The position of an axis that is added to `x`, counted from the front."""
-    if not -len(x.shape) - 1 <= axis <= len(x.shape):
-        raise ModelFormatError(f"axis {axis} cannot be added to the shape {x.shape}")
-    return axis % (len(x.shape) + 1)
-
-
-def _permuted(x: Value, order: list[int], name: str) -> Result:
-    return x if order == sorted(order) else layout.transpose(x, order, name=f"{name}/move_axes")
 
 
 def _reshape(call: Call) -> Result:
@@ -77,13 +42,12 @@ def _squeeze(call: Call) -> Result:
     x, named = call.input(0), call.options(options.Squeeze).squeeze_dims
     if not named and not is_complete(x.shape):
         raise UnsupportedError(f"the axes must be named, because those of size 1 in {x.shape} vary")
-    axes = {check_axis(axis, x.shape) for axis in named} or {axis for axis, size in enumerate(x.shape) if size == 1}
-    return drop_axes(x, axes, call.name)
+    axes = sorted({check_axis(axis, x.shape) for axis in named})  # TFLite allows repeats
+    return layout.squeeze(x, axes or None, name=call.name)
 
 
 def _expand_dims(call: Call) -> Result:
-    x = call.input(0)
-    return insert_axes(x, [new_axis(call.integer(1, "axis"), x)], call.name)
+    return layout.expand_dims(call.input(0), call.integer(1, "axis"), name=call.name)
 
 
 def _transpose(call: Call) -> Result:

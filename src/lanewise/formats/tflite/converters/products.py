@@ -1,4 +1,4 @@
-"""Convolutions and the fully connected layer. TFLite's weight layouts are ours."""
+"""Convolutions, the fully connected layer and matrix products. TFLite's weight layouts are ours."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import is_complete
 from lanewise.operators import checks, products
 from lanewise.operators.calls import Result
-from lanewise.operators.layout import reshape
+from lanewise.operators.layout import reshape, transpose
 from lanewise.operators.windows import Pair, sweeps
 
 # MediaPipe's options are a C struct: the padding, then the strides across and down.
@@ -38,11 +38,25 @@ def _bias(call: Call, position: int, x: Value, weights: Value) -> Value:
     index = call.index(position)
     if not (x.quantization and weights.quantization and call.tensors.is_stored(index)):
         return call.input(position)
+    if weights.quantization.block_size:  # the sums have no one scale
+        return call.input(position)
     if x.quantization.axis is not None:
         raise ModelFormatError(f"the input needs one scale for the whole tensor, not {x.quantization}")
     scale = np.float32(x.quantization.scale) * np.asarray(weights.quantization.scale, np.float32)
     scale = np.maximum(scale, np.finfo(np.float32).tiny)  # the product underflows in a channel of all but zero weights
     return call.tensors.stored_with(index, Quantization(scale, axis=0 if scale.ndim else None))
+
+
+def _is_hybrid(x: Value, weights: Value) -> bool:
+    """TFLite marks a dynamic-range operator by nothing but a float input beside quantized weights."""
+    return x.dtype.is_float and weights.quantization is not None and weights.dtype.bits <= 8
+
+
+def _batch_matmul(call: Call) -> Result:
+    given, a, b = call.options(options.BatchMatMul), call.input(0), call.input(1)
+    if given.adj_x and (rank := len(a.shape)) >= 2:
+        a = transpose(a, [*range(rank - 2), rank - 1, rank - 2], name=f"{call.name}/adjoint")
+    return products.matmul(a, b, transpose_b=given.adj_y, quantize_input=_is_hybrid(a, b), **call.result)
 
 
 def _fully_connected(call: Call) -> Value:
@@ -53,7 +67,8 @@ def _fully_connected(call: Call) -> Value:
     depth = weights.shape[1]
     if not given.keep_num_dims and x.shape[1:] != (depth,):
         x = reshape(x, (-1, depth), name=f"{call.name}/flatten")
-    return activate(products.fully_connected(x, weights, bias, **call.result), given.activation)
+    y = products.fully_connected(x, weights, bias, quantize_input=_is_hybrid(x, weights), **call.result)
+    return activate(y, given.activation)
 
 
 def _conv2d(call: Call) -> Value:
@@ -68,6 +83,7 @@ def _conv2d(call: Call) -> Value:
         dilation=(given.dilation_h, given.dilation_w),
         groups=max(groups, 1),
         padding=given.padding,
+        quantize_input=_is_hybrid(x, weights),
         **call.result,
     )
     return activate(y, given.activation)
@@ -75,9 +91,16 @@ def _conv2d(call: Call) -> Value:
 
 def _depthwise_conv2d(call: Call) -> Value:
     given = call.options(options.DepthwiseConv2D)
-    dilation = given.dilation_h, given.dilation_w
+    x, weights, bias = _operands(call, x_rank=4)
     y = products.depthwise_conv2d(
-        *_operands(call, x_rank=4), stride=given.stride, dilation=dilation, padding=given.padding, **call.result
+        x,
+        weights,
+        bias,
+        stride=given.stride,
+        dilation=(given.dilation_h, given.dilation_w),
+        padding=given.padding,
+        quantize_input=_is_hybrid(x, weights),
+        **call.result,
     )
     return activate(y, given.activation)
 
@@ -113,11 +136,19 @@ def _transposed(
         crops.append((sweep.before, max(excess, 0)))
         extensions.append(max(-excess, 0))
     return products.conv_transpose2d(
-        x, weights, bias, stride=stride, padding=crops, output_padding=extensions, **call.result
+        x,
+        weights,
+        bias,
+        stride=stride,
+        padding=crops,
+        output_padding=extensions,
+        quantize_input=_is_hybrid(x, weights),
+        **call.result,
     )
 
 
 CONVERTERS: dict[str, Converter] = {
+    "BATCH_MATMUL": _batch_matmul,
     "CONV_2D": _conv2d,
     "DEPTHWISE_CONV_2D": _depthwise_conv2d,
     "FULLY_CONNECTED": _fully_connected,

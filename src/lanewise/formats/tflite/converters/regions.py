@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.converters.elementwise import activate
-from lanewise.formats.tflite.converters.layout import drop_axes, insert_axes, new_axis
 from lanewise.graph.graph import Value
 from lanewise.graph.operation import to_real
 from lanewise.graph.shapes import check_axis
-from lanewise.operators import regions
+from lanewise.operators import layout, regions
 from lanewise.operators.calls import Result
 from lanewise.operators.conversion import convert
+from lanewise.operators.indexing import gather_nd
 
 _MASK_BITS = 32
 
@@ -60,7 +59,8 @@ def _strided_slice(call: Call) -> Result:
             ranges.append(index)
     starts, stops, steps = ([getattr(part, field) for part in ranges] for field in ("start", "stop", "step"))
     region = regions.slice(x, starts, stops, steps, name=call.name)
-    return insert_axes(drop_axes(region, dropped, f"{call.name}/shrink"), added, f"{call.name}/expand")
+    region = layout.squeeze(region, dropped, name=f"{call.name}/shrink") if dropped else region
+    return layout.expand_dims(region, added, name=f"{call.name}/expand") if added else region
 
 
 def _subscript(call: Call, rank: int) -> list[slice | int | None]:
@@ -108,11 +108,13 @@ def _split_v(call: Call) -> Result:
     return regions.split(x, cuts, axis, name=call.name)
 
 
-def _unpack(call: Call) -> Sequence[Value]:
-    x = call.input(0)
-    axis = check_axis(call.options(options.Unpack).axis, x.shape)
-    parts = regions.split(x, len(call.operator.outputs), axis, name=call.name)
-    return [drop_axes(part, [axis], f"{call.name}/part_{number}") for number, part in enumerate(parts)]
+def _unpack(call: Call) -> Result:
+    axis, count = call.options(options.Unpack).axis, len(call.operator.outputs)
+    return regions.unstack(call.input(0), axis, count=count, name=call.name)
+
+
+def _gather_nd(call: Call) -> Result:
+    return gather_nd(call.input(0), call.input(1), name=call.name)
 
 
 def _concatenation(call: Call) -> Value:
@@ -121,16 +123,11 @@ def _concatenation(call: Call) -> Value:
 
 
 def _pack(call: Call) -> Result:
-    inputs = _rescaled_inputs(call)
-    axis = new_axis(call.options(options.Pack).axis, inputs[0])
-    if any(len(x.shape) != len(inputs[0].shape) for x in inputs):
-        raise ModelFormatError(f"the inputs must have one shape, not {', '.join(str(x.shape) for x in inputs)}")
-    parts = [insert_axes(x, [axis], f"{call.name}/part_{number}") for number, x in enumerate(inputs)]
-    return regions.concat(parts, axis, name=call.name)
+    return regions.stack(_rescaled_inputs(call), call.options(options.Pack).axis, name=call.name)
 
 
 def _rescaled_inputs(call: Call) -> list[Value]:
-    """The inputs, each with the output's quantization."""
+    """The inputs, each with the output's quantization. Unlike `concat`, TFLite rounds halves away from zero."""
     wanted = call.output_type.quantization
     return [
         convert(x, x.dtype, rounding="half_away", quantization=wanted, name=f"{call.name}/rescale_{number}")
@@ -142,6 +139,7 @@ def _rescaled_inputs(call: Call) -> list[Value]:
 
 CONVERTERS: dict[str, Converter] = {
     "CONCATENATION": _concatenation,
+    "GATHER_ND": _gather_nd,
     "PACK": _pack,
     "PAD": _pad,
     "PADV2": _pad,
