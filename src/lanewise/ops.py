@@ -41,6 +41,7 @@ argmax = _eager(_operators.indexing.argmax)
 argmin = _eager(_operators.indexing.argmin)
 gather_nd = _eager(_operators.indexing.gather_nd)
 
+broadcast_to = _eager(_operators.layout.broadcast_to)
 copy = _eager(_operators.layout.copy)
 depth_to_space = _eager(_operators.layout.depth_to_space)
 expand_dims = _eager(_operators.layout.expand_dims)

@@ -3,7 +3,8 @@ import math
 import pytest
 
 from lanewise.graph import shapes
-from lanewise.graph.shapes import Unknown, Varying
+from lanewise.graph.shapes import Varying
+from lanewise.graph.symbols import Unknown
 
 ARITHMETIC = [
     lambda size: 3 + size - 1,
@@ -21,7 +22,7 @@ ARITHMETIC = [
 @pytest.mark.parametrize("compute", ARITHMETIC)
 def test_arithmetic_keeps_the_kind_of_size(compute):
     assert type(compute(7)) is int
-    assert type(compute(Unknown("n"))) is Unknown
+    assert type(compute(Unknown.of(None, "n"))) is Unknown
     assert (type(compute(Varying(7))), compute(Varying(7))) == (Varying, compute(7))
 
 

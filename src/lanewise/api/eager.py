@@ -23,8 +23,9 @@ from lanewise.graph.shapes import Shape, Varying, declared_shape
 from lanewise.graph.tensors import Quantized, TensorType, allocate, cast_within_kind, quantized_as
 from lanewise.operators.calls import operand_dtype
 from lanewise.runtime.arrays import as_buffer, check_overlaps
-from lanewise.runtime.executable import Executable, Schedule
+from lanewise.runtime.executable import Executable
 from lanewise.runtime.partition import DEFAULT_BACKENDS
+from lanewise.runtime.stages import Schedule
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -133,7 +134,7 @@ class _Dispatcher:
             _keep(self._executables, kind, found)
         executable, gives_tuple = found
         schedule = executable.schedule([tuple(map(Varying, declared_shape(array.shape))) for array in arrays])
-        plain = None if gives_tuple or executable.outputs[0].quantization else schedule.outputs[0]
+        plain = None if gives_tuple or schedule.compute or executable.outputs[0].quantization else schedule.outputs[0]
         return _Call(executable, schedule, gives_tuple, plain, executable.is_elementwise)
 
 
@@ -160,7 +161,9 @@ def _layout(array: Array) -> tuple[Any, ...]:
 def _finish(call: _Call, operands: Sequence[Array], out: Any) -> Any:
     values, planned = call.executable.outputs, call.schedule.outputs
     if out is None:
-        results = buffers = [allocate(shape, dtype) for shape, dtype in planned]
+        results = call.schedule.results(operands)
+    elif call.schedule.compute:
+        raise InvalidParameterError(f"{call.executable.graph.nodes[-1].op}: takes no out, as the data decide the shape")
     else:
         results = list(out) if isinstance(out, (list, tuple)) else [out]
         label = f"{call.executable.graph.nodes[-1].op}: out"
@@ -171,7 +174,7 @@ def _finish(call: _Call, operands: Sequence[Array], out: Any) -> Any:
             for result, value, (shape, _) in zip(results, values, planned, strict=True)
         ]
         check_overlaps([*call.executable.inputs, *values], [*operands, *buffers], len(operands))
-    call.schedule.run(*operands, *buffers)
+        call.schedule.run(*operands, *buffers)
     wrapped = [
         quantized_as(value.type, result) if value.quantization and not isinstance(result, Quantized) else result
         for result, value in zip(results, values, strict=True)

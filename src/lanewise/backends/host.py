@@ -23,8 +23,9 @@ from numpy.typing import ArrayLike
 from lanewise.backends.protocol import Backend, Bindings, Tensor, Workload
 from lanewise.errors import InvalidParameterError, UnsupportedError
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Node, Value, consumers, free_inputs, infer_shapes
-from lanewise.graph.shapes import Shape, as_declared, is_complete
+from lanewise.graph.graph import Node, Value, consumers, free_inputs
+from lanewise.graph.inference import Shapes
+from lanewise.graph.shapes import as_declared, is_complete
 from lanewise.graph.tensors import TensorType, allocate, cast_within_kind
 
 
@@ -43,7 +44,7 @@ class Plan(NamedTuple):
 
 
 class Program(Protocol):
-    def plan(self, shapes: Mapping[Value, Shape]) -> Plan:
+    def plan(self, shapes: Shapes) -> Plan:
         """`shapes` has every value of the segment."""
 
 
@@ -94,7 +95,7 @@ class HostBackend(Backend):
             if missing := [value for value in node.inputs if value.data is None and value not in known]:
                 raise InvalidParameterError(f"{node} reads {missing[0]!r}, which no tensor or earlier node provides")
             known.update(node.outputs)
-        shapes = infer_shapes(nodes, {value: tensor.array.shape for value, tensor in reads.items()})
+        shapes = Shapes(nodes, {value: tensor.array.shape for value, tensor in reads.items()})
         tensors = [*reads.values(), *writes.values()]
         for value, tensor in writes.items():
             if value not in produced or tensors.count(tensor) > 1:
@@ -128,12 +129,15 @@ class CopyingProgram:
     backend: Backend
     segment: Segment
 
-    def plan(self, shapes: Mapping[Value, Shape]) -> Plan:
+    def plan(self, shapes: Shapes) -> Plan:
         inputs, outputs = (
             {value: self.backend.create_tensor(value.type.with_shape(as_declared(shapes[value]))) for value in values}
             for values in (self.segment.inputs, self.segment.outputs)
         )
-        workload, turn = self.backend.create_workload(self.segment.nodes, inputs, outputs), threading.Lock()
+        workload, turn = (
+            self.backend.create_workload(list(map(shapes.bound, self.segment.nodes)), inputs, outputs),
+            threading.Lock(),
+        )
 
         def run(*arrays: Array) -> None:
             with turn:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,8 +11,8 @@ from lanewise.backends.host import HostBackend, Plan, Program, Segment
 from lanewise.backends.protocol import Support
 from lanewise.errors import Error, OutOfMemoryError
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Node, Value, consumers
-from lanewise.graph.shapes import Shape
+from lanewise.graph.graph import Node, consumers
+from lanewise.graph.inference import Shapes
 
 
 def evaluate(node: Node, arrays: Sequence[Array]) -> list[Array]:
@@ -33,15 +34,15 @@ class ReferenceProgram:
         for value in segment.outputs:
             self._last_reader.pop(value, None)
 
-    def plan(self, shapes: Mapping[Value, Shape]) -> Plan:
-        return Plan(self._run)
+    def plan(self, shapes: Shapes) -> Plan:
+        return Plan(functools.partial(self._run, shapes))
 
-    def _run(self, *arrays: Array) -> None:
+    def _run(self, shapes: Shapes, *arrays: Array) -> None:
         nodes, inputs, outputs = self._segment
         known = dict(zip(inputs, arrays, strict=False))
         for node in nodes:
             operands = [known[value] if value.data is None else value.data for value in node.inputs]
-            known.update(zip(node.outputs, evaluate(node, operands), strict=True))
+            known.update(zip(node.outputs, evaluate(shapes.bound(node), operands), strict=True))
             for value in node.inputs:
                 if self._last_reader.get(value) is node:
                     known.pop(value, None)

@@ -6,10 +6,10 @@ Each node is verified as it is added, as far as the sizes are known.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -31,6 +31,8 @@ class Value:
     type: TensorType
     data: Array | None = None
     producer: Node | None = None
+    sizes: Shape | Any = None
+    """The shape with an `Unknown` for each size that varies, or None while the rank is open."""
 
     @property
     def dtype(self) -> DType:
@@ -65,6 +67,10 @@ class Node:
         return _label(self.op, self.name)
 
 
+Rebuild: TypeAlias = Callable[[Mapping[str, DeclaredShape | None]], "Graph"]
+"""Makes a graph again, for inputs of other declared shapes. An importer that reads fixed sizes provides one."""
+
+
 class Graph:
     """A network under construction. The functions of `lanewise.ops` add a node when given one of its values."""
 
@@ -72,6 +78,8 @@ class Graph:
         self._nodes: list[Node] = []
         self._inputs: dict[str, Value] = {}
         self._outputs: dict[str, Value] = {}
+        self._rebuild: Rebuild | None = None
+        self._relies_on_sizes = False
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -101,6 +109,7 @@ class Graph:
         except Error as error:
             raise error.within(f'input "{name}"') from None
         self._inputs[name] = value = Value(self, name, type)
+        value.sizes = None if type.shape is None else with_unknowns(type.shape, name)
         return value
 
     def constant(
@@ -147,7 +156,14 @@ class Graph:
 def adopt_constant(graph: Graph, data: Array, type: TensorType, name: str) -> Value:
     """A constant that keeps `data` itself, for callers that know that nobody will change it."""
     data.flags.writeable = False
-    return Value(graph, name, type, data)
+    return Value(graph, name, type, data, sizes=data.shape)
+
+
+def sizes_of(value: Value) -> Shape | None:
+    """A value's sizes, for a rewrite that holds for these only. A runtime will redo it if `reshape` changes them."""
+    value.graph._relies_on_sizes = True
+    sizes: Shape | None = value.sizes
+    return sizes
 
 
 def discard(graph: Graph) -> None:
@@ -170,32 +186,26 @@ def add_node(
         if strangers := [value for value in inputs if value.graph is not graph]:
             raise InvalidParameterError(f"{strangers[0]!r} belongs to another graph")
         types = operation.types([value.type for value in inputs], quantization)
-        shapes = [value.shape for value in inputs]
-        if shapes[0] is None and operation.rank is not None:
-            shapes[0] = (None,) * operation.rank
-        if None not in shapes:
-            results = _apply_shape_rule(operation, [with_unknowns(shape) for shape in shapes])
-            types = [type.with_shape(as_declared(shape)) for type, shape in zip(types, results, strict=True)]
+        shapes = [value.sizes for value in inputs]
+        if inputs and shapes[0] is None and operation.rank is not None:
+            shapes[0] = with_unknowns((None,) * operation.rank)
+        ranked = all(shape is not None for shape in shapes) or operation.is_dynamic
+        results: Sequence[Shape | None] = apply_shape_rule(operation, shapes) if ranked else [None] * len(types)
+        types = [
+            type if shape is None else type.with_shape(as_declared(shape))
+            for type, shape in zip(types, results, strict=True)
+        ]
     except Error as error:
         raise error.within(_label(operation.op, name)) from None
-    outputs = [Value(graph, f"{name}:{index}" if index else name, type) for index, type in enumerate(types)]
+    outputs = [
+        Value(graph, f"{name}:{index}" if index else name, type, sizes=sizes)
+        for index, (type, sizes) in enumerate(zip(types, results, strict=True))
+    ]
     node = Node(name, operation, tuple(inputs), tuple(outputs))
     for value in outputs:
         value.producer = node
     graph._nodes.append(node)
     return node
-
-
-def infer_shapes(nodes: Iterable[Node], given: Mapping[Value, Shape]) -> dict[Value, Shape]:
-    """The shape of every value that `nodes` use or produce, from the shapes of their inputs."""
-    shapes = dict(given)
-    for node in nodes:
-        try:
-            inputs = [shapes[v] if v.data is None else shapes.setdefault(v, v.data.shape) for v in node.inputs]
-            shapes.update(zip(node.outputs, _apply_shape_rule(node.attributes, inputs), strict=True))
-        except Error as error:
-            raise error.within(str(node)) from None
-    return shapes
 
 
 def consumers(nodes: Iterable[Node]) -> dict[Value, list[Node]]:
@@ -213,7 +223,7 @@ def free_inputs(nodes: Sequence[Node]) -> list[Value]:
     return [value for value in consumers(nodes) if value.data is None and value not in produced]
 
 
-def _apply_shape_rule(operation: Operation, inputs: list[Shape]) -> list[Shape]:
+def apply_shape_rule(operation: Operation, inputs: list[Shape]) -> list[Shape]:
     if operation.rank is not None and len(inputs[0]) != operation.rank:
         raise InvalidParameterError(f"the input must have {operation.rank} dimensions, not the shape {inputs[0]}")
     return operation.shapes(*inputs)

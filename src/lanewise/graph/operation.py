@@ -7,8 +7,9 @@ methods are the type rule, the shape rule and the NumPy meaning. Nothing registe
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, ClassVar, Self
+from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -16,7 +17,11 @@ from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.quantization import Quantization, dequantize, quantize
 from lanewise.graph.shapes import Shape
+from lanewise.graph.symbols import Unknown
 from lanewise.graph.tensors import TensorType
+
+Function: TypeAlias = Callable[[Sequence[Array]], list[Array]]
+"""From input arrays to result arrays. The results may share memory with the inputs, so nobody writes to them."""
 
 
 def attribute(check: Callable[[str, Any], Any], default: Any = MISSING) -> Any:
@@ -35,6 +40,10 @@ class Operation:
     takes_integers: ClassVar[bool] = False
     """Whether plain integers, with no quantization, are computed on too."""
 
+    is_dynamic: ClassVar[bool] = False
+    """Whether only a run can tell the results' shapes, which splits the plan. `shapes` then says what it can, with
+    `Unknown()` for a size and None for a rank, and may be given None for a rank too."""
+
     @classmethod
     def of(cls, *attributes: Any) -> Self:
         """The constructor, typed for attributes in any spelling that their checks accept."""
@@ -47,6 +56,21 @@ class Operation:
                     vars(self)[entry.name] = check(entry.name, getattr(self, entry.name))
         except Error as error:
             raise error.within(self.op) from None
+
+    @cached_property
+    def is_symbolic(self) -> bool:
+        """Whether an attribute holds a size that follows from the inputs' shapes."""
+        return any(_holds_unknown(getattr(self, entry.name)) for entry in fields(self))
+
+    def with_sizes(self, number: Callable[[Unknown], int]) -> Self:
+        """The operator for one run, checked again."""
+
+        def bound(given: Any) -> Any:
+            return (
+                tuple(map(bound, given)) if type(given) is tuple else number(given) if type(given) is Unknown else given
+            )
+
+        return replace(self, **{entry.name: bound(getattr(self, entry.name)) for entry in fields(self)})
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         """The outputs' types, without shapes. `quantization` is the one asked for the result."""
@@ -94,6 +118,21 @@ class Movement(Operation):
         self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
     ) -> list[Array]:
         return _listed(self.evaluate(*arrays))
+
+
+@dataclass(frozen=True)
+class ControlFlow(Operation):
+    """An operator that runs other graphs, on the back ends of its own."""
+
+    is_dynamic = True
+
+    def start(self, compile: Callable[[Any], Function]) -> Function:
+        """What runs this node, from many threads at once. `compile(graph)` may be called now or during a run."""
+        raise NotImplementedError
+
+
+def _holds_unknown(given: Any) -> bool:
+    return any(map(_holds_unknown, given)) if type(given) is tuple else type(given) is Unknown
 
 
 def _listed(results: Array | Sequence[Array]) -> list[Array]:

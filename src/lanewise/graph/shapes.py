@@ -2,13 +2,13 @@
 
 A shape rule is written once, in plain integer arithmetic, and is given two special kinds of size as well:
 
-- `Unknown`, while a graph is built. Arithmetic on it gives `Unknown` and *every* comparison with it is false. So a
+- `Unknown`, while a graph is built (see `symbols`). Arithmetic works, and *every* comparison with it is false. So a
   rule states each check as its violation (`if height % block != 0: raise`), and the check waits for the real size.
 - `Varying`, while a run is planned. It is an ordinary number that marks whatever is computed from it. The native
   back end passes marked sizes to a kernel as arguments and bakes the others in. Losing a mark costs a compilation,
   never a wrong result.
 
-The built-in `min` and `max` respect neither; use `smaller` and `larger`.
+The built-in `min` and `max` respect neither; use `smaller` and `larger`, and `computed` for any other function.
 """
 
 from __future__ import annotations
@@ -18,26 +18,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.symbols import Unknown, same
 
 MAX_RANK = 8
 
 Shape: TypeAlias = tuple[int, ...]
 DeclaredShape: TypeAlias = tuple[Any, ...]
 """As users write it: each size is an int, or None or a name where it varies."""
-
-
-class Unknown(int):
-    name: str | None
-
-    def __new__(cls, name: str | None = None) -> Unknown:
-        self = super().__new__(cls, 0)
-        self.name = name
-        return self
-
-    def __repr__(self) -> str:
-        return repr(self.name)
-
-    __hash__ = int.__hash__
 
 
 class Varying(int):
@@ -54,9 +41,6 @@ def _marking(method: Callable[..., Any]) -> Callable[..., Any]:
 
 for _name in ("neg", *(side + name for name in ("add", "sub", "mul", "floordiv", "mod") for side in ("", "r"))):
     setattr(Varying, f"__{_name}__", _marking(getattr(int, f"__{_name}__")))
-    setattr(Unknown, f"__{_name}__", lambda *_: Unknown())
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Unknown, f"__{_name}__", lambda *_: False)
 
 
 def is_fixed(*sizes: int) -> bool:
@@ -70,17 +54,26 @@ def is_one(size: int) -> bool:
 
 
 def derived(value: int, *sources: int) -> int:
-    """`value`, unknown or varying if any of the sizes that it was worked out from is."""
-    kinds = set(map(type, sources))
-    return Unknown() if Unknown in kinds else Varying(value) if Varying in kinds else value
+    """`value`, marked as varying if any of the sizes that it was worked out from is."""
+    return Varying(value) if Varying in map(type, sources) else value
+
+
+def computed(function: Callable[..., int], *arguments: Any) -> int:
+    """A function of plain ints, applied to sizes of any kind. It must be the same object in every call."""
+    kinds = set(map(type, arguments))
+    if Unknown in kinds:
+        return Unknown.of(function, *arguments)
+    if Varying in kinds:
+        return Varying(function(*(int(size) if type(size) is Varying else size for size in arguments)))
+    return function(*arguments)
 
 
 def smaller(a: int, b: int) -> int:
-    return derived(min(a, b), a, b)
+    return computed(min, a, b)
 
 
 def larger(a: int, b: int) -> int:
-    return derived(max(a, b), a, b)
+    return computed(max, a, b)
 
 
 def ceil_divide(a: int, b: int) -> int:
@@ -114,9 +107,24 @@ def broadcast(*shapes: Shape) -> Shape:
                 raise InvalidParameterError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
             result.append(surest(wide))
         else:
-            names = {getattr(size, "name", None) for size in sizes}
-            result.append(sizes[0] if len(names) == 1 else derived(1, *sizes))
+            result.append(_one_of(sizes) if sizes else 1)
     return tuple(result)
+
+
+def _one_of(sizes: Sequence[int]) -> int:
+    """What sizes broadcast to, where each is unknown or varies and is 1."""
+    if not isinstance(sizes[0], Unknown) or all(same(size, sizes[0]) for size in sizes):
+        return sizes[0]
+    parts = {}
+    for size in sizes:
+        assert isinstance(size, Unknown)
+        for part in size.atom.arguments if size.atom and size.atom.function is _stretched else (size,):
+            parts[part.terms] = part
+    return Unknown.of(_stretched, *sorted(parts.values(), key=hash))
+
+
+def _stretched(*sizes: int) -> int:
+    return next((size for size in sizes if size != 1), 1)
 
 
 def check_axis(axis: int, shape: Shape) -> int:
@@ -141,8 +149,13 @@ def declared_shape(given: Iterable[Any]) -> DeclaredShape:
     return shape
 
 
-def with_unknowns(shape: DeclaredShape) -> Shape:
-    return tuple(size if isinstance(size, int) else Unknown(size) for size in shape)
+def with_unknowns(shape: DeclaredShape, input_name: str | None = None) -> Shape:
+    """Each size that varies becomes the one of its name, or else that axis of that input, or else an opaque one."""
+
+    def unknown(axis: int, name: str | None) -> Unknown:
+        return Unknown.of(None, name) if name else Unknown.of(None, input_name, axis) if input_name else Unknown()
+
+    return tuple(size if isinstance(size, int) else unknown(axis, size) for axis, size in enumerate(shape))
 
 
 def as_declared(shape: Sequence[int]) -> DeclaredShape:

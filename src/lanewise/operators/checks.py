@@ -11,6 +11,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.shapes import Varying
+from lanewise.graph.symbols import Unknown, is_computable
 
 T = TypeVar("T")
 Check: TypeAlias = Callable[[str, Any], T]
@@ -19,8 +21,11 @@ _LARGEST = 1 << 62
 
 
 def integer(name: str, value: Any) -> int:
+    """An integer, or a size that follows from the inputs' shapes."""
+    if type(value) is Unknown and not is_computable(value):
+        raise InvalidParameterError(f"{name} must follow from the shapes of the graph's inputs")
     try:
-        number = operator.index(value)
+        number = value if type(value) in (Unknown, Varying) else operator.index(value)
     except TypeError:
         raise InvalidParameterError(f"{name} must be an integer, not {value!r}") from None
     if abs(number) > _LARGEST:

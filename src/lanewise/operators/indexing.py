@@ -14,7 +14,8 @@ from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.operation import Movement, Operation, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import MAX_RANK, Shape, Unknown, check_axis
+from lanewise.graph.shapes import MAX_RANK, Shape, check_axis
+from lanewise.graph.symbols import Unknown
 from lanewise.graph.tensors import TensorType, cast_within_kind, is_untyped
 from lanewise.operators import checks
 from lanewise.operators.calls import IndexOperand, Operand, Options, Result, apply, operand_dtype

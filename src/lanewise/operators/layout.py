@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
+import numpy as np
+
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import MAX_RANK, Shape, check_axis, is_complete, is_fixed
+from lanewise.graph.shapes import MAX_RANK, Shape, broadcast, check_axis, is_complete
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply
@@ -52,10 +54,10 @@ class Reshape(Copy):
         sizes = [x[axis] if size is None else size for axis, size in enumerate(self.shape)]
         # Kept sizes cancel, so that -1 is fixed if the rest is, and is defined for an empty batch.
         have = math.prod(size for axis, size in enumerate(x) if self.shape[axis : axis + 1] != (None,))
-        want = math.prod(size for size in self.shape if size is not None and size != -1)
+        want = math.prod(size for size in self.shape if size is not None and not size == -1)  # noqa: SIM201
         if (want == 0 or have % want != 0) if -1 in self.shape else math.prod(x) != math.prod(sizes):
             raise InvalidParameterError(f"the shape {x} cannot become {self.shape}")
-        return [tuple(have // want if is_fixed(size) and size == -1 else size for size in sizes)]
+        return [tuple(have // want if size == -1 else size for size in sizes)]
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,20 @@ def expanded(x: Shape, axes: Sequence[int]) -> Shape:
         raise InvalidParameterError(f"axis {tuple(axes)} adds an axis to the shape {x} twice")
     sizes = iter(x)
     return tuple(1 if axis in added else next(sizes) for axis in range(rank))
+
+
+@dataclass(frozen=True)
+class BroadcastTo(Movement):
+    op = "broadcast_to"
+    shape: Shape = attribute(checks.several(checks.at_least(0)))
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        if len(self.shape) > MAX_RANK:
+            raise InvalidParameterError(f"a tensor has at most {MAX_RANK} dimensions, not the shape {self.shape}")
+        return [broadcast(x, self.shape)]
+
+    def evaluate(self, x: Array) -> Array:
+        return np.broadcast_to(x, self.shapes(x.shape)[0])
 
 
 @dataclass(frozen=True)
@@ -203,3 +219,8 @@ def space_to_depth(x: Operand, block_size: int, **options: Unpack[Options]) -> R
 def depth_to_space(x: Operand, block_size: int, **options: Unpack[Options]) -> Result:
     """The inverse of `space_to_depth`."""
     return apply(DepthToSpace(block_size), [x], options)
+
+
+def broadcast_to(x: Operand, shape: int | Sequence[int], **options: Unpack[Options]) -> Result:
+    """x, broadcast with `shape`. Unlike in NumPy, a size of 1 in `shape` keeps the size that x has there."""
+    return apply(BroadcastTo.of(shape), [x], options)

@@ -15,13 +15,15 @@ from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Value
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization, quantize
-from lanewise.graph.shapes import Shape, check_axis, derived, surest
+from lanewise.graph.shapes import Shape, check_axis, computed, surest
 from lanewise.graph.tensors import Quantized, TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, ShapedOperand, apply
 from lanewise.operators.conversion import convert
 from lanewise.operators.layout import expanded
 from lanewise.operators.windows import Pair, PairLike
+
+_FAR = 1 << 61
 
 
 class Region(NamedTuple):
@@ -66,7 +68,7 @@ class Extraction(Movement):
 def _bound(name: str, value: Any) -> int | None:
     """Files say "to the end" with the largest int64."""
     huge = isinstance(value, (int, np.integer)) and abs(int(value)) >> 61
-    return None if value is None else (1 << 61) * (1 if value > 0 else -1) if huge else checks.integer(name, value)
+    return None if value is None else (_FAR if value > 0 else -_FAR) if huge else checks.integer(name, value)
 
 
 @dataclass(frozen=True)
@@ -91,10 +93,18 @@ class Slice(Extraction):
         starts, sizes, steps = [0] * len(x), list(x), [1] * len(x)
         for axis, (start, stop) in enumerate(zip(self.start, self.stop, strict=True)):
             steps[axis] = step = self.step[axis] if self.step else 1
-            if (start or 0, stop, step) != (0, None, 1):
-                chosen = range(int(x[axis]))[start:stop:step]
-                starts[axis], sizes[axis] = derived(chosen.start, x[axis]), derived(len(chosen), x[axis])
+            to_the_end = stop is None or stop >= _FAR
+            if not ((start is None or start == 0) and to_the_end and step == 1):
+                starts[axis], sizes[axis] = (computed(part, x[axis], start, stop, step) for part in (_first, _count))
         return [Region(tuple(starts), tuple(sizes), tuple(steps))]
+
+
+def _first(size: int, start: int | None, stop: int | None, step: int) -> int:
+    return range(size)[start:stop:step].start
+
+
+def _count(size: int, start: int | None, stop: int | None, step: int) -> int:
+    return len(range(size)[start:stop:step])
 
 
 def _sections(name: str, value: Any) -> int | tuple[int, ...]:
@@ -206,7 +216,10 @@ class Pad(Movement):
         if len(self.padding) != len(x):
             raise InvalidParameterError(f"padding {self.padding} must have one pair for each axis of the shape {x}")
         return [
-            tuple(size + sum(margins) if any(margins) else size for size, margins in zip(x, self.padding, strict=True))
+            tuple(
+                size + sum(margins) if margins != (0, 0) else size
+                for size, margins in zip(x, self.padding, strict=True)
+            )
         ]
 
     def reference(

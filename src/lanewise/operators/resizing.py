@@ -11,7 +11,7 @@ import numpy as np
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.operation import Operation, attribute
-from lanewise.graph.shapes import Shape, derived
+from lanewise.graph.shapes import Shape, computed
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply
 from lanewise.operators.windows import Pair, PairLike
@@ -39,7 +39,7 @@ class Resize(Operation):
 
     def shapes(self, x: Shape) -> list[Shape]:
         scaled = zip(x[1:3], self.scale or (), strict=False)
-        size = self.size or tuple(derived(int(int(old) * scale), old) for old, scale in scaled)
+        size = self.size or tuple(computed(_scaled, old, scale) for old, scale in scaled)
         if any(length < 1 for length in (*x[1:3], *size)):
             raise InvalidParameterError(f"an image needs at least one pixel; cannot resize {x} to {size}")
         return [(x[0], *size, x[3])]
@@ -70,6 +70,10 @@ class Resize(Operation):
                 a, b = x.take(first, axis), x.take(second, axis)
                 x = a + (b - a) * weight.reshape(-1, *[1] * (3 - axis))
         return x
+
+
+def _scaled(size: int, scale: float) -> int:
+    return int(size * scale)
 
 
 def resize(

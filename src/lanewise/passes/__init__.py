@@ -1,7 +1,7 @@
 """Portable graph rewrites.
 
-A pass may rely on types, ranks and constants. It must not rely on the sizes of other values, because `reshape` can
-change them later.
+A pass may rely on types, ranks and constants. It asks for any other size through `graph.sizes_of`, because `reshape`
+can change a fixed one later.
 """
 
 from __future__ import annotations

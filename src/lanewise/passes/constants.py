@@ -7,6 +7,7 @@ import numpy as np
 from lanewise.backends.reference import evaluate
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Node, Value, adopt_constant, consumers
+from lanewise.graph.operation import ControlFlow
 from lanewise.passes.rewriting import prune, rewrite
 
 
@@ -31,7 +32,7 @@ def _is_whole(data: Array) -> bool:
 
 def _fold(graph: Graph, node: Node, inputs: list[Value]) -> list[Value] | None:
     arrays = [value.data for value in inputs if value.data is not None]
-    if len(arrays) < len(inputs):
+    if len(arrays) < len(inputs) or node.attributes.is_symbolic or isinstance(node.attributes, ControlFlow):
         return None
     return [
         adopt_constant(graph, np.asarray(result, order="C"), value.type.with_shape(result.shape), value.name)

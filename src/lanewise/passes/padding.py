@@ -14,10 +14,16 @@ def fold_padding(graph: Graph) -> Graph:
 
 
 def _fold(graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-    pad = inputs[0].producer
+    pad = inputs[0].producer if inputs else None
     if node.op not in ("conv2d", "depthwise_conv2d") or node.attributes.padding == "same":
         return None
-    if pad is None or pad.op != "pad" or pad.attributes.value != 0 or len(pad.attributes.padding) != 4:
+    if (
+        pad is None
+        or pad.op != "pad"
+        or pad.attributes.is_symbolic
+        or pad.attributes.value != 0
+        or len(pad.attributes.padding) != 4
+    ):
         return None
     batch, *image, channels = pad.attributes.padding
     if any(batch + channels):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant
 from lanewise.graph.operation import Operation
+from lanewise.graph.shapes import DeclaredShape
 from lanewise.operators.layout import Copy
 
 Rule: TypeAlias = Callable[[Graph, Node, list[Value]], Sequence[Value] | None]
@@ -19,10 +20,13 @@ def replay(graph: Graph, node: Node, inputs: Sequence[Value], operation: Operati
     return add_node(graph, operation or node.attributes, inputs, name=node.name, quantization=quantization).outputs
 
 
-def rewrite(source: Graph, rule: Rule) -> Graph:
-    """Copy the nodes that the outputs depend on, offering each to `rule`."""
+def rewrite(source: Graph, rule: Rule, shapes: Mapping[str, DeclaredShape | None] | None = None) -> Graph:
+    """Copy the nodes that the outputs depend on, offering each to `rule`. `shapes` are other ones for the inputs."""
     graph = Graph()
-    new = {old: graph.input(name, old.shape, old.dtype, old.quantization) for name, old in source.inputs.items()}
+    new = {
+        old: graph.input(name, old.shape if shapes is None else shapes[name], old.dtype, old.quantization)
+        for name, old in source.inputs.items()
+    }
 
     def carried(old: Value) -> Value:
         if old.data is not None and old not in new:
@@ -39,11 +43,12 @@ def rewrite(source: Graph, rule: Rule) -> Graph:
             (value,) = add_node(graph, Copy(), [value], name=name).outputs
         taken.add(value)
         graph.output(name, value)
+    graph._relies_on_sizes |= source._relies_on_sizes
     return graph
 
 
-def prune(graph: Graph) -> Graph:
-    return rewrite(graph, lambda *_: None)
+def prune(graph: Graph, shapes: Mapping[str, DeclaredShape | None] | None = None) -> Graph:
+    return rewrite(graph, lambda *_: None, shapes)
 
 
 def _live_nodes(graph: Graph) -> list[Node]:

@@ -2,36 +2,29 @@
 
 from __future__ import annotations
 
-import math
+import functools
 import os
 import sys
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from lanewise import passes, settings
 from lanewise.backends import Backend
-from lanewise.backends.host import CopyingProgram, HostBackend, Plan
-from lanewise.errors import Error, FallbackWarning, InvalidParameterError, OutOfMemoryError
+from lanewise.backends.host import Segment
+from lanewise.errors import FallbackWarning, InvalidParameterError
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Graph, Value, infer_shapes
-from lanewise.graph.quantization import check_quantization
-from lanewise.graph.shapes import Shape, as_declared
-from lanewise.graph.tensors import allocate
+from lanewise.graph.graph import Graph
+from lanewise.graph.operation import Function
+from lanewise.graph.shapes import DeclaredShape, Shape
 from lanewise.operators.elementwise import Elementwise
-from lanewise.runtime.partition import cut, place, resolve_backends
-
-
-class Schedule(NamedTuple):
-    """An executable at one set of input shapes."""
-
-    run: Callable[..., None]
-    """Takes the input arrays and then the output arrays, unchecked."""
-    inputs: tuple[Shape, ...]
-    outputs: tuple[tuple[Shape, np.dtype[Any]], ...]
-    arena_bytes: int
+from lanewise.passes.rewriting import prune
+from lanewise.runtime.arrays import as_input
+from lanewise.runtime.dynamic import Stages
+from lanewise.runtime.partition import place, resolve_backends
+from lanewise.runtime.signature import Signature
+from lanewise.runtime.stages import KEPT_SCHEDULES, Schedule, Stage
 
 
 class Executable:
@@ -56,13 +49,17 @@ class Executable:
         self.graph = passes.optimize(graph, skip_passes, requested_passes)
         self.inputs, self.outputs = list(self.graph.inputs.values()), list(self.graph.outputs.values())
         self.placements = place(self.graph.nodes, candidates)
-        self._segments = cut(self.graph, self.placements)
-        self._programs = [
-            backend.prepare(segment, self.threads)
-            if isinstance(backend, HostBackend)
-            else CopyingProgram(backend, segment)
-            for backend, segment in self._segments
-        ]
+        self._options = threads, candidates, skip_passes, requested_passes
+        relies = self.graph._relies_on_sizes
+        self._rebuild = graph._rebuild or (functools.partial(prune, prune(graph)) if relies else None)
+        whole, homes = (
+            Segment(self.graph.nodes, self.inputs, self.outputs),
+            {p.node: p.backend for p in self.placements},
+        )
+        dynamic = any(node.attributes.is_dynamic for node in whole.nodes)
+        self._stages = (
+            Stages(whole, homes, self.threads, self._compile) if dynamic else Stage(whole, homes, self.threads)
+        )
         self._warn_of_fallback()
 
     @property
@@ -71,31 +68,27 @@ class Executable:
 
     def schedule(self, inputs: Sequence[Shape]) -> Schedule:
         """Plan for these shapes, in which the sizes that may differ next time are `Varying`."""
-        shapes = infer_shapes(self.graph.nodes, dict(zip(self.inputs, inputs, strict=True)))
-        for value, shape in shapes.items():
-            _check_size(value, as_declared(shape))
-        plans = [program.plan(shapes) for program in self._programs]
-        return Schedule(
-            plans[0].run if len(plans) == 1 else self._chain(plans, shapes),
-            tuple(map(as_declared, inputs)),
-            tuple((as_declared(shapes[value]), value.dtype.numpy) for value in self.outputs),
-            sum(plan.arena_bytes for plan in plans),
-        )
+        return self._stages.schedule(dict(zip(self.inputs, inputs, strict=True)))
 
-    def _chain(self, plans: list[Plan], shapes: Mapping[Value, Shape]) -> Callable[..., None]:
-        ends, segments = [*self.inputs, *self.outputs], [segment for _, segment in self._segments]
-        last_reader = {value: segment for segment in segments for value in segment.inputs}
+    def reopened(self, shapes: Mapping[str, DeclaredShape | None]) -> Executable:
+        """The executable for inputs in which more sizes vary: this one, unless it relies on their being fixed."""
+        return self if self._rebuild is None else Executable(self._rebuild(shapes), *self._options)
 
-        def run(*arrays: Array) -> None:
-            given, between = dict(zip(ends, arrays, strict=True)), {}
-            for segment, plan in zip(segments, plans, strict=True):
-                between.update({v: allocate(shapes[v], v.dtype.numpy) for v in segment.outputs if v not in given})
-                plan.run(*(given[v] if v in given else between[v] for v in (*segment.inputs, *segment.outputs)))
-                for value in segment.inputs:
-                    if last_reader[value] is segment:
-                        between.pop(value, None)
+    def _compile(self, graph: Graph) -> Function:
+        """A graph that control flow runs. Its sizes are as declared, or else it is told so by an error."""
+        inner = Executable(graph, *self._options)
+        signature = Signature({name: value.shape for name, value in inner.graph.inputs.items()})
 
-        return run
+        @functools.lru_cache(KEPT_SCHEDULES)
+        def schedule(shapes: tuple[Shape, ...]) -> Schedule:
+            signature.check(shapes)
+            return inner.schedule(signature.marked(shapes))
+
+        def function(arrays: Sequence[Array]) -> list[Array]:
+            checked = [as_input(v.name, array, v.type) for v, array in zip(inner.inputs, arrays, strict=True)]
+            return schedule(tuple(array.shape for array in checked)).results(checked)
+
+        return function
 
     def _warn_of_fallback(self) -> None:
         fallen = [p for p in self.placements if p.refusals and p.backend.name == "reference"]
@@ -105,18 +98,6 @@ class Executable:
             warnings.warn(
                 f"{count} run on the slow reference back end: {examples}", FallbackWarning, _depth_of_caller()
             )
-
-
-def _check_size(value: Value, shape: Shape) -> None:
-    # Empty axes count as 1, so that no stride of an empty tensor overflows either.
-    needed = math.prod(size or 1 for size in shape) * value.dtype.itemsize
-    if needed > (settings.memory_bytes() if all(shape) else 1 << 60):
-        raise OutOfMemoryError(f'"{value.name}" of the shape {shape} needs {needed:,} bytes, more than there is')
-    if value.quantization and value.quantization.axis is not None and value.data is None:
-        try:
-            check_quantization(value.quantization, value.dtype, shape)
-        except Error as error:
-            raise error.within(f'"{value.name}"') from None
 
 
 def _depth_of_caller() -> int:

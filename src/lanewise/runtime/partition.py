@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise import backends
-from lanewise.backends import Backend
+from lanewise.backends import Backend, Support
 from lanewise.backends.host import Segment
 from lanewise.errors import InvalidParameterError, UnsupportedError
-from lanewise.graph.graph import Graph, Node, consumers, free_inputs
+from lanewise.graph.graph import Node, consumers, free_inputs
+from lanewise.graph.operation import ControlFlow
 
 DEFAULT_BACKENDS = ("native", "reference")
 
@@ -34,7 +34,8 @@ def place(nodes: Sequence[Node], candidates: Sequence[Backend]) -> list[Placemen
     for node in nodes:
         refusals: list[str] = []
         for backend in candidates:
-            if support := backend.supports(node):
+            # Control flow goes anywhere, because the nodes of its own graphs are placed in their turn.
+            if support := Support() if isinstance(node.attributes, ControlFlow) else backend.supports(node):
                 placements.append(Placement(node, backend, tuple(refusals)))
                 break
             refusals.append(f"{backend.name}: {support.reason}")
@@ -45,14 +46,13 @@ def place(nodes: Sequence[Node], candidates: Sequence[Backend]) -> list[Placemen
     return placements
 
 
-def cut(graph: Graph, placements: Sequence[Placement]) -> list[tuple[Backend, Segment]]:
-    """The longest runs of nodes with one back end. A lone segment has the graph's own inputs and outputs."""
-    runs = [(backend, [p.node for p in run]) for backend, run in itertools.groupby(placements, lambda p: p.backend)]
-    if len(runs) == 1:
-        return [(runs[0][0], Segment(runs[0][1], list(graph.inputs.values()), list(graph.outputs.values())))]
-    readers, outputs, segments = consumers(graph.nodes), set(graph.outputs.values()), []
-    for backend, nodes in runs:
+def cut(whole: Segment, groups: Sequence[Sequence[Node]]) -> list[Segment]:
+    """Consecutive groups of the nodes, as segments. A lone one has the inputs and outputs of the whole."""
+    if len(groups) == 1:
+        return [whole]
+    readers, outputs, segments = consumers(whole.nodes), set(whole.outputs), []
+    for nodes in groups:
         inside = set(nodes)
         leaving = [v for n in nodes for v in n.outputs if v in outputs or not inside.issuperset(readers.get(v, ()))]
-        segments.append((backend, Segment(nodes, free_inputs(nodes), leaving)))
+        segments.append(Segment(nodes, free_inputs(nodes), leaving))
     return segments

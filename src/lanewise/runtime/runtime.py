@@ -17,13 +17,12 @@ from lanewise.errors import Error, InvalidParameterError, InvalidStateError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph
 from lanewise.graph.shapes import Shape, declared_shape, is_complete
-from lanewise.graph.tensors import TensorType, allocate
+from lanewise.graph.tensors import TensorType
 from lanewise.runtime.arrays import as_buffer, as_input, check_overlaps
-from lanewise.runtime.executable import Executable, Schedule
+from lanewise.runtime.executable import Executable
 from lanewise.runtime.partition import DEFAULT_BACKENDS, Placement
 from lanewise.runtime.signature import Signature
-
-_KEPT_SCHEDULES = 128
+from lanewise.runtime.stages import KEPT_SCHEDULES, Schedule
 
 
 class Runtime:
@@ -92,10 +91,8 @@ class Runtime:
                 array = as_input(name, array, self._inputs[name])
             arrays.append(array)
         shapes = tuple([array.shape for array in arrays])
-        schedule = self._schedules.get(shapes) or self._schedule(shapes, self._signature)
-        results = [allocate(shape, dtype) for shape, dtype in schedule.outputs]
-        schedule.run(*arrays, *results)
-        return dict(zip(self._outputs, results, strict=False))
+        schedule = self._schedules.get(shapes) or self._schedule(shapes, self._signature, self._executable)
+        return dict(zip(self._outputs, schedule.results(arrays), strict=False))
 
     def reshape(self, shapes: Mapping[str, Iterable[int]]) -> bool:
         """Set the shapes of some inputs for `setup` and `invoke`. A fixed size that changes varies from then on.
@@ -107,7 +104,10 @@ class Runtime:
         if self._current and wanted == self._current.inputs:
             return False
         signature, earlier = self._signature.widened(wanted), self._largest
-        schedule = self._schedules.get(wanted) or self._schedule(wanted, signature)
+        executable = self._executable if signature is self._signature else self._executable.reopened(signature.declared)
+        schedule = self._schedules.get(wanted) or self._schedule(wanted, signature, executable)
+        if executable is not self._executable:  # the old plans would keep the old weights
+            self._executable, self._schedules = executable, {wanted: schedule}
         self._signature, self._current, self._buffers, self._copies = signature, schedule, None, []
         self._inputs = _with_shapes(self._inputs, wanted)
         self._outputs = _with_shapes(self._outputs, [shape for shape, _ in schedule.outputs])
@@ -117,6 +117,8 @@ class Runtime:
         """Bind an array to every input and output, for `invoke`. They are used in place, and kept alive."""
         if self._current is None:
             raise InvalidStateError("setup needs the input shapes, and some vary; call reshape first")
+        if unsure := [name for name, type in self._outputs.items() if not is_complete(type.shape)]:
+            raise InvalidStateError(f'the shape of "{unsure[0]}" depends on the data, so it has no buffer; use run')
         types = {**self._inputs, **self._outputs}
         _check_names("buffer", buffers, types, complete=True)
         arrays = [
@@ -144,12 +146,15 @@ class Runtime:
             raise InvalidParameterError(f"expected the inputs {list(self._inputs)}, but got {len(inputs)} array(s)")
         return dict(zip(self._inputs, inputs, strict=True))
 
-    def _schedule(self, shapes: tuple[Shape, ...], signature: Signature) -> Schedule:
+    def _schedule(self, shapes: tuple[Shape, ...], signature: Signature, executable: Executable) -> Schedule:
         signature.check(shapes)
-        schedule = self._executable.schedule(signature.marked([declared_shape(shape) for shape in shapes]))
-        sizes = [schedule.arena_bytes, *(math.prod(shape) for shape, _ in schedule.outputs)]
+        schedule = executable.schedule(signature.marked([declared_shape(shape) for shape in shapes]))
+        sizes = [
+            schedule.arena_bytes,
+            *(math.prod(shape) if is_complete(shape) else 0 for shape, _ in schedule.outputs),
+        ]
         self._largest = list(map(max, self._largest, sizes))
-        if len(self._schedules) >= _KEPT_SCHEDULES:
+        if len(self._schedules) >= KEPT_SCHEDULES:
             with contextlib.suppress(KeyError, RuntimeError):  # another thread is evicting too
                 del self._schedules[next(iter(self._schedules))]
         self._schedules[shapes] = schedule

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from lanewise import settings
 from lanewise.backends.host import HostBackend, Plan, Program, Segment
 from lanewise.backends.native import walker
@@ -14,8 +12,8 @@ from lanewise.backends.native.steps import Steps
 from lanewise.backends.native.table import Table
 from lanewise.backends.protocol import Support
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Node, Value, consumers
-from lanewise.graph.shapes import Shape
+from lanewise.graph.graph import Node, consumers
+from lanewise.graph.inference import Shapes
 from lanewise.simd import targets
 
 
@@ -26,6 +24,8 @@ class NativeBackend(HostBackend):
         self.target = target or targets.current()
 
     def supports(self, node: Node) -> Support:
+        if node.attributes.is_dynamic:
+            return Support("the shape of its result depends on the data")
         lowering = lowering_for(node)
         return Support(lowering.refusal(node) if lowering else f"there is no kernel for {node.op}")
 
@@ -46,12 +46,12 @@ class NativeProgram:
         if threads > 1:  # now, rather than in the middle of the first run that is large enough to share
             walker.serve_function(target)
 
-    def plan(self, shapes: Mapping[Value, Shape]) -> Plan:
+    def plan(self, shapes: Shapes) -> Plan:
         # No lock: a child forked while another thread held one could never plan.
         steps = Steps(self._segment, shapes, self._constants, self._target, self._threads)
         for group in self._fusion.groups(shapes, lambda head, node: self._lowerings[head].takes(node, shapes)):
             steps.node = group.nodes[0]
-            self._lowerings[steps.node].lower(steps, group)
+            self._lowerings[steps.node].bound(shapes).lower(steps, group)
         arrays = len(self._segment.inputs) + len(self._segment.outputs)
         table = Table(steps.steps, arrays, self._threads, self._target, self._arenas)
         if settings.debug_level() >= 2:

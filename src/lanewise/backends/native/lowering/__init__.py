@@ -17,7 +17,7 @@ from lanewise.backends.native.lowering import (
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.resizing import Resize
 from lanewise.graph.graph import Node
-from lanewise.operators import layout, pooling, reduction, regions, resizing
+from lanewise.operators import layout, pooling, reduction, regions, resizing, sources
 from lanewise.operators.elementwise import Elementwise
 from lanewise.operators.indexing import ArgExtreme, GatherND
 from lanewise.operators.products import Conv2D, ConvTranspose2D, DepthwiseConv2D, FullyConnected, MatMul
@@ -38,6 +38,8 @@ _LOWERINGS: dict[type, type[Lowering]] = {
     ArgExtreme: indexing.ArgExtreme,
     GatherND: indexing.GatherND,
     layout.Copy: movement.Reshape,
+    layout.BroadcastTo: movement.Broadcast,
+    sources.Source: movement.Source,
     layout.Permutation: movement.Permute,
     regions.Extraction: movement.Extract,
     regions.Concat: movement.Concat,

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
+from lanewise.graph.inference import Shapes
 from lanewise.graph.shapes import Shape, is_fixed
 from lanewise.simd.targets import Target
 from lanewise.simd.types import f32
@@ -37,6 +39,14 @@ class Lowering:
             return False
         channels = shapes[self.node.outputs[0]][-1]
         return node.attributes.formula not in COSTLY_FORMULAS or not is_fixed(channels) or channels > self.lanes // 2
+
+    def bound(self, shapes: Shapes) -> Self:
+        """This lowering, with numbers for any sizes among its attributes."""
+        if not self.attributes.is_symbolic:
+            return self
+        bound = copy.copy(self)
+        bound.attributes = shapes.bound(self.node).attributes
+        return bound
 
     def lower(self, steps: Steps, group: Group) -> None:
         raise NotImplementedError

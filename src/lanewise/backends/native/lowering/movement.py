@@ -8,12 +8,14 @@ from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.transpose import Transposition, deinterleave, interleave, transpose
 from lanewise.backends.native.lowering.base import Lowering
+from lanewise.backends.native.lowering.elementwise import broadcast_strides
 from lanewise.backends.native.lowering.nests import Axis, add_copy, cut, merged_axes, nest_of, whole
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.shapes import Shape, Varying, dense_strides, is_one
 from lanewise.operators.regions import Region
 from lanewise.simd.memory import Pointer
+from lanewise.simd.types import RAW
 
 _MOST_WAYS = 8
 _LONG_PLANE = 1024
@@ -82,6 +84,19 @@ class Permute(Movement):
         shape, order = self.attributes.view(x.shape)
         strides = dense_strides(shape)
         self.gather(steps, self.node.outputs[0], x.raw, *(tuple(of[axis] for axis in order) for of in (shape, strides)))
+
+
+class Broadcast(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, shape = steps.tensor(self.node.inputs[0]), steps.shapes[self.node.outputs[0]]
+        self.gather(steps, self.node.outputs[0], x.raw, shape, broadcast_strides(x.shape, shape))
+
+
+class Source(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        data = self.attributes.evaluate().reshape(-1)
+        type = RAW[data.itemsize]
+        self.gather(steps, self.node.outputs[0], steps.table(data.view(type.name), type), (Varying(data.size),), (1,))
 
 
 class Extract(Movement):
