@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from lanewise.simd.bytewise import narrow, packs
 from lanewise.simd.primitives import (
     absolute,
     at_least,
@@ -63,6 +64,8 @@ def floor_divide(a: Value, b: Value) -> Value:
 
 def round_and_offset(x: Value, low: Number, high: Number, offset: Value, type: Type) -> Value:
     """Clamp x, round it to even and add an int32 `offset`. The sum must fit in `type`, of at most 16 bits."""
+    if type.bits == 8 and packs(x):
+        return narrow(x, low, high, offset, type)
     return cast(bitcast(at_most(at_least(x, low), high) + _ROUNDER, i32) + offset, type)
 
 
@@ -89,8 +92,8 @@ def _to_float(x: Value) -> Value:
 def _to_float16(x: Value) -> Value:
     if x.k.target.halves:
         half = _half_type(x)
-        narrow = x.k.pure(f"fptrunc {x.llvm} {x.ref} to {half}")
-        return x.k.value(f16, x.lanes, x.k.pure(f"bitcast {half} {narrow} to {f16.llvm(x.lanes)}"))
+        rounded = x.k.pure(f"fptrunc {x.llvm} {x.ref} to {half}")
+        return x.k.value(f16, x.lanes, x.k.pure(f"bitcast {half} {rounded} to {f16.llvm(x.lanes)}"))
     size = absolute(x)
     bits = bitcast(size, i32)
     normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
