@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+import lanewise as lw
 from tests.answers.numbers import on_numbers
 
 abs = on_numbers(np.abs)
@@ -24,13 +25,41 @@ hardswish = on_numbers(lambda x: np.select([x <= -3, x >= 3], [0, x], x * (x + 3
 leaky_relu = on_numbers(lambda x, alpha=0.01: np.where(x >= 0, x, alpha * x))
 elu = on_numbers(lambda x, alpha=1.0: np.where(x >= 0, x, alpha * np.expm1(x)))
 
-add = on_numbers(lambda a, b: np.asarray(a + b, a.dtype))
-subtract = on_numbers(lambda a, b: np.asarray(a - b, a.dtype))
+_add = on_numbers(lambda a, b: np.asarray(a + b, a.dtype))
+_subtract = on_numbers(lambda a, b: np.asarray(a - b, a.dtype))
 multiply = on_numbers(lambda a, b: np.asarray(a * b, a.dtype))
 minimum = on_numbers(np.minimum)
 maximum = on_numbers(np.maximum)
 squared_difference = on_numbers(lambda a, b: (a - b) ** 2)
 prelu = on_numbers(lambda x, alpha: np.where(x >= 0, x, alpha * x))
+
+
+def add(a, b, quantization=None):
+    exact = _in_integers(a, b, 1, quantization)
+    return _add(a, b, quantization=quantization) if exact is None else exact
+
+
+def subtract(a, b, quantization=None):
+    exact = _in_integers(a, b, -1, quantization)
+    return _subtract(a, b, quantization=quantization) if exact is None else exact
+
+
+def _in_integers(a, b, sign, result):
+    """XNNPACK's sum of quantized bytes, or None for other operands."""
+    if not isinstance(a, lw.Quantized) or a.data.itemsize != 1:
+        return None
+    result = result or a.quantization
+    with np.errstate(all="ignore"):
+        ratios = [float(np.float32(x.quantization.scale) / np.float32(result.scale)) for x in (a, b)]
+    if max(ratios) >= 4096:
+        return None
+    shift = 20 - math.floor(math.log2(max(*ratios, 2**-11)))
+    first, second = (
+        (x.data.astype(np.int64) - x.quantization.zero_point) * builtins.round(ratio * 2**shift)
+        for x, ratio in zip((a, b), ratios, strict=True)
+    )
+    steps, limits = np.floor((first + sign * second) / 2**shift + 0.5), np.iinfo(a.data.dtype)
+    return lw.Quantized(np.asarray(np.clip(steps + result.zero_point, limits.min, limits.max), a.data.dtype), result)
 
 
 @on_numbers

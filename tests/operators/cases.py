@@ -13,6 +13,7 @@ from tests.operators.tables import (
     layout,
     pooling,
     products,
+    quantized,
     reduction,
     regions,
     resizing,
@@ -21,7 +22,20 @@ from tests.operators.tables import (
 
 __all__ = ["CASES", "REFERENCE_CASES", "SIZES", "SWEEP_CASES", "check"]
 
-_TABLES = (elementwise, conversion, layout, regions, products, pooling, resizing, reduction, indexing, fusion, views)
+_TABLES = (
+    elementwise,
+    quantized,
+    conversion,
+    layout,
+    regions,
+    products,
+    pooling,
+    resizing,
+    reduction,
+    indexing,
+    fusion,
+    views,
+)
 
 CASES = [case for table in _TABLES for case in table.CASES]
 SWEEP_CASES = [case for table in _TABLES for case in getattr(table, "SWEEP_CASES", ())]

@@ -12,11 +12,12 @@ import numpy as np
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.operation import Operation, attribute
-from lanewise.graph.quantization import Quantization
+from lanewise.graph.quantization import Quantization, saturate
 from lanewise.graph.shapes import Shape, broadcast
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply
+from lanewise.operators.fixed_point import fixed_point_sum
 from lanewise.operators.formulas import FORMULAS, ArrayMaths
 
 _FOR_INTEGERS_TOO = {
@@ -73,6 +74,14 @@ class Binary(Unary):
     """An operator of two operands and no attributes."""
 
     arity = 2
+
+    def reference(
+        self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
+    ) -> list[Array]:
+        (result,) = outputs
+        if result.quantization and (terms := fixed_point_sum(self.op, inputs, result)):
+            return [saturate(terms.steps(*arrays) + result.quantization.zero_point, result.dtype)]
+        return super().reference(arrays, inputs, outputs)
 
 
 @dataclass(frozen=True)
@@ -205,12 +214,12 @@ def gelu(x: Operand, *, approximate: str = "none", **options: Unpack[Options]) -
 
 
 def add(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
-    """a + b."""
+    """a + b. Quantized 8-bit tensors are added in integers, and halves round up."""
     return apply(Binary("add"), [a, b], options)
 
 
 def subtract(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
-    """a - b."""
+    """a - b. Quantized 8-bit tensors are subtracted in integers, and halves round up."""
     return apply(Binary("subtract"), [a, b], options)
 
 

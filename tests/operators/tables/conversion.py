@@ -38,9 +38,7 @@ def _conversion(source, target):
         return call("convert", _input(source), EXACT, dtype=dtype)
     if source == target:
         quantization = lw.Quantization(quantization.scale * 1.7, 11)
-    return call(
-        "convert", _input(source), IEEE if source in QUANTIZED else EXACT, dtype=dtype, quantization=quantization
-    )
+    return call("convert", _input(source), EXACT, dtype=dtype, quantization=quantization)
 
 
 def _pairs(kinds):

@@ -22,6 +22,7 @@ CASES = [
     ),
     _resize(numbers((1, 4, 5, 1)), scale=2),
     _resize(numbers((1, 4, 5, 130)), scale=(1.5, 0.5)),
+    _resize(numbers((2, 4, 5, 32)), size=(7, 3)),
     _resize(numbers((1, 1, 1, 24)), size=(3, 4)),
     _resize(numbers((1, 4, 5, 8)), size=1, coordinates="align_corners"),
     _resize(numbers((1, 4, 5, 8)), size=(4, 5)),
@@ -35,6 +36,10 @@ CASES = [
     _resize(numbers((1, 3, 4, 17), "qint8"), size=(5, 7)),
     _resize(numbers((1, 3, 4, 3), "qint16"), size=(5, 7)),
     _resize(numbers((1, 3, 4, 17), "quint8"), "nearest", size=(5, 7), quantization=lw.Quantization(0.1, 9)),
+    _resize(numbers((2, 3, 3, 21), "quint8"), size=(33, 33), coordinates="align_corners"),
+    _resize(numbers((2, 9, 4, 3), "qint8"), size=(4, 31), quantization=lw.Quantization(0.03, 127)),
+    _resize(numbers((2, 3, 4, 21), "quint8"), note="coarse", size=(5, 7), quantization=lw.Quantization(1e38, 3)),
+    _resize(numbers((1, 3, 4, 70), "qint8"), "nearest", size=(5, 7)),
 ]
 
 REFERENCE_CASES = [

@@ -15,6 +15,8 @@ from lanewise.graph.shapes import Shape, is_one
 from lanewise.operators.elementwise import Elementwise
 
 _LONGEST_GROUP = 12
+_LONGEST_BYTE_GROUP = 64
+"""For elementwise work on 8-bit tensors, most of which becomes tables."""
 
 
 class Group(NamedTuple):
@@ -29,6 +31,10 @@ def follows(operand: Shape, result: Shape) -> list[bool | None]:
     """For each axis of a result: whether an operand moves along it or is broadcast, and None if it is always 1."""
     padded = (1,) * (len(result) - len(operand)) + operand
     return [None if is_one(size) else not is_one(own) and own == size for own, size in zip(padded, result, strict=True)]
+
+
+def holds_bytes(value: Value) -> bool:
+    return value.dtype.is_integer and value.dtype.bits == 8
 
 
 class Fusion:
@@ -56,7 +62,9 @@ class Fusion:
     def _grow(self, head: Node, shapes: Mapping[Value, Shape], takes: Callable[[Node, Node], bool]) -> list[Node]:
         nodes, closed = [head], 1
         waiting = set(self._readers.get(head.outputs[0], ()))
-        while waiting and len(nodes) < _LONGEST_GROUP and nodes[-1].outputs[0] not in self._outputs:
+        on_bytes = isinstance(head.attributes, Elementwise) and holds_bytes(head.inputs[0])
+        longest = _LONGEST_BYTE_GROUP if on_bytes else _LONGEST_GROUP
+        while waiting and len(nodes) < longest and nodes[-1].outputs[0] not in self._outputs:
             # The earliest reader cannot depend on another one, so the group can wait for its operands.
             node = min(waiting, key=self._position.__getitem__)
             if not (isinstance(node.attributes, Elementwise) and takes(head, node) and _fits(head, node, shapes)):
@@ -89,11 +97,12 @@ def _fits(head: Node, node: Node, shapes: Mapping[Value, Shape]) -> bool:
     own, result = shapes[head.outputs[0]], shapes[node.outputs[0]]
     if len(own) != len(result) or False in follows(own, result):
         return False
-    if node.op == "cast" and node.inputs[0].quantization:
-        return False
+    if isinstance(head.attributes, Elementwise):
+        return True
     if not all(value.dtype.is_float or value.quantization for value in (head.outputs[0], *node.inputs, *node.outputs)):
         return False
+    # Bytes are looked up and added several times faster in whole vectors of them.
+    if holds_bytes(node.inputs[0]) and node.op not in ("clamp", "relu"):
+        return False
     # Other kernels count pixels through the whole batch, so an operand has all of them or one.
-    return isinstance(head.attributes, Elementwise) or all(
-        len(set(follows(shapes[value], result)[:-1]) - {None}) <= 1 for value in node.inputs
-    )
+    return all(len(set(follows(shapes[value], result)[:-1]) - {None}) <= 1 for value in node.inputs)

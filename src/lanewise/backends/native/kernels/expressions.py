@@ -1,17 +1,22 @@
-"""Elementwise work inside any kernel: loading operands, applying formulas and storing the result.
+"""Elementwise work inside any kernel: loading operands, applying instructions and storing the result.
 
-A kernel names an element by a `row` (a pixel, for images) and a `Span` of the columns (channels) in it.
+A kernel names an element by a `row` (a pixel, for images) and a `Span` of the columns (channels) in it. A span may be
+several vectors wide, which is the quickest way to 8-bit results.
+
+Each instruction gives its result as the graph would store it, so that fusing nodes changes no answer. Its `operands`
+index the values so far: the kernel's own if it has one, the expression's operands, and the earlier results.
 """
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from lanewise.operators.formulas import FORMULAS
 from lanewise.simd import maths
+from lanewise.simd.bytewise import look_up, narrow
 from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.numbers import convert, round_and_offset, truncate
-from lanewise.simd.primitives import at_least, at_most, cast, round_away, select
+from lanewise.simd.primitives import at_least, at_most, bitcast, cast, round_away, select
 from lanewise.simd.types import Type, f32, i32
 from lanewise.simd.values import Number, Size, Value
 
@@ -24,6 +29,15 @@ class Scaling(NamedTuple):
     zero_point: Number
     low: Number
     high: Number
+    reciprocal: Number | None = None
+    """Of the scale, where numbers are never NaN and one that lies halfway may go to either step."""
+
+    def steps(self, number: Value) -> Value:
+        if self.scale is None:
+            return number
+        if self.reciprocal is not None:
+            return number * self.reciprocal
+        return select(number.differs(number), 0.0, number) / self.scale
 
 
 class Format(NamedTuple):
@@ -31,8 +45,7 @@ class Format(NamedTuple):
 
     type: Type
     scaling: Scaling | None = None
-    rounding: Literal["half_even", "half_away", "cast", "bool"] = "half_even"
-    """How a number that the type does not have is stored."""
+    half_away: bool = False
 
     def decode(self, stored: Value, compute: Type = f32) -> Value:
         number = convert(stored, compute)
@@ -42,19 +55,14 @@ class Format(NamedTuple):
         return steps if self.scaling.scale is None else steps * self.scaling.scale
 
     def encode(self, number: Value) -> Value:
-        if self.rounding == "bool":
-            return cast(number.differs(0), self.type)
-        if self.rounding == "cast":
-            return truncate(number, self.type)
-        if self.scaling and self.scaling.scale is not None:
-            number = select(number.differs(number), 0.0, number) / self.scaling.scale
-        if self.rounding == "half_away":
+        if self.scaling:
+            number = self.scaling.steps(number)
+        if self.half_away:
             number = round_away(number)
         if not self.scaling:
             return convert(number, self.type)
-        _, zero_point, low, high = self.scaling
-        offset = cast(number.k.as_value(zero_point, f32), i32)
-        return round_and_offset(number, low, high, offset, self.type)
+        offset = cast(number.k.as_value(self.scaling.zero_point, f32), i32)
+        return round_and_offset(number, self.scaling.low, self.scaling.high, offset, self.type)
 
 
 class Operand(NamedTuple):
@@ -73,27 +81,98 @@ class Operand(NamedTuple):
     def row(self, row: Size) -> Pointer:
         return self.pointer if self.pitch == 0 else self.pointer + row * self.pitch
 
-    def load(self, row: Size, span: Span, compute: Type = f32) -> Value:
+    def stored(self, row: Size, span: Span) -> Value:
+        """The elements as they lie in memory; a scalar if one is broadcast."""
         if self.columns is not None:
             used = at_most(at_least(self.columns - span.start, 0), span.lanes if span.used is None else span.used)
             if used == 0:
-                return self.pointer.base.k.constant(0, compute, span.lanes)  # type: ignore[no-any-return]
+                return self.pointer.base.k.constant(0, self.format.type, span.lanes)  # type: ignore[no-any-return]
             span = span._replace(used=None if used == span.lanes else used)
-        return self.format.decode(self.row(row)[span if self.step else 0], compute).broadcast(span.lanes)
+        return self.row(row)[span if self.step else 0]
+
+    def load(self, row: Size, span: Span, compute: Type = f32) -> Value:
+        return self.format.decode(self.stored(row, span), compute).broadcast(span.lanes)
 
     def store(self, row: Size, span: Span, number: Value) -> None:
         self.row(row)[span] = self.format.encode(number)
 
 
-class Instruction(NamedTuple):
-    """One node. With no `formula` it passes its operand on."""
+class Encoded(NamedTuple):
+    stored: Value
+    format: Format
 
-    formula: str | None
+
+class Formula(NamedTuple):
+    """A node that computes on numbers. With no `name` it passes its operand on."""
+
     operands: tuple[int, ...]
-    """Indices into the values so far: the kernel's own if it has one, the operands, and the earlier results."""
-    parameters: tuple[Any, ...]
-    rounded_to: Format | None
-    """The type that the graph gives this intermediate result, where that is coarser than float32."""
+    result: Format
+    compute: Type
+    name: str | None = None
+    parameters: tuple[Any, ...] = ()
+
+    def apply(self, lanes: int, *given: Encoded) -> Value:
+        numbers = [format.decode(stored, self.compute).broadcast(lanes) for stored, format in given]
+        return self.result.encode(FORMULAS[self.name](maths, *numbers, *self.parameters) if self.name else numbers[0])
+
+
+class Cast(NamedTuple):
+    operands: tuple[int, ...]
+    result: Format
+    compute: Type
+    to_bool: bool
+
+    def apply(self, lanes: int, x: Encoded) -> Value:
+        number = convert(x.stored, self.compute)
+        return cast(number.differs(0), self.result.type) if self.to_bool else truncate(number, self.result.type)
+
+
+class Sum(NamedTuple):
+    """A `FixedPointSum`."""
+
+    operands: tuple[int, ...]
+    result: Format
+    multipliers: tuple[Any, ...]
+    bias: Any
+    shift: Any
+    compute: Type = i32
+
+    def apply(self, lanes: int, *given: Encoded) -> Value:
+        total, limits = cast(self.bias, i32), self.result.scaling
+        for (stored, _), multiplier in zip(given, self.multipliers, strict=True):
+            total += cast(stored, i32) * cast(multiplier, i32)
+        assert limits
+        return narrow(total >> cast(self.shift, i32), limits.low, limits.high, limits.zero_point, self.result.type)
+
+
+class Lookup(NamedTuple):
+    """Any function from bytes to bytes."""
+
+    operands: tuple[int, ...]
+    result: Format
+    compute: Type
+    table: Pointer
+
+    def apply(self, lanes: int, x: Encoded) -> Value:
+        return look_up(self.table, x.stored)
+
+
+class Ramp(NamedTuple):
+    """A function from bytes to bytes that clamps, and then adds an `offset` that may wrap."""
+
+    operands: tuple[int, ...]
+    result: Format
+    compute: Type
+    low: Any
+    high: Any
+    offset: Any
+
+    def apply(self, lanes: int, x: Encoded) -> Value:
+        low, high, offset = (cast(number, self.compute) for number in (self.low, self.high, self.offset))
+        return bitcast(at_most(at_least(x.stored, low), high) + offset, self.result.type)
+
+
+Instruction: TypeAlias = Formula | Cast | Sum | Lookup | Ramp
 
 
 class Expression(NamedTuple):
@@ -103,15 +182,23 @@ class Expression(NamedTuple):
     instructions: tuple[Instruction, ...]
     result: Operand
     compute: Type = f32
+    """The type of the kernel's own values, and the one that an operand passes through if there are no instructions."""
 
     def finish(self, row: Size, span: Span, own: Value | None = None) -> None:
-        values = [] if own is None else [own]
-        values += [operand.load(row, span, self.compute) for operand in self.operands]
-        for formula, operands, parameters, rounded_to in self.instructions:
-            given = [values[index] for index in operands]
-            value = FORMULAS[formula](maths, *given, *parameters) if formula else given[0]
-            values.append(rounded_to.decode(rounded_to.encode(value)) if rounded_to else value)
-        self.result.store(row, span, values[-1])
+        if not self.instructions:
+            self.result.store(row, span, self.operands[0].load(row, span, self.compute) if own is None else own)
+            return
+        values = [] if own is None else [Encoded(own, Format(own.type))]
+        values += [Encoded(operand.stored(row, span), operand.format) for operand in self.operands]
+        for instruction in self.instructions:
+            stored = instruction.apply(span.lanes, *(values[index] for index in instruction.operands))
+            values.append(Encoded(stored, instruction.result))
+        self.result.row(row)[span] = values[-1].stored
+
+    def along(self, row: Size) -> Expression:
+        """The expression for one row, whose addresses are then worked out before the loop over its columns."""
+        *operands, result = (each._replace(pointer=each.row(row), pitch=0) for each in (*self.operands, self.result))
+        return self._replace(operands=tuple(operands), result=result)
 
     def moved(self, rows: int, columns: int) -> Expression:
         """The expression for a kernel whose first element is that one of the whole."""

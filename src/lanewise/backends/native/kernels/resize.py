@@ -1,14 +1,21 @@
-"""Bilinear and nearest resizing, from tables of sample positions. A task is one line of the result."""
+"""Bilinear and nearest resizing, from tables of sample positions. A task is one line of the result.
+
+`resize` goes pixel by pixel. `resize_by_lines` is bilinear with the same bits: it stretches old lines to the new width
+in the thread's scratch, which holds an even and an odd one for as long as new lines lie between them. Blending those
+two takes full vectors however few the channels, and decodes nothing.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.kernels.elementwise import Pace, load_ahead
 from lanewise.backends.native.kernels.expressions import Expression, Operand
 from lanewise.simd.kernel import Kernel
-from lanewise.simd.memory import Pointer, spans
+from lanewise.simd.memory import Pointer, spans, stack_array
 from lanewise.simd.primitives import fma
+from lanewise.simd.types import f32, i64
 from lanewise.simd.values import Size, Value
 
 
@@ -29,26 +36,63 @@ class Resizing(NamedTuple):
     across: Samples
     bilinear: bool
     expression: Expression
+    pace: Pace
+    scratch_pitch: Size
+    """The floats between the two stretched lines, with room for a vector past the end of each."""
 
 
 def resize(k: Kernel, work: Work, r: Resizing) -> None:
-    def between(a: Value, b: Value, weight: Value) -> Value:
-        return fma(b - a, weight, a)
-
-    compute = r.expression.compute
+    load_ahead(r)
     for line in k.loop(work.first, work.stop):
         image, y = line // r.down.new, line % r.down.new
-        starts = [(image * r.down.old + side[y]) * r.across.old for side in (r.down.first, r.down.second)]
+        above, below = ((side[y] + image * r.down.old) * r.across.old for side in (r.down.first, r.down.second))
         downward = r.down.weight[y]
         for x in k.loop(0, r.across.new):
             left, right, rightward = r.across.first[x], r.across.second[x], r.across.weight[x]
-            for span in spans(k, r.channels, k.target.lanes(compute)):
+            along = r.expression.along(line * r.across.new + x)
+            for span in r.pace.spans(k, r.channels):
                 if r.bilinear:
                     upper, lower = (
-                        between(r.source.load(start + left, span), r.source.load(start + right, span), rightward)
-                        for start in starts
+                        _between(r.source.load(start + left, span), r.source.load(start + right, span), rightward)
+                        for start in (above, below)
                     )
-                value = (
-                    between(upper, lower, downward) if r.bilinear else r.source.load(starts[0] + left, span, compute)
-                )
-                r.expression.finish(line * r.across.new + x, span, value)
+                    along.finish(0, span, _between(upper, lower, downward))
+                else:
+                    along.finish(0, span, r.source.load(above + left, span, along.compute))
+
+
+def resize_by_lines(k: Kernel, work: Work, r: Resizing) -> None:
+    def stretched(old_line: Value) -> Pointer:
+        return work.scratch.to(f32) + (old_line & 1) * r.scratch_pitch
+
+    load_ahead(r)
+    held = stack_array(k, i64, 2)
+    held[0] = held[1] = -1
+    # Without operands nothing tells the pixels of a line apart, so it is one long row.
+    pixels, columns = (r.across.new, r.channels) if r.expression.operands else (1, r.across.new * r.channels)
+    for line in k.loop(work.first, work.stop):
+        image, y = line // r.down.new, line % r.down.new
+        above, below = (side[y] + image * r.down.old for side in (r.down.first, r.down.second))
+        for old_line in k.loop(above, below + 1):
+            assert isinstance(old_line, Value)
+            with k.when(held[old_line & 1].differs(old_line)):
+                held[old_line & 1] = old_line
+                _stretch(k, r, old_line * r.across.old, stretched(old_line))
+        weight = r.down.weight[y]
+        for x in k.loop(0, pixels):
+            upper, lower = (stretched(old_line) + x * r.channels for old_line in (above, below))
+            along = r.expression.along(line * r.across.new + x)
+            for span in r.pace.spans(k, columns):
+                along.finish(0, span, _between(upper[span], lower[span], weight))
+
+
+def _stretch(k: Kernel, r: Resizing, start: Value, line: Pointer) -> None:
+    for x in k.loop(0, r.across.new):
+        left, right, weight = start + r.across.first[x], start + r.across.second[x], r.across.weight[x]
+        for span in spans(k, r.channels, k.target.lanes(f32)):
+            value = _between(r.source.load(left, span), r.source.load(right, span), weight)
+            (line + x * r.channels)[span._replace(used=None)] = value
+
+
+def _between(a: Value, b: Value, weight: Value) -> Value:
+    return fma(b - a, weight, a)

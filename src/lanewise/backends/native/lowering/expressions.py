@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-import numpy as np
-
-from lanewise.backends.native.buffers import Buffer, Tensor, lane_type
+from lanewise.backends.native.buffers import Buffer, Tensor
 from lanewise.backends.native.fusion import Group, follows
-from lanewise.backends.native.kernels.expressions import Expression, Format, Instruction, Operand, Scaling
+from lanewise.backends.native.kernels.elementwise import Pace
+from lanewise.backends.native.kernels.expressions import Expression, Formula, Instruction, Lookup, Operand
 from lanewise.backends.native.lowering.base import COSTLY_FORMULAS
+from lanewise.backends.native.lowering.instructions import (
+    Selection,
+    compute_type,
+    format_of,
+    only_clamps,
+    quantized_limits,
+)
 from lanewise.backends.native.steps import Steps
-from lanewise.backends.reference import evaluate
-from lanewise.graph.dtypes import DTYPES
-from lanewise.graph.graph import Node, Value
-from lanewise.graph.quantization import Quantization
+from lanewise.graph.graph import Value
 from lanewise.operators.elementwise import Elementwise
-from lanewise.simd.types import Type, f32
+from lanewise.simd.targets import Target
 
-
-def format_of(type: Type, quantization: Quantization | None) -> Format:
-    if quantization is None:
-        return Format(type)
-    (low, high), zero = type.limits, quantization.zero_point
-    return Format(type, Scaling(float(quantization.scale), float(zero), float(low - zero), float(high - zero)))
+__all__ = [
+    "compute_type",
+    "cycles_per_vector",
+    "epilogue",
+    "expression_of",
+    "format_of",
+    "in_place",
+    "only_clamps",
+    "operand_of",
+    "pace_of",
+    "quantized_limits",
+]
 
 
 def operand_of(tensor: Tensor, pitch: int | None = None) -> Operand:
@@ -32,57 +41,22 @@ def operand_of(tensor: Tensor, pitch: int | None = None) -> Operand:
     return Operand(tensor.pointer, format_of(tensor.pointer.type, tensor.quantization), pitch)
 
 
-def compute_type(node: Node) -> Type:
-    """Plain integers stay as they are. Everything else is computed in float32."""
-    ends = node.inputs[0], node.outputs[0]
-    plain = all(not value.dtype.is_float and (node.op == "cast" or not value.quantization) for value in ends)
-    return lane_type(node.inputs[0].dtype) if plain else f32
-
-
-def only_clamps(node: Node) -> bool:
-    """Whether a node does no more than limit the range of its input, whose type and quantization it keeps."""
-    return node.op in ("clamp", "relu") and node.inputs[0].quantization == node.outputs[0].quantization
-
-
-def quantized_limits(value: Value, clamps: Iterable[Node]) -> tuple[int, int]:
-    """The least and the greatest stored integer that is left of `value` by nodes that `only_clamps`."""
-    limits = np.array(value.dtype.limits, value.dtype.numpy)
-    for node in clamps:
-        (limits,) = evaluate(node, [limits])
-    return int(limits[0]), int(limits[1])
-
-
-def operands_of(group: Group) -> list[Value]:
+def _operands_of(group: Group) -> list[Value]:
     """What the group's elementwise nodes read from memory."""
     inside = {node.outputs[0] for node in group.nodes}
     read = (value for node in group.nodes if isinstance(node.attributes, Elementwise) for value in node.inputs)
     return [value for value in dict.fromkeys(read) if value not in inside]
 
 
-def expression_of(group: Group, place: Callable[[Value], Operand]) -> Expression:
-    head, last = group.nodes[0], group.nodes[-1]
-    own = [] if isinstance(head.attributes, Elementwise) else [head.outputs[0]]
-    operands, compute = operands_of(group), compute_type(head)
-    index = {value: position for position, value in enumerate(own + operands)}
-    instructions: list[Instruction] = []
-    for node in group.nodes:
-        stored = _result_format(node)
-        rounded_to = None if node is last or stored.type is f32 else stored
-        if isinstance(node.attributes, Elementwise):
-            formula = None if node.op in ("convert", "cast") else node.attributes.formula
-            inputs = tuple(index[value] for value in node.inputs)
-            parameters = node.attributes.parameters(DTYPES[compute.name])
-            instructions.append(Instruction(formula, inputs, parameters, rounded_to))
-        elif rounded_to:
-            instructions.append(Instruction(None, (0,), (), rounded_to))
-        else:
-            continue
-        index[node.outputs[0]] = len(own) + len(operands) + len(instructions) - 1
-    result = place(last.outputs[0])._replace(format=_result_format(last))
-    placed = list(map(place, operands))
-    if head.op == "cast":
-        placed[0] = placed[0]._replace(format=Format(placed[0].format.type))
-    return Expression(tuple(placed), tuple(instructions), result, compute)
+def expression_of(steps: Steps, group: Group, place: Callable[[Value], Operand]) -> tuple[Expression, list[Value]]:
+    """The expression, and the values that its operands are."""
+    selection, head = Selection(steps, group), group.nodes[0]
+    instructions = selection.instructions
+    result = place(group.nodes[-1].outputs[0])._replace(format=instructions[-1].result)
+    if len(instructions) == 1 and not isinstance(head.attributes, Elementwise):
+        instructions = ()
+    operands = tuple(map(place, selection.operands))
+    return Expression(operands, instructions, result, compute_type(head)), selection.operands
 
 
 def epilogue(steps: Steps, group: Group) -> Expression:
@@ -96,13 +70,13 @@ def epilogue(steps: Steps, group: Group) -> Expression:
         columns = tensor.shape[-1] if value in group.unpadded else None
         return operand_of(tensor, pitch)._replace(step=int(channels is not False), columns=columns)
 
-    return expression_of(group, place)
+    return expression_of(steps, group, place)[0]
 
 
 def in_place(steps: Steps, group: Group) -> list[tuple[Buffer, Buffer]]:
     """The operands that lie element for element as the result does."""
     result = steps.tensor(group.nodes[-1].outputs[0])
-    tensors = [steps.tensor(value) for value in operands_of(group) if value not in group.unpadded]
+    tensors = [steps.tensor(value) for value in _operands_of(group) if value not in group.unpadded]
     size = result.size * result.pointer.type.size
     return [
         (result.pointer.base, tensor.pointer.base)
@@ -113,15 +87,20 @@ def in_place(steps: Steps, group: Group) -> list[tuple[Buffer, Buffer]]:
 
 
 def cycles_per_vector(expression: Expression) -> int:
-    costly = sum(instruction.formula in COSTLY_FORMULAS for instruction in expression.instructions)
+    costly = sum(_is_costly(instruction) or isinstance(instruction, Lookup) for instruction in expression.instructions)
     return 3 * (1 + len(expression.operands)) + len(expression.instructions) + 12 * costly
 
 
-def _result_format(node: Node) -> Format:
-    (value,) = node.outputs
-    stored = format_of(lane_type(value.dtype), value.quantization)
-    if node.op == "cast":
-        return stored._replace(rounding="bool" if value.dtype == "bool" else "cast")
-    if node.op == "convert" and value.dtype.is_integer and compute_type(node) is f32:
-        return stored._replace(rounding=node.attributes.rounding)
-    return stored
+def pace_of(expression: Expression, target: Target) -> Pace:
+    """One vector of the widest type at a time, or one of bytes where the expression makes those."""
+    results = [expression.result.format.type, *(instruction.result.type for instruction in expression.instructions)]
+    computes = [instruction.compute for instruction in expression.instructions] or [expression.compute]
+    loaded = [operand.format.type for operand in expression.operands]
+    lanes = min(map(target.lanes, (*results, *computes, *loaded)))
+    crowded = any(map(_is_costly, expression.instructions)) or lanes * 4 < target.vector_bytes
+    wide = target.vector_bytes if any(type.size == 1 for type in results) and not crowded else lanes
+    return Pace(lanes, wide, 2 if wide == lanes and cycles_per_vector(expression) < 12 else 1)
+
+
+def _is_costly(instruction: Instruction) -> bool:
+    return isinstance(instruction, Formula) and instruction.name in COSTLY_FORMULAS

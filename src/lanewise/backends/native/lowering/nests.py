@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise.backends.native.buffers import Buffer
-from lanewise.backends.native.kernels.elementwise import Mapping, elementwise
+from lanewise.backends.native.kernels.elementwise import Chunk, Mapping, elementwise
 from lanewise.backends.native.kernels.expressions import Expression, Format, Operand
 from lanewise.backends.native.kernels.nests import Cut, Nest
-from lanewise.backends.native.lowering.expressions import cycles_per_vector
+from lanewise.backends.native.lowering.expressions import cycles_per_vector, pace_of
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.shapes import Shape, Varying, ceil_divide, is_fixed, is_one
-from lanewise.simd.memory import Pointer
+from lanewise.graph.shapes import Shape, Varying, ceil_divide, is_fixed, is_one, round_up
+from lanewise.simd.memory import CACHE_LINE, Pointer
 
 _TASK_BYTES = 16 << 10
 _LONGEST_BAKED_ROW = 256
+_LEAST_CHUNK = 512
 _LARGE = 1 << 14
 """From this many elements, a better kernel for the sizes in hand is worth a compilation."""
 
@@ -74,16 +75,36 @@ def add_elementwise(
     item = max(tensor.format.type.size for tensor in tensors)
     per_task = _TASK_BYTES // item
     short = is_fixed(columns.size) and columns.size <= _LONGEST_BAKED_ROW
-    row_cut = cut(rows.size, max(per_task // int(columns.size), 1))
+    pace = pace_of(expression, steps.target)
+    chunk, scratch_bytes = _chunk(tensors, rows, columns, pace.wide) if short and expression.instructions else (None, 0)
+    row_cut = cut(rows.size, round_up(max(per_task // int(columns.size), 1), chunk.rows if chunk else 1))
     nest, tasks = nest_of(steps, row_cut, whole(columns.size) if short else cut(columns.size, per_task), outer)
     *operands, result = (
-        tensor._replace(pitch=Varying(pitch), step=step)
+        tensor._replace(pitch=pitch if chunk else Varying(pitch), step=step)
         for tensor, pitch, step in zip(tensors, rows.strides, columns.strides, strict=True)
     )
-    cost = cycles_per_vector(expression)
-    vectors = math.prod(int(axis.size) for axis in (rows, *outer)) * math.ceil(int(columns.size) * item / 64)
-    mapping = Mapping(nest, expression._replace(operands=tuple(operands), result=result), 2 if cost < 12 else 1)
-    steps.add(elementwise, mapping, tasks=tasks, cycles=vectors * cost, in_place=in_place)
+    vectors = math.prod(int(axis.size) for axis in (rows, *outer)) * math.ceil(int(columns.size) / pace.lanes)
+    cycles = vectors * cycles_per_vector(expression) * steps.target.vector_bytes / 64
+    mapping = Mapping(nest, expression._replace(operands=tuple(operands), result=result), pace, chunk)
+    steps.add(elementwise, mapping, tasks=tasks, cycles=cycles, scratch_bytes=scratch_bytes, in_place=in_place)
+
+
+def _chunk(tensors: Sequence[Operand], rows: Axis, columns: Axis, lanes: int) -> tuple[Chunk | None, int]:
+    """How to run rows together if they would leave many lanes empty, and the scratch that it takes."""
+    dense, still = (columns.size, 1), (0, 0)
+    *layouts, result = zip(rows.strides, columns.strides, strict=True)
+    few = is_fixed(rows.size) and rows.size < lanes
+    copied_per_row = any(layout != dense and layout[0] != 0 for layout in layouts)
+    sparse = round_up(columns.size, lanes) > columns.size * (2 if copied_per_row else 1.4)
+    if few or not (sparse and is_fixed(*rows.strides) and result == dense):
+        return None, 0
+    count = round_up(ceil_divide(_LEAST_CHUNK, columns.size), lanes // math.gcd(columns.size, lanes))
+    offsets, end = list[int | None](), 0
+    for tensor, layout in zip(tensors, layouts, strict=False):
+        offsets.append(None if layout in (dense, still) else end)
+        if offsets[-1] is not None:  # whole vectors are written, and the last one overhangs
+            end += round_up(count * columns.size * tensor.format.type.size, CACHE_LINE) + CACHE_LINE
+    return Chunk(count, tuple(offsets)), end
 
 
 def add_copy(steps: Steps, source: Pointer, destination: Pointer, axes: list[Axis]) -> None:

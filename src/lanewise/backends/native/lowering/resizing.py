@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.resize import Resizing, Samples, resize
+from lanewise.backends.native.kernels.expressions import Expression, Format, Operand
+from lanewise.backends.native.kernels.resize import Resizing, Samples, resize, resize_by_lines
 from lanewise.backends.native.lowering.base import Lowering
-from lanewise.backends.native.lowering.expressions import cycles_per_vector, epilogue, in_place, operand_of
+from lanewise.backends.native.lowering.expressions import cycles_per_vector, epilogue, in_place, operand_of, pace_of
+from lanewise.backends.native.lowering.instructions import LARGEST_TAME_SCALE
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.shapes import Varying, ceil_divide
+from lanewise.graph.shapes import Varying, ceil_divide, is_fixed, round_up
 from lanewise.simd.types import f32
 
 
@@ -15,7 +17,8 @@ class Resize(Lowering):
     fuses = True
 
     def lower(self, steps: Steps, group: Group) -> None:
-        x, shape = steps.tensor(self.node.inputs[0]), steps.shapes[self.node.outputs[0]]
+        (source_value,), (result_value,) = self.node.inputs, self.node.outputs
+        x, shape = steps.tensor(source_value), steps.shapes[result_value]
 
         def samples(old: int, new: int) -> Samples:
             first, second, weight = self.attributes.samples(int(old), int(new))
@@ -23,10 +26,36 @@ class Resize(Lowering):
                 Varying(old), Varying(new), steps.table(first), steps.table(second), steps.table(weight, f32)
             )
 
-        expression, bilinear = epilogue(steps, group), self.attributes.mode == "bilinear"
-        down, across = map(samples, x.shape[1:3], shape[1:3])
-        tree = Resizing(operand_of(x), shape[3], down, across, bilinear, expression)
+        source, expression, bilinear = operand_of(x), epilogue(steps, group), self.attributes.mode == "bilinear"
+        if not bilinear and len(group.nodes) == 1 and source_value.quantization == result_value.quantization:
+            bits = Format(source.format.type)
+            source = source._replace(format=bits)
+            expression = Expression((), (), expression.result._replace(format=bits), bits.type)
+        elif not expression.instructions:
+            source, expression = _in_result_steps(source, expression)
+
         batch, height, width, channels = map(int, shape)
+        whole_floats = source.format.type is f32 and is_fixed(shape[3]) and channels % self.lanes == 0
+        by_lines, pace = bilinear and not whole_floats, pace_of(expression, self.target)
+        pitch = round_up(width * channels, self.lanes) + self.lanes
+        down, across = map(samples, x.shape[1:3], shape[1:3])
         vectors = batch * height * width * ceil_divide(channels, self.lanes)
-        tasks, cycles = batch * height if vectors else 0, vectors * (4 + cycles_per_vector(expression))
-        steps.add(resize, tree, tasks=tasks, cycles=cycles, in_place=in_place(steps, group))
+        steps.add(
+            resize_by_lines if by_lines else resize,
+            Resizing(source, shape[3], down, across, bilinear, expression, pace, Varying(pitch)),
+            tasks=batch * height if vectors else 0,
+            cycles=vectors * (2 + cycles_per_vector(expression)),
+            scratch_bytes=2 * pitch * f32.size if by_lines else 0,
+            in_place=in_place(steps, group),
+        )
+
+
+def _in_result_steps(source: Operand, expression: Expression) -> tuple[Operand, Expression]:
+    """Have a quantized source decoded straight to steps of the result, which then needs no scaling of its own."""
+    result = expression.result
+    old, new = source.format.scaling, result.format.scaling
+    if not (old and new and isinstance(old.scale, float) and isinstance(new.scale, float)):
+        return source, expression
+    old, new = old._replace(scale=min(old.scale / new.scale, LARGEST_TAME_SCALE)), new._replace(scale=None)
+    result = result._replace(format=result.format._replace(scaling=new))
+    return source._replace(format=source.format._replace(scaling=old)), expression._replace(result=result)

@@ -1,0 +1,52 @@
+"""That a chain from bytes to bytes is one step with one table, and that scales are arguments."""
+
+import pytest
+
+import lanewise as lw
+from lanewise import ops
+from lanewise.backends.native.kernels.expressions import Lookup, Ramp, Sum
+from lanewise.backends.native.steps import Steps
+from lanewise.simd import jit
+from tests.operators.tables.quantized import CHAINS
+
+RAMPS = {"change-of-sign", "new-zero-point", "clamps", "constant-result"}
+
+
+def runtime_of(compute, inputs=1, scale=0.05, zero_point=-3):
+    graph, quantization = lw.Graph(), lw.Quantization(scale, zero_point)
+    graph.output("y", compute(ops, *(graph.input(f"x{i}", (9, 50), "int8", quantization) for i in range(inputs))))
+    return lw.Runtime(graph, threads=1, backends=["native"])
+
+
+@pytest.fixture
+def instructions(monkeypatch):
+    """For each step that gets planned, the kinds of its instructions."""
+    kinds, add = [], Steps.add
+
+    def record(steps, kernel, tree, **options):
+        kinds.append([type(instruction) for instruction in tree.expression.instructions])
+        add(steps, kernel, tree, **options)
+
+    monkeypatch.setattr(Steps, "add", record)
+    return kinds
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_is_one_instruction_of_one_step(name, instructions):
+    runtime_of(CHAINS[name])
+    assert instructions == [[Ramp if name in RAMPS else Lookup]]
+
+
+def test_a_clamp_is_folded_into_a_sum(instructions):
+    runtime_of(lambda o, a, b: o.clamp(o.add(a, b), 0, 6), inputs=2)
+    assert instructions == [[Sum]]
+
+
+def test_new_scales_compile_nothing():
+    def compute(o, a, b):
+        return o.multiply(o.tanh(o.relu(o.add(a, b, quantization=lw.Quantization(0.1, 5)))), b)
+
+    runtime_of(compute, inputs=2)
+    before = jit.counts.compiled + jit.counts.from_disk
+    runtime_of(compute, inputs=2, scale=0.7, zero_point=0)
+    assert jit.counts.compiled + jit.counts.from_disk == before
