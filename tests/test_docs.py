@@ -1,0 +1,66 @@
+"""The manual's examples run, its links lead somewhere, and its lists are complete."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lanewise as lw
+from lanewise import ops
+from lanewise.backends.native import backend
+from lanewise.formats.tflite.converters import CONVERTERS
+
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
+def run_blocks(page):
+    """Run a page's blocks in order, with the page's line numbers in any traceback. Gives the names that they define."""
+    text, names = text_of(page), {"__name__": __name__}
+    for block in PYTHON_BLOCK.finditer(text):
+        exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], str(page), "exec"), names)
+    return names
+
+
+@pytest.mark.filterwarnings("error::lanewise.FallbackWarning")
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in text_of(page)], ids=lambda page: page.name)
+def test_the_examples_run_natively(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert run_blocks(page).keys() > {"__name__", "__builtins__"}
+
+
+def test_the_example_kernel_doubles(monkeypatch):
+    lowering = run_blocks(DOCS / "architecture.md")["Double"]
+    monkeypatch.setattr(backend, "lowering_for", lambda node: lowering)
+    graph, numbers = lw.Graph(), np.arange(63, dtype=np.float32).reshape(3, 21)
+    x = graph.input("x", (None, None))
+    graph.output("y", ops.add(x, x))
+    np.testing.assert_array_equal(lw.Runtime(graph, backends=["native"]).run(numbers)["y"], 2 * numbers)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PYTHON_BLOCK.sub("", text_of(page))):
+        target = page.parent / (path or page.name)
+        headings = re.findall(r"^#+ (.+)", text_of(target), re.MULTILINE) if anchor and target.exists() else []
+        anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        if not target.exists() or (anchor and anchor not in anchors):
+            broken.append(f"{path}#{anchor}")
+    assert not broken
+
+
+def test_every_page_and_operator_is_listed():
+    def missing(names, page):
+        return [name for name in names if name not in text_of(page)]
+
+    assert not missing((f"(docs/{page.name})" for page in PAGES[1:]), PAGES[0])
+    assert not missing((f"`{name}`" for name in vars(ops) if not name.startswith("_")), DOCS / "operators.md")
+    assert not missing((f"`{name}`" for name in CONVERTERS if name.isupper()), DOCS / "tflite.md")
