@@ -151,7 +151,7 @@ def _bias(rng, x, weights, values):
 def random_layer(format, op, seed):
     name = f"{op}-{format}-{seed}"
     rng = np.random.default_rng(zlib.crc32(name.encode()))
-    block = _pick(rng, 32, 32, 16, 64, 128) if format.scales == "block" else None
+    block = _pick(rng, 32, 32, 32, 16, 64, 128, 5, 12) if format.scales == "block" else None
     x_shape, shape, axis, arguments = _GEOMETRIES[op](rng, block)
     x = _tensor(rng, "float32" if format.x == "dynamic" else format.x, x_shape, zero_points=format.x != "int16")
     weights = _tensor(rng, format.weights, shape, format.scales, axis, block, format.zero_points)
