@@ -22,7 +22,7 @@ from lanewise.passes.padding import fold_padding
 from lanewise.passes.rewriting import prune
 
 Pass: TypeAlias = Callable[[Graph], Graph]
-"""Gives a new graph, which shares arrays with the old one but no values."""
+"""Gives a new graph, which shares arrays with the old one but no values, or the old one if it has nothing to do."""
 
 PASSES: dict[str, Pass] = {"fold_constants": fold_constants, "fold_padding": fold_padding}
 
@@ -36,7 +36,7 @@ def optimize(source: Graph, skip: Collection[str] = (), requested: Sequence[Pass
     graph = source
     for rewrite in (*usual, *requested, prune):
         earlier, graph = graph, rewrite(graph)
-        if earlier is not source:
+        if earlier not in (source, graph):
             discard(earlier)
     return graph
 

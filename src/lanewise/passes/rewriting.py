@@ -3,15 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant
 from lanewise.graph.operation import Operation
+from lanewise.graph.patterns import Readers, live_nodes
 from lanewise.graph.shapes import DeclaredShape
 from lanewise.operators.layout import Copy
 
 Rule: TypeAlias = Callable[[Graph, Node, list[Value]], Sequence[Value] | None]
 """Given the new graph, an old node and its inputs in the new graph: the results to use instead, or None to keep it."""
+
+
+class Replacement(NamedTuple):
+    """`build` is given the new graph's counterparts of `inputs`, and gives what stands for a node's results."""
+
+    inputs: Sequence[Value]
+    build: Callable[..., Value | Sequence[Value]]
+
+
+Finder: TypeAlias = Callable[[Node, Readers], Replacement | None]
+"""Looks at a node of the old graph, and at whatever is around it there."""
+
+
+class Counterparts(dict[Value, Value]):
+    """A new `graph`, and its value for each of the old one's. Inputs and constants are carried over by themselves."""
+
+    def __init__(self, source: Graph, shapes: Mapping[str, DeclaredShape | None] | None = None) -> None:
+        self.source, self.graph = source, Graph()
+        for name, old in source.inputs.items():
+            self[old] = self.graph.input(
+                name, old.shape if shapes is None else shapes[name], old.dtype, old.quantization
+            )
+
+    def __missing__(self, old: Value) -> Value:
+        assert old.data is not None
+        return self.setdefault(old, adopt_constant(self.graph, old.data, old.type, old.name))
+
+    def finish(self) -> Graph:
+        """Name the outputs, each a result of its own."""
+        taken = set()
+        for name, old in self.source.outputs.items():
+            value = self[old]
+            if value.producer is None or value in taken:
+                (value,) = add_node(self.graph, Copy(), [value], name=name).outputs
+            taken.add(value)
+            self.graph.output(name, value)
+        self.graph._relies_on_sizes |= self.source._relies_on_sizes
+        return self.graph
 
 
 def replay(graph: Graph, node: Node, inputs: Sequence[Value], operation: Operation | None = None) -> Sequence[Value]:
@@ -22,39 +61,33 @@ def replay(graph: Graph, node: Node, inputs: Sequence[Value], operation: Operati
 
 def rewrite(source: Graph, rule: Rule, shapes: Mapping[str, DeclaredShape | None] | None = None) -> Graph:
     """Copy the nodes that the outputs depend on, offering each to `rule`. `shapes` are other ones for the inputs."""
-    graph = Graph()
-    new = {
-        old: graph.input(name, old.shape if shapes is None else shapes[name], old.dtype, old.quantization)
-        for name, old in source.inputs.items()
-    }
+    new = Counterparts(source, shapes)
+    for node in live_nodes(source):
+        inputs = [new[value] for value in node.inputs]
+        new.update(zip(node.outputs, rule(new.graph, node, inputs) or replay(new.graph, node, inputs), strict=True))
+    return new.finish()
 
-    def carried(old: Value) -> Value:
-        if old.data is not None and old not in new:
-            new[old] = adopt_constant(graph, old.data, old.type, old.name)
-        return new[old]
 
-    for node in _live_nodes(source):
-        inputs = [carried(value) for value in node.inputs]
-        new.update(zip(node.outputs, rule(graph, node, inputs) or replay(graph, node, inputs), strict=True))
-    taken = set()
-    for name, old in source.outputs.items():
-        value = carried(old)
-        if value.producer is None or value in taken:
-            (value,) = add_node(graph, Copy(), [value], name=name).outputs
-        taken.add(value)
-        graph.output(name, value)
-    graph._relies_on_sizes |= source._relies_on_sizes
-    return graph
+def substitute(source: Graph, find: Finder) -> Graph:
+    """Replace the nodes that `find` has something for, or give `source` itself if there are none.
+
+    It is asked from the last node to the first, and not about those that a replacement has left unused.
+    """
+    readers, needed = Readers(source), set(source.outputs.values())
+    steps: list[tuple[Node, Replacement | None]] = []
+    for node in reversed(readers.nodes):
+        if not needed.isdisjoint(node.outputs):
+            steps.append((node, found := find(node, readers)))
+            needed.update((found or node).inputs)
+    if not any(found for _, found in steps):
+        return source
+    new = Counterparts(source)
+    for node, found in reversed(steps):
+        inputs = [new[value] for value in (found or node).inputs]
+        results = found.build(*inputs) if found else replay(new.graph, node, inputs)
+        new.update(zip(node.outputs, [results] if isinstance(results, Value) else results, strict=True))
+    return new.finish()
 
 
 def prune(graph: Graph, shapes: Mapping[str, DeclaredShape | None] | None = None) -> Graph:
     return rewrite(graph, lambda *_: None, shapes)
-
-
-def _live_nodes(graph: Graph) -> list[Node]:
-    needed, live = set(graph.outputs.values()), []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            live.append(node)
-    return live[::-1]
