@@ -50,6 +50,11 @@ space_to_depth = _eager(_operators.layout.space_to_depth)
 squeeze = _eager(_operators.layout.squeeze)
 transpose = _eager(_operators.layout.transpose)
 
+group_norm = _eager(_operators.normalization.group_norm)
+instance_norm = _eager(_operators.normalization.instance_norm)
+layer_norm = _eager(_operators.normalization.layer_norm)
+rms_norm = _eager(_operators.normalization.rms_norm)
+
 argmax_pool2d = _eager(_operators.pooling.argmax_pool2d)
 average_pool2d = _eager(_operators.pooling.average_pool2d)
 max_pool2d = _eager(_operators.pooling.max_pool2d)

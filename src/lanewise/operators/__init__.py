@@ -5,6 +5,7 @@ from lanewise.operators import (
     elementwise,
     indexing,
     layout,
+    normalization,
     pooling,
     products,
     reduction,
@@ -12,4 +13,15 @@ from lanewise.operators import (
     resizing,
 )
 
-__all__ = ["conversion", "elementwise", "indexing", "layout", "pooling", "products", "reduction", "regions", "resizing"]
+__all__ = [
+    "conversion",
+    "elementwise",
+    "indexing",
+    "layout",
+    "normalization",
+    "pooling",
+    "products",
+    "reduction",
+    "regions",
+    "resizing",
+]
