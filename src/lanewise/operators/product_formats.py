@@ -20,6 +20,10 @@ has `that * (sx / sy) + bias / sy` steps, where the bias is a real number.
 A dynamic product quantizes each row (each image, for a convolution) to 256 steps that span its values and zero:
 `inverse = 255 / (high - low)`, `least = round(low * inverse)`, `x = clamp(round(real * inverse), least, least + 255)`
 and `sx = (high - low) / 255`. A row with an infinity or NaN gives NaN.
+
+Importers have two more options. With `one_input_scale`, a dynamic product quantizes its whole input as ONNX's
+DynamicQuantizeLinear does (see `quantize_whole`), so that one row's result depends on the others. With `gives_sums`,
+the result of a static or dynamic product is `sum(x w)` itself, saturated to plain int32.
 """
 
 from __future__ import annotations
@@ -49,6 +53,7 @@ class ProductFormat(NamedTuple):
     result: TensorType
     channel_axis: int
     quantize_input: bool
+    gives_sums: bool = False
 
     @property
     def kind(self) -> str:
@@ -67,6 +72,8 @@ class ProductFormat(NamedTuple):
             raise InvalidParameterError(f"quantize_input is for a float input, not {x}")
         if bias and not (bias.dtype.is_float or bias.quantization or (x.quantization and bias.dtype.is_integer)):
             raise InvalidParameterError(f"the bias must be float or quantized, not plain {bias.dtype}")
+        if self.gives_sums and (self.kind == "real" or bias or self.block_size):
+            raise InvalidParameterError("plain sums need a quantized input, and neither a bias nor blocks")
         if self.kind == "real":
             return
         if not weights.quantization or weights.dtype.bits > 8:
@@ -148,6 +155,21 @@ def quantize_rows(real: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     least = np.rint(low * inverse)
     integers = np.nan_to_num(np.clip(np.rint(real * inverse), least, least + 255), posinf=0, neginf=0)
     return integers, np.where(np.isfinite(span), span / np.float32(255), np.float32(np.nan))
+
+
+def quantize_whole(real: Array) -> tuple[Array, Array, Array]:
+    """The integers less their zero point, the one scale and the uint8 zero point of a tensor, all as float32.
+
+    The scale is 1 for a tensor of zeros. An infinity or NaN makes it NaN, and all the integers 0.
+    """
+    real = real.astype(np.float32)
+    low = real.min(initial=0)
+    span = real.max(initial=0) - low
+    if not np.isfinite(span):
+        return np.zeros_like(real), np.array(np.nan, np.float32), np.zeros((), np.float32)
+    scale = np.maximum(span, np.float32(LEAST_RANGE)) / np.float32(255) if span else np.float32(1)
+    least = np.rint(low / scale)
+    return np.asarray(np.clip(np.rint(real / scale), least, least + 255)), np.asarray(scale), np.asarray(-least)
 
 
 def _quantization(type: TensorType) -> Quantization:

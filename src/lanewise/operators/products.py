@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Unpack
 
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.dtypes import Array
+from lanewise.graph.dtypes import DTYPES, Array
 from lanewise.graph.operation import Operation, attribute, from_real, result_type
-from lanewise.graph.quantization import Quantization
+from lanewise.graph.quantization import Quantization, saturate
 from lanewise.graph.shapes import Shape, broadcast, larger
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, Weights, apply
-from lanewise.operators.product_formats import ProductFormat, centred, quantize_rows
+from lanewise.operators.product_formats import ProductFormat, centred, quantize_rows, quantize_whole
 from lanewise.operators.windows import Padding, PaddingLike, Pair, PairLike, Sweep, check_padding, sweeps, taps
 
 
@@ -28,6 +28,8 @@ class Product(Operation):
     row_axes: ClassVar[tuple[int, ...]] = (-1,)
     """The axes of x that share a scale when it is quantized at run time."""
     quantize_input: bool = attribute(checks.flag)
+    one_input_scale: bool = field(default=False, kw_only=True)
+    gives_sums: bool = field(default=False, kw_only=True)
 
     @property
     def channel_axis(self) -> int:
@@ -36,13 +38,15 @@ class Product(Operation):
 
     def format(self, inputs: Sequence[TensorType], result: TensorType) -> ProductFormat:
         bias = inputs[2] if len(inputs) > 2 else None
-        return ProductFormat(inputs[0], inputs[1], bias, result, self.channel_axis, self.quantize_input)
+        return ProductFormat(
+            inputs[0], inputs[1], bias, result, self.channel_axis, self.quantize_input, self.gives_sums
+        )
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         if len(inputs) < 2:
             raise InvalidParameterError("needs weights")
         self.format(inputs, inputs[0]).check(takes_blocks=self.takes_blocks)
-        return [result_type(inputs[0], quantization)]
+        return [TensorType("int32") if self.gives_sums else result_type(inputs[0], quantization)]
 
     def multiply(self, x: Array, weights: Array) -> Array:
         """The sums of products, without the bias."""
@@ -74,10 +78,17 @@ class Product(Operation):
                 total += sums(x[block], weights[block]).astype(np.float32) * scale
             return total
 
+        if format.kind == "static":
+            x = centred(arrays[0], inputs[0])
+        else:
+            x, row_scales = (
+                quantize_whole(arrays[0])[:2] if self.one_input_scale else quantize_rows(arrays[0], self.row_axes)
+            )
+        if self.gives_sums:
+            return [saturate(sums(x, weights).astype(np.float64), DTYPES["int32"])]
         if format.kind == "dynamic":
-            x, row_scales = quantize_rows(arrays[0], self.row_axes)
             return [from_real(scaled_sums(x) * row_scales + format.real_bias(bias, channels), outputs[0])]
-        x, (before, multiplier, after) = centred(arrays[0], inputs[0]), format.static_terms(bias, channels)
+        before, multiplier, after = format.static_terms(bias, channels)
         if after is not None:
             return [format.stored(scaled_sums(x) * multiplier + after)]
         return [format.stored((sums(x, weights) + before).astype(np.float32) * multiplier)]

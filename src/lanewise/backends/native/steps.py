@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +44,8 @@ class Steps:
         self.steps: list[Step] = []
         self.node = segment.nodes[0]
         """The node that is being lowered."""
+        self.prepared: dict[Hashable, Any] = {}
+        """What one node's steps have worked out from a value, for other readers of that value to use."""
         self._tensors: dict[Value, Tensor] = {}
         for base, value in enumerate((*segment.inputs, *segment.outputs), FIRST_ARRAY):
             self.tensor(value).pointer.base.base = base

@@ -57,7 +57,7 @@ class Rescaling(NamedTuple):
     """From a finished sum to what the expression takes: `(sum + before) * scales * row_scales + after`.
 
     Each term may be absent. All but `row_scales` are float32 by channel, padded to whole vectors. Every operation
-    rounds, as `operators.product_formats` prescribes.
+    rounds, as `operators.product_formats` prescribes. With no terms, a sum keeps its type.
     """
 
     before: Pointer | None = None
@@ -67,6 +67,8 @@ class Rescaling(NamedTuple):
     rows_per_scale: Size = 1
 
     def apply(self, total: Value, row: Size, span: Span) -> Value:
+        if not (self.before or self.scales or self.after or self.row_scales):
+            return total
         channels, value = Span(span.start, span.lanes), cast(total, f32)
         if self.before:
             value += self.before[channels]

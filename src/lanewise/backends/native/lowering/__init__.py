@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from lanewise.backends.native.lowering import (
+    attention,
     depthwise,
     elementwise,
     images,
@@ -12,19 +13,23 @@ from lanewise.backends.native.lowering import (
     matmul,
     movement,
     products,
+    quantizing,
     reductions,
 )
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.resizing import Resize
 from lanewise.graph.graph import Node
 from lanewise.operators import layout, pooling, reduction, regions, resizing, sources
+from lanewise.operators.attention import Attention
 from lanewise.operators.elementwise import Elementwise
 from lanewise.operators.indexing import ArgExtreme, GatherND
 from lanewise.operators.products import Conv2D, ConvTranspose2D, DepthwiseConv2D, FullyConnected, MatMul
+from lanewise.operators.quantized import DynamicQuantize
 
 _LOWERINGS: dict[type, type[Lowering]] = {
     Elementwise: elementwise.Elementwise,
     FullyConnected: products.FullyConnected,
+    Attention: attention.Attention,
     MatMul: matmul.MatMul,
     Conv2D: products.Convolution,
     ConvTranspose2D: products.TransposedConvolution,
@@ -37,6 +42,7 @@ _LOWERINGS: dict[type, type[Lowering]] = {
     reduction.Softmax: reductions.Softmax,
     ArgExtreme: indexing.ArgExtreme,
     GatherND: indexing.GatherND,
+    DynamicQuantize: quantizing.DynamicQuantize,
     layout.Copy: movement.Reshape,
     layout.BroadcastTo: movement.Broadcast,
     sources.Source: movement.Source,

@@ -84,7 +84,7 @@ def weights_of(node: Node) -> Array:
 def terms_of(node: Node, channels: int) -> Terms:
     format, bias = format_of_product(node), node.inputs[2].data if len(node.inputs) > 2 else None
     real_bias = None if bias is None else format.real_bias(bias, channels)
-    if not keeps_integers(node):
+    if format.gives_sums or not keeps_integers(node):
         return Terms(real_bias)
     scales = format.weight_scales(channels)
     block_scales = scales if format.block_size else None

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 from lanewise.backends.native.buffers import Constants, Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.expressions import Expression, Format, Operand, Scaling
-from lanewise.backends.native.kernels.preparation import Rows, quantize_rows
 from lanewise.backends.native.lowering.base import Lowering, number_refusal
 from lanewise.backends.native.lowering.expressions import epilogue, only_clamps, operand_of, quantized_limits
+from lanewise.backends.native.lowering.quantizing import quantized_input
 from lanewise.backends.native.lowering.terms import format_of_product, inputs_of
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.shapes import Shape
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
-from lanewise.simd.types import i16
 
 
 class Weighted(Lowering):
@@ -42,23 +40,23 @@ class Weighted(Lowering):
 
     def takes(self, node: Node, shapes: Mapping[Value, Shape]) -> bool:
         """Other work on 8-bit results is quicker alone, where a vector holds four times as many."""
+        if self.format.gives_sums:
+            return False
         return only_clamps(node) if self.format.kind == "static" else super().takes(node, shapes)
 
     def source(self, steps: Steps) -> tuple[Tensor, Pointer | None]:
         """The input. That of a dynamic product is quantized here, and comes with the scales of its rows."""
-        x = steps.tensor(self.node.inputs[0])
+        x, attributes = self.node.inputs[0], self.attributes
         if self.format.kind != "dynamic":
-            return x, None
-        axes = len(self.attributes.row_axes)
-        rows, length = math.prod(x.shape[:-axes]), math.prod(x.shape[-axes:])
-        integers, scales = steps.temporary(x.shape, i16), steps.temporary((rows,))
-        tree = Rows(operand_of(x, length), integers.pointer, scales.pointer)
-        steps.add(quantize_rows, tree, tasks=rows, cycles=x.size * 8 / self.lanes + rows * 100)
-        return integers, scales.pointer
+            return steps.tensor(x), None
+        integers, scales = quantized_input(steps, x, len(attributes.row_axes), attributes.one_input_scale)
+        return integers, None if self.format.gives_sums else scales
 
     def expression(self, steps: Steps, group: Group) -> Expression:
         """What becomes of the rescaled sums. Those of a static product are in steps of its result."""
         result = steps.tensor(group.nodes[-1].outputs[0])
+        if self.format.gives_sums:
+            return Expression((), (), operand_of(result))
         if self.format.kind != "static":
             return epilogue(steps, group)
         assert result.quantization is not None

@@ -1,0 +1,72 @@
+"""Quantizing a whole tensor with one scale: a step that finds its range, and then one that divides by the scale."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.kernels.expressions import Operand
+from lanewise.operators.product_formats import LEAST_RANGE
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Pointer, Span, spans
+from lanewise.simd.numbers import round_and_offset
+from lanewise.simd.primitives import at_least, at_most, cast, fma, maximum, minimum, round_even, select
+from lanewise.simd.shuffles import fold, widened
+from lanewise.simd.types import f32, i32
+from lanewise.simd.values import Size
+
+RANGE_PARTS = 16
+"""The tasks that search a whole tensor for its range."""
+
+
+class Ranges(NamedTuple):
+    source: Operand
+    size: Size
+    extremes: Pointer
+    """The least number of each part, and then the greatest of each."""
+
+
+def find_ranges(k: Kernel, work: Work, r: Ranges) -> None:
+    """A task is one of `RANGE_PARTS`. Every range includes zero, and has a NaN end if a number is not finite."""
+    lanes = 4 * k.target.lanes(f32)
+    share = (r.size + (RANGE_PARTS * lanes - 1)) // (RANGE_PARTS * lanes) * lanes
+    for part in k.loop(work.first, work.stop):
+        lows, highs, poison = (k.variable(k.constant(0, f32, lanes)) for _ in range(3))
+        start = at_most(part * share, r.size)
+        for span in spans(k, at_most(r.size - start, share), lanes, start=start):
+            x = widened(r.source.load(0, span), lanes)
+            lows.value, highs.value = at_most(x, lows.value), at_least(x, highs.value)
+            poison.value = fma(x, k.constant(0, f32, lanes), poison.value)
+        r.extremes[part] = fold(lows.value, minimum)
+        r.extremes[part + RANGE_PARTS] = fold(highs.value + poison.value, maximum)
+
+
+class Whole(NamedTuple):
+    source: Operand
+    extremes: Pointer
+    integers: Pointer
+    scales: Pointer
+    """One for each row, all alike; or, with a `zero_point`, only one."""
+    zero_point: Pointer | None
+    """Where to store it, if the integers are uint8. Otherwise they are int16, and it is taken from them."""
+
+
+def quantize_whole(k: Kernel, work: Work, w: Whole) -> None:
+    """Quantize with the one range that `find_ranges` has found. A task is one row."""
+    length = w.source.pitch
+    low = fold(w.extremes[Span(0, RANGE_PARTS)], minimum)
+    extent = fold(w.extremes[Span(RANGE_PARTS, RANGE_PARTS)], maximum) - low
+    finite = extent < math.inf
+    scale = select(finite & (extent > 0.0), at_least(extent, LEAST_RANGE) / 255.0, 1.0)
+    least = select(finite, round_even(low / scale), 0.0)
+    most = select(finite, least + 255.0, 0.0)
+    offset = cast(-least, i32) if w.zero_point else k.constant(0, i32)
+    for row in k.loop(work.first, work.stop):
+        with k.when(row.equals(0) if w.zero_point else row >= 0):
+            w.scales[row] = select(finite, scale, math.nan)
+            if w.zero_point:
+                w.zero_point[0] = cast(offset, w.zero_point.type)
+        for span in spans(k, length, 2 * k.target.lanes(f32)):
+            steps = select(finite, w.source.load(row, span), 0.0) / scale
+            (w.integers + row * length)[span] = round_and_offset(steps, least, most, offset, w.integers.type)

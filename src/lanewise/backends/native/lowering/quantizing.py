@@ -1,0 +1,51 @@
+"""Quantizing a tensor during the run, with scales that follow from its values."""
+
+from __future__ import annotations
+
+import math
+
+from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.kernels.preparation import Rows, quantize_rows
+from lanewise.backends.native.kernels.quantizing import RANGE_PARTS, Ranges, Whole, find_ranges, quantize_whole
+from lanewise.backends.native.lowering.base import Lowering
+from lanewise.backends.native.lowering.expressions import operand_of
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.graph import Value
+from lanewise.graph.shapes import Varying
+from lanewise.simd.memory import Pointer
+from lanewise.simd.types import f32, i16
+
+
+class DynamicQuantize(Lowering):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, integers, scale, zero_point = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        rows, length = (math.prod(x.shape[:-1]), x.shape[-1]) if x.shape and x.size else (1, x.size)
+        source = operand_of(x, Varying(length))
+        tree = Whole(source, _add_search(steps, x), integers.pointer, scale.pointer, zero_point.pointer)
+        steps.add(quantize_whole, tree, tasks=rows, cycles=x.size * 4 / self.lanes + rows * 10)
+
+
+def quantized_input(steps: Steps, value: Value, row_axes: int, one_scale: bool) -> tuple[Tensor, Pointer]:
+    """The int16 input of a dynamic product and the scales of its rows, made once for all the products that read it."""
+    key = value, row_axes, one_scale
+    if key not in steps.prepared:
+        x, lanes = steps.tensor(value), steps.target.lanes(f32)
+        rows, length = math.prod(x.shape[:-row_axes]), math.prod(x.shape[-row_axes:])
+        integers, scales = steps.temporary(x.shape, i16), steps.temporary((rows,)).pointer
+        if one_scale:
+            whole = Whole(operand_of(x, length), _add_search(steps, x), integers.pointer, scales, None)
+            steps.add(quantize_whole, whole, tasks=rows, cycles=x.size * 4 / lanes + rows * 10)
+        else:
+            tree = Rows(operand_of(x, length), integers.pointer, scales)
+            steps.add(quantize_rows, tree, tasks=rows, cycles=x.size * 8 / lanes + rows * 100)
+        steps.prepared[key] = integers, scales
+    prepared: tuple[Tensor, Pointer] = steps.prepared[key]
+    return prepared
+
+
+def _add_search(steps: Steps, x: Tensor) -> Pointer:
+    extremes = steps.temporary((2, RANGE_PARTS)).pointer
+    tree = Ranges(operand_of(x, 0), Varying(x.size), extremes)
+    steps.add(find_ranges, tree, tasks=RANGE_PARTS, cycles=x.size * 2 / steps.target.lanes(f32))
+    return extremes
