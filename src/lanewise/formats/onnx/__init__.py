@@ -1,0 +1,1 @@
+"""ONNX models, read with neither the `onnx` package nor protobuf."""

@@ -1,0 +1,157 @@
+"""One node of a model, as its converter sees it.
+
+A converter asks for what it needs: an input's rank, its sizes or its numbers. If only a run can tell, the question
+raises `NeedsRun`, and the same converter is called again during the run, when it has an answer (see `deferred`).
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from lanewise.errors import ModelFormatError, UnsupportedError
+from lanewise.formats.onnx import schema
+from lanewise.formats.onnx.scope import Scope, Symbolic
+from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.graph import Value
+from lanewise.graph.shapes import Shape, is_fixed
+from lanewise.graph.symbols import is_computable
+
+_REQUIRED: Any = object()
+_KINDS: dict[type, tuple[type, ...]] = {bool: (int,), int: (int,), float: (float, int), str: (str,), tuple: (tuple,)}
+
+
+class Need(enum.IntEnum):
+    """What must be known of an input. Each includes those before it."""
+
+    RANK = 0
+    SHAPE = 1
+    NUMBERS = 2
+
+
+class NeedsRun(Exception):
+    def __init__(self, index: int, need: Need) -> None:
+        self.index, self.need = index, need
+
+
+class Call:
+    def __init__(self, scope: Scope, node: schema.Node) -> None:
+        self.scope, self.node, self.graph = scope, node, scope.graph
+        self.op_type = node.op_type
+        self.opset = scope.opsets.get(node.domain, 1)
+        """The version of the node's own domain."""
+        self.input_count, self.output_count = len(node.inputs), len(node.outputs)
+
+    def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
+        """An int, float or str, a tuple of them, or a `schema.Tensor` or `schema.Graph`. Required with no default."""
+        value = self.node.attributes.get(name, default)
+        if value is _REQUIRED:
+            raise ModelFormatError(f"the attribute {name} is missing")
+        if value is not default and not isinstance(value, _KINDS.get(type(default), object)):
+            raise ModelFormatError(f"the attribute {name} must be like {default!r}, not {value!r}")
+        return value
+
+    def dtype_attribute(self, name: str, default: DTypeLike | None = None) -> DType:
+        """The type that an attribute names by its ONNX code. Absent or 0, it is `default`, or else required."""
+        code = self.attribute(name, _REQUIRED if default is None else 0)
+        return as_dtype(default) if code == 0 and default is not None else schema.dtype_of(code)
+
+    def has(self, index: int) -> bool:
+        """Whether an optional input is given."""
+        return index < self.input_count and self.node.inputs[index] != ""
+
+    def wants(self, index: int) -> bool:
+        """Whether an optional output is named."""
+        return index < self.output_count and self.node.outputs[index] != ""
+
+    def input(self, index: int) -> Value:
+        return self.scope.value(self._name(index))
+
+    def optional(self, index: int) -> Value | None:
+        return self.input(index) if self.has(index) else None
+
+    @property
+    def inputs(self) -> list[Value]:
+        """All the inputs, none of which may be omitted."""
+        return [self.input(index) for index in range(self.input_count)]
+
+    def dtype(self, index: int) -> DType:
+        return self.scope.entry(self._name(index)).dtype
+
+    def rank(self, index: int) -> int:
+        if (sizes := self.scope.entry(self._name(index)).sizes) is None:
+            raise NeedsRun(index, Need.RANK)
+        return len(sizes)
+
+    def axis(self, axis: int, rank: int) -> int:
+        """An axis counted from the front."""
+        if not -rank <= axis < rank:
+            raise ModelFormatError(f"axis {axis} is out of range for {rank} dimensions")
+        return axis % rank
+
+    def size(self, index: int, axis: int, *, fixed: bool = False) -> int:
+        """One size of an input, fit to be an attribute. It may be symbolic, unless it is asked for as `fixed`."""
+        axis = self.axis(axis, self.rank(index))
+        size: int = self.scope.entry(self._name(index)).sizes[axis]
+        if fixed and not is_fixed(size):
+            raise NeedsRun(index, Need.SHAPE)
+        if not is_computable(size):
+            raise NeedsRun(index, Need.RANK)
+        return size
+
+    def sizes(self, index: int, *, fixed: bool = False) -> Shape:
+        """Every `size` of an input."""
+        return tuple(self.size(index, axis, fixed=fixed) for axis in range(self.rank(index)))
+
+    def is_constant(self, index: int) -> bool:
+        """Whether an input follows from constants alone. Asking computes nothing."""
+        return self.scope.is_constant(self.scope.entry(self._name(index)))
+
+    def constant(self, index: int) -> Array:
+        """An input's numbers, which must not be written to."""
+        return self.scope.numbers(self.weights(index))
+
+    def weights(self, index: int) -> Value:
+        """An input that must follow from constants alone, with the nodes that compute it left in the graph."""
+        if not self.is_constant(index):
+            raise NeedsRun(index, Need.NUMBERS)
+        return self.input(index)
+
+    def scalar(self, index: int, default: Any = _REQUIRED) -> Any:
+        """The one number of an input as Python's own, or `default` if the input is omitted."""
+        if default is not _REQUIRED and not self.has(index):
+            return default
+        if (array := self.constant(index)).size != 1:
+            raise ModelFormatError(f"input {index} must hold one number, not the shape {array.shape}")
+        return array.item()
+
+    def integers(self, index: int, default: Any = _REQUIRED, *, fixed: bool = False) -> tuple[int, ...] | Any:
+        """An input's integers, flat, or `default` if it is omitted. Unless `fixed`, some may be symbolic sizes."""
+        if default is not _REQUIRED and not self.has(index):
+            return default
+        entry = self.scope.entry(self._name(index))
+        if entry.dtype.is_float:
+            raise ModelFormatError(f"input {index} must hold integers, not {entry.dtype}")
+        if isinstance(entry, Symbolic) and not fixed:
+            return tuple(entry.array.flat)
+        return tuple(map(int, self.constant(index).ravel().tolist()))
+
+    def moved(self, name: str, index: int, *, since: int, default: Any = _REQUIRED, fixed: bool = True) -> Any:
+        """Integers that were the attribute `name`, and are an input from the opset `since` on."""
+        return self.integers(index, default, fixed=fixed) if self.opset >= since else self.attribute(name, default)
+
+    def literal(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
+        """A constant of the graph. An array is not copied, so it must not be changed later."""
+        array = np.asarray(data, None if dtype is None else as_dtype(dtype).numpy, order="C")
+        return self.scope.constant(array, dtype)
+
+    def refuse(self, what: str) -> NoReturn:
+        raise UnsupportedError(f"{what} is not supported")
+
+    def _name(self, index: int) -> str:
+        if not self.has(index):
+            raise ModelFormatError(f"input {index} is missing")
+        return self.node.inputs[index]

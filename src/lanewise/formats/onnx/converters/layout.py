@@ -1,0 +1,171 @@
+"""Operators that move elements and compute nothing."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from lanewise.errors import ModelFormatError
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.graph import Value
+from lanewise.graph.shapes import ceil_divide, computed, is_fixed, is_one, smaller
+from lanewise.graph.symbols import is_size, same
+from lanewise.operators import layout, regions
+
+
+def _length(call: Call, index: int) -> int:
+    return call.size(index, 0, fixed=True)
+
+
+@converter("Reshape", rank=lambda call: _length(call, 1))
+def _reshape(call: Call) -> Value:
+    x, wanted = call.input(0), call.integers(1)
+    if call.attribute("allowzero", 0):
+        return layout.reshape(x, wanted)
+
+    def size_of(axis: int, size: int) -> int | None:
+        if is_fixed(size):
+            return None if size == 0 else size
+        if x.sizes is not None and axis < len(x.sizes) and same(size, x.sizes[axis]):
+            return None
+        return size
+
+    return layout.reshape(x, list(itertools.starmap(size_of, enumerate(wanted))))
+
+
+@converter("Flatten", rank=lambda _: 2)
+def _flatten(call: Call) -> Value:
+    sizes, axis = call.sizes(0), call.attribute("axis", 1)
+    axis = axis if axis == len(sizes) else call.axis(axis, len(sizes))
+    return layout.reshape(call.input(0), (None if axis == 1 else math.prod(sizes[:axis]), math.prod(sizes[axis:])))
+
+
+@converter("Squeeze", rank=lambda call: call.rank(0) - _length(call, 1) if call.has(1) else None)
+def _squeeze(call: Call) -> Value:
+    axes = call.moved("axes", 1, since=13, default=())
+    if not axes:
+        axes = [axis for axis, size in enumerate(call.sizes(0, fixed=True)) if size == 1]
+    return layout.squeeze(call.input(0), axes)
+
+
+@converter("Unsqueeze", rank=lambda call: call.rank(0) + _length(call, 1))
+def _unsqueeze(call: Call) -> Value:
+    return layout.expand_dims(call.input(0), call.moved("axes", 1, since=13))
+
+
+@converter("Transpose")
+def _transpose(call: Call) -> Value:
+    return layout.transpose(call.input(0), call.attribute("perm", ()) or range(call.rank(0))[::-1])
+
+
+@converter("Concat")
+def _concat(call: Call) -> Value:
+    parts = [value for value in call.inputs if value.shape != (0,)] or [call.input(0)]
+    return parts[0] if len(parts) == 1 else regions.concat(parts, call.attribute("axis"))
+
+
+def split_cuts(call: Call) -> Sequence[int]:
+    """Where the parts of a Split begin, from the second on."""
+    axis, count = call.attribute("axis", 0), call.output_count
+    if lengths := call.moved("split", 1, since=13, default=(), fixed=False):
+        total = call.input(0).sizes[call.axis(axis, call.rank(0))]
+        if len(lengths) != count or any(length < 0 for length in lengths) or sum(lengths) != total:
+            raise ModelFormatError(f"{lengths} does not split a size of {total} into {count} parts")
+        return list(itertools.accumulate(lengths[:-1]))
+    size = call.size(0, axis)
+    return [smaller(ceil_divide(size, count) * part, size) for part in range(1, count)]
+
+
+@converter("Split", rank=same_rank)
+def _split(call: Call) -> Sequence[Value]:
+    return tuple(regions.split(call.input(0), split_cuts(call), call.attribute("axis", 0)))
+
+
+def slice_ranges(call: Call) -> list[tuple[int | None, int | None, int]]:
+    """A Slice as Python's start, stop and step for each axis."""
+    starts, stops = call.moved("starts", 1, since=10, fixed=False), call.moved("ends", 2, since=10, fixed=False)
+    axes = call.moved("axes", 3, since=10, default=tuple(range(len(starts))))
+    steps, rank = call.integers(4, (1,) * len(starts), fixed=True), call.rank(0)
+    axes = [call.axis(axis, rank) for axis in axes]
+    if not len(starts) == len(stops) == len(set(axes)) == len(axes) == len(steps) or 0 in steps:
+        raise ModelFormatError(f"starts {starts}, ends {stops}, axes {axes} and steps {steps} do not make a slice")
+    ranges: list[tuple[int | None, int | None, int]] = [(None, None, 1)] * rank
+    for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
+        if step < 0 and start != -1 and not is_size(start):  # a start before the front is the front, unlike in Python
+            start = computed(_from_front, start, call.size(0, axis))
+        ranges[axis] = start, stop, max(-(1 << 61), min(step, 1 << 61))
+    return ranges
+
+
+def _from_front(start: int, size: int) -> int:
+    return max(start + size, 0) if start < 0 else start
+
+
+@converter("Slice", rank=same_rank)
+def _slice(call: Call) -> Value:
+    ranges = slice_ranges(call)
+    return regions.slice(call.input(0), *zip(*ranges, strict=True)) if ranges else call.input(0)
+
+
+@converter("Expand", rank=lambda call: max(call.rank(0), _length(call, 1)))
+def _expand(call: Call) -> Value:
+    return layout.broadcast_to(call.input(0), call.integers(1))
+
+
+@converter("Tile", rank=same_rank)
+def _tile(call: Call) -> Value:
+    x, repeats, sizes = call.input(0), call.integers(1), list(call.sizes(0))
+    if len(repeats) != len(sizes):
+        raise ModelFormatError(f"the repeats {repeats} must have one entry for each axis of {x.shape}")
+    for axis, count in enumerate(repeats):
+        if not is_one(count):
+            rows = layout.reshape(x, (math.prod(sizes[:axis]), 1, math.prod(sizes[axis:])))
+            sizes[axis] *= count
+            x = layout.reshape(layout.broadcast_to(rows, (1, count, 1)), sizes)
+    return x
+
+
+def channels_last(x: Value) -> Value:
+    """An NCHW image as NHWC. A sequence (N, C, L) becomes an image of one row."""
+    if len(x.sizes) == 3:
+        return layout.expand_dims(layout.transpose(x, (0, 2, 1)), 1)
+    return layout.transpose(x, (0, 2, 3, 1))
+
+
+def channels_first(x: Value, rank: int = 4) -> Value:
+    """Undo `channels_last` of a tensor of this rank."""
+    return layout.transpose(layout.squeeze(x, 1), (0, 2, 1)) if rank == 3 else layout.transpose(x, (0, 3, 1, 2))
+
+
+def _is_depth_major(call: Call) -> bool:
+    if (mode := call.attribute("mode", "DCR")) not in ("DCR", "CRD"):
+        raise ModelFormatError(f"the mode must be DCR or CRD, not {mode!r}")
+    return bool(mode == "DCR")
+
+
+@converter("DepthToSpace", rank=same_rank)
+def _depth_to_space(call: Call) -> Value:
+    block, x = call.attribute("blocksize"), layout.transpose(call.input(0), (0, 2, 3, 1))
+    if block == 1:
+        return call.input(0)
+    if _is_depth_major(call):
+        return channels_first(layout.depth_to_space(x, block))
+    batch, channels, height, width = call.sizes(0)
+    cells = layout.reshape(x, (None, None, None, channels // (block * block), block, block))
+    rows = layout.transpose(cells, (0, 1, 4, 2, 5, 3))
+    return channels_first(layout.reshape(rows, (batch, height * block, width * block, channels // (block * block))))
+
+
+@converter("SpaceToDepth", rank=same_rank)
+def _space_to_depth(call: Call) -> Value:
+    block, x = call.attribute("blocksize"), layout.transpose(call.input(0), (0, 2, 3, 1))
+    if block == 1:
+        return call.input(0)
+    if _is_depth_major(call):
+        return channels_first(layout.space_to_depth(x, block))
+    batch, channels, height, width = call.sizes(0)
+    cells = layout.reshape(x, (batch, height // block, block, width // block, block, channels))
+    pixels = layout.transpose(cells, (0, 1, 3, 5, 2, 4))
+    return channels_first(layout.reshape(pixels, (None, None, None, channels * block * block)))

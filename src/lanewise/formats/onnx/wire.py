@@ -1,0 +1,125 @@
+"""The wire format of protocol buffers: a message is a run of numbered fields, each an integer or a run of bytes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lanewise.errors import ModelFormatError
+from lanewise.graph.dtypes import Array
+
+_VARINT, _BYTES = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+
+
+def _damaged(what: str) -> ModelFormatError:
+    return ModelFormatError(f"the ONNX file is damaged or cut short: {what}")
+
+
+class Message:
+    """The fields of one message, by number. Bytes stay views of the file, and inner messages are parsed on demand."""
+
+    __slots__ = ("fields",)
+
+    def __init__(self, data: memoryview) -> None:
+        self.fields: dict[int, list[int | memoryview]] = {}
+        fields, at, end = self.fields, 0, len(data)
+        value: int | memoryview
+        try:
+            while at < end:
+                key, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
+                kind = key & 7
+                if kind in (_VARINT, _BYTES):
+                    number, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
+                else:
+                    number = _FIXED_BYTES[kind]
+                value, at = (number, at) if kind == _VARINT else (data[at : at + number], at + number)
+                fields.setdefault(key >> 3, []).append(value)
+        except (IndexError, KeyError):
+            raise _damaged("a field is malformed") from None
+        if at > end:
+            raise _damaged(f"a field runs {at - end:,} bytes past its end")
+
+    def __contains__(self, number: int) -> bool:
+        return number in self.fields
+
+    def integer(self, number: int, default: int = 0) -> int:
+        if number not in self.fields:
+            return default
+        if not isinstance(value := self.fields[number][-1], int):
+            raise _damaged(f"field {number} is not an integer")
+        return _signed(value)
+
+    def integers(self, number: int) -> tuple[int, ...]:
+        """A repeated field, whether or not it is packed."""
+        result = []
+        for value in self.fields.get(number, ()):
+            result += [_signed(value)] if isinstance(value, int) else _packed(value).tolist()
+        return tuple(result)
+
+    def integer_array(self, number: int) -> Array:
+        values = self.fields.get(number, [])
+        packed = len(values) == 1 and isinstance(values[0], memoryview)
+        return _packed(self.chunk(number)) if packed else np.array(self.integers(number), np.int64)
+
+    def reals(self, number: int, dtype: str) -> Array:
+        chunks = self.chunks(number)
+        data = chunks[0] if len(chunks) == 1 else b"".join(chunks)
+        if len(data) % np.dtype(dtype).itemsize:
+            raise _damaged(f"field {number} ends within a number")
+        return np.frombuffer(data, dtype)
+
+    def chunks(self, number: int) -> list[memoryview]:
+        values = self.fields.get(number, ())
+        chunks = [value for value in values if isinstance(value, memoryview)]
+        if len(chunks) != len(values):
+            raise _damaged(f"field {number} is an integer")
+        return chunks
+
+    def chunk(self, number: int) -> memoryview:
+        return self.chunks(number)[-1] if number in self.fields else memoryview(b"")
+
+    def text(self, number: int) -> str:
+        return _text(self.chunk(number)) if number in self.fields else ""
+
+    def texts(self, number: int) -> tuple[str, ...]:
+        return tuple(map(_text, self.chunks(number)))
+
+    def message(self, number: int) -> Message:
+        return Message(self.chunk(number))
+
+    def messages(self, number: int) -> list[Message]:
+        return list(map(Message, self.chunks(number)))
+
+
+def _text(data: memoryview) -> str:
+    return str(data, "utf-8", "backslashreplace")
+
+
+def _signed(value: int) -> int:
+    return value if value < 1 << 63 else (value + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    """Seven bits a byte, the lowest first; the top bit says that more follow."""
+    value = 0
+    for count in range(10):
+        value |= (data[at + count] & 0x7F) << 7 * count
+        if data[at + count] < 0x80:
+            return value, at + count + 1
+    raise _damaged("an integer has more than 64 bits")
+
+
+def _packed(data: memoryview) -> Array:
+    """A run of varints, as int64."""
+    octets = np.frombuffer(data, np.uint8)
+    if not octets.size:
+        return np.zeros(0, np.int64)
+    ends = np.flatnonzero(octets < 0x80)
+    lengths = np.diff(ends, prepend=-1)
+    if octets[-1] >= 0x80 or lengths.max() > 10:
+        raise _damaged("a list of integers is malformed")
+    values = octets[ends].astype(np.uint64)
+    for back in range(1, lengths.max()):
+        longer = lengths > back
+        values[longer] = values[longer] << np.uint64(7) | octets[ends[longer] - back] & np.uint8(0x7F)
+    return values.view(np.int64)
