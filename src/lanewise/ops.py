@@ -60,6 +60,7 @@ average_pool2d = _eager(_operators.pooling.average_pool2d)
 max_pool2d = _eager(_operators.pooling.max_pool2d)
 unpool2d = _eager(_operators.pooling.unpool2d)
 
+attention = _eager(_operators.attention.attention)
 conv2d = _eager(_operators.products.conv2d)
 conv_transpose2d = _eager(_operators.products.conv_transpose2d)
 depthwise_conv2d = _eager(_operators.products.depthwise_conv2d)

@@ -94,6 +94,7 @@ def eager(function: Function) -> Function:
 class _Dispatcher:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._parameters = function, parameters_of(function)
+        self._optional = [name for name in self._parameters.operands if "None" in function.__annotations__[name]]
         self._executables: dict[Hashable, tuple[Executable, bool]] = {}
         self.calls: dict[Hashable, _Call] = {}
 
@@ -105,6 +106,8 @@ class _Dispatcher:
         arguments = dict(zip(positional, args, strict=False), **kwargs)
         if len(arguments) != len(args) + len(kwargs) or not all(name in arguments for name in operands):
             check_call(self._function, args, kwargs)
+        absent = {name: None for name in self._optional if arguments.get(name) is None}
+        operands, arguments = tuple(name for name in operands if name not in absent), arguments | absent
         given = arguments[operands[0]] if listed else [arguments[name] for name in operands]
         if not isinstance(given, (list, tuple)) or not given:
             raise InvalidParameterError(f"{self._function.__name__}: needs a list of one or more tensors")

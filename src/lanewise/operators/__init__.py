@@ -1,6 +1,7 @@
 """Each operator's function, attributes, shape rule and NumPy meaning, in a file per family."""
 
 from lanewise.operators import (
+    attention,
     conversion,
     elementwise,
     indexing,
@@ -14,6 +15,7 @@ from lanewise.operators import (
 )
 
 __all__ = [
+    "attention",
     "conversion",
     "elementwise",
     "indexing",

@@ -17,6 +17,7 @@ from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import as_dtype
 from lanewise.graph.graph import Graph, discard
 from lanewise.passes import weights
+from lanewise.passes.attention import recognize_attention
 from lanewise.passes.constants import detach_constants, fold_constants
 from lanewise.passes.padding import fold_padding
 from lanewise.passes.rewriting import prune
@@ -24,7 +25,11 @@ from lanewise.passes.rewriting import prune
 Pass: TypeAlias = Callable[[Graph], Graph]
 """Gives a new graph, which shares arrays with the old one but no values, or the old one if it has nothing to do."""
 
-PASSES: dict[str, Pass] = {"fold_constants": fold_constants, "fold_padding": fold_padding}
+PASSES: dict[str, Pass] = {
+    "fold_constants": fold_constants,
+    "recognize_attention": recognize_attention,
+    "fold_padding": fold_padding,
+}
 
 
 def optimize(source: Graph, skip: Collection[str] = (), requested: Sequence[Pass] = ()) -> Graph:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
@@ -11,7 +12,7 @@ from lanewise.operators.product_formats import LEAST_RANGE
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.numbers import convert, round_and_offset
-from lanewise.simd.primitives import at_least, cast, maximum, minimum, round_even, select
+from lanewise.simd.primitives import at_least, at_most, cast, maximum, minimum, round_even, select
 from lanewise.simd.shuffles import fold, widened
 from lanewise.simd.types import f32, i16, i32
 from lanewise.simd.values import Size, Value
@@ -46,18 +47,18 @@ class Matrices(NamedTuple):
 
     source: Pointer
     zero_points: Pointer | None
-    depth: int
-    columns: int
+    depth: Size
+    columns: Size
     panel: int
     packed: Pointer
     """float32, or int32 for pairs of int16."""
-    packed_size: int
+    packed_size: Size
 
 
 def pack_matrices(k: Kernel, work: Work, m: Matrices) -> None:
     """A task is one matrix."""
     lanes, step = k.target.lanes(f32), 2 if m.packed.type is i32 else 1
-    rows = -(-m.depth // step)
+    rows = (m.depth + (step - 1)) // step
 
     def load(source: Pointer, row: Size, span: Span) -> Value:
         value = (source + row * m.columns)[span]
@@ -65,12 +66,21 @@ def pack_matrices(k: Kernel, work: Work, m: Matrices) -> None:
 
     for matrix in k.loop(work.first, work.stop):
         source = m.source + matrix * (m.depth * m.columns)
-        for first, columns in k.tiles(0, m.columns, m.panel):
-            panel, pitch = m.packed + matrix * m.packed_size + first * rows, columns + -columns % lanes
+        for first, columns in _panels(k, m.columns, m.panel, lanes):
+            panel, pitch = m.packed + matrix * m.packed_size + first * rows, len(columns) * lanes
             for row, count in k.tiles(0, m.depth, step):
-                for at in range(0, columns, lanes):
-                    span = Span(first + at, lanes, None if columns - at >= lanes else columns - at)
+                for at, span in zip(range(0, pitch, lanes), columns, strict=True):
                     word = load(source, row, span)
                     if step == 2:
                         word = word & 0xFFFF | (load(source, row + 1, span) << 16 if count == 2 else 0)
                     (panel + row // step * pitch)[Span(at, lanes)] = word
+
+
+def _panels(k: Kernel, columns: Size, panel: int, lanes: int) -> Iterator[tuple[Size, list[Span]]]:
+    """The first column of each panel, and its vectors. Where `columns` varies, the last panel is a whole one too."""
+    for first in k.loop(0, columns // panel * panel, panel):
+        yield first, [Span(first + at, lanes) for at in range(0, panel, lanes)]
+    first, rest = columns // panel * panel, columns % panel
+    with k.when(rest > 0):
+        starts = range(0, rest if isinstance(rest, int) else panel, lanes)
+        yield first, [Span(first + at, lanes, at_most(at_least(rest - at, 0), lanes)) for at in starts]

@@ -57,16 +57,18 @@ class Depth(NamedTuple):
 
     blocks: int
     runs: int
-    length: int
+    length: Size
     offsets: Pointer | None = None
 
 
 class Panels(NamedTuple):
     """`number` panels of `columns` output channels, in tiles of `tile` pixels."""
 
-    number: int
+    number: Size
     columns: int
     tile: int
+    total: Size | None = None
+    """Where the number of output channels varies, every panel is whole, and those past this one are not stored."""
 
 
 class Weights(NamedTuple):
@@ -142,14 +144,15 @@ def product(k: Kernel, work: Work, p: Product) -> None:
             weights=p.weights.panels + (p.pairings[image * 2 + 1] if p.pairings else 0),
             partial_sums=partial_sums,
         )
-        first, stop, column = work.first - index * per_band, work.stop - index * per_band, 0
+        first, stop = work.first - index * per_band, work.stop - index * per_band
+        column: Size = 0
         for panels in p.panels:
             for panel in _within(k, first, stop, panels.number):
                 _multiply_panel(k, p, band, panels, column + panel * panels.columns)
             first, stop, column = first - panels.number, stop - panels.number, column + panels.number * panels.columns
 
 
-def _within(k: Kernel, first: Size, stop: Size, count: int) -> Iterator[Size]:
+def _within(k: Kernel, first: Size, stop: Size, count: Size) -> Iterator[Size]:
     """The numbers below `count` that lie from `first` up to `stop`."""
     if count == 1:
         with k.when((first <= 0) & (stop > 0)):
@@ -183,12 +186,14 @@ def _multiply_panel(k: Kernel, p: Product, band: _Band, panels: Panels, column: 
                 for start, row_totals in zip(p.writes.of_tile(first, count), totals, strict=True):
                     for span, total in zip(columns, row_totals, strict=True):
                         row, span = band.first_row + start, span._replace(start=column + span.start)
+                        if panels.total is not None:
+                            span = span._replace(used=at_most(at_least(panels.total - span.start, 0), lanes))
                         own = p.weights.rescaling.apply(part(total.value, 0, span.lanes), row, span)
                         p.expression.finish(row, span, own)
 
 
-def _run_rows(weights: Weights) -> int:
-    return -(-weights.depth.length // weights.arithmetic.row)
+def _run_rows(weights: Weights) -> Size:
+    return (weights.depth.length + (weights.arithmetic.row - 1)) // weights.arithmetic.row
 
 
 def _initial(k: Kernel, weights: Weights, panel: _Panel, block: Size, partial: list[Pointer]) -> list[list[Value]]:
@@ -208,7 +213,7 @@ def _sum_block(k: Kernel, weights: Weights, panel: _Panel, totals: list[list[Var
         if arithmetic.totals is None:
             _accumulate(k, arithmetic, panel, totals, inputs, rows, depth.length)
             continue
-        for start, length in k.tiles(0, depth.length, _SAFE_DEPTH if arithmetic.totals is i64 else depth.length):
+        for start, length in _pieces(k, depth.length) if arithmetic.totals is i64 else [(0, depth.length)]:
             sums = [[k.variable(k.constant(0, arithmetic.sums, v.lanes)) for v in panel.vectors] for _ in pixels]
             own_rows = rows + start // arithmetic.row * panel.pitch
             _accumulate(k, arithmetic, panel, sums, [pixel + start for pixel in inputs], own_rows, length)
@@ -220,6 +225,14 @@ def _sum_block(k: Kernel, weights: Weights, panel: _Panel, totals: list[list[Var
                     total.value += term
 
 
+def _pieces(k: Kernel, length: Size) -> Iterator[tuple[Size, Size]]:
+    """The start and the length of each part of a run whose sum is sure to fit in int32."""
+    if isinstance(length, int):
+        yield from k.tiles(0, length, _SAFE_DEPTH)
+    else:
+        yield from ((start, at_most(length - start, _SAFE_DEPTH)) for start in k.loop(0, length, _SAFE_DEPTH))
+
+
 def _accumulate(
     k: Kernel,
     arithmetic: Arithmetic,
@@ -227,11 +240,13 @@ def _accumulate(
     sums: Sequence[Sequence[Variable]],
     inputs: Sequence[Pointer],
     rows: Pointer,
-    length: int,
+    length: Size,
 ) -> None:
     """Add `length` inputs of each pixel, times their rows of weights, to a tile that stays in registers."""
     steps = 2 if len(sums) * len(panel.vectors) * arithmetic.step > 16 else 4
     chunk = max(steps * arithmetic.step, arithmetic.row)
+    if not isinstance(length, int):  # a row at a time; weights that are packed during a run have one step to a row
+        chunk, length = arithmetic.row, (length + (arithmetic.row - 1)) // arithmetic.row * arithmetic.row
     for index, count in _chunks(k, length, chunk):
         chunk_rows = rows + index * (chunk // arithmetic.row * panel.pitch)
         if panel.ahead:
@@ -247,8 +262,8 @@ def _accumulate(
                     total.value = arithmetic.multiply_add(total.value, x, weight)
 
 
-def _chunks(k: Kernel, length: int, size: int) -> Iterator[tuple[Size, int]]:
+def _chunks(k: Kernel, length: Size, size: int) -> Iterator[tuple[Size, int]]:
     """The number and the length of each chunk."""
     yield from ((index, size) for index in k.loop(0, length // size))
-    if length % size:
+    if isinstance(length, int) and length % size:
         yield length // size, length % size

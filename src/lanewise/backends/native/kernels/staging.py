@@ -19,8 +19,9 @@ class Staging(NamedTuple):
     top: Size
     stride: int
     extent: int
-    channels: int
-    pitch: int
+    channels: Size
+    pitch: Size | None
+    """From one pixel of the source to the next, if that is more than `channels`."""
     left: Size
     copied: Size
     right: Size
@@ -46,7 +47,7 @@ def stage(k: Kernel, s: Staging, source: Pointer, line_stride: Size, line: Size,
         for span in spans(k, count, lanes, unroll=2):
             to[span] = converted(start[span])
 
-    dense, count = s.pitch == s.channels, k.as_value((lines - 1) * s.stride + s.extent)
+    dense, count = s.pitch is None, k.as_value((lines - 1) * s.stride + s.extent)
     if dense and s.matrix:
         copy(staged, source + line * line_stride, count * s.channels)
         return
@@ -58,6 +59,6 @@ def stage(k: Kernel, s: Staging, source: Pointer, line_stride: Size, line: Size,
         with k.when(inside):
             fill(to, s.left * s.channels)
             for pixel in k.loop(0, 1 if dense else s.copied):
-                start = source + y * line_stride + pixel * s.pitch
+                start = source + y * line_stride + pixel * (0 if s.pitch is None else s.pitch)
                 copy(to + (s.left + pixel) * s.channels, start, s.copied * s.channels if dense else s.channels)
             fill(to + (s.left + s.copied) * s.channels, s.right * s.channels)

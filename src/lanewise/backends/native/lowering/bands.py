@@ -66,7 +66,8 @@ def add_product(
     panels, evenly = _panels(steps.target, packed, width, geometry.is_matrix)
     line_bytes = max(int(line_stride) * down.stride * inputs.size, int(width) * packed.panel, 1)
     most_lines = min(max(packed.size, _BAND_BYTES[0]), _BAND_BYTES[1]) // line_bytes
-    lines = _band_lines(steps.threads, geometry, panels, max(most_lines, down.extent // down.stride))
+    lines = _band_lines(steps.threads, geometry, panels, max(int(most_lines), down.extent // down.stride))
+    lines = derived(lines, *packed.shape)
     bands = derived(ceil_divide(int(down.outputs), int(lines)), lines)
 
     def listed(line_step: int, step: int) -> Pointer:
@@ -81,7 +82,7 @@ def add_product(
     staged_bytes = (
         round_up(((lines - 1) * down.stride + down.extent) * line_stride * inputs.size + 1, CACHE_LINE) * staged
     )
-    depth, fixed = packed.weights.depth, is_fixed(down.outputs, width)
+    depth, fixed = packed.weights.depth, is_fixed(lines)
     tree = Product(
         source=source + int(larger(-across.before, 0)) * pitch,
         staging=_staging(geometry, packed) if staged else None,
@@ -96,14 +97,14 @@ def add_product(
         ),
         panels=panels,
         partial_sums=staged_bytes if depth.blocks > 1 else 0,
-        prefetch=packed.size >= _PREFETCHED_BYTES,
+        prefetch=is_fixed(*packed.shape) and packed.size >= _PREFETCHED_BYTES,
         expression=expression,
     )
     vectors = int(batch) * int(down.outputs) * int(width) * ceil_divide(outputs, steps.target.lanes(f32))
     steps.add(
         product,
         tree,
-        tasks=batch * bands * sum(kind.number for kind in panels),
+        tasks=batch * bands * _count(panels),
         cycles=vectors * (math.prod(packed.shape[1:]) / 2 + cycles_per_vector(expression)) + packed.size / 8,
         scratch_bytes=staged_bytes + (depth.blocks > 1) * lines * width * packed.panel * 4,
         in_place=in_place,
@@ -116,8 +117,9 @@ def _staging(geometry: Geometry, packed: Packed) -> Staging:
     copied = larger(smaller(across.size - larger(-across.before, 0), across.reach - left), 0)
     columns = left, copied, across.reach - left - copied
     centre, border = (0, 0) if inputs.type is f32 else (Varying(inputs.centre), Varying(inputs.zero))
+    pitch = None if geometry.pitch == packed.shape[3] else geometry.pitch
     lines = down.size, down.before, down.stride, down.extent
-    return Staging(*lines, packed.shape[3], geometry.pitch, *columns, centre, border, geometry.is_matrix)
+    return Staging(*lines, packed.shape[3], pitch, *columns, centre, border, geometry.is_matrix)
 
 
 def _run_offsets(steps: Steps, geometry: Geometry, packed: Packed, line_stride: int) -> Pointer | None:
@@ -126,12 +128,17 @@ def _run_offsets(steps: Steps, geometry: Geometry, packed: Packed, line_stride: 
         return None
     columns, run = (1, width * channels) if packed.joined else (width, channels)
     line, column = geometry.down.dilation * int(line_stride), geometry.across.dilation * channels
-    places = itertools.product(range(height), range(columns), range(0, run, depth.length))
+    places = itertools.product(
+        range(height), range(columns), range(0, run, height * columns * run // (depth.blocks * depth.runs))
+    )
     return steps.table([y * line + x * column + piece for y, x, piece in places])
 
 
 def _panels(target: Target, packed: Packed, width: int, is_matrix: bool) -> tuple[tuple[Panels, ...], bool]:
     """The kinds of panel, and whether their tiles divide a line."""
+    if not is_fixed(outputs := packed.shape[0]):
+        tile = most_pixels(packed.panel, packed.weights.arithmetic, target)
+        return (Panels(ceil_divide(outputs, packed.panel), packed.panel, tile, outputs),), True
     whole, rest = divmod(packed.shape[0], packed.panel)
     kinds = [
         Panels(number, columns, most_pixels(columns, packed.weights.arithmetic, target))
@@ -147,13 +154,17 @@ def _panels(target: Target, packed: Packed, width: int, is_matrix: bool) -> tupl
     return tuple(kind._replace(tile=min(kind.tile, _GATHERED_PIXELS)) for kind in kinds), False
 
 
+def _count(panels: tuple[Panels, ...]) -> int:
+    return sum(kind.number for kind in panels if isinstance(kind.number, int))
+
+
 def _band_lines(threads: int, geometry: Geometry, panels: tuple[Panels, ...], most: int) -> int:
     """Equal bands, of whole tiles where possible, and enough of them to share among the threads."""
     lines, width, tile = int(geometry.down.outputs), int(geometry.across.outputs), panels[0].tile
     count = ceil_divide(lines, max(most, 1))
     if threads > 1:
         # The size of a band may be baked in, so a batch that varies has no say in it.
-        others = (geometry.batch if is_fixed(geometry.batch) else 1) * sum(kind.number for kind in panels)
+        others = (geometry.batch if is_fixed(geometry.batch) else 1) * _count(panels)
         count = max(count, min(ceil_divide(4 * threads, others), lines * width // (4 * tile)))
         count = round_up(count, threads) if count > 1 else 1
     block, unit = ceil_divide(lines, count), tile // math.gcd(tile, width)

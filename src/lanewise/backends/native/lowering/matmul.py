@@ -22,13 +22,11 @@ from lanewise.backends.native.lowering.terms import format_of_product, inputs_of
 from lanewise.backends.native.lowering.weighted import Weighted
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node
-from lanewise.graph.shapes import ceil_divide, round_up
+from lanewise.graph.shapes import ceil_divide, is_fixed, round_up
 from lanewise.simd.types import BY_NAME, f32, i16, i32, i64
 
 
 class MatMul(Weighted):
-    """The depth and the number of columns are baked into the kernels, even where they vary."""
-
     @classmethod
     def refusal(cls, node: Node) -> str:
         a, b = node.inputs
@@ -56,7 +54,7 @@ class MatMul(Weighted):
     def _pack(self, steps: Steps, b: Tensor) -> tuple[Packed, int]:
         """The packed matrices, and the distance from one to the next."""
         value, count = self.node.inputs[1], math.prod(b.shape[:-2])
-        columns, depth = int(b.shape[self.format.channel_axis]), int(b.shape[-3 - self.format.channel_axis])
+        columns, depth = b.shape[self.format.channel_axis], b.shape[-3 - self.format.channel_axis]
         source = b.pointer.to(BY_NAME[value.dtype.numpy.name])
         if self.attributes.transpose_b:
             turned = steps.temporary(b.shape, source.type)
@@ -67,10 +65,12 @@ class MatMul(Weighted):
             arithmetic = Arithmetic(i16, 16, i64 if depth * self.inputs.largest * 255 >= 2**31 else None)
         if value.quantization:
             zero_points = steps.table(np.broadcast_to(value.quantization.zero_point, columns), i32)
-        size = ceil_divide(depth, arithmetic.row) * round_up(columns, self.lanes)
-        panel, panels = panel_columns(columns, self.target), steps.temporary((count, size), arithmetic.sums).pointer
+        panel = panel_columns(columns, self.target) if is_fixed(columns) else 2 * self.lanes
+        multiple = self.lanes if is_fixed(columns) else panel
+        size = ceil_divide(depth, arithmetic.row) * round_up(columns, multiple)
+        panels = steps.temporary((count, size), arithmetic.sums).pointer
         tree = Matrices(source, zero_points, depth, columns, panel, panels, size)
         steps.add(pack_matrices, tree, tasks=count if size else 0, cycles=b.size / 4)
-        rescaling = terms_of(self.node, columns).rescaling(steps.table, self.lanes)
-        weights = Weights(arithmetic, Depth(1, int(depth > 0), depth), panels, None, None, rescaling)
+        rescaling = terms_of(self.node, int(columns)).rescaling(steps.table, multiple)
+        weights = Weights(arithmetic, Depth(1, 1, depth), panels, None, None, rescaling)
         return Packed(weights, (columns, 1, 1, depth), panel, True, self.inputs), size

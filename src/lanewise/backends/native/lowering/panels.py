@@ -80,10 +80,9 @@ def cut_depth(inputs: int, run: int, panel: int, arithmetic: Arithmetic) -> Dept
 def _words(matrix: Array, depth: Depth, arithmetic: Arithmetic) -> Array:
     """Each channel's integer weights as the words of `kernels.arithmetic`. Every run starts a new word."""
     bits, count = 32 // arithmetic.row, depth.blocks * depth.runs
-    runs = np.pad(
-        matrix.reshape(len(matrix), count, depth.length), [(0, 0), (0, 0), (0, -depth.length % arithmetic.row)]
-    )
-    fields = runs.reshape(len(matrix), count * ceil_divide(depth.length, arithmetic.row), arithmetic.row)
+    length = matrix.shape[1] // max(count, 1)
+    runs = np.pad(matrix.reshape(len(matrix), count, length), [(0, 0), (0, 0), (0, -length % arithmetic.row)])
+    fields = runs.reshape(len(matrix), count * ceil_divide(length, arithmetic.row), arithmetic.row)
     words = np.zeros(fields.shape[:2], np.int32)
     for index in range(arithmetic.row):
         step, member = divmod(index, arithmetic.step)

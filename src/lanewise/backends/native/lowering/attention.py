@@ -1,0 +1,76 @@
+"""Attention: a transposition of the keys, and the kernel."""
+
+from __future__ import annotations
+
+from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.kernels.attention import Attending, Heads, attention
+from lanewise.backends.native.lowering.base import Lowering, number_refusal
+from lanewise.backends.native.lowering.expressions import operand_of
+from lanewise.backends.native.lowering.movement import add_gather
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.graph import Node
+from lanewise.graph.shapes import Shape, Varying, ceil_divide, dense_strides, is_one, round_up
+
+_TILES_PER_BLOCK = 4
+
+
+class Attention(Lowering):
+    """The channels of a head are baked into the kernel; every other size is an argument."""
+
+    @classmethod
+    def refusal(cls, node: Node) -> str:
+        return number_refusal(node.inputs[0])
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        q, k, v, *mask, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        batch, heads, queries, channels = map(int, self.attributes.ordered(q.shape))
+        _, key_heads, keys, value_channels = map(int, self.attributes.ordered(v.shape))
+        if not result.size:
+            return
+        shape = tuple(map(Varying, (batch, key_heads, channels, keys)))
+        turned = steps.temporary((k.size + self.lanes,), k.pointer.type)
+        item, head, position, _ = map(Varying, self.attributes.ordered(dense_strides(k.shape)))
+        add_gather(steps, k.raw, turned.raw, shape, (item, head, 1, position))
+
+        rows, vectors = (6, 4) if self.target.registers >= 32 else (6 if self.target.fma else 4, 2)
+        block = rows * _TILES_PER_BLOCK
+        own_q, own_v, own_result = (_heads(t, self.attributes.ordered(dense_strides(t.shape))) for t in (q, v, result))
+        tree = Attending(
+            queries=own_q,
+            transposed_keys=_heads(turned, dense_strides(shape)),
+            values=own_v,
+            mask=_mask(mask[0], keys) if mask else None,
+            result=own_result,
+            heads=Varying(heads),
+            heads_per_key=Varying(heads // key_heads),
+            query_count=Varying(queries),
+            key_count=Varying(keys),
+            channels=channels,
+            value_channels=value_channels,
+            scale=self.attributes.scale_for(channels),
+            causal=self.attributes.causal,
+            block=block,
+            tile_rows=rows,
+            tile_vectors=vectors,
+        )
+        steps.add(
+            attention,
+            tree,
+            tasks=batch * heads * ceil_divide(queries, block),
+            cycles=batch * heads * queries * (keys * (channels + value_channels + 30) / 2 / self.lanes + 50),
+            scratch_bytes=block * (round_up(keys, self.lanes) + channels + 1) * 4,
+        )
+
+
+def _heads(tensor: Tensor, strides: Shape) -> Heads:
+    item, head, position = map(Varying, strides[:3])
+    return Heads(operand_of(tensor, position), item, head)
+
+
+def _mask(mask: Tensor, keys: int) -> Heads:
+    shape = (1,) * (4 - len(mask.shape)) + mask.shape
+    heads = _heads(
+        mask, tuple(0 if size == 1 else stride for size, stride in zip(shape, dense_strides(shape), strict=True))
+    )
+    return heads._replace(rows=heads.rows._replace(step=int(shape[3] == keys and not is_one(shape[3]))))

@@ -1,0 +1,93 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+import numpy as np
+
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.dtypes import Array
+from lanewise.graph.operation import Operation, attribute
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.shapes import Shape
+from lanewise.graph.tensors import TensorType
+from lanewise.operators import checks
+from lanewise.operators.calls import Operand, Options, Result, apply
+
+
+@dataclass(frozen=True)
+class Attention(Operation):
+    """The inputs are the queries, the keys, the values and, optionally, the mask."""
+
+    op = "attention"
+    rank = 4
+    scale: float | None = attribute(checks.optional(checks.finite))
+    causal: bool = attribute(checks.flag)
+    heads_last: bool = attribute(checks.flag)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The permutation from a tensor's own axes to (batch, head, position, channel), and back."""
+        return (0, 2, 1, 3) if self.heads_last else (0, 1, 2, 3)
+
+    def ordered(self, shape: Shape) -> Shape:
+        return tuple(shape[axis] for axis in self.order)
+
+    def scale_for(self, channels: int) -> float:
+        return float(max(int(channels), 1) ** -0.5) if self.scale is None else self.scale
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        if not inputs[0].dtype.is_float:
+            raise InvalidParameterError(f"takes float tensors, not {inputs[0]}")
+        if len(inputs) > 3 and inputs[3].dtype not in ("bool", inputs[0].dtype):
+            raise InvalidParameterError(f"the mask must be bool or {inputs[0].dtype}, not {inputs[3].dtype}")
+        return super().types(inputs[:3], quantization)
+
+    def shapes(self, q: Shape, k: Shape, v: Shape, mask: Shape = ()) -> list[Shape]:
+        if len(k) != 4 or len(v) != 4:
+            raise InvalidParameterError(f"the keys and values must have 4 dimensions, not the shapes {k} and {v}")
+        (batch, heads, queries, channels), keys, values = map(self.ordered, (q, k, v))
+        differ = keys[0] != batch or keys[3] != channels or any(a != b for a, b in zip(keys[:3], values, strict=False))
+        if differ or keys[1] == 0 or heads % keys[1] != 0:
+            raise InvalidParameterError(f"the queries {q}, the keys {k} and the values {v} do not go together")
+        scores = batch, heads, queries, keys[2]
+        if len(mask) > 4 or any(a != 1 and a != b for a, b in zip(mask[::-1], scores[::-1], strict=False)):
+            raise InvalidParameterError(f"the mask {mask} must broadcast to the scores' shape {scores}")
+        return [self.ordered((batch, heads, queries, values[3]))]
+
+    def evaluate(self, q: Array, k: Array, v: Array, mask: Array | None = None) -> Array:
+        q, k, v = (x.transpose(self.order) for x in (q, k, v))
+        k, v = (x.repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+        scores = q @ k.swapaxes(2, 3) * self.scale_for(q.shape[3])
+        if mask is not None:
+            scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+        if self.causal:
+            scores = np.where(np.tri(scores.shape[2], scores.shape[3]) > 0, scores, -np.inf)
+        top = scores.max(axis=3, keepdims=True, initial=-np.inf)
+        powers = np.exp(scores - np.where(top == -np.inf, 0, top))
+        total = powers.sum(axis=3, keepdims=True)
+        return np.asarray(powers / np.where(total == 0, 1, total) @ v).transpose(self.order)
+
+
+def attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    mask: Operand | None = None,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    heads_last: bool = False,
+    **options: Unpack[Options],
+) -> Result:
+    """`softmax(scale * q @ k.T + mask) @ v` for each head, without storing all the scores.
+
+    The tensors are (batch, heads, positions, channels), or with `heads_last` (batch, positions, heads, channels).
+    Groups of query heads may share a head of k and v. `scale` defaults to 1 / sqrt(channels). `mask` broadcasts to
+    (batch, heads, queries, keys); a bool one is true for the keys to use. With `causal`, query i sees keys up to i.
+    A query that sees no key gives zeros.
+    """
+    return apply(Attention(scale, causal, heads_last), [q, k, v] if mask is None else [q, k, v, mask], options)

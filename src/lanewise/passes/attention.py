@@ -1,0 +1,138 @@
+"""Recognize attention that is spelled out as matmul, scaling, masking, softmax and matmul."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from lanewise.graph.graph import Graph, Node, Value, consumers, sizes_of
+from lanewise.graph.shapes import Shape, is_one
+from lanewise.graph.symbols import same
+from lanewise.operators import attention, layout
+from lanewise.passes.rewriting import rewrite
+
+_SWAP_HEADS = (0, 2, 1, 3)
+
+
+def recognize_attention(source: Graph) -> Graph:
+    if not any(node.op == "softmax" for node in source.nodes):
+        return source
+    readers, outputs = consumers(source.nodes), set(source.outputs.values())
+
+    def rule(graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if not _is_float_matmul(node) or node.attributes.transpose_b:
+            return None
+        # The old graph tells who else reads the scores, and the new one has the values to use.
+        old = _Scores(node.inputs[0])
+        private = all(len(readers[value]) <= count and value not in outputs for value, count in old.between)
+        if old.product is None or not private or (new := _Scores(inputs[0])).product is None:
+            return None
+        heads_last = any(
+            r.op == "transpose" and r.attributes.perm == _SWAP_HEADS for r in readers.get(node.outputs[0], ())
+        )
+        return _attend(new, new.product, inputs[1], heads_last, node.name)
+
+    return rewrite(source, rule)
+
+
+class _Scores:
+    """What lies between a product of queries and keys, and the softmax weights that come of it."""
+
+    def __init__(self, weights: Value) -> None:
+        self.between: list[tuple[Value, int]] = []
+        """The values that will not be computed, with the number of readers that each has in the pattern."""
+        self.scale, self.masks = 1.0, []
+        self.product: Node | None = None
+        node = self._through_nan_guard(weights)
+        if not (node and node.op == "softmax" and node.inputs[0].shape and node.attributes.beta > 0):
+            return
+        if node.attributes.axis not in (-1, len(node.inputs[0].shape) - 1):
+            return
+        self.scale, value = node.attributes.beta, node.inputs[0]
+        if self.scale == 1 and (node := value.producer) and node.op == "add":
+            self.between.append((value, 1))
+            value, mask = node.inputs if _leads_to_product(node.inputs[0]) else node.inputs[::-1]
+            self.masks.append(mask)
+        while scaled := _scaled(value):
+            self.between.append((value, 1))
+            value, self.scale = scaled[0], self.scale * scaled[1]
+        self.between.append((value, 1))
+        if value.producer and _is_float_matmul(value.producer) and value not in self.masks:
+            self.product = value.producer
+
+    def _through_nan_guard(self, weights: Value) -> Node | None:
+        """Exporters write "a row with no key gives zeros" as where(isnan(weights), 0, weights)."""
+        node = weights.producer
+        self.between.append((weights, 1))
+        if not (node and node.op == "where"):
+            return node
+        test, zero, kept = node.inputs
+        if (
+            _number(zero) != 0
+            or not test.producer
+            or test.producer.op != "isnan"
+            or test.producer.inputs[0] is not kept
+        ):
+            return None
+        self.between += (test, 1), (kept, 2)
+        return kept.producer
+
+
+def _attend(scores: _Scores, product: Node, v: Value, heads_last: bool, name: str) -> list[Value] | None:
+    (q, k), scale = product.inputs, scores.scale
+    while scaled := _scaled(q):
+        q, scale = scaled[0], scale * scaled[1]
+    while scaled := _scaled(k):
+        k, scale = scaled[0], scale * scaled[1]
+    shapes = [sizes_of(value) for value in (q, k, v, product.outputs[0], *scores.masks)]
+    if not math.isfinite(scale) or not _go_together(*shapes) or len({q.dtype, k.dtype, v.dtype}) > 1:
+        return None
+    rank = len(q.shape)
+    if not product.attributes.transpose_b:
+        k = layout.transpose(k, (*range(rank - 2), rank - 1, rank - 2))
+    tensors = [q, k, v]
+    if rank == 3:
+        tensors, heads_last = [layout.expand_dims(tensor, 0) for tensor in tensors], False
+    if heads_last:
+        tensors = [layout.transpose(tensor, _SWAP_HEADS) for tensor in tensors]
+    result = attention.attention(*tensors, *scores.masks, scale=scale, heads_last=heads_last, name=name)
+    return [layout.transpose(result, _SWAP_HEADS) if heads_last else layout.squeeze(result, 0) if rank == 3 else result]
+
+
+def _go_together(
+    q: Shape | None, k: Shape | None, v: Shape | None, scores: Shape | None, mask: Shape | None = ()
+) -> bool:
+    """Whether no matmul broadcasts, and the mask does not widen the scores."""
+    if q is None or k is None or v is None or scores is None or mask is None:
+        return False
+    if not len(mask) <= len(q) == len(k) == len(v) or len(q) not in (3, 4):
+        return False
+    if any(is_one(size) and not is_one(other) for size, other in zip(scores[::-1], mask[::-1], strict=False)):
+        return False
+    return all(same(a, b) and same(a, c) for a, b, c in zip(q[:-2], k, v, strict=False))
+
+
+def _is_float_matmul(node: Node) -> bool:
+    return node.op == "matmul" and all(value.dtype.is_float for value in node.inputs)
+
+
+def _leads_to_product(value: Value) -> bool:
+    while scaled := _scaled(value):
+        value = scaled[0]
+    return value.producer is not None and _is_float_matmul(value.producer)
+
+
+def _scaled(value: Value) -> tuple[Value, float] | None:
+    """The value that this one is a constant multiple of, and the factor."""
+    node = value.producer
+    if node is None or node.op not in ("multiply", "divide"):
+        return None
+    for x, constant in (node.inputs, node.inputs[::-1])[: 2 if node.op == "multiply" else 1]:
+        if (factor := _number(constant)) and x.shape is not None and len(constant.shape) <= len(x.shape):
+            return x, factor if node.op == "multiply" else 1 / factor
+    return None
+
+
+def _number(value: Value) -> float | None:
+    known = value.data is not None and value.data.size == 1 and value.dtype.is_float
+    return float(value.data.item()) if known and value.data is not None else None

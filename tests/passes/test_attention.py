@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+import lanewise as lw
+from lanewise import ops
+
+
+def spelled_out(variation):
+    graph, flat = lw.Graph(), variation == "rank 3"
+    shape = ("batch", "length", 8) if flat else ("batch", "length", 2, 8)
+    q, k, v = (graph.input(name, shape) for name in "qkv")
+    if variation == "shared keys":
+        k = ops.slice(k, (0, 0, 0), (None, None, 1))
+    if not flat:
+        q, k, v = (ops.transpose(x, (0, 2, 1, 3)) for x in (q, k, v))
+    if variation == "scaled operands":
+        q, k = ops.multiply(q, 0.5), ops.multiply(0.7, k)
+    scores = ops.divide(ops.matmul(q, k, transpose_b=True), 3.0)
+    if variation in ("mask first", "mask widens"):
+        mask = np.float32([[[0.5]], [[-2.0]]])
+        scores = ops.add(mask if variation == "mask first" else mask[None, None], scores)
+    weights = ops.softmax(scores, -2 if variation == "other axis" else -1)
+    if variation == "weights wanted":
+        graph.output("weights", weights)
+    result = ops.matmul(weights, v)
+    graph.output("y", ops.transpose(result, (0, 2, 1, 3)) if variation == "heads last" else result)
+    return graph
+
+
+FIRES = ["plain", "heads last", "rank 3", "scaled operands", "mask first"]
+
+
+@pytest.mark.parametrize("variation", [*FIRES, "shared keys", "mask widens", "other axis", "weights wanted"])
+def test_attention_is_recognized_only_where_it_means_the_same(variation, rng):
+    graph = spelled_out(variation)
+    feeds = {name: rng.standard_normal((3, 5, *x.shape[2:])).astype("f") for name, x in graph.inputs.items()}
+    runtime = lw.Runtime(graph, backends=["reference"])
+    plain = lw.Runtime(graph, backends=["reference"], skip_passes=["recognize_attention"])
+    assert ("attention" in [p.node.op for p in runtime.placements]) == (variation in FIRES)
+    for got, wanted in zip(runtime.run(feeds).values(), plain.run(feeds).values(), strict=True):
+        np.testing.assert_allclose(got, wanted, 0, 2e-6)
