@@ -141,16 +141,17 @@ class _Dispatcher:
         return _Call(executable, schedule, gives_tuple, plain, executable.is_elementwise)
 
 
-def _as_operands(given: Sequence[Any], indexed: bool, shaped: bool) -> tuple[list[Array], list[Any]]:
+def _as_operands(given: Sequence[Any], indexed: Sequence[int], shaped: bool) -> tuple[list[Array], list[Any]]:
     """C-contiguous arrays, and the dtype, the quantization and the declared shape of each."""
-    lead = next((operand for operand in given if isinstance(operand, (ndarray, Quantized))), given[0])
+    alike = [operand for position, operand in enumerate(given) if position not in indexed] or given
+    lead = next((operand for operand in alike if isinstance(operand, (ndarray, Quantized))), alike[0])
     partner = None if isinstance(lead, Quantized) else operand_dtype(lead, None)
     arrays, types = [], []
-    for operand in given:
+    for position, operand in enumerate(given):
         if isinstance(operand, Quantized):
             array, type = operand.data, (operand.dtype, operand.quantization)
         else:
-            dtype = operand_dtype(operand, None if indexed or operand is lead else partner)
+            dtype = operand_dtype(operand, None if position in indexed or operand is lead else partner)
             array, type = cast_within_kind(operand, dtype), (dtype, None)  # type: ignore[assignment]
         arrays.append(np.asarray(array, order="C"))
         types.append((*type, array.shape if shaped else None))

@@ -19,8 +19,8 @@ class Parameters(NamedTuple):
     operands: tuple[str, ...]
     listed: bool
     """Whether the one operand is a list of tensors."""
-    indexed: bool
-    """Whether there is an `IndexOperand`."""
+    indexed: tuple[int, ...]
+    """The position of each `IndexOperand`."""
     shaped: bool
     """Whether there is a `ShapedOperand`."""
 
@@ -32,7 +32,8 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
     operands = tuple(name for name in positional if "Operand" in annotations[name])
     kinds = [annotations[name] for name in operands]
     listed = kinds[0].startswith("Sequence")
-    return Parameters(positional, operands, listed, "IndexOperand" in kinds, "ShapedOperand" in kinds)
+    indexed = tuple(position for position, kind in enumerate(kinds) if kind == "IndexOperand")
+    return Parameters(positional, operands, listed, indexed, "ShapedOperand" in kinds)
 
 
 def trace(

@@ -21,7 +21,7 @@ from lanewise.operators.fixed_point import fixed_point_sum
 from lanewise.operators.formulas import FORMULAS, ArrayMaths
 
 _FOR_INTEGERS_TOO = {
-    *("abs", "negative", "square", "clamp", "relu"),
+    *("abs", "negative", "square", "clamp", "relu", "sign", "power", "remainder", "fmod"),
     *("add", "subtract", "multiply", "divide", "floor_divide", "minimum", "maximum", "squared_difference"),
 }
 
@@ -82,6 +82,14 @@ class Binary(Unary):
         if result.quantization and (terms := fixed_point_sum(self.op, inputs, result)):
             return [saturate(terms.steps(*arrays) + result.quantization.zero_point, result.dtype)]
         return super().reference(arrays, inputs, outputs)
+
+
+@dataclass(frozen=True)
+class RareFunction(Unary):
+    """One of NumPy's functions, by name, for importers. It has no formula, and so no kernel."""
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.asarray(getattr(np, self.op)(*operands))
 
 
 @dataclass(frozen=True)
@@ -193,6 +201,31 @@ def tanh(x: Operand, **options: Unpack[Options]) -> Result:
     return apply(Unary("tanh"), [x], options)
 
 
+def sign(x: Operand, **options: Unpack[Options]) -> Result:
+    """-1, 0 or 1. NaN stays NaN."""
+    return apply(Unary("sign"), [x], options)
+
+
+def sin(x: Operand, **options: Unpack[Options]) -> Result:
+    """The sine of an angle in radians."""
+    return apply(Unary("sin"), [x], options)
+
+
+def cos(x: Operand, **options: Unpack[Options]) -> Result:
+    """The cosine of an angle in radians."""
+    return apply(Unary("cos"), [x], options)
+
+
+def erf(x: Operand, **options: Unpack[Options]) -> Result:
+    """The error function."""
+    return apply(Unary("erf"), [x], options)
+
+
+def softplus(x: Operand, **options: Unpack[Options]) -> Result:
+    """log(1 + exp(x)), without overflow."""
+    return apply(Unary("softplus"), [x], options)
+
+
 def clamp(x: Operand, min: float | None = None, max: float | None = None, **options: Unpack[Options]) -> Result:
     """Limit x to the range from `min` to `max`; None leaves that side open. NaN stays NaN."""
     return apply(Clamp(-math.inf if min is None else min, math.inf if max is None else max), [x], options)
@@ -236,6 +269,21 @@ def divide(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
 def floor_divide(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
     """a / b, rounded down. Plain integers give 0 where b is 0."""
     return apply(Binary("floor_divide"), [a, b], options)
+
+
+def power(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
+    """a to the power b. For plain integers a negative power rounds towards zero, and that of 0 is 0."""
+    return apply(Binary("power"), [a, b], options)
+
+
+def remainder(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
+    """The remainder of `floor_divide`, which has the sign of b. Plain integers give 0 where b is 0."""
+    return apply(Binary("remainder"), [a, b], options)
+
+
+def fmod(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
+    """The remainder that has the sign of a, as in C. Plain integers give 0 where b is 0."""
+    return apply(Binary("fmod"), [a, b], options)
 
 
 def minimum(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:

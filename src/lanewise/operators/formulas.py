@@ -16,10 +16,6 @@ import numpy as np
 from lanewise.graph.dtypes import Array
 
 
-def _gelu(m: Any, x: Any) -> Any:
-    return _gated(m, x, m.normal_cdf(x))
-
-
 def _gelu_tanh(m: Any, x: Any) -> Any:
     """0.5 (1 + tanh u) is sigmoid(2u), which does not cancel for negative x."""
     scale = 2 * math.sqrt(2 / math.pi)
@@ -50,20 +46,46 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "relu": lambda m, x: m.at_least(x, 0),
     "leaky_relu": lambda m, x, alpha: m.where(x < 0.0, x * alpha, x),
     "elu": lambda m, x, alpha: m.where(x < 0.0, m.expm1(x) * alpha, x),
-    "gelu": _gelu,
+    "gelu": lambda m, x: m.gelu(x),
     "gelu_tanh": _gelu_tanh,
     "hardswish": _hardswish,
     "sigmoid": lambda m, x: m.sigmoid(x),
     "tanh": lambda m, x: m.tanh(x),
+    "softplus": lambda m, x: m.softplus(x),
+    "erf": lambda m, x: m.erf(x),
+    "sin": lambda m, x: m.sin(x),
+    "cos": lambda m, x: m.cos(x),
+    "sign": lambda m, x: m.sign(x),
     "add": lambda m, a, b: a + b,
     "subtract": lambda m, a, b: a - b,
     "multiply": lambda m, a, b: a * b,
     "divide": lambda m, a, b: m.divide(a, b),
     "floor_divide": lambda m, a, b: m.floor_divide(a, b),
+    "remainder": lambda m, a, b: m.remainder(a, b),
+    "fmod": lambda m, a, b: m.fmod(a, b),
+    "power": lambda m, a, b: m.power(a, b),
     "minimum": lambda m, a, b: m.minimum(a, b),
     "maximum": lambda m, a, b: m.maximum(a, b),
     "squared_difference": lambda m, a, b: (a - b) * (a - b),
     "prelu": lambda m, x, alpha: m.where(x < 0.0, x * alpha, x),
+    "equal": lambda m, a, b: m.equal(a, b),
+    "not_equal": lambda m, a, b: m.not_equal(a, b),
+    "less": lambda m, a, b: a < b,
+    "less_equal": lambda m, a, b: a <= b,
+    "greater": lambda m, a, b: a > b,
+    "greater_equal": lambda m, a, b: a >= b,
+    "isnan": lambda m, x: m.not_equal(x, x),
+    "isinf": lambda m, x: m.equal(m.abs(x), math.inf),
+    "logical_and": lambda m, a, b: m.not_equal(a, 0) & m.not_equal(b, 0),
+    "logical_or": lambda m, a, b: m.not_equal(a | b, 0),
+    "logical_xor": lambda m, a, b: m.not_equal(a, 0) ^ m.not_equal(b, 0),
+    "logical_not": lambda m, x: m.equal(x, 0),
+    "bitwise_and": lambda m, a, b: a & b,
+    "bitwise_or": lambda m, a, b: a | b,
+    "bitwise_xor": lambda m, a, b: a ^ b,
+    "bitwise_not": lambda m, x: ~x,
+    "left_shift": lambda m, a, b: m.left_shift(a, b),
+    "right_shift": lambda m, a, b: m.right_shift(a, b),
 }
 
 
@@ -73,6 +95,8 @@ class ArrayMaths:
     abs, sqrt, exp, expm1, log, tanh = np.abs, np.sqrt, np.exp, np.expm1, np.log, np.tanh
     floor, ceil, round = np.floor, np.ceil, np.rint
     minimum, maximum, where = np.minimum, np.maximum, staticmethod(np.where)
+    sin, cos, sign, remainder, fmod = np.sin, np.cos, np.sign, np.remainder, np.fmod
+    equal, not_equal, left_shift, right_shift = np.equal, np.not_equal, np.left_shift, np.right_shift
 
     @staticmethod
     def at_least(x: Array, bound: float) -> Array:
@@ -89,6 +113,25 @@ class ArrayMaths:
     @staticmethod
     def normal_cdf(x: Array) -> Array:
         return np.asarray(0.5 * np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2)))
+
+    @staticmethod
+    def gelu(x: Array) -> Array:
+        return np.asarray(_gated(ArrayMaths, x, ArrayMaths.normal_cdf(x)))
+
+    @staticmethod
+    def erf(x: Array) -> Array:
+        return np.asarray(np.vectorize(math.erf, otypes=[np.float64])(x))
+
+    @staticmethod
+    def softplus(x: Array) -> Array:
+        return np.asarray(np.logaddexp(x, 0.0))
+
+    @staticmethod
+    def power(a: Array, b: Array) -> Array:
+        if a.dtype.kind == "f":
+            # Given one exponent of 0.5 NumPy takes the root, which differs for -0 and -inf.
+            return np.asarray(np.power(np.where(b == 0.5, np.where(np.isinf(a), np.inf, a + 0.0), a), b))
+        return np.asarray(np.power(a, np.where(b < 0, b & 1, b)) * ((b >= 0) | (np.abs(a) == 1)))
 
     @staticmethod
     def divide(a: Array, b: Array) -> Array:

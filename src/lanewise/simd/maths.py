@@ -15,6 +15,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from lanewise.simd.arithmetic import fmod, left_shift, power, remainder, right_shift, sign
+from lanewise.simd.doubles import cos, sin
 from lanewise.simd.numbers import floor_divide
 from lanewise.simd.primitives import absolute as abs
 from lanewise.simd.primitives import (
@@ -30,6 +32,7 @@ from lanewise.simd.primitives import (
     fused_square,
     maximum,
     minimum,
+    polynomial,
     sqrt,
 )
 from lanewise.simd.primitives import round_even as round
@@ -42,22 +45,37 @@ __all__ = [
     "at_least",
     "at_most",
     "ceil",
+    "cos",
     "divide",
+    "equal",
+    "erf",
     "exp",
     "exp_nonpositive",
     "expm1",
     "floor",
     "floor_divide",
+    "fmod",
+    "gelu",
+    "left_shift",
     "log",
     "maximum",
     "minimum",
     "normal_cdf",
+    "not_equal",
+    "power",
+    "remainder",
+    "right_shift",
     "round",
     "sigmoid",
+    "sign",
+    "sin",
+    "softplus",
     "sqrt",
     "tanh",
     "where",
 ]
+
+equal, not_equal = Value.equals, Value.differs
 
 _LN2 = math.log(2)
 _LN2_HEAD = math.floor(_LN2 * 2**16) / 2**16
@@ -74,6 +92,13 @@ _EXP = (1.0, 1.0, 0.49999997, 0.16666546, 0.041667435, 0.008366259, 0.0013870646
 """e**r for |r| <= ln(2) / 2. Less its first term, it is within 1.4e-8 of e**r - 1."""
 _LOG = (-0.4999999, 0.33333948, -0.25001782, 0.19962151, -0.16570109, 0.14916925, -0.1430936, 0.087394305)
 """f + f**2 times this is within 3.1e-8 of log(1 + f), for 1 + f from sqrt(1/2) to sqrt(2)."""
+_LOG1P = (-0.49999648, 0.3332133, -0.24857216, 0.19153835, -0.13754143, 0.07920812, -0.030067762, 0.005365264)
+"""t + t**2 times this is within 3.4e-8 of log(1 + t), for t from 0 to 1."""
+_ERF = (
+    *(0.12837917, 0.63661957, 0.102776304, -0.01914782, -0.00016951168),
+    *(0.0016756871, -0.00063737057, 0.000118863514, -9.388208e-06),
+)
+"""With u = a + a times this, 1 - e**-u is within 4.3e-9 of erf(a), for a from 0 to 4."""
 _TAIL_NUMERATOR = (0.5, 0.43429434, 0.18029429, 0.039648097, 0.003971499)
 _TAIL_DENOMINATOR = (1.0, 1.6664735, 1.1902385, 0.46171102, 0.09939099, 0.0099549135)
 """Their ratio is within 2.6e-8 of normal_cdf(-a) * e**(a**2 / 2), for a from 0 to 13."""
@@ -81,61 +106,77 @@ _TAIL_DENOMINATOR = (1.0, 1.6664735, 1.1902385, 0.46171102, 0.09939099, 0.009954
 
 def exp(x: Value) -> Value:
     """e**x, within 2 ULP."""
-    power, r = _reduce(at_most(at_least(x, _UNDERFLOW), _OVERFLOW))
-    return (_small_expm1(r) + 1.0) * _finite(power)
+    scale, r = _reduce(at_most(at_least(x, _UNDERFLOW), _OVERFLOW))
+    return (_small_expm1(r) + 1.0) * _finite(scale)
 
 
 def exp_nonpositive(x: Value) -> Value:
     """e**x for an x that is not positive, as in softmax: within 2 ULP, in three instructions fewer than `exp`."""
-    power, r = _reduce(at_least(x, _UNDERFLOW))
-    return _polynomial(r, _EXP) * power
+    scale, r = _reduce(at_least(x, _UNDERFLOW))
+    return polynomial(r, _EXP) * scale
 
 
 def expm1(x: Value) -> Value:
     """e**x - 1, within 2 ULP."""
-    power, r = _reduce(at_most(at_least(x, _UNDERFLOW), _OVERFLOW))
-    return copysign(_expm1(_finite(power), r), x)
+    scale, r = _reduce(at_most(at_least(x, _UNDERFLOW), _OVERFLOW))
+    return copysign(_expm1(_finite(scale), r), x)
 
 
 def log(x: Value) -> Value:
     """The natural logarithm, within 2 ULP."""
     offset = bitcast(x, i32) - _ROOT_HALF_BITS
     f = bitcast((offset & 0x7FFFFF) + _ROOT_HALF_BITS, f32) - 1.0
-    usual = fma(cast(offset >> 23, f32), _LN2, fma(f * f, _polynomial(f, _LOG), f))
+    usual = fma(cast(offset >> 23, f32), _LN2, fma(f * f, polynomial(f, _LOG), f))
     return where(x < 0.0, math.nan, where(x.equals(0.0), -math.inf, where(x < math.inf, usual, x)))
 
 
 def tanh(x: Value) -> Value:
     """The hyperbolic tangent, within 3 ULP, and never beyond 1."""
     # The quotient damps the error of a one-part ln 2, which grows with n.
-    power, r = _reduce(at_most(abs(x), 10.0), rate=2, ln2=(_LN2,))
-    half = _expm1(power, r, rate=2)
+    scale, r = _reduce(at_most(abs(x), 10.0), rate=2, ln2=(_LN2,))
+    half = _expm1(scale, r, rate=2)
     return copysign(half / (half + 1.0), x)
 
 
 def sigmoid(x: Value) -> Value:
     """1 / (1 + e**-x), within 3 ULP."""
-    power, r = _reduce(at_most(at_least(x, -_OVERFLOW), -_UNDERFLOW), rate=-1)
-    return 1.0 / fma(_polynomial(r, _exp_coefficients(-1)), power, 1.0)
+    scale, r = _reduce(at_most(at_least(x, -_OVERFLOW), -_UNDERFLOW), rate=-1)
+    return 1.0 / fma(polynomial(r, _exp_coefficients(-1)), scale, 1.0)
+
+
+def softplus(x: Value) -> Value:
+    """log(1 + e**x), within 3 ULP."""
+    t = exp_nonpositive(-abs(x))
+    return at_least(x, 0.0) + fma(t * t, polynomial(t, _LOG1P), t)
+
+
+def erf(x: Value) -> Value:
+    """The error function, within 3 ULP, and never beyond 1."""
+    a = at_most(abs(x), 4.0)
+    return copysign(_expm1(*_reduce(fma(a, polynomial(a, _ERF), a), rate=-1, ln2=(_LN2,)), rate=-1), x)
 
 
 def normal_cdf(x: Value) -> Value:
     """The standard normal distribution function, within 8 ULP, in the negative tail too."""
-    rate = -0.5
-    a = at_most(abs(x), math.sqrt(_UNDERFLOW / rate))
-    power, n = _nearest_power(a * a, rate)
-    head, rest = (-part / rate for part in _LN2_PARTS)
-    r = fma(n, rest, fused_square(a, n * head))  # rounding the square first would cost up to 64 ULP
-    ratio = _polynomial(a, _TAIL_NUMERATOR) / _polynomial(a, _TAIL_DENOMINATOR)
-    tail = ratio * _polynomial(r, _exp_coefficients(rate)) * power
+    _, tail = _normal_tail(x)
     return where(x > 0.0, 1.0 - tail, tail)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x.k.constant(coefficients[-1], f32, x.lanes)
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
-    return total
+def gelu(x: Value) -> Value:
+    """x * normal_cdf(x), within 8 ULP. On either side it falls short of relu(x) by |x| times the tail."""
+    a, tail = _normal_tail(x)
+    return fma(-a, tail, at_least(x, -0.0))
+
+
+def _normal_tail(x: Value) -> tuple[Value, Value]:
+    """a, which is |x| until the tail vanishes, and normal_cdf(-a)."""
+    rate = -0.5
+    a = at_most(abs(x), math.sqrt(_UNDERFLOW / rate))
+    scale, n = _nearest_power(a * a, rate)
+    head, rest = (-part / rate for part in _LN2_PARTS)
+    r = fma(n, rest, fused_square(a, n * head))  # rounding the square first would cost up to 64 ULP
+    ratio = polynomial(a, _TAIL_NUMERATOR) / polynomial(a, _TAIL_DENOMINATOR)
+    return a, ratio * polynomial(r, _exp_coefficients(rate)) * scale
 
 
 def _exp_coefficients(rate: float) -> list[float]:
@@ -150,22 +191,22 @@ def _nearest_power(x: Value, rate: float) -> tuple[Value, Value]:
 
 def _reduce(x: Value, rate: float = 1, ln2: Sequence[float] = _LN2_PARTS) -> tuple[Value, Value]:
     """2**n and r such that e**(rate * x) = 2**n * e**(rate * r)."""
-    power, n = _nearest_power(x, rate)
+    scale, n = _nearest_power(x, rate)
     for part in ln2:
         x = fma(n, -part / rate, x)
-    return power, x
+    return scale, x
 
 
-def _finite(power: Value) -> Value:
+def _finite(scale: Value) -> Value:
     """The largest float in place of 2**128, so that an e**r below 1 does not overflow. It costs 1 ULP there."""
-    return at_most(power, _LARGEST)
+    return at_most(scale, _LARGEST)
 
 
-def _expm1(power: Value, r: Value, rate: float = 1) -> Value:
-    """(power * e**(rate * r) - 1) / rate, without cancellation."""
-    return fma(power, _small_expm1(r, rate), fma(power, 1 / rate, -1 / rate))
+def _expm1(scale: Value, r: Value, rate: float = 1) -> Value:
+    """(scale * e**(rate * r) - 1) / rate, without cancellation."""
+    return fma(scale, _small_expm1(r, rate), fma(scale, 1 / rate, -1 / rate))
 
 
 def _small_expm1(r: Value, rate: float = 1) -> Value:
     """(e**(rate * r) - 1) / rate for a reduced r. Adding r last keeps the other roundings small."""
-    return fma(r * r, _polynomial(r, [coefficient / rate for coefficient in _exp_coefficients(rate)[2:]]), r)
+    return fma(r * r, polynomial(r, [coefficient / rate for coefficient in _exp_coefficients(rate)[2:]]), r)

@@ -15,7 +15,7 @@ from lanewise.simd.primitives import (
     round_even,
     select,
 )
-from lanewise.simd.types import Type, bf16, condition, f16, f32, i32, u32
+from lanewise.simd.types import Type, bf16, f16, f32, f64, i32, u32
 from lanewise.simd.values import Number, Value, unify
 
 _ROUNDER = 1.5 * 2**23
@@ -56,10 +56,8 @@ def floor_divide(a: Value, b: Value) -> Value:
         remainder = a - quotient * b
         return select(remainder.differs(0) & b.differs(0) & ((remainder ^ b) < 0), quotient - 1, quotient)
     # A float32 quotient can round up to a whole number. A float64 quotient of the same operands cannot.
-    k, whole, wide = a.k, floor(a / b), "double" if a.lanes == 1 else f"<{a.lanes} x double>"
-    wide_a, wide_b, wide_whole = (k.pure(f"fpext {x.llvm} {x.ref} to {wide}") for x in (a, b, whole))
-    exact = k.pure(f"fdiv {wide} {wide_a}, {wide_b}")
-    return select(k.value(condition, a.lanes, k.pure(f"fcmp olt {wide} {exact}, {wide_whole}")), whole - 1.0, whole)
+    whole = floor(a / b)
+    return select(cast(a, f64) / cast(b, f64) < cast(whole, f64), whole - 1.0, whole)
 
 
 def round_and_offset(x: Value, low: Number, high: Number, offset: Value, type: Type) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import overload
 
 from lanewise.simd.types import Type, i32
@@ -74,6 +75,14 @@ def fma(a: Number, b: Number, c: Number) -> Value:
     return intrinsic("fma", a, b, c) if a.k.target.fma and a.type.kind == "f" else a * b + c
 
 
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """With coefficients from the lowest power up."""
+    total = x.k.constant(coefficients[-1], x.type, x.lanes)
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
 def fused_square(x: Value, addend: Value) -> Value:
     """x * x + addend on any target, without the error that rounding the square leaves where the two cancel."""
     if x.k.target.fma:
@@ -139,8 +148,10 @@ def bitcast(x: Value, type: Type) -> Value:
 def cast(x: Value, type: Type) -> Value:
     """As in C: integers widen or wrap, and a float, which must fit, is truncated."""
     signed = x.type.kind == "i"
-    if type.kind == "f":
-        instruction = "" if x.type is type else "sitofp" if signed else "uitofp"
+    if type.kind == x.type.kind == "f":
+        instruction = "" if x.type is type else "fpext" if type.bits > x.type.bits else "fptrunc"
+    elif type.kind == "f":
+        instruction = "sitofp" if signed else "uitofp"
     elif x.type.kind == "f":
         instruction = "fptosi" if type.kind == "i" else "fptoui"
     else:

@@ -19,7 +19,7 @@ class Type:
         return self.bits // 8
 
     def llvm(self, lanes: int = 1) -> str:
-        scalar = {"f": "float", "p": "ptr"}.get(self.kind, f"i{self.bits}")
+        scalar = {"f": "double" if self.bits == 64 else "float", "p": "ptr"}.get(self.kind, f"i{self.bits}")
         return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
     def mangled(self, lanes: int = 1) -> str:
@@ -37,6 +37,8 @@ class Type:
 i8, i16, i32, i64 = (Type(f"int{bits}", "i", bits) for bits in (8, 16, 32, 64))
 u8, u16, u32, u64 = (Type(f"uint{bits}", "u", bits) for bits in (8, 16, 32, 64))
 f16, bf16, f32 = Type("float16", "h", 16), Type("bfloat16", "h", 16), Type("float32", "f", 32)
+f64 = Type("float64", "f", 64)
+"""For intermediate values only. No tensor is computed in it."""
 condition, address = Type("condition", "b", 1), Type("address", "p", 64)
 
 BY_NAME = {type.name: type for type in (i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32)}

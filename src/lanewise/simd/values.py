@@ -143,7 +143,7 @@ def literal(number: float, type: Type, lanes: int = 1) -> str:
     if type.kind == "f":
         overflows = abs(number) >= 2.0**128 - 2.0**103
         rounded = math.copysign(math.inf, number) if overflows else struct.unpack("f", struct.pack("f", number))[0]
-        text = f"0x{struct.pack('>d', rounded).hex().upper()}"
+        text = f"0x{struct.pack('>d', number if type.bits == 64 else rounded).hex().upper()}"
     elif isinstance(number, int):
         text = str(number % (1 << type.bits))
     else:

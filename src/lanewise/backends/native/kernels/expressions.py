@@ -17,7 +17,7 @@ from lanewise.simd.bytewise import look_up, narrow
 from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.numbers import convert, round_and_offset, truncate
 from lanewise.simd.primitives import at_least, at_most, bitcast, cast, round_away, select
-from lanewise.simd.types import Type, f32, i32
+from lanewise.simd.types import Type, condition, f32, i32
 from lanewise.simd.values import Number, Size, Value
 
 
@@ -113,7 +113,21 @@ class Formula(NamedTuple):
 
     def apply(self, lanes: int, *given: Encoded) -> Value:
         numbers = [format.decode(stored, self.compute).broadcast(lanes) for stored, format in given]
-        return self.result.encode(FORMULAS[self.name](maths, *numbers, *self.parameters) if self.name else numbers[0])
+        number = FORMULAS[self.name](maths, *numbers, *self.parameters) if self.name else numbers[0]
+        return cast(number, self.result.type) if number.type is condition else self.result.encode(number)
+
+
+class Choice(NamedTuple):
+    """`where`. Only quantized operands are looked at."""
+
+    operands: tuple[int, ...]
+    result: Format
+    compute: Type
+
+    def apply(self, lanes: int, test: Encoded, *given: Encoded) -> Value:
+        a, b = (format.decode(stored) if format.scaling else stored for stored, format in given)
+        chosen = select(test.stored.differs(0), a, b).broadcast(lanes)
+        return self.result.encode(chosen) if self.result.scaling else chosen
 
 
 class Cast(NamedTuple):
@@ -172,7 +186,7 @@ class Ramp(NamedTuple):
         return bitcast(at_most(at_least(x.stored, low), high) + offset, self.result.type)
 
 
-Instruction: TypeAlias = Formula | Cast | Sum | Lookup | Ramp
+Instruction: TypeAlias = Formula | Choice | Cast | Sum | Lookup | Ramp
 
 
 class Expression(NamedTuple):

@@ -15,7 +15,10 @@ from lanewise.graph.shapes import Shape, is_fixed
 from lanewise.simd.targets import Target
 from lanewise.simd.types import f32
 
-COSTLY_FORMULAS = frozenset({"exp", "log", "elu", "gelu", "gelu_tanh", "sigmoid", "tanh"})
+COSTLY_FORMULAS = frozenset(
+    {"exp", "log", "elu", "gelu", "gelu_tanh", "sigmoid", "tanh"}
+    | {"softplus", "erf", "sin", "cos", "power", "remainder", "fmod"}
+)
 
 
 class Lowering:

@@ -5,18 +5,27 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from lanewise.backends.native.fusion import Group, follows
-from lanewise.backends.native.lowering.base import Lowering
+from lanewise.backends.native.lowering.base import Lowering, number_refusal
 from lanewise.backends.native.lowering.expressions import expression_of, in_place, operand_of
 from lanewise.backends.native.lowering.nests import add_elementwise, merged_axes
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.shapes import Shape, dense_strides
+from lanewise.operators.elementwise import RareFunction
+from lanewise.operators.logic import Predicate, Where
 
 
 class Elementwise(Lowering):
     @classmethod
     def refusal(cls, node: Node) -> str:
-        """A cast also takes bool, and quantized types of any width."""
+        """A cast also takes quantized types of any width, and `where` moves any plain type."""
+        if isinstance(node.attributes, RareFunction):
+            return f"there is no kernel for {node.op}"
+        if node.op == "where" and not node.outputs[0].quantization:
+            return ""
+        if isinstance(node.attributes, (Predicate, Where)):
+            numbers = (value for value in (*node.inputs, *node.outputs) if value.dtype != "bool")
+            return next(filter(None, map(number_refusal, numbers)), "")
         types, given = (node.inputs[0].dtype, node.outputs[0].dtype), node.inputs[0].quantization
         casts = node.op == "cast" and "float64" not in types and types[0].bits >= 8
         return "" if casts and (given is None or given.axis is None) else super().refusal(node)

@@ -12,7 +12,7 @@ import numpy as np
 
 from lanewise.backends.native.buffers import lane_type
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.expressions import Cast, Format, Formula, Instruction, Scaling, Sum
+from lanewise.backends.native.kernels.expressions import Cast, Choice, Format, Formula, Instruction, Scaling, Sum
 from lanewise.backends.native.lowering.byte_tables import chains_of
 from lanewise.backends.native.steps import Steps
 from lanewise.backends.reference import evaluate
@@ -27,7 +27,7 @@ from lanewise.simd.types import Type, f32
 LARGEST_TAME_SCALE = 2.0**64
 """Up to here, sums of dequantized numbers are finite and a scale's reciprocal is a normal float."""
 
-_MAY_GIVE_NAN = frozenset({"sqrt", "rsqrt", "log", "divide", "floor_divide"})
+_MAY_GIVE_NAN = frozenset({"sqrt", "rsqrt", "log", "divide", "floor_divide", "power", "remainder", "fmod"})
 
 
 def format_of(type: Type, quantization: Quantization | None) -> Format:
@@ -101,6 +101,8 @@ class Selection:
         inputs = tuple(node.inputs)
         if node.op == "cast":
             return Cast((), result, compute, to_bool=value.dtype == "bool"), inputs
+        if node.op == "where":
+            return Choice((), result, compute), inputs
         if terms := fixed_point_sum(node.op, [operand.type for operand in inputs], value.type):
             multipliers = tuple(map(Varying, terms.multipliers))
             return Sum((), result, multipliers, Varying(terms.bias), Varying(terms.shift)), inputs
