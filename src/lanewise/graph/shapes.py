@@ -30,22 +30,27 @@ DeclaredShape: TypeAlias = tuple[Any, ...]
 class Varying(int):
     __slots__ = ()
 
+    def __neg__(self) -> int:
+        return 0 - self
 
-def _marking(method: Callable[..., Any]) -> Callable[..., Any]:
-    def marked(*operands: int) -> Any:
-        result = method(*operands)
+
+def _marking(method: Callable[[int, int], Any]) -> Callable[[int, int], Any]:
+    def marked(a: int, b: int) -> Any:
+        result = method(a, b)
         return result if result is NotImplemented else Varying(result)
 
     return marked
 
 
-for _name in ("neg", *(side + name for name in ("add", "sub", "mul", "floordiv", "mod") for side in ("", "r"))):
+for _name in (side + name for name in ("add", "sub", "mul", "floordiv", "mod") for side in ("", "r")):
     setattr(Varying, f"__{_name}__", _marking(getattr(int, f"__{_name}__")))
+
+_OPEN = frozenset({Unknown, Varying})
 
 
 def is_fixed(*sizes: int) -> bool:
     """Whether these sizes are the same in every run."""
-    return not any(isinstance(size, (Unknown, Varying)) for size in sizes)
+    return _OPEN.isdisjoint(map(type, sizes))
 
 
 def is_one(size: int) -> bool:
@@ -99,6 +104,8 @@ def dense_strides(shape: Shape) -> Shape:
 
 def broadcast(*shapes: Shape) -> Shape:
     """NumPy's broadcasting rule."""
+    if shapes.count(shapes[0]) == len(shapes) and len({tuple(map(type, shape)) for shape in shapes}) == 1:
+        return shapes[0]
     result = []
     for axis in range(-max(map(len, shapes)), 0):
         sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and not is_one(shape[axis])]

@@ -56,8 +56,9 @@ class Stage:
     def schedule(self, given: Mapping[Value, Shape]) -> Schedule:
         """Plan for these shapes of the stage's and the graph's inputs, with the open sizes marked `Varying`."""
         shapes = Shapes(self.whole.nodes, given)
+        largest = settings.memory_bytes() // 8
         for value, shape in shapes.items():
-            if value.data is None:
+            if value.data is None and (value.type.quantization or not 0 < math.prod(map(int, shape)) < largest):
                 _check_size(value, as_declared(shape))
         plans = [program.plan(shapes) for program in self._programs]
         return Schedule(

@@ -46,7 +46,7 @@ def spans(k: Kernel, count: Size, lanes: int, *, start: Size = 0, unroll: int = 
             yield Span.covering(start + whole, rest, lanes)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # not frozen, which would triple the cost of making one
 class Pointer:
     """The address `offset` bytes past `base`. Adding a size moves it by that many elements.
 

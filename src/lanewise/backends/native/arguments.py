@@ -14,21 +14,22 @@ The baked leaves are the kernel's cache key, so layers that differ only in the o
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
 
 from lanewise.graph.shapes import Varying
 from lanewise.simd import jit
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
-from lanewise.simd.types import address, f32, i64, u8
+from lanewise.simd.types import Type, address, f32, i64, u8
 from lanewise.simd.values import Stored, Value
 
+_BAKED = frozenset({int, bool, str, type(None), Type})
+_BITS = ctypes.c_uint32
 _PACKAGE = Path(__file__).parents[2]
 SOURCES = (Path(__file__).parent, _PACKAGE / "operators")
 """Where the code that generates kernels lies, apart from `simd` itself."""
@@ -45,22 +46,25 @@ class Work(NamedTuple):
 Generator: TypeAlias = Callable[[Kernel, Work, Any], None]
 
 
-def split(tree: Any, block: list[int | Pointer]) -> Hashable:
-    """The baked part of a tree. The other leaves are appended to `block`."""
-    kind = type(tree)
-    if isinstance(tree, tuple):
-        return kind.__name__, *[leaf if type(leaf) is int else split(leaf, block) for leaf in tree]
-    if kind is Varying:
-        block.append(int(tree))
-    elif kind is Pointer:
-        block.append(tree)
-        return "*", tree.type
-    elif kind is float:
-        with np.errstate(over="ignore"):
-            block.append(int(np.float32(tree).view(np.uint32)))
-    else:
-        return tree  # type: ignore[no-any-return]
-    return f"*{kind.__name__}"
+def split(tree: tuple[Any, ...], block: list[int | Pointer]) -> Hashable:
+    """The baked part of a tree. The other leaves are appended to `block`. Every new shape waits for this."""
+    baked: list[Any] = [type(tree).__name__]
+    for leaf in tree:
+        kind = type(leaf)
+        if kind in _BAKED:
+            baked.append(leaf)
+        elif kind is Varying:
+            block.append(leaf)
+            baked.append("*size")
+        elif kind is Pointer:
+            block.append(leaf)
+            baked += "*pointer", leaf.type
+        elif kind is float:
+            block.append(_BITS.from_buffer(ctypes.c_float(leaf)).value)
+            baked.append("*float")
+        else:
+            baked.append(split(leaf, block) if isinstance(leaf, tuple) else leaf)
+    return tuple(baked)
 
 
 def generate(generator: Generator, tree: Any, target: Target) -> str:

@@ -24,7 +24,7 @@ CONSTANTS, ARENA, FIRST_ARRAY = range(3)
 _HUGE_PAGE = 2 << 20
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
     """`size` bytes at `offset` from one of the bases or, once it has become part of one, from a `parent`."""
 

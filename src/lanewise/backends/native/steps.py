@@ -61,7 +61,7 @@ class Steps:
         return self._tensors[value]
 
     def temporary(self, shape: Shape, type: Type = f32) -> Tensor:
-        return Tensor(Pointer(type, Buffer(int(math.prod(shape)) * type.size)), shape)
+        return Tensor(Pointer(type, Buffer(math.prod(map(int, shape)) * type.size)), shape)
 
     def view(self, value: Value, place: Pointer) -> bool:
         """Let `value` be the memory at `place`, if that takes no copy."""

@@ -46,10 +46,11 @@ class Table:
         for step, grain in zip(steps, grains, strict=True):
             words += step.address, len(walker.Header) + len(steps) * len(walker.Record) + len(blocks), step.tasks, grain
             for word in step.block:
-                blocks += _encoded(word) if isinstance(word, Pointer) else (word,)
+                blocks += _encoded(word) if type(word) is Pointer else (word,)
         self._words = np.array(words + blocks, np.int64)
         self._address = self._words.ctypes.data
-        self.steps = steps  # their pointers keep the constants alive
+        self._constants = [word.base.data for step in steps for word in step.block if type(word) is Pointer]
+        self.steps = [step._replace(block=[], in_place=()) for step in steps]  # many plans are kept, so they are lean
         self._target, self._arenas, self._run = target, arenas, walker.run_function(target)
         arenas.append(self._take_arena())  # so that the first run allocates nothing either
 
