@@ -9,6 +9,7 @@ index the values so far: the kernel's own if it has one, the expression's operan
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from lanewise.operators.formulas import FORMULAS
@@ -17,6 +18,7 @@ from lanewise.simd.bytewise import look_up, narrow
 from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.numbers import convert, round_and_offset, truncate
 from lanewise.simd.primitives import at_least, at_most, bitcast, cast, round_away, select
+from lanewise.simd.shuffles import joined
 from lanewise.simd.types import Type, f32, i32
 from lanewise.simd.values import Number, Size, Value
 
@@ -194,6 +196,16 @@ class Expression(NamedTuple):
             stored = instruction.apply(span.lanes, *(values[index] for index in instruction.operands))
             values.append(Encoded(stored, instruction.result))
         self.result.row(row)[span] = values[-1].stored
+
+    def finish_row(self, row: Size, spans: Sequence[Span], own: Sequence[Value]) -> None:
+        """`finish` for spans that lie end to end. Whole vectors become bytes together, in fewer instructions."""
+        first, count = spans[0], 0
+        if self.result.format.type.size == 1 and not self.instructions:
+            count = sum(span.lanes == first.lanes > 1 and span.used is None for span in spans) // 2 * 2
+        if count:
+            self.finish(row, Span(first.start, count * first.lanes), joined(own[:count]))
+        for span, value in zip(spans[count:], own[count:], strict=True):
+            self.finish(row, span, value)
 
     def along(self, row: Size) -> Expression:
         """The expression for one row, whose addresses are then worked out before the loop over its columns."""
