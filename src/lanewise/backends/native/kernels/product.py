@@ -180,11 +180,14 @@ def _multiply_panel(k: Kernel, p: Product, band: _Band, panels: Panels, column: 
                         for vector, total in zip(vectors, row_totals, strict=True):
                             sums[vector] = total.value
             with k.when(block >= depth.blocks - 1):
+                placed = [span._replace(start=column + span.start) for span in columns]
                 for start, row_totals in zip(p.writes.of_tile(first, count), totals, strict=True):
-                    for span, total in zip(columns, row_totals, strict=True):
-                        row, span = band.first_row + start, span._replace(start=column + span.start)
-                        own = p.weights.rescaling.apply(part(total.value, 0, span.lanes), row, span)
-                        p.expression.finish(row, span, own)
+                    row = band.first_row + start
+                    own = [
+                        p.weights.rescaling.apply(part(total.value, 0, span.lanes), row, span)
+                        for span, total in zip(placed, row_totals, strict=True)
+                    ]
+                    p.expression.finish_row(row, placed, own)
 
 
 def _run_rows(weights: Weights) -> int:
