@@ -183,13 +183,18 @@ def _multiply_panel(k: Kernel, p: Product, band: _Band, panels: Panels, column: 
                         for vector, total in zip(vectors, row_totals, strict=True):
                             sums[vector] = total.value
             with k.when(block >= depth.blocks - 1):
+                placed = [span._replace(start=column + span.start) for span in columns]
+                if panels.total is not None:
+                    placed = [
+                        span._replace(used=at_most(at_least(panels.total - span.start, 0), lanes)) for span in placed
+                    ]
                 for start, row_totals in zip(p.writes.of_tile(first, count), totals, strict=True):
-                    for span, total in zip(columns, row_totals, strict=True):
-                        row, span = band.first_row + start, span._replace(start=column + span.start)
-                        if panels.total is not None:
-                            span = span._replace(used=at_most(at_least(panels.total - span.start, 0), lanes))
-                        own = p.weights.rescaling.apply(part(total.value, 0, span.lanes), row, span)
-                        p.expression.finish(row, span, own)
+                    row = band.first_row + start
+                    own = [
+                        p.weights.rescaling.apply(part(total.value, 0, span.lanes), row, span)
+                        for span, total in zip(placed, row_totals, strict=True)
+                    ]
+                    p.expression.finish_row(row, placed, own)
 
 
 def _run_rows(weights: Weights) -> Size:
