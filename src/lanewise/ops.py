@@ -68,6 +68,9 @@ where = _eager(_operators.logic.where)
 argmax = _eager(_operators.indexing.argmax)
 argmin = _eager(_operators.indexing.argmin)
 gather_nd = _eager(_operators.indexing.gather_nd)
+take = _eager(_operators.indexing.take)
+take_along_axis = _eager(_operators.indexing.take_along_axis)
+top_k = _eager(_operators.indexing.top_k)
 
 broadcast_to = _eager(_operators.layout.broadcast_to)
 copy = _eager(_operators.layout.copy)
@@ -95,6 +98,9 @@ depthwise_conv2d = _eager(_operators.products.depthwise_conv2d)
 fully_connected = _eager(_operators.products.fully_connected)
 matmul = _eager(_operators.products.matmul)
 
+gru = _eager(_operators.recurrent.gru)
+lstm = _eager(_operators.recurrent.lstm)
+
 global_average_pool2d = _eager(_operators.reduction.global_average_pool2d)
 global_max_pool2d = _eager(_operators.reduction.global_max_pool2d)
 max = _eager(_operators.reduction.max)
@@ -108,9 +114,15 @@ pad = _eager(_operators.regions.pad)
 slice = _eager(_operators.regions.slice)
 split = _eager(_operators.regions.split)
 stack = _eager(_operators.regions.stack)
+tril = _eager(_operators.regions.tril)
+triu = _eager(_operators.regions.triu)
 unstack = _eager(_operators.regions.unstack)
 
 resize = _eager(_operators.resizing.resize)
+
+cumsum = _eager(_operators.scans.cumsum)
+
+rope = _eager(_operators.rotary.rope)
 
 # NumPy's names for the same functions.
 clip = clamp

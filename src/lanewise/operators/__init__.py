@@ -10,9 +10,12 @@ from lanewise.operators import (
     normalization,
     pooling,
     products,
+    recurrent,
     reduction,
     regions,
     resizing,
+    rotary,
+    scans,
 )
 
 __all__ = [
@@ -25,7 +28,10 @@ __all__ = [
     "normalization",
     "pooling",
     "products",
+    "recurrent",
     "reduction",
     "regions",
     "resizing",
+    "rotary",
+    "scans",
 ]

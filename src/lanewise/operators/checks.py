@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.shapes import Varying
+from lanewise.graph.shapes import Shape, Varying
 from lanewise.graph.symbols import Unknown, is_computable
 
 T = TypeVar("T")
@@ -68,6 +68,12 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, (numbers.Integral, np.bool_)):
         raise InvalidParameterError(f"{name} must be True or False, not {value!r}")
     return bool(value)
+
+
+def shape(name: str, given: Shape, wanted: Shape) -> None:
+    """Refuse an input of any other shape, as far as the sizes are known."""
+    if len(given) != len(wanted) or any(map(operator.ne, given, wanted)):
+        raise InvalidParameterError(f"{name} must have the shape {wanted}, not {given}")
 
 
 def one_of(*choices: str) -> Check[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar, Unpack
@@ -49,8 +48,8 @@ class Normalization(Operation):
     def shapes(self, x: Shape, *weights: Shape) -> list[Shape]:
         wanted = self.weights_shape(x)
         for name, shape in zip(("scale", "bias"), self.scale_and_bias(weights), strict=True):
-            if shape is not None and (len(shape) != len(wanted) or any(map(operator.ne, shape, wanted))):
-                raise InvalidParameterError(f"the input {x} needs a {name} of the shape {wanted}, not {shape}")
+            if shape is not None:
+                checks.shape(name, shape, wanted)
         return [x]
 
     def normalized(self, x: Array) -> Array:

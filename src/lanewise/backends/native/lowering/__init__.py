@@ -15,16 +15,21 @@ from lanewise.backends.native.lowering import (
     products,
     quantizing,
     reductions,
+    scans,
 )
 from lanewise.backends.native.lowering.base import Lowering
+from lanewise.backends.native.lowering.normalization import GroupNorm, LayerNorm
+from lanewise.backends.native.lowering.recurrent import Recurrence
 from lanewise.backends.native.lowering.resizing import Resize
+from lanewise.backends.native.lowering.rotary import Rope
 from lanewise.graph.graph import Node
-from lanewise.operators import layout, pooling, reduction, regions, resizing, sources
+from lanewise.operators import layout, normalization, pooling, recurrent, reduction, regions, resizing, rotary, sources
 from lanewise.operators.attention import Attention
 from lanewise.operators.elementwise import Elementwise
-from lanewise.operators.indexing import ArgExtreme, GatherND
+from lanewise.operators.indexing import ArgExtreme, GatherND, Scatter, Take, TakeAlongAxis, TopK
 from lanewise.operators.products import Conv2D, ConvTranspose2D, DepthwiseConv2D, FullyConnected, MatMul
 from lanewise.operators.quantized import DynamicQuantize
+from lanewise.operators.scans import Cumulative
 
 _LOWERINGS: dict[type, type[Lowering]] = {
     Elementwise: elementwise.Elementwise,
@@ -41,8 +46,17 @@ _LOWERINGS: dict[type, type[Lowering]] = {
     reduction.Reduce: reductions.Reduce,
     reduction.Softmax: reductions.Softmax,
     ArgExtreme: indexing.ArgExtreme,
-    GatherND: indexing.GatherND,
+    TopK: indexing.TopK,
+    Take: indexing.Take,
+    TakeAlongAxis: indexing.Gather,
+    GatherND: indexing.Gather,
+    Scatter: indexing.Scatter,
+    Cumulative: scans.Cumulative,
     DynamicQuantize: quantizing.DynamicQuantize,
+    normalization.LayerNorm: LayerNorm,
+    normalization.GroupNorm: GroupNorm,
+    recurrent.Recurrence: Recurrence,
+    rotary.Rope: Rope,
     layout.Copy: movement.Reshape,
     layout.BroadcastTo: movement.Broadcast,
     sources.Source: movement.Source,
@@ -50,6 +64,7 @@ _LOWERINGS: dict[type, type[Lowering]] = {
     regions.Extraction: movement.Extract,
     regions.Concat: movement.Concat,
     regions.Pad: movement.Pad,
+    regions.Triangle: movement.Triangle,
 }
 
 
