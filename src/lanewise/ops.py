@@ -103,9 +103,11 @@ lstm = _eager(_operators.recurrent.lstm)
 
 global_average_pool2d = _eager(_operators.reduction.global_average_pool2d)
 global_max_pool2d = _eager(_operators.reduction.global_max_pool2d)
+log_softmax = _eager(_operators.reduction.log_softmax)
 max = _eager(_operators.reduction.max)
 mean = _eager(_operators.reduction.mean)
 min = _eager(_operators.reduction.min)
+prod = _eager(_operators.reduction.prod)
 softmax = _eager(_operators.reduction.softmax)
 sum = _eager(_operators.reduction.sum)
 

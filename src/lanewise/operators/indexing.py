@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,7 +14,7 @@ from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.operation import Movement, Operation, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import MAX_RANK, Shape, check_axis
+from lanewise.graph.shapes import MAX_RANK, Shape, broadcast, check_axis
 from lanewise.graph.symbols import Unknown
 from lanewise.graph.tensors import TensorType, cast_within_kind, is_untyped
 from lanewise.operators import checks
@@ -57,31 +57,171 @@ class ArgExtreme(Operation):
 
 
 @dataclass(frozen=True)
-class GatherND(Movement):
-    op = "gather_nd"
+class Indexed(Movement):
+    """An operator whose second input holds indices into its first. Negative ones count from the end."""
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
-        x, indices = inputs
+        x, indices, *others = inputs
         if indices.dtype.kind != "i" or indices.quantization:
             raise InvalidParameterError(f"the indices must be plain signed integers, not {indices}")
-        return super().types([x], quantization)
+        return super().types([x, *others], quantization)
+
+
+def _within_rank(shape: Shape) -> Shape:
+    if len(shape) > MAX_RANK:
+        raise InvalidParameterError(f"a tensor has at most {MAX_RANK} dimensions, not {len(shape)}: {shape}")
+    return shape
+
+
+def _checked(indices: Array, sizes: int | Shape, x: Shape) -> Array:
+    """The indices, counted from the start."""
+    limits = np.array(sizes, np.int64)
+    if (outside := (indices < -limits) | (indices >= limits)).any():
+        culprit = indices[outside.any(-1) if limits.ndim else outside][0]
+        raise InvalidParameterError(f"an index is out of range for the shape {x}: {culprit.tolist()}")
+    return np.where(indices < 0, indices + limits, indices)
+
+
+@dataclass(frozen=True)
+class Take(Indexed):
+    op = "take"
+    axis: int | None = attribute(checks.optional(checks.integer))
+
+    def around(self, x: Shape) -> tuple[Shape, int, Shape]:
+        """The axes before the one that is indexed, its size, and the axes after it."""
+        if self.axis is None:
+            return (), math.prod(x), ()
+        axis = check_axis(self.axis, x)
+        return x[:axis], x[axis], x[axis + 1 :]
 
     def shapes(self, x: Shape, indices: Shape) -> list[Shape]:
-        if not indices or isinstance(indices[-1], Unknown) or indices[-1] > len(x):
-            raise InvalidParameterError(
-                f"the indices need a last axis of a fixed size of up to the rank of {x}, not the shape {indices}"
-            )
-        if len(shape := (*indices[:-1], *x[indices[-1] :])) > MAX_RANK:
-            raise InvalidParameterError(f"a tensor has at most {MAX_RANK} dimensions, not {len(shape)}: {shape}")
-        return [shape]
+        before, _, after = self.around(x)
+        return [_within_rank((*before, *indices, *after))]
 
     def evaluate(self, x: Array, indices: Array) -> Array:
-        sizes = np.array(x.shape[: indices.shape[-1]], np.int64)
-        if (outside := ((indices < -sizes) | (indices >= sizes)).any(-1)).any():
+        before, length, _ = self.around(x.shape)
+        if 0 in before:
+            return np.empty(self.shapes(x.shape, indices.shape)[0], x.dtype)
+        return np.asarray(x.take(_checked(indices, length, x.shape), self.axis))
+
+
+@dataclass(frozen=True)
+class TakeAlongAxis(Indexed):
+    op = "take_along_axis"
+    axis: int = attribute(checks.integer)
+    broadcasts: bool = True
+    """Otherwise the result has the shape of the indices, which may cover only a corner of x."""
+
+    def shapes(self, x: Shape, indices: Shape) -> list[Shape]:
+        axis = check_axis(self.axis, x)
+        if len(indices) != len(x):
+            raise InvalidParameterError(f"the indices must have the rank of {x}, not the shape {indices}")
+        others = (*x[:axis], indices[axis], *x[axis + 1 :])
+        if self.broadcasts:
+            return [broadcast(others, indices)]
+        if any(own > size for own, size in zip(indices, others, strict=True)):
+            raise InvalidParameterError(f"indices of the shape {indices} may outgrow {x} along axis {axis} only")
+        return [indices]
+
+    def places(self, x: Shape, indices: Array) -> tuple[Array, ...]:
+        """For each axis of x, where along it each element of the result lies."""
+        (shape,) = TakeAlongAxis.shapes(self, x, indices.shape)
+        places = [index * (size > 1) for index, size in zip(np.indices(shape, sparse=True), x, strict=True)]
+        places[self.axis] = _checked(np.broadcast_to(indices, shape), x[self.axis], x)
+        return tuple(places)
+
+    def evaluate(self, x: Array, indices: Array) -> Array:
+        return x[self.places(x.shape, indices)]
+
+
+@dataclass(frozen=True)
+class GatherND(Indexed):
+    op = "gather_nd"
+    batch_dims: int = attribute(checks.at_least(0), 0)
+    """The first axes, which x and the indices share."""
+
+    def shapes(self, x: Shape, indices: Shape) -> list[Shape]:
+        shared = self.batch_dims
+        if len(indices) <= shared or isinstance(indices[-1], Unknown) or shared + indices[-1] > len(x):
             raise InvalidParameterError(
-                f"an index is out of range for the shape {x.shape}: {indices[outside][0].tolist()}"
+                f"the indices need a last axis of a fixed size of up to the rank of {x[shared:]}, "
+                f"not the shape {indices}"
             )
-        return np.broadcast_to(x[(*np.moveaxis(indices, -1, 0), ...)], self.shapes(x.shape, indices.shape)[0])
+        if any(own != size for own, size in zip(indices[:shared], x, strict=False)):
+            raise InvalidParameterError(f"the shapes {x} and {indices} must share their first {shared} axes")
+        return [_within_rank((*indices[:-1], *x[shared + indices[-1] :]))]
+
+    def places(self, x: Shape, indices: Array) -> tuple[Any, ...]:
+        """A NumPy index of the slices."""
+        batch = np.indices(indices.shape[:-1], sparse=True)[: self.batch_dims]
+        indices = _checked(indices, x[self.batch_dims :][: indices.shape[-1]], x)
+        return (*batch, *np.moveaxis(indices, -1, 0), ...)
+
+    def evaluate(self, x: Array, indices: Array) -> Array:
+        return np.broadcast_to(x[self.places(x.shape, indices)], self.shapes(x.shape, indices.shape)[0])
+
+
+_REDUCTIONS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum, "mean": np.add}
+
+
+@dataclass(frozen=True)
+class Scatter(Indexed):
+    """A copy of x, with updates at the places that `gather` would read. They are applied in order."""
+
+    op = "scatter"
+    gather: TakeAlongAxis | GatherND
+    reduction: str | None = attribute(checks.optional(checks.one_of(*_REDUCTIONS)), None)
+    """How an update joins what is there. With None it replaces it."""
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        if self.reduction and inputs[0].quantization:
+            raise InvalidParameterError(f"cannot take the reduction {self.reduction} on {inputs[0]}")
+        return super().types(inputs, quantization)
+
+    def shapes(self, x: Shape, indices: Shape, updates: Shape) -> list[Shape]:
+        (wanted,) = self.gather.shapes(x, indices)
+        if len(updates) != len(wanted) or any(own != size for own, size in zip(updates, wanted, strict=True)):
+            raise InvalidParameterError(f"the updates must have the shape {wanted}, not {updates}")
+        return [x]
+
+    def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
+        places = self.gather.evaluate(np.arange(x.size).reshape(x.shape), indices).reshape(-1)
+        result, updates = x.flatten(), updates.reshape(-1)
+        if self.reduction is None:
+            result[places] = updates
+        else:
+            _REDUCTIONS[self.reduction].at(result, places, updates)
+        if self.reduction == "mean":
+            counts = np.bincount(places, minlength=x.size) + 1
+            result = (result // counts if x.dtype.kind in "iu" else result / counts).astype(x.dtype)
+        return result.reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class TopK(Movement):
+    op = "top_k"
+    k: int = attribute(checks.at_least(0))
+    axis: int = attribute(checks.integer)
+    largest: bool = attribute(checks.flag)
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        return [*super().types(inputs, quantization), TensorType("int64")]
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        axis = check_axis(self.axis, x)
+        if self.k > x[axis]:
+            raise InvalidParameterError(f"k is {self.k}, which is more than axis {axis} of the shape {x} holds")
+        return [(*x[:axis], self.k, *x[axis + 1 :])] * 2
+
+    def evaluate(self, x: Array) -> list[Array]:
+        keys = x if x.dtype.kind in "iub" else x.astype(np.float64)
+        if self.largest:
+            backwards = np.argsort(np.flip(keys, self.axis), self.axis, kind="stable")
+            order = x.shape[self.axis] - 1 - np.flip(backwards, self.axis)
+        else:
+            order = np.argsort(keys, self.axis, kind="stable")
+        order = order.take(np.arange(self.k), self.axis).astype(np.int64)
+        return [np.take_along_axis(x, order, self.axis), order]
 
 
 def argmax(
@@ -117,5 +257,33 @@ def gather_nd(x: Operand, indices: IndexOperand, **options: Unpack[Options]) -> 
     The result has the other axes of `indices`, and then those of x that an index does not reach. Negative indices
     count from the end, and one that is out of range raises `InvalidParameterError` when the operator runs.
     """
+    return _follow(GatherND(), x, indices, options)
+
+
+def take(x: Operand, indices: IndexOperand, axis: int | None = None, **options: Unpack[Options]) -> Result:
+    """The slices of x along `axis` that `indices` name, or by default elements of the flattened tensor.
+
+    The axes of `indices` take the place of `axis`. Indices follow the rules of `gather_nd`.
+    """
+    return _follow(Take(axis), x, indices, options)
+
+
+def take_along_axis(x: Operand, indices: IndexOperand, axis: int = -1, **options: Unpack[Options]) -> Result:
+    """From each line of x along `axis`, the elements that the same line of `indices` names.
+
+    The two have one rank, and their other axes broadcast. Indices follow the rules of `gather_nd`.
+    """
+    return _follow(TakeAlongAxis(axis), x, indices, options)
+
+
+def _follow(operation: Indexed, x: Operand, indices: Operand, options: Options) -> Result:
     operands = [cast_within_kind(one, operand_dtype(one, None)) if is_untyped(one) else one for one in (x, indices)]
-    return apply(GatherND(), operands, options)
+    return apply(operation, operands, options)
+
+
+def top_k(x: Operand, k: int, axis: int = -1, *, largest: bool = True, **options: Unpack[Options]) -> Result:
+    """The k greatest values along `axis` from the greatest down, or else the least, and their int64 indices.
+
+    The lowest index comes first in a tie, and NaN is greater than any number.
+    """
+    return apply(TopK(k, axis, largest), [x], options)

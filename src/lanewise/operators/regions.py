@@ -15,7 +15,7 @@ from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Value
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization, quantize
-from lanewise.graph.shapes import Shape, check_axis, computed, surest
+from lanewise.graph.shapes import Shape, check_axis, computed, larger, smaller, surest
 from lanewise.graph.tensors import Quantized, TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, ShapedOperand, apply
@@ -191,11 +191,29 @@ class Stack(Concat):
         return np.stack(inputs, self.axis)
 
 
+def element_of(type: TensorType, value: float) -> Array:
+    """A real number as an element of a tensor."""
+    if type.quantization:
+        return quantize(np.array(float(value)), type.quantization, type.dtype)
+    low, high = type.dtype.limits
+    if not type.dtype.is_float and not (low <= value <= high and value == int(value)):
+        raise InvalidParameterError(f"value {value} is not one of {type.dtype}'s")
+    with np.errstate(over="ignore"):
+        return np.array(float(value) if type.dtype.is_float else int(value), type.dtype.numpy)
+
+
 @dataclass(frozen=True)
 class Pad(Movement):
     op = "pad"
-    padding: tuple[Pair, ...] = attribute(checks.several(checks.margins))
+    padding: tuple[Pair, ...] = attribute(checks.several(checks.several(checks.integer, 2)))
+    """A negative margin crops, before anything is added."""
     value: float = attribute(checks.number)
+    mode: str = attribute(checks.one_of("constant", "edge", "reflect", "wrap"), "constant")
+
+    @property
+    def only_fills(self) -> bool:
+        """Whether this surrounds all of its input with `value`, in margins that never change."""
+        return self.mode == "constant" and all(margin >= 0 for pair in self.padding for margin in pair)
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         types = super().types(inputs, quantization)
@@ -204,32 +222,64 @@ class Pad(Movement):
 
     def filler(self, type: TensorType) -> Array:
         """`value` as an element of the tensor."""
-        if type.quantization:
-            return quantize(np.array(float(self.value)), type.quantization, type.dtype)
-        low, high = type.dtype.limits
-        if not type.dtype.is_float and not (low <= self.value <= high and self.value == int(self.value)):
-            raise InvalidParameterError(f"value {self.value} is not one of {type.dtype}'s")
-        with np.errstate(over="ignore"):
-            return np.array(float(self.value) if type.dtype.is_float else int(self.value), type.dtype.numpy)
+        return element_of(type, self.value)
 
     def shapes(self, x: Shape) -> list[Shape]:
         if len(self.padding) != len(x):
             raise InvalidParameterError(f"padding {self.padding} must have one pair for each axis of the shape {x}")
-        return [
-            tuple(
-                size + sum(margins) if margins != (0, 0) else size
-                for size, margins in zip(x, self.padding, strict=True)
+        shape = tuple(size + before + after for size, (before, after) in zip(x, self.padding, strict=True))
+        if any(size < 0 for size in shape):
+            raise InvalidParameterError(f"padding {self.padding} crops more than all of the shape {x}")
+        if self.mode != "constant" and any(
+            kept == 0 and size > 0 for kept, size in zip(self.kept(x)[0].shape, shape, strict=True)
+        ):
+            raise InvalidParameterError(f"padding {self.padding} finds nothing to repeat in the shape {x}")
+        return [shape]
+
+    def kept(self, x: Shape) -> tuple[Region, Region]:
+        """What is not cropped, as a region of the input and as one of the result."""
+        starts, corner, sizes = [], [], []
+        for size, (before, after) in zip(x, self.padding, strict=True):
+            starts.append(larger(-before, 0))
+            sizes.append(larger(size - starts[-1] + smaller(after, 0), 0))
+            corner.append(
+                smaller(before, size + before + after) if before > 0 and sizes[-1] == 0 else larger(before, 0)
             )
-        ]
+        return Region(tuple(starts), tuple(sizes), (1,) * len(x)), Region(tuple(corner), tuple(sizes), (1,) * len(x))
 
     def reference(
         self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
     ) -> list[Array]:
-        (x,) = arrays
-        result = np.full(self.shapes(x.shape)[0], self.filler(inputs[0]))
-        inside = zip(self.padding, x.shape, strict=True)
-        result[tuple(builtins.slice(before, before + size) for (before, _), size in inside)] = x
-        return [result]
+        (x,), (shape,) = arrays, self.shapes(arrays[0].shape)
+        source, inside = (
+            tuple(builtins.slice(start, start + size) for start, size, _ in zip(*region, strict=True))
+            for region in self.kept(x.shape)
+        )
+        result = np.full(shape, self.filler(inputs[0]))
+        result[inside] = x[source]
+        if self.mode == "constant" or not result.size or not shape:
+            return [result]
+        margins = [(part.start, size - part.stop) for part, size in zip(inside, shape, strict=True)]
+        return [np.pad(x[source], margins, self.mode)]  # type: ignore[call-overload]
+
+
+@dataclass(frozen=True)
+class Triangle(Movement):
+    op: str  # type: ignore[misc]
+    """It is "tril" or "triu"."""
+    k: int = attribute(checks.integer)
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        if len(x) < 2:
+            raise InvalidParameterError(f"the input must have at least 2 dimensions, not the shape {x}")
+        return [x]
+
+    def reference(
+        self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
+    ) -> list[Array]:
+        rows, columns = np.indices(arrays[0].shape[-2:], sparse=True)
+        kept = columns - rows >= self.k if self.op == "triu" else columns - rows <= self.k
+        return [np.where(kept, arrays[0], element_of(inputs[0], 0))]
 
 
 def slice(
@@ -297,6 +347,21 @@ def _join(operation: Concat, tensors: Sequence[Operand], options: Options) -> Re
     return apply(operation, rescaled, options)
 
 
-def pad(x: Operand, padding: Sequence[PairLike], *, value: float = 0, **options: Unpack[Options]) -> Result:
-    """Surround x with the real number `value`. `padding` has a (before, after) pair for each axis."""
-    return apply(Pad.of(padding, value), [x], options)
+def pad(
+    x: Operand, padding: Sequence[PairLike], *, value: float = 0, mode: str = "constant", **options: Unpack[Options]
+) -> Result:
+    """Surround x. `padding` has a (before, after) pair for each axis, in which a negative margin crops.
+
+    The margins hold the real number `value`, or with a `mode` of "edge", "reflect" or "wrap" what NumPy puts there.
+    """
+    return apply(Pad.of(padding, value, mode), [x], options)
+
+
+def tril(x: Operand, k: int = 0, **options: Unpack[Options]) -> Result:
+    """Each matrix of the last two axes, with zeros above the diagonal that lies k to the right of the main one."""
+    return apply(Triangle("tril", k), [x], options)
+
+
+def triu(x: Operand, k: int = 0, **options: Unpack[Options]) -> Result:
+    """Each matrix of the last two axes, with zeros below the diagonal that lies k to the right of the main one."""
+    return apply(Triangle("triu", k), [x], options)

@@ -89,7 +89,7 @@ class Fusion:
 def _appends_zero_channels(pad: Node) -> bool:
     margins = [margin for pair in pad.attributes.padding for margin in pair]
     zeros = pad.outputs[0].dtype == "float32" and str(float(pad.attributes.value)) == "0.0"
-    return not pad.attributes.is_symbolic and zeros and bool(margins) and not any(margins[:-1])
+    return pad.attributes.only_fills and zeros and bool(margins) and not any(margins[:-1])
 
 
 def _fits(head: Node, node: Node, shapes: Mapping[Value, Shape]) -> bool:

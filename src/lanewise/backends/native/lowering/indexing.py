@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
+from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.argmax import SHORT_ROW_VECTORS, STRIP_VECTORS, Order, Search, argmax
-from lanewise.backends.native.kernels.gather import Slices, gather
+from lanewise.backends.native.kernels.gather import (
+    COMBINATIONS,
+    Elements,
+    Lookups,
+    Slices,
+    Transfer,
+    move_elements,
+    move_slices,
+    take,
+)
+from lanewise.backends.native.kernels.top_k import ENTRY_BYTES, Ranking, top_k
 from lanewise.backends.native.lowering.base import Lowering
+from lanewise.backends.native.lowering.nests import Axis, add_copy, cut, merged_axes, nest_of
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node
-from lanewise.graph.shapes import Varying, as_declared, ceil_divide, derived
+from lanewise.graph.shapes import Varying, as_declared, ceil_divide, dense_strides, derived
+from lanewise.operators import indexing
 from lanewise.simd.types import BY_NAME
 
 _INFINITIES = {"float16": 0x1F << 10, "bfloat16": 0xFF << 7, "float32": 0xFF << 23, "float64": 0x7FF << 52}
+_TASK_CYCLES = 2048
+_IN_ORDER = 0
+"""The cost of a step that must not be shared among threads, because its updates may meet."""
 
 
 class Indexing(Lowering):
@@ -38,15 +55,94 @@ class ArgExtreme(Indexing):
         steps.add(argmax, search, tasks=tasks, cycles=x.size * 3 / lanes + result.size + tasks * 30)
 
 
-class GatherND(Indexing):
+class TopK(Indexing):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, values, indices = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        axis, dtype, count = self.attributes.axis % len(x.shape), self.node.inputs[0].dtype, self.attributes.k
+        length, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
+        order = Order(not self.attributes.largest, dtype.kind == "u", _INFINITIES.get(dtype))
+        tree = Ranking(order, x.raw, values.raw, indices.pointer, Varying(length), Varying(inner), Varying(count))
+        lines = values.size // count if count else 0
+        cycles = x.size * 3 + values.size * 30 * int(length).bit_length()
+        steps.add(top_k, tree, tasks=lines, cycles=cycles, scratch_bytes=count * ENTRY_BYTES)
+
+
+def _out_of_range(x: Tensor) -> str:
+    return f"an index is out of range for the shape {as_declared(x.shape)}"
+
+
+class Take(Indexing):
     def lower(self, steps: Steps, group: Group) -> None:
         x, indices, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
-        count, depth = math.prod(indices.shape[:-1]), indices.shape[-1]
-        elements = derived(math.prod(x.shape[depth:]), depth, *x.shape[depth:])
-        steps.add(
-            gather,
-            Slices(x.raw, indices.pointer, result.raw, steps.table(x.shape[:depth]), depth, elements),
-            tasks=count,
-            cycles=count * (4 * depth + 4 + elements * x.raw.type.size / 16),
-            failure=f"an index is out of range for the shape {as_declared(x.shape)}",
-        )
+        before, length, after = self.attributes.around(x.shape)
+        outer, elements = math.prod(before), math.prod(after)
+        each = 3 + int(elements) * x.raw.type.size // 16
+        blocks = cut(indices.size, ceil_divide(_TASK_CYCLES, each))
+        tree = Lookups(x.raw, indices.pointer, result.raw, Varying(length), blocks, elements)
+        tasks = outer * ceil_divide(indices.size, ceil_divide(_TASK_CYCLES, each))
+        steps.add(take, tree, tasks=tasks, cycles=outer * indices.size * each, failure=_out_of_range(x))
+
+
+class Gather(Indexing):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, indices, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        _WALKS[type(self.attributes)](steps, self.attributes, x, indices, result, None)
+
+
+class Scatter(Lowering):
+    @classmethod
+    def refusal(cls, node: Node) -> str:
+        reduction, dtype = node.attributes.reduction, node.inputs[0].dtype
+        if reduction is None or (reduction in COMBINATIONS and (dtype == "float32" or dtype.is_integer)):
+            return ""
+        return f"there is no kernel for the reduction {reduction} in {dtype}"
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, indices, updates, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        add_copy(steps, x.raw, result.raw, [Axis(x.size, (1, 1))])
+        gather = self.attributes.gather
+        _WALKS[type(gather)](steps, gather, result, indices, updates, self.attributes.reduction or "replace")
+
+
+def _transfer(indexed: Tensor, dense: Tensor, update: str | None) -> Transfer:
+    if update in (None, "replace"):
+        return Transfer(indexed.raw, dense.raw, update)
+    return Transfer(indexed.pointer, dense.pointer, update)
+
+
+def _add_slices(
+    steps: Steps, gather: indexing.GatherND, x: Tensor, indices: Tensor, dense: Tensor, update: str | None
+) -> None:
+    shared, depth = gather.batch_dims, indices.shape[-1]
+    count, sizes, inner = math.prod(indices.shape[:-1]), x.shape[shared:][:depth], x.shape[shared + depth :]
+    elements = derived(math.prod(inner), depth, *inner)
+    per_batch = Varying(math.prod(indices.shape[shared:-1])) if shared else None
+    tree = Slices(_transfer(x, dense, update), indices.pointer, steps.table(sizes), depth, elements, per_batch)
+    cycles = _IN_ORDER if update else count * (4 * depth + 4 + elements * x.raw.type.size / 16)
+    steps.add(move_slices, tree, tasks=count, cycles=cycles, failure=_out_of_range(x))
+
+
+def _add_elements(
+    steps: Steps, gather: indexing.TakeAlongAxis, x: Tensor, indices: Tensor, dense: Tensor, update: str | None
+) -> None:
+    if not dense.size:
+        return
+    axis = gather.axis % len(x.shape)
+    within, of_indices = (
+        [0 if size == 1 else stride for size, stride in zip(shape, dense_strides(shape), strict=True)]
+        for shape in (x.shape, indices.shape)
+    )
+    stride, within[axis] = within[axis], 0
+    axes = merged_axes(dense.shape, [tuple(within), tuple(of_indices), dense_strides(dense.shape)])
+    *outer, rows, columns = [Axis(1, (0, 0, 0))] * (2 - len(axes)) + axes
+    block = _TASK_CYCLES // 4
+    nest, tasks = nest_of(steps, cut(rows.size, max(block // int(columns.size), 1)), cut(columns.size, block), outer)
+    pitches, strides = (tuple(map(Varying, along.strides)) for along in (rows, columns))
+    transfer, length = _transfer(x, dense, update), Varying(x.shape[axis])
+    tree = Elements(transfer, indices.pointer, nest, pitches, strides, length, Varying(stride))
+    steps.add(
+        move_elements, tree, tasks=tasks, cycles=_IN_ORDER if update else dense.size * 4, failure=_out_of_range(x)
+    )
+
+
+_WALKS: dict[type, Callable[..., None]] = {indexing.GatherND: _add_slices, indexing.TakeAlongAxis: _add_elements}

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.transpose import Transposition, deinterleave, interleave, transpose
+from lanewise.backends.native.kernels.triangle import Triangles, triangle
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.elementwise import broadcast_strides
 from lanewise.backends.native.lowering.nests import Axis, add_copy, cut, merged_axes, nest_of, whole
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
-from lanewise.graph.shapes import Shape, Varying, dense_strides, is_one
-from lanewise.operators.regions import Region
+from lanewise.graph.shapes import Shape, Varying, dense_strides, is_one, smaller
+from lanewise.operators.regions import Region, element_of
 from lanewise.simd.memory import Pointer
 from lanewise.simd.types import RAW
 
@@ -126,12 +128,64 @@ class Concat(Movement):
 class Pad(Movement):
     def lower(self, steps: Steps, group: Group) -> None:
         x, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
+        if not result.size:
+            return
+        kept, inside = self.attributes.kept(x.shape)
+        if kept.shape == x.shape:
+            _scatter(steps, x, result, inside)
+        else:
+            _copy_region(steps, x, kept, result, inside)
         filler = steps.constants.shared(self.node, self.attributes.filler(self.node.inputs[0].type), x.raw.type)
-        corner, rank = tuple(before for before, _ in self.attributes.padding), len(x.shape)
-        _scatter(steps, x, result, Region(corner, x.shape, (1,) * rank))
-        for axis, (before, after) in enumerate(self.attributes.padding):
-            for start, size in (0, before), (before + x.shape[axis], after):
-                shape = (*x.shape[:axis], size, *result.shape[axis + 1 :])
-                border = Region((*corner[:axis], start, *[0] * (rank - axis - 1)), shape, (1,) * rank)
-                first, strides = _located(result, border)
-                add_copy(steps, filler, first, merged_axes(shape, [(0,) * rank, strides]))
+        # From the last axis, so that the margins of later ones are there to be repeated.
+        for axis in reversed(range(len(x.shape))):
+            first, length, size = inside.start[axis], inside.shape[axis], result.shape[axis]
+            if self.attributes.mode == "constant":
+                for start, count in (0, first), (first + length, size - first - length):
+                    border = _band(result, inside, axis, start, count)
+                    corner, strides = _located(result, border)
+                    add_copy(steps, filler, corner, merged_axes(border.shape, [(0,) * len(strides), strides]))
+            else:
+                for start, count, source, step in _repeats(self.attributes.mode, first, length, size):
+                    repeated = _band(result, inside, axis, source, count, step)
+                    _copy_region(steps, result, repeated, result, _band(result, inside, axis, start, count))
+
+
+def _band(result: Tensor, inside: Region, axis: int, start: int, count: int, step: int = 1) -> Region:
+    """Positions along one axis, within `inside` on the axes before it and all across those after it."""
+    later = result.shape[axis + 1 :]
+    return Region(
+        (*inside.start[:axis], start, *[0] * len(later)),
+        (*inside.shape[:axis], count, *later),
+        (*[1] * axis, step, *[1] * len(later)),
+    )
+
+
+def _repeats(mode: str, first: int, length: int, size: int) -> Iterator[tuple[int, int, int, int]]:
+    """The copies that grow `length` positions from `first` to all `size`: start, count, source and source's step."""
+    low, high = first, first + length
+    if mode == "edge" or length == 1:
+        yield from ((0, low, low, 0), (high, size - high, high - 1, 0))
+        return
+    mirror = int(mode == "reflect")
+    period = length - mirror
+    while low > 0 or high < size:
+        reach = (high - low - mirror) // period * period
+        before, after = smaller(low, reach), smaller(size - high, reach)
+        yield low - before, before, *((low + before, -1) if mirror else (low - before + reach, 1))
+        yield high, after, *((high - 2, -1) if mirror else (high - reach, 1))
+        low, high = low - before, high + after
+
+
+def _copy_region(steps: Steps, source: Tensor, taken: Region, destination: Tensor, place: Region) -> None:
+    (start, strides), (first, pitches) = _located(source, taken), _located(destination, place)
+    add_copy(steps, start, first, merged_axes(place.shape, [strides, pitches]))
+
+
+class Triangle(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
+        zero = steps.constants.shared(self.node, element_of(self.node.inputs[0].type, 0), x.raw.type)
+        upper = self.node.op == "triu"
+        rows, columns, boundary = map(Varying, (*x.shape[-2:], self.attributes.k + (0 if upper else 1)))
+        tree, tasks = Triangles(x.raw, result.raw, zero, rows, columns, boundary, upper), math.prod(x.shape[:-1])
+        steps.add(triangle, tree, tasks=tasks, cycles=tasks * 20 + x.size * x.raw.type.size / 16)
