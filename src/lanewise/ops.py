@@ -124,6 +124,8 @@ resize = _eager(_operators.resizing.resize)
 
 cumsum = _eager(_operators.scans.cumsum)
 
+nonzero = _eager(_operators.selection.nonzero)
+
 rope = _eager(_operators.rotary.rope)
 
 # NumPy's names for the same functions.

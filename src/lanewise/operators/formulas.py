@@ -38,6 +38,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "sqrt": lambda m, x: m.sqrt(x),
     "rsqrt": lambda m, x: 1.0 / m.sqrt(x),
     "exp": lambda m, x: m.exp(x),
+    "expm1": lambda m, x: m.expm1(x),
     "log": lambda m, x: m.log(x),
     "floor": lambda m, x: m.floor(x),
     "ceil": lambda m, x: m.ceil(x),

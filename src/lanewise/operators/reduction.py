@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, Unpack
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.dtypes import Array
+from lanewise.graph.dtypes import Array, as_dtype
 from lanewise.graph.operation import Operation, attribute
 from lanewise.graph.shapes import Shape, check_axis
 from lanewise.operators import checks
@@ -27,7 +27,7 @@ class Reduce(Operation):
 
     @property
     def kind(self) -> str:
-        """ "sum", "mean", "min" or "max"."""
+        """ "sum", "prod", "mean", "min" or "max"."""
         return self.op
 
     @property
@@ -42,15 +42,27 @@ class Reduce(Operation):
 
     def shapes(self, x: Shape) -> list[Shape]:
         axes = self.axes(x)
-        if self.kind in ("min", "max") and any(x[axis] == 0 for axis in axes):
+        if self.kind in ("min", "max") and not isinstance(self, Extreme) and any(x[axis] == 0 for axis in axes):
             raise InvalidParameterError(f"an empty axis of the shape {x} has no {self.kind}")
         return [tuple(1 if axis in axes else size for axis, size in enumerate(x) if self.keepdims or axis not in axes)]
 
     def evaluate(self, x: Array) -> Array:
         axes = self.axes(x.shape)
-        combine: Any = {"min": np.minimum, "max": np.maximum}.get(self.kind, np.add)
+        combine: Any = {"min": np.minimum, "max": np.maximum, "prod": np.multiply}.get(self.kind, np.add)
         result = np.asarray(combine.reduce(x, axes, x.dtype, keepdims=self.keepdims))
         return result / np.float64(math.prod(x.shape[axis] for axis in axes)) if self.kind == "mean" else result
+
+
+@dataclass(frozen=True)
+class Extreme(Reduce):
+    """`min` or `max` as ONNX has them: over no elements, each gives the far end of the type's range."""
+
+    def evaluate(self, x: Array) -> Array:
+        low, high = (-np.inf, np.inf) if x.dtype.kind == "f" else as_dtype(x.dtype).limits
+        combine: Any = np.max if self.op == "max" else np.min
+        return np.asarray(
+            combine(x, self.axes(x.shape), keepdims=self.keepdims, initial=low if self.op == "max" else high)
+        )
 
 
 @dataclass(frozen=True)
@@ -78,9 +90,24 @@ class Softmax(Operation):
         return np.asarray(powers / powers.sum(self.axis, keepdims=True))
 
 
+@dataclass(frozen=True)
+class LogSoftmax(Softmax):
+    op = "log_softmax"
+
+    def evaluate(self, x: Array) -> Array:
+        x = x * self.beta
+        x = x - x.max(self.axis, keepdims=True, initial=-np.inf)
+        return np.asarray(x - np.log(np.exp(x).sum(self.axis, keepdims=True)))
+
+
 def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False, **options: Unpack[Options]) -> Result:
     """The sum along `axis`: one, several, or all by default. Plain integers keep their type, and wrap."""
     return apply(Reduce.of("sum", axis, keepdims), [x], options)
+
+
+def prod(x: Operand, axis: Axes = None, *, keepdims: bool = False, **options: Unpack[Options]) -> Result:
+    """The product along `axis`: one, several, or all by default. Plain integers keep their type, and wrap."""
+    return apply(Reduce.of("prod", axis, keepdims), [x], options)
 
 
 def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False, **options: Unpack[Options]) -> Result:
@@ -111,3 +138,8 @@ def global_max_pool2d(x: Operand, *, keepdims: bool = True, **options: Unpack[Op
 def softmax(x: Operand, axis: int = -1, *, beta: float = 1.0, **options: Unpack[Options]) -> Result:
     """exp(beta * x), scaled to sum to 1 along `axis`."""
     return apply(Softmax(axis, beta), [x], options)
+
+
+def log_softmax(x: Operand, axis: int = -1, **options: Unpack[Options]) -> Result:
+    """The logarithm of `softmax`, which stays finite where that underflows."""
+    return apply(LogSoftmax(axis, 1.0), [x], options)

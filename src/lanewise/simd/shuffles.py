@@ -45,6 +45,19 @@ def joined(vectors: Sequence[Value]) -> Value:
     return shuffle(a, widened(b, a.lanes), range(a.lanes + b.lanes))
 
 
+def deinterleave(vectors: Sequence[Value]) -> list[Value]:
+    """n vectors that hold rows of n elements end to end, as one vector for each column."""
+    whole = joined(vectors)
+    return [shuffle(whole, whole, range(column, whole.lanes, len(vectors))) for column in range(len(vectors))]
+
+
+def interleave(columns: Sequence[Value]) -> list[Value]:
+    """Undo `deinterleave`."""
+    whole, lanes = joined(columns), columns[0].lanes
+    picks = [column * lanes + row for row in range(lanes) for column in range(len(columns))]
+    return [shuffle(whole, whole, picks[first : first + lanes]) for first in range(0, whole.lanes, lanes)]
+
+
 def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Combine all the lanes, of which there are a power of two, into a scalar."""
     while x.lanes > 1:

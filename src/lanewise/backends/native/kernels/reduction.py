@@ -1,11 +1,13 @@
 """Reductions and softmax along the middle axis of a tensor seen as (outer, length, inner).
 
 Where `inner` is 1 a task is one row, and the lanes lie along it. Otherwise the lanes lie across, and a task is a
-strip of a few vectors. Sums are taken in two levels, so that the error grows slowly with the length.
+strip of a few vectors. Rows too short to fill a vector are taken a block at a time, and shuffled so that each lane
+holds one. Sums are taken in two levels, so that the error grows slowly with the length.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +19,7 @@ from lanewise.simd import maths
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Span, spans
 from lanewise.simd.primitives import at_least, at_most, maximum, minimum, select
-from lanewise.simd.shuffles import fold
+from lanewise.simd.shuffles import deinterleave, fold, interleave
 from lanewise.simd.types import Type, f32
 from lanewise.simd.values import Number, Size, Value
 
@@ -36,6 +38,8 @@ class Lines(NamedTuple):
     factor: Number | None
     """What a reduction multiplies its result by, and softmax its input."""
     compute: Type = f32
+    short_rows: Size | None = None
+    """How many rows there are, if a task is a block of them. Their length is then an int."""
 
 
 class _Fold(NamedTuple):
@@ -75,8 +79,26 @@ class _Fold(NamedTuple):
 
 def _fold_for(kind: str, type: Type) -> _Fold:
     low, high = (-math.inf, math.inf) if type is f32 else type.limits
-    extremes = {"max": _Fold(maximum, low, type), "min": _Fold(minimum, high, type)}
-    return extremes.get(kind, _Fold(operator.add, 0, type))
+    combine, identity = {"max": (maximum, low), "min": (minimum, high), "prod": (operator.mul, 1)}.get(
+        kind, (operator.add, 0)
+    )
+    return _Fold(combine, identity, type)
+
+
+def _blocks(k: Kernel, work: Work, lines: Lines, count: Size) -> Iterator[tuple[Span, list[Span]]]:
+    """The rows of each task, and the vectors that their elements lie in."""
+    lanes, length = k.target.lanes(lines.compute), lines.length
+    assert isinstance(length, int)
+    offsets = range(0, length * lanes, lanes)
+    for task in k.loop(work.first, work.stop):
+        first = task * lanes
+        rows = k.as_value(count - first)
+        with k.when(rows >= lanes):
+            yield Span(first, lanes), [Span(first * length + at, lanes) for at in offsets]
+        with k.when(rows < lanes):
+            used = [at_most(at_least(rows * length - at, 0), lanes) for at in offsets]
+            vectors = [Span(first * length + at, lanes, some) for at, some in zip(offsets, used, strict=True)]
+            yield Span(first, lanes, rows), vectors
 
 
 def _strips(k: Kernel, work: Work, lines: Lines) -> Iterator[tuple[Size, list[Span]]]:
@@ -117,13 +139,21 @@ def reduce(k: Kernel, work: Work, lines: Lines) -> None:
         ):
             store(outer, span, total)
 
-    _for_each_task(k, work, lines, reduce_row, reduce_strip)
+    def reduce_block(rows: Span, vectors: list[Span]) -> None:
+        store(
+            0,
+            rows,
+            functools.reduce(folding.combine, deinterleave([source.load(0, span, compute) for span in vectors])),
+        )
+
+    _for_each_task(k, work, lines, reduce_row, reduce_strip, reduce_block)
 
 
 def softmax(k: Kernel, work: Work, lines: Lines) -> None:
     """Three passes: the maximum, the sum of the powers, the division. A float32 result keeps the powers meanwhile."""
     peak, total = _Fold(at_least, -math.inf), _Fold(operator.add, 0)
-    keeps = lines.result.format.type is f32
+    logarithmic = lines.kind == "log_softmax"
+    keeps = lines.result.format.type is f32 and not logarithmic
 
     def load(row: Size, span: Span) -> Value:
         x = lines.source.load(row, span)
@@ -135,13 +165,21 @@ def softmax(k: Kernel, work: Work, lines: Lines) -> None:
             lines.result.store(row, span, value)
         return value
 
+    def inverse(value: Value) -> Value:
+        return -maths.log(value) if logarithmic else 1.0 / value
+
     def divide(row: Size, span: Span, top: Value, reciprocal: Value) -> None:
-        lines.result.store(row, span, (lines.result.load(row, span) if keeps else power(row, span, top)) * reciprocal)
+        if logarithmic:
+            lines.result.store(row, span, load(row, span) - top + reciprocal)
+        else:
+            lines.result.store(
+                row, span, (lines.result.load(row, span) if keeps else power(row, span, top)) * reciprocal
+            )
 
     def softmax_row(outer: Size) -> None:
         row = outer * lines.length
         top = peak.row(k, lines.length, lambda span: load(row, span))
-        reciprocal = 1.0 / total.row(k, lines.length, lambda span: power(row, span, top))
+        reciprocal = inverse(total.row(k, lines.length, lambda span: power(row, span, top)))
         for span in spans(k, lines.length, k.target.lanes(f32)):
             divide(row, span, top, reciprocal)
 
@@ -150,18 +188,35 @@ def softmax(k: Kernel, work: Work, lines: Lines) -> None:
         tops = peak.strip(k, lines.length, lanes, lambda index: [load(first + index, span) for span in strip])
         columns = list(zip(strip, tops, strict=True))
         sums = total.strip(k, lines.length, lanes, lambda index: [power(first + index, *each) for each in columns])
-        reciprocals = [1.0 / value for value in sums]
+        reciprocals = list(map(inverse, sums))
         for index in k.loop(0, lines.length):
             for (span, top), reciprocal in zip(columns, reciprocals, strict=True):
                 divide(first + index, span, top, reciprocal)
 
-    _for_each_task(k, work, lines, softmax_row, softmax_strip)
+    def softmax_block(_: Span, vectors: list[Span]) -> None:
+        columns = deinterleave([load(0, span) for span in vectors])
+        top = functools.reduce(peak.combine, columns)
+        powers = [maths.exp_nonpositive(column - top) for column in columns]
+        reciprocal = inverse(functools.reduce(total.combine, powers))
+        results = [x - top + reciprocal for x in columns] if logarithmic else [x * reciprocal for x in powers]
+        for span, vector in zip(vectors, interleave(results), strict=True):
+            lines.result.store(0, span, vector)
+
+    _for_each_task(k, work, lines, softmax_row, softmax_strip, softmax_block)
 
 
 def _for_each_task(
-    k: Kernel, work: Work, lines: Lines, row: Callable[[Size], None], strip: Callable[[Size, list[Span]], None]
+    k: Kernel,
+    work: Work,
+    lines: Lines,
+    row: Callable[[Size], None],
+    strip: Callable[[Size, list[Span]], None],
+    block: Callable[[Span, list[Span]], None],
 ) -> None:
-    if lines.inner == 1:
+    if lines.short_rows is not None:
+        for rows, vectors in _blocks(k, work, lines, lines.short_rows):
+            block(rows, vectors)
+    elif lines.inner == 1:
         for outer in k.loop(work.first, work.stop):
             row(outer)
     else:

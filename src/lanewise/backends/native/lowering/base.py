@@ -17,7 +17,7 @@ from lanewise.simd.types import f32
 
 COSTLY_FORMULAS = frozenset(
     {"exp", "log", "elu", "gelu", "gelu_tanh", "sigmoid", "tanh"}
-    | {"softplus", "erf", "sin", "cos", "power", "remainder", "fmod"}
+    | {"expm1", "softplus", "erf", "sin", "cos", "power", "remainder", "fmod"}
 )
 
 

@@ -13,8 +13,10 @@ from lanewise.backends.native.kernels.reduction import STRIP_VECTORS, Lines, red
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.expressions import compute_type, operand_of
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.shapes import ceil_divide, check_axis, is_one
+from lanewise.graph.shapes import Varying, ceil_divide, check_axis, is_fixed, is_one
 from lanewise.simd.types import Type, f32
+
+_LONGEST_SHORT_ROW = 8
 
 
 def add_reduction(steps: Steps, kind: str, x: Tensor, axes: Collection[int], result: Tensor, compute: Type) -> None:
@@ -37,6 +39,12 @@ def add_reduction(steps: Steps, kind: str, x: Tensor, axes: Collection[int], res
 
 def _add(steps: Steps, kernel: Generator, lines: Lines, outer: int, length: int, inner: int, cost: int) -> None:
     lanes = steps.target.lanes(lines.compute)
+    if is_one(inner) and is_fixed(length) and 1 < length <= _LONGEST_SHORT_ROW and not is_one(outer):
+        blocks = ceil_divide(outer, lanes)
+        steps.add(
+            kernel, lines._replace(short_rows=Varying(outer)), tasks=blocks, cycles=blocks * length * (cost + length)
+        )
+        return
     tasks = outer * ceil_divide(inner, lanes * STRIP_VECTORS)
     steps.add(kernel, lines, tasks=tasks, cycles=outer * (length * inner * cost / lanes + 20))
 
@@ -53,5 +61,5 @@ class Softmax(Lowering):
         axis, beta = check_axis(self.attributes.axis, x.shape), self.attributes.beta
         outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
         factor = None if beta == 1 else beta
-        lines = Lines("softmax", operand_of(x, inner), operand_of(result, inner), length, inner, factor, f32)
+        lines = Lines(self.node.op, operand_of(x, inner), operand_of(result, inner), length, inner, factor, f32)
         _add(steps, softmax, lines, outer, length, inner, 20)

@@ -1,5 +1,5 @@
 """The converters, in a file per family. Importing one enters it in `table.CONVERTERS`."""
 
-from lanewise.formats.onnx.converters import layout
+from lanewise.formats.onnx.converters import elementwise, layout, normalization, recurrent, reduction, rotary
 
-__all__ = ["layout"]
+__all__ = ["elementwise", "layout", "normalization", "recurrent", "reduction", "rotary"]

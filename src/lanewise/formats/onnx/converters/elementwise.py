@@ -1,0 +1,233 @@
+"""Operators that work on each element alone. Those that are composed of several nodes fuse again into one kernel."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from lanewise.errors import ModelFormatError
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.graph import Value
+from lanewise.operators import elementwise, logic
+from lanewise.operators.calls import apply
+from lanewise.operators.conversion import cast
+from lanewise.operators.elementwise import add, clamp, divide, multiply, square
+
+_UNARY: dict[str, Callable[[Value], Value]] = {
+    "Abs": elementwise.abs,
+    "BitwiseNot": logic.bitwise_not,
+    "Ceil": elementwise.ceil,
+    "Cos": elementwise.cos,
+    "Exp": elementwise.exp,
+    "Expm1": lambda x: apply(elementwise.Unary("expm1"), [x], {}),
+    "Floor": elementwise.floor,
+    "HardSwish": elementwise.hardswish,
+    "IsNaN": logic.isnan,
+    "Log": elementwise.log,
+    "Neg": elementwise.negative,
+    "Not": logic.logical_not,
+    "Reciprocal": lambda x: divide(1.0, x),
+    "Relu": elementwise.relu,
+    "Round": elementwise.round,
+    "Sigmoid": elementwise.sigmoid,
+    "Sign": elementwise.sign,
+    "Sin": elementwise.sin,
+    "Softplus": elementwise.softplus,
+    "Sqrt": elementwise.sqrt,
+    "Tanh": elementwise.tanh,
+}
+_BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    "Add": add,
+    "And": logic.logical_and,
+    "BitwiseAnd": logic.bitwise_and,
+    "BitwiseOr": logic.bitwise_or,
+    "BitwiseXor": logic.bitwise_xor,
+    "Div": divide,
+    "Equal": logic.equal,
+    "Greater": logic.greater,
+    "GreaterOrEqual": logic.greater_equal,
+    "Less": logic.less,
+    "LessOrEqual": logic.less_equal,
+    "Mul": multiply,
+    "Or": logic.logical_or,
+    "Sub": elementwise.subtract,
+    "Xor": logic.logical_xor,
+}
+_VARIADIC: dict[str, Callable[[Value, Value], Value]] = {
+    "Max": elementwise.maximum,
+    "Min": elementwise.minimum,
+    "Sum": add,
+}
+_RARE = {
+    **{f"A{name}": f"arc{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
+    **{name: name.lower() for name in ("Cosh", "Log1p", "Sinh", "Tan")},
+}
+_POWERS: dict[float, Callable[[Value], Value]] = {
+    1: lambda x: x,
+    2: square,
+    3: lambda x: multiply(square(x), x),
+    4: lambda x: square(square(x)),
+    0.5: elementwise.sqrt,
+    -0.5: elementwise.rsqrt,
+    -1: lambda x: divide(1.0, x),
+    -2: lambda x: square(divide(1.0, x)),
+}
+
+
+def as_type(x: Value, dtype: str) -> Value:
+    return x if x.dtype == dtype else cast(x, dtype)
+
+
+def on_wide_floats(compose: Callable[[Value], Value], x: Value) -> Value:
+    """`compose(x)` in a float type that is wide enough for its steps, and rounded to that of x once."""
+    return as_type(compose(as_type(x, "float32" if x.dtype.is_float and x.dtype.bits <= 32 else "float64")), x.dtype)
+
+
+def _number(call: Call, name: str, default: float) -> float:
+    return float(call.attribute(name, default))
+
+
+def _operands(call: Call) -> tuple[Value, Value]:
+    if "axis" in call.node.attributes:
+        call.refuse("broadcasting from an axis, as before opset 7,")
+    return call.input(0), call.input(1)
+
+
+@converter(*_UNARY)
+def _unary(call: Call) -> Value:
+    return _UNARY[call.op_type](call.input(0))
+
+
+@converter(*_RARE)
+def _rare(call: Call) -> Value:
+    return apply(elementwise.RareFunction(_RARE[call.op_type]), [call.input(0)], {})
+
+
+@converter(*_BINARY)
+def _binary(call: Call) -> Value:
+    return _BINARY[call.op_type](*_operands(call))
+
+
+@converter(*_VARIADIC)
+def _variadic(call: Call) -> Value:
+    return functools.reduce(_VARIADIC[call.op_type], call.inputs[1:], call.input(0))
+
+
+@converter("Mean")
+def _mean(call: Call) -> Value:
+    def compose(first: Value) -> Value:
+        others = (as_type(value, first.dtype) for value in call.inputs[1:])
+        return divide(functools.reduce(add, others, first), float(call.input_count))
+
+    return on_wide_floats(compose, call.input(0))
+
+
+@converter("Mod")
+def _mod(call: Call) -> Value:
+    return (elementwise.fmod if call.attribute("fmod", 0) else elementwise.remainder)(*_operands(call))
+
+
+@converter("BitShift")
+def _bit_shift(call: Call) -> Value:
+    if (direction := call.attribute("direction")) not in ("LEFT", "RIGHT"):
+        raise ModelFormatError(f"the direction must be LEFT or RIGHT, not {direction!r}")
+    return (logic.left_shift if direction == "LEFT" else logic.right_shift)(*_operands(call))
+
+
+@converter("Pow")
+def _pow(call: Call) -> Value:
+    x, exponent = _operands(call)
+    keeps_shape = exponent.shape in [(1,) * rank for rank in range(len(x.sizes or ()) + 1)]
+    if keeps_shape and call.is_constant(1) and (compose := _POWERS.get(number := call.scalar(1))):
+        return compose(x) if number >= 1 else on_wide_floats(compose, x)
+    if x.dtype == exponent.dtype:
+        return elementwise.power(x, exponent)
+    if x.dtype.is_integer and exponent.dtype.is_integer:
+        return as_type(elementwise.power(as_type(x, "int64"), as_type(exponent, "int64")), x.dtype)
+    return on_wide_floats(lambda base: elementwise.power(base, as_type(exponent, base.dtype)), x)
+
+
+@converter("Where")
+def _where(call: Call) -> Value:
+    return logic.where(call.input(0), call.input(1), call.input(2))
+
+
+@converter("IsInf")
+def _is_inf(call: Call) -> Value:
+    x, negative, positive = call.input(0), call.attribute("detect_negative", 1), call.attribute("detect_positive", 1)
+    if negative and positive:
+        return logic.isinf(x)
+    return logic.equal(x, -math.inf if negative else math.inf if positive else math.nan)
+
+
+@converter("Clip", rank=same_rank)
+def _clip(call: Call) -> Value:
+    x = call.input(0)
+    if call.opset < 11:
+        low, high = _number(call, "min", -math.inf), _number(call, "max", math.inf)
+    elif all(call.is_constant(index) for index in (1, 2) if call.has(index)):
+        low, high = call.scalar(1, -math.inf), call.scalar(2, math.inf)
+    else:
+        x = elementwise.maximum(x, call.input(1)) if call.has(1) else x
+        return elementwise.minimum(x, call.input(2)) if call.has(2) else x
+    return clamp(x, min(low, high), high)
+
+
+@converter("PRelu")
+def _prelu(call: Call) -> Value:
+    x, slope = _operands(call)
+    if call.opset < 7:
+        call.refuse("PRelu before opset 7")
+    return elementwise.prelu(x, slope) if x.dtype.is_float else logic.where(logic.less(x, 0), multiply(x, slope), x)
+
+
+def _celu(call: Call, x: Value) -> Value:
+    alpha = _number(call, "alpha", 1.0)
+    return logic.where(logic.less(x, 0.0), multiply(_UNARY["Expm1"](divide(x, alpha)), alpha), x)
+
+
+def _selu(call: Call, x: Value) -> Value:
+    alpha, gamma = _number(call, "alpha", 1.6732631921768188), _number(call, "gamma", 1.0507010221481323)
+    return multiply(elementwise.elu(x, alpha), gamma)
+
+
+def _hard_sigmoid(call: Call, x: Value) -> Value:
+    return clamp(add(multiply(x, _number(call, "alpha", 0.2)), _number(call, "beta", 0.5)), 0, 1)
+
+
+def _shrink(call: Call, x: Value) -> Value:
+    shrunk = elementwise.subtract(x, multiply(elementwise.sign(x), _number(call, "bias", 0.0)))
+    return logic.where(logic.greater(elementwise.abs(x), _number(call, "lambd", 0.5)), shrunk, 0.0)
+
+
+def _swish(call: Call, x: Value) -> Value:
+    alpha = _number(call, "alpha", 1.0)
+    return multiply(x, elementwise.sigmoid(x if alpha == 1 else multiply(x, alpha)))
+
+
+_ACTIVATIONS: dict[str, Callable[[Call, Value], Value]] = {
+    "Celu": _celu,
+    "Elu": lambda call, x: elementwise.elu(x, _number(call, "alpha", 1.0)),
+    "Erf": lambda _, x: elementwise.erf(x),
+    "Gelu": lambda call, x: elementwise.gelu(x, approximate=call.attribute("approximate", "none")),
+    "HardSigmoid": _hard_sigmoid,
+    "LeakyRelu": lambda call, x: elementwise.leaky_relu(x, _number(call, "alpha", 0.01)),
+    "Mish": lambda _, x: multiply(x, elementwise.tanh(elementwise.softplus(x))),
+    "Selu": _selu,
+    "Shrink": _shrink,
+    "Softsign": lambda _, x: divide(x, add(elementwise.abs(x), 1.0)),
+    "Swish": _swish,
+    "ThresholdedRelu": lambda call, x: logic.where(logic.greater(x, _number(call, "alpha", 1.0)), x, 0.0),
+}
+
+
+@converter(*_ACTIVATIONS)
+def _activation(call: Call) -> Value:
+    return on_wide_floats(functools.partial(_ACTIVATIONS[call.op_type], call), call.input(0))
+
+
+@converter("SwiGLU")
+def _swiglu(call: Call) -> Value:
+    return on_wide_floats(lambda x: multiply(_swish(call, x), as_type(call.input(1), x.dtype)), call.input(0))

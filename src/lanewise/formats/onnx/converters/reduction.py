@@ -1,0 +1,109 @@
+"""Reductions, the indices of extremes, and softmax with its relatives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.converters.elementwise import as_type, on_wide_floats
+from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.graph import Value, add_node
+from lanewise.operators import elementwise, indexing, layout, logic, reduction, regions
+from lanewise.operators.calls import apply
+from lanewise.operators.reduction import Axes
+from lanewise.operators.sources import Arange, Sizes
+
+Reduction: TypeAlias = Callable[[Value, Axes, bool], Value]
+
+
+def _plain(op: str) -> Reduction:
+    return lambda x, axes, keep: apply(reduction.Reduce.of(op, axes, keep), [x], {})
+
+
+def _extreme(op: str) -> Reduction:
+    def reduce(x: Value, axes: Axes, keep: bool) -> Value:
+        if x.dtype == "bool":  # the greatest of no bytes is 0, and the least is 255
+            return as_type(reduce(as_type(x, "uint8"), axes, keep), "bool")
+        return apply(reduction.Extreme.of(op, axes, keep), [x], {})
+
+    return reduce
+
+
+_sum, _max = _plain("sum"), _extreme("max")
+
+
+def _log_sum_exp(x: Value, axes: Axes, keep: bool) -> Value:
+    peak = _max(x, axes, True)
+    peak = logic.where(logic.isinf(peak), 0.0, peak)
+    total = _sum(elementwise.exp(elementwise.subtract(x, peak)), axes, keep)
+    return elementwise.add(elementwise.log(total), peak if keep else _sum(peak, axes, False))
+
+
+_ON_ANY_TYPE: dict[str, Reduction] = {
+    "ReduceL1": lambda x, axes, keep: _sum(elementwise.abs(x), axes, keep),
+    "ReduceMax": _max,
+    "ReduceMin": _extreme("min"),
+    "ReduceProd": _plain("prod"),
+    "ReduceSum": _sum,
+    "ReduceSumSquare": lambda x, axes, keep: _sum(elementwise.square(x), axes, keep),
+}
+_ON_FLOATS: dict[str, Reduction] = {
+    "ReduceL2": lambda x, axes, keep: elementwise.sqrt(_sum(elementwise.square(x), axes, keep)),
+    "ReduceLogSum": lambda x, axes, keep: elementwise.log(_sum(x, axes, keep)),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMean": _plain("mean"),
+}
+
+
+def _reduced_rank(call: Call) -> int:
+    if call.attribute("keepdims", 1):
+        return call.rank(0)
+    count = call.size(1, 0, fixed=True)
+    return call.rank(0) - count if count or call.attribute("noop_with_empty_axes", 0) else 0
+
+
+@converter(*_ON_ANY_TYPE, *_ON_FLOATS, rank=_reduced_rank)
+def _reduce(call: Call) -> Value:
+    x, keep = call.input(0), bool(call.attribute("keepdims", 1))
+    axes = call.moved("axes", 1, since=13 if call.op_type == "ReduceSum" else 18, default=())
+    axes = axes if axes or call.attribute("noop_with_empty_axes", 0) else None
+    if call.op_type in _ON_ANY_TYPE:
+        return _ON_ANY_TYPE[call.op_type](x, axes, keep)
+    return on_wide_floats(lambda wide: _ON_FLOATS[call.op_type](wide, axes, keep), x)
+
+
+@converter("ArgMax", "ArgMin", dtypes=lambda _: ["int64"])
+def _arg_extreme(call: Call) -> Value:
+    search = indexing.argmax if call.op_type == "ArgMax" else indexing.argmin
+    x, axis, keep = call.input(0), call.attribute("axis", 0), bool(call.attribute("keepdims", 1))
+    if not call.attribute("select_last_index", 0):
+        return search(x, axis, keepdims=keep)
+    axis = call.axis(axis, call.rank(0))
+    (last,) = add_node(call.graph, Sizes.of("int64", [call.size(0, axis) - 1], ()), []).outputs
+    backwards = regions.slice(x, [None] * (axis + 1), [None] * (axis + 1), [*[1] * axis, -1])
+    return elementwise.subtract(last, search(backwards, axis, keepdims=keep))
+
+
+def _hardmax(x: Value, axis: int, length: int) -> Value:
+    (indices,) = add_node(x.graph, Arange.of("int64", 0, length, 1), []).outputs
+    along = layout.reshape(indices, (-1, *[1] * (len(x.sizes) - 1 - axis % len(x.sizes))))
+    return as_type(logic.equal(along, indexing.argmax(x, axis, keepdims=True)), x.dtype)
+
+
+@converter("Softmax", "LogSoftmax", "Hardmax", rank=same_rank)
+def _softmax(call: Call) -> Value:
+    """Before opset 13, every axis from `axis` on counts as one."""
+
+    def along(x: Value, axis: int, length: Callable[[], int]) -> Value:
+        if call.op_type == "Hardmax":
+            return _hardmax(x, axis, length())
+        return (reduction.softmax if call.op_type == "Softmax" else reduction.log_softmax)(x, axis)
+
+    x, axis = call.input(0), call.attribute("axis", -1 if call.opset >= 13 else 1)
+    if call.opset >= 13 or axis == -1 or (axis := call.axis(axis, call.rank(0))) == call.rank(0) - 1:
+        return along(x, axis, lambda: call.size(0, axis))
+    sizes = call.sizes(0)
+    length = math.prod(sizes[axis:])
+    return layout.reshape(along(layout.reshape(x, (*sizes[:axis], length)), axis, lambda: length), sizes)
