@@ -19,6 +19,11 @@ floor = on_numbers(np.floor)
 ceil = on_numbers(np.ceil)
 round = on_numbers(np.round)
 tanh = on_numbers(np.tanh)
+sin = on_numbers(np.sin)
+cos = on_numbers(np.cos)
+sign = on_numbers(np.sign)
+erf = on_numbers(np.vectorize(math.erf, otypes=[float]))
+softplus = on_numbers(lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))))
 relu = on_numbers(lambda x: np.maximum(x, 0))
 sigmoid = on_numbers(lambda x: np.exp(-np.logaddexp(0, -x)))
 hardswish = on_numbers(lambda x: np.select([x <= -3, x >= 3], [0, x], x * (x + 3) / 6))
@@ -87,3 +92,24 @@ def divide(a, b):
 @on_numbers
 def floor_divide(a, b):
     return np.vectorize(lambda a, b: b and a // b, otypes=[object])(a, b) if a.dtype == object else np.floor(a / b)
+
+
+@on_numbers
+def remainder(a, b):
+    return np.vectorize(lambda a, b: b and a % b, otypes=[object])(a, b) if a.dtype == object else np.remainder(a, b)
+
+
+@on_numbers
+def fmod(a, b):
+    def truncated(a, b):
+        return b and builtins.abs(a) % builtins.abs(b) * (-1 if a < 0 else 1)
+
+    return np.vectorize(truncated, otypes=[object])(a, b) if a.dtype == object else np.fmod(a, b)
+
+
+@on_numbers
+def power(a, b):
+    def whole(a, b):
+        return pow(a, builtins.abs(b), 2**64) if b >= 0 or a in (1, -1) else 0
+
+    return np.vectorize(whole, otypes=[object])(a, b) if a.dtype == object else np.power(a, b)

@@ -6,6 +6,7 @@ from tests.answers.numbers import on_numbers
 from tests.samples import raw
 
 sum = on_numbers(lambda x, axis=None, keepdims=False: np.sum(x, axis, keepdims=keepdims))
+prod = on_numbers(lambda x, axis=None, keepdims=False: np.prod(x, axis, keepdims=keepdims))
 min = on_numbers(lambda x, axis=None, keepdims=False: np.min(x, axis, keepdims=keepdims))
 max = on_numbers(lambda x, axis=None, keepdims=False: np.max(x, axis, keepdims=keepdims))
 global_average_pool2d = on_numbers(lambda x, keepdims=True: np.mean(x, (1, 2), keepdims=keepdims))
@@ -32,6 +33,16 @@ argmax, argmin = _first_extreme(lambda a, b: a > b), _first_extreme(lambda a, b:
 
 
 @on_numbers
+def cumsum(x, axis=None, exclusive=False, reverse=False):
+    x = x.reshape(-1) if axis is None else x
+    result = np.empty_like(x)
+    lines, sums = (np.moveaxis(array, axis or 0, 0)[:: -1 if reverse else 1] for array in (x, result))
+    for position in range(len(lines)):
+        sums[position] = lines[: position + (not exclusive)].sum(0, x.dtype)
+    return result
+
+
+@on_numbers
 def mean(x, axis=None, keepdims=False):
     return np.sum(x, axis, keepdims=keepdims) / np.sum(np.ones_like(x), axis, keepdims=keepdims)
 
@@ -45,3 +56,9 @@ def softmax(x, axis=-1, beta=1.0):
             powers = np.exp(row - row.max())
             results[index] = powers / powers.sum()
     return result
+
+
+@on_numbers
+def log_softmax(x, axis=-1):
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - np.logaddexp.reduce(shifted, axis, keepdims=True)

@@ -39,6 +39,13 @@ def normal_cdf(x):
     return cdf
 
 
+def erf(x):
+    y = np.where(np.abs(x) < 1, x * (2 / math.sqrt(math.pi)), np.sign(x))
+    curved = (np.abs(x) < 7) & (np.abs(x) > 1e-9)
+    y[curved] = np.fromiter(map(math.erf, x[curved].tolist()), np.float64)
+    return y
+
+
 def gelu_tanh(x):
     return x / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
@@ -64,6 +71,11 @@ CASES = {
     "tanh": Case(np.tanh, 3, (-1.0, -0.0, 0.0, 1.0)),
     "sigmoid": Case(lambda x: 1 / (1 + np.exp(-x)), 3, (0.0, 0.5, 0.5, 1.0)),
     "elu": Case(lambda x: np.where(x < 0, ALPHA * np.expm1(x), x), 3, (-ALPHA, -0.0, 0.0, INF), (ALPHA,)),
+    "sign": Case(np.sign, 0, (-1.0, 0.0, 0.0, 1.0)),
+    "sin": Case(np.sin, 1, (NAN, -0.0, 0.0, NAN)),
+    "cos": Case(np.cos, 1, (NAN, 1.0, 1.0, NAN)),
+    "erf": Case(erf, 3, (-1.0, -0.0, 0.0, 1.0)),
+    "softplus": Case(lambda x: np.logaddexp(x, 0), 3, (0.0, math.log(2), math.log(2), INF)),
     "hardswish": Case(lambda x: x * np.clip(x + 3, 0, 6) / 6, 3, GATED),
     "normal_cdf": Case(normal_cdf, 8, (0.0, 0.5, 0.5, 1.0)),
     # The gate underflows while its product with x, which is above -16, is still normal.
@@ -98,6 +110,7 @@ def edges():
     """The floats around each place where a formula changes course, and all near the ends of the range of exp."""
     centres = np.float32([LEAST_NORMAL, 0.5, 0.5**0.5, 1, 2**0.5, 3, 6, 10, 2**23, 2**24, 2**64, 1e30, 3.4028e38])
     centres = np.concatenate([centres, np.float32((np.arange(128) + 0.5) * math.log(2))])
+    centres = np.concatenate([centres, np.float32([4, 2**20, 16367173 * 2.0**72, *np.arange(1, 99) * math.pi / 2])])
     near = (centres.view(np.int32)[:, None] + np.arange(-32, 33, dtype=np.int32)).view("f4").ravel()
     ends = np.arange(*np.float32([87, 89]).view(np.int32), dtype=np.int32).view("f4")
     for x in (near, np.float32([np.finfo("f4").max]), *np.split(ends, 16)):
@@ -134,7 +147,7 @@ def check_bounds(name, *sweeps):
 
 def test_every_unary_formula_has_a_case():
     unary = {name for name, f in FORMULAS.items() if "b" not in inspect.signature(f).parameters}
-    assert unary - set(CASES) == {"prelu"}
+    assert unary - set(CASES) == {"prelu", "isnan", "isinf", "logical_not", "bitwise_not"}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -164,7 +177,7 @@ def test_the_array_namespace_agrees(name):
 
 
 @pytest.mark.parametrize("lanes", [1, 3, 32])
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "tanh", "sigmoid", "normal_cdf"])
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "tanh", "sigmoid", "normal_cdf", "sin"])
 def test_the_lane_count_changes_no_bit(name, lanes, target):
     x = np.concatenate([*strided(100_003), np.float32([-INF, -0.0, INF])])
     assert_identical(kernel(name, target, lanes)(x), kernel(name, target)(x))
@@ -175,7 +188,7 @@ def test_exp_overflows_at_the_first_float_that_should(target):
         assert np.isinf(kernel(name, target)(np.float32([88.72283, 88.72284]))).tolist() == [False, True]
 
 
-@pytest.mark.parametrize(("name", "low"), [("tanh", -1), ("sigmoid", 0), ("normal_cdf", 0)])
+@pytest.mark.parametrize(("name", "low"), [("tanh", -1), ("erf", -1), ("sigmoid", 0), ("normal_cdf", 0)])
 def test_bounded_functions_stay_in_range(name, low, target):
     y = kernel(name, target)(np.linspace(-100, 100, 200_001))
     assert (y.min(), y.max()) == (low, 1)

@@ -23,11 +23,15 @@ UNARY = [
     ("elu", {"alpha": 1.5}, Tolerance(ulps=6)),
     ("gelu", {}, GATED),
     ("gelu", {"approximate": "tanh"}, GATED),
+    *((op, {}, POLYNOMIAL) for op in ("erf", "softplus", "sin", "cos")),
+    ("sign", {}, IEEE),
 ]
 BINARY = {
     **dict.fromkeys(("add", "subtract", "multiply", "divide", "floor_divide"), IEEE),
     **dict.fromkeys(("minimum", "maximum", "prelu"), SELECTED),
     "squared_difference": Tolerance(ulps=3),
+    **dict.fromkeys(("remainder", "fmod"), IEEE),
+    "power": Tolerance(ulps=1, zero_signs=True),
 }
 OTHER_KINDS = ("float16", "bfloat16", *QUANTIZED)
 RESCALED = {
@@ -65,7 +69,7 @@ def _unary_input(kind):
     return np.concatenate([edges, numbers((131,), kind, low=-6, high=6)])
 
 
-def _binary_inputs(kind):
+def binary_inputs(kind):
     """Every pair of edge values, and then random ones."""
     if kind in QUANTIZED:
         return [numbers((131,), kind), lw.Quantized(numbers((131,), kind, 1).data, RESCALED[kind])]
@@ -84,26 +88,26 @@ def _unary(kind, op, arguments, tolerance):
 
 def _binary(kind, op):
     rescale = {"quantization": RESCALED[kind]} if kind in QUANTIZED and op != "subtract" else {}
-    return call(op, _binary_inputs(kind), BINARY[op], **rescale)
+    return call(op, binary_inputs(kind), BINARY[op], **rescale)
 
 
 def _integer(kind, op):
     if op in BINARY:
-        return call(op, _binary_inputs(kind), IEEE)
-    return call(op, _binary_inputs(kind)[0], IEEE, **({"min": -5, "max": 100} if op == "clamp" else {}))
+        return call(op, binary_inputs(kind), IEEE)
+    return call(op, binary_inputs(kind)[0], IEEE, **({"min": -5, "max": 100} if op == "clamp" else {}))
 
 
-def _thinned(table, every):
+def thinned(table, every):
     """A diagonal of a table for the usual run, so that each row and column is met, and the rest for the sweep."""
     usual = [case for r, row in enumerate(table) for c, case in enumerate(row) if (r + c) % every == 0]
     return usual, [case for row in table for case in row if case not in usual]
 
 
-_INTEGER_OPS = ("abs", "negative", "square", "clamp", "relu", *(op for op in BINARY if op != "prelu"))
+_INTEGER_OPS = ("abs", "negative", "square", "clamp", "relu", *(op for op in BINARY if op != "prelu"), "sign")
 _TYPED = [
-    _thinned([[_unary(kind, *entry) for entry in UNARY] for kind in OTHER_KINDS], 3),
-    _thinned([[_binary(kind, op) for op in BINARY] for kind in OTHER_KINDS], 4),
-    _thinned([[_integer(kind, op) for op in _INTEGER_OPS] for kind in INTEGERS], 5),
+    thinned([[_unary(kind, *entry) for entry in UNARY] for kind in OTHER_KINDS], 4),
+    thinned([[_binary(kind, op) for op in BINARY] for kind in OTHER_KINDS], 5),
+    thinned([[_integer(kind, op) for op in _INTEGER_OPS] for kind in INTEGERS], 7),
 ]
 
 CASES = [
@@ -117,8 +121,8 @@ CASES = [
     call("clamp", _unary_input("float32"), SELECTED, min=-1e300, max=1e300),
     call("clamp", bits((40,), "uint64"), IEEE, min=2**63 + 1, max=2**64 - 2),
     call("leaky_relu", _unary_input("float32"), Tolerance(ulps=2), alpha=-3.0),
-    call("divide", _binary_inputs("int32"), IEEE, "edges"),
-    call("floor_divide", _binary_inputs("int32"), IEEE, "edges"),
+    call("divide", binary_inputs("int32"), IEEE, "edges"),
+    call("floor_divide", binary_inputs("int32"), IEEE, "edges"),
     call("floor_divide", np.arange(-20, 21, dtype=np.float32), IEEE, "just-short", b=np.array(0.1, np.float32)),
     call("divide", numbers((5, 17)), IEEE, "by-a-constant", b=np.array(3, np.float32)),
     call("prelu", numbers((2, 3, 5, 17)), SELECTED, "constant-slopes", alpha=numbers((17,))),

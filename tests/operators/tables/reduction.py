@@ -13,6 +13,10 @@ REDUCED = Tolerance(ulps=1, of_largest=4e-6, absolute=2e-6)
 """As for any sum; but a lone result may cancel to far less than its terms, which are up to 4."""
 SOFTMAX = Tolerance(ulps=32)
 """An exponent of up to 20 is off by up to 2^-20, which is 16 units of the power; exp and the sum add the rest."""
+LOGARITHMS = Tolerance(ulps=2, absolute=5e-7)
+"""The logarithm of a sum near 1 keeps that sum's absolute error."""
+PRODUCT = Tolerance(ulps=20)
+"""Each of up to 20 factors adds a rounding."""
 
 OPS = ("sum", "max", "mean", "min")
 AXIS_SETS = [axes for count in range(5) for axes in itertools.combinations(range(4), count)]
@@ -66,6 +70,13 @@ CASES = [
     call("softmax", numbers((5, 17), low=1000, high=1008), SOFTMAX, "large"),
     call("softmax", numbers((5, 17), low=-1008, high=-1000), SOFTMAX, "small"),
     call("softmax", _masked(), SOFTMAX, "specials"),
+    call("softmax", numbers((1, 421, 2)), SOFTMAX),
+    call("softmax", with_specials(numbers((37, 5)), 11), SOFTMAX, "specials"),
+    _reduce("max", numbers((37, 3), "int8"), axis=-1),
+    *(call("log_softmax", numbers((19, size), high=150), LOGARITHMS) for size in (3, 70)),
+    call("log_softmax", numbers((5, 17)), LOGARITHMS, axis=0),
+    call("prod", numbers((20, 19)), PRODUCT, axis=1),
+    call("prod", numbers((5, 17), "int64"), PRODUCT, axis=0),
     call("softmax", numbers((0, 5)), SOFTMAX),
     call("softmax", numbers((5, 0)), SOFTMAX),
     call("softmax", numbers((3, 70), "float16"), SOFTMAX),
@@ -74,7 +85,14 @@ CASES = [
     call("softmax", numbers((3, 10), "qint16"), SOFTMAX, quantization=lw.Quantization(1 / 32768)),
 ]
 
-SWEEP_CASES = [_over(op, axes) for op in OPS for axes in AXIS_SETS]
+SWEEP_CASES = [
+    *(_over(op, axes) for op in OPS for axes in AXIS_SETS),
+    *(call("softmax", numbers((67, size), kind), SOFTMAX) for size in range(2, 10) for kind in ("float32", "qint8")),
+    *(_reduce(op, numbers((67, size)), axis=1) for op in OPS for size in (2, 7)),
+    _reduce("sum", numbers((67, 4), "int64"), axis=1),
+    call("log_softmax", numbers((3, 70), "float16"), LOGARITHMS),
+    call("prod", numbers((3, 0)), PRODUCT, axis=1),
+]
 
 REFERENCE_CASES = [
     *(_reduce(op, numbers((3, 4, 5), "float64"), axis=(0, 2)) for op in OPS),
