@@ -40,7 +40,7 @@ def test_other_files(kind, tmp_path):
 
 
 def test_onnx_is_recognized():
-    with pytest.raises(lw.UnsupportedError, match="ONNX is not read yet"):
+    with pytest.raises(lw.ModelFormatError, match="the ONNX file has no graph"):
         lw.read(b"\x08\x07\x12\x07pytorch")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from lanewise.errors import Error, InvalidParameterError, ModelFormatError, OutOfMemoryError, UnsupportedError
+from lanewise.errors import Error, InvalidParameterError, ModelFormatError, OutOfMemoryError
 from lanewise.formats.detection import describe, is_onnx, is_tflite
 from lanewise.graph.graph import Graph
 
@@ -18,11 +18,11 @@ def read_model(model: str | os.PathLike[str] | bytes | bytearray | memoryview) -
     Constants are views of one immutable copy of the content, so no later change to the file or buffer reaches them.
     """
     if isinstance(model, (bytes, bytearray, memoryview)):
-        return _parse(bytes(model))
+        return _parse(bytes(model), None)
     if not isinstance(model, (str, os.PathLike)):
         raise InvalidParameterError(f"a model is given as a path or as bytes, not as a {type(model).__name__}")
     try:
-        return _parse(_read_file(model))
+        return _parse(_read_file(model), os.path.dirname(os.path.abspath(os.fsdecode(model))))
     except Error as error:
         raise error.within(os.fsdecode(model) or '""') from None
 
@@ -40,13 +40,15 @@ def _read_file(path: str | os.PathLike[str]) -> bytes:
     raise _not_a_model("a directory" if stat.S_ISDIR(mode) else "a device or socket")
 
 
-def _parse(content: bytes) -> Graph:
+def _parse(content: bytes, folder: str | None) -> Graph:
     if is_tflite(content):
         from lanewise.formats.tflite import read_tflite
 
         return read_tflite(content)
     if is_onnx(content):
-        raise UnsupportedError("ONNX is not read yet, and this looks like an ONNX model")
+        from lanewise.formats.onnx import read_onnx
+
+        return read_onnx(content, folder)
     raise _not_a_model(describe(content))
 
 

@@ -75,6 +75,8 @@ class Graph:
     """A network under construction. The functions of `lanewise.ops` add a node when given one of its values."""
 
     def __init__(self) -> None:
+        self.metadata: dict[str, str] = {}
+        """What a model file says about itself, such as its class names."""
         self._nodes: list[Node] = []
         self._inputs: dict[str, Value] = {}
         self._outputs: dict[str, Value] = {}
@@ -151,6 +153,11 @@ class Graph:
             raise InvalidParameterError(f"an input or output needs a name, not {name!r}")
         if name in self._inputs or name in self._outputs:
             raise InvalidParameterError(f'the graph already has an input or output named "{name}"')
+        self._rebuild = self._rebuild and _refuse_to_rebuild
+
+
+def _refuse_to_rebuild(_: object) -> Graph:
+    raise InvalidParameterError("a model that was given more inputs or outputs after reading keeps its fixed sizes")
 
 
 def adopt_constant(graph: Graph, data: Array, type: TensorType, name: str) -> Value:

@@ -48,6 +48,7 @@ class Runtime:
         threads = settings.default_threads() if threads is None else threads
         requested = passes.weight_passes(precision, quantize_weights)
         self._executable = Executable(graph, threads, backends, skip_passes, requested)
+        self._metadata = dict(graph.metadata)
         self._inputs = {name: value.type for name, value in self._executable.graph.inputs.items()}
         self._outputs = {name: value.type for name, value in self._executable.graph.outputs.items()}
         self._feeds = [(name, type.dtype.numpy) for name, type in self._inputs.items()]
@@ -69,6 +70,11 @@ class Runtime:
     def outputs(self) -> Mapping[str, TensorType]:
         """Each output's type, in order, for the shapes in `inputs`."""
         return MappingProxyType(self._outputs)
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """What the model file says about itself, such as its class names."""
+        return MappingProxyType(self._metadata)
 
     @property
     def threads(self) -> int:

@@ -158,7 +158,7 @@ def parse_function(message: Message) -> Function:
 
 
 def parse_attributes(message: Message, number: int) -> dict[str, Any]:
-    return {entry.text(1): _attribute(entry) for entry in message.messages(number)}
+    return {entry.text(1): parse_attribute(entry) for entry in message.messages(number)}
 
 
 def string_pairs(message: Message, number: int) -> dict[str, str]:
@@ -203,7 +203,7 @@ _ATTRIBUTES: dict[int, tuple[int, Callable[[Message, int], Any]]] = {  # by type
 }
 
 
-def _attribute(message: Message) -> Any:
+def parse_attribute(message: Message) -> Any:
     if 21 in message:
         return Reference(message.text(21))
     kind = message.integer(20) or next((kind for kind, (number, _) in _ATTRIBUTES.items() if number in message), 0)

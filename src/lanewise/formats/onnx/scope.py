@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -13,9 +14,11 @@ from lanewise.backends.reference import evaluate
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.tensors import Tensors
-from lanewise.graph.dtypes import Array, DType
+from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant
 from lanewise.graph.operation import ControlFlow
+from lanewise.graph.shapes import is_fixed
+from lanewise.graph.symbols import Terms, Unknown, is_size
 from lanewise.graph.tensors import TensorType
 from lanewise.operators.sources import Sizes
 
@@ -27,7 +30,7 @@ class Symbolic:
     array: Array
     dtype: DType
     value: Value | None = None
-    """Its node, once it has been used as data."""
+    """Its node, once it has been used as data. One of floats always has it."""
 
     @property
     def sizes(self) -> Any:
@@ -86,7 +89,15 @@ class Scope:
     names: dict[str, Entry | schema.Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._constants: _Constants = self.outer._constants if self.outer else _Constants(self.graph)
+        self._constants = _Constants(self.graph)
+        self._naturals: set[Terms] = set()
+
+    def inner(self, opsets: Mapping[str, int] | None = None) -> Scope:
+        """A scope that adds to the same graph: a branch's, or else a function's, which has its own opsets."""
+        scope = copy.copy(self)
+        scope.names, scope.declared = {}, dict
+        scope.outer, scope.opsets = (self, self.opsets) if opsets is None else (None, {**self.opsets, **opsets})
+        return scope
 
     def define(self, name: str, entry: Entry | schema.Tensor) -> None:
         if name in self.names:
@@ -117,6 +128,18 @@ class Scope:
     def constant(self, array: Array, dtype: DTypeLike | None = None, name: str = "constant") -> Value:
         type = TensorType(array.dtype if dtype is None else dtype, shape=array.shape)
         return adopt_constant(self.graph, np.asarray(array).view(), type, name)
+
+    def sizes(self, sizes: Any, dtype: DTypeLike = "int64") -> Entry:
+        """The tensor of these sizes, which is a constant if they are all fixed."""
+        array, element = np.array(sizes, object), as_dtype(dtype)
+        return self.constant(array.astype(element.numpy)) if is_fixed(*array.flat) else Symbolic(array, element)
+
+    def is_natural(self, number: int) -> bool:
+        """Whether an integer is sure not to be negative."""
+        return is_size(number) or (isinstance(number, Unknown) and number.terms in self._naturals)
+
+    def note_natural(self, *numbers: int) -> None:
+        self._naturals.update(number.terms for number in numbers if isinstance(number, Unknown))
 
     def is_constant(self, entry: Entry) -> bool:
         return isinstance(entry, Value) and entry in self._constants

@@ -1,5 +1,33 @@
 """The converters, in a file per family. Importing one enters it in `table.CONVERTERS`."""
 
-from lanewise.formats.onnx.converters import elementwise, layout, normalization, recurrent, reduction, rotary
+from lanewise.formats.onnx.converters import (
+    constants,
+    control_flow,
+    einsum,
+    elementwise,
+    indexing,
+    layout,
+    normalization,
+    products,
+    recurrent,
+    reduction,
+    resampling,
+    rotary,
+    windows,
+)
 
-__all__ = ["elementwise", "layout", "normalization", "recurrent", "reduction", "rotary"]
+__all__ = [
+    "constants",
+    "control_flow",
+    "einsum",
+    "elementwise",
+    "indexing",
+    "layout",
+    "normalization",
+    "products",
+    "recurrent",
+    "reduction",
+    "resampling",
+    "rotary",
+    "windows",
+]

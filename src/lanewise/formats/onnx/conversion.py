@@ -1,0 +1,133 @@
+"""From ONNX nodes to ours. Each is shape arithmetic, or is converted, or is replaced by its body, or waits for a run."""
+
+from __future__ import annotations
+
+import functools
+import heapq
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lanewise.errors import Error, ModelFormatError, OutOfMemoryError
+from lanewise.formats.onnx import arithmetic, functions, schema
+from lanewise.formats.onnx.call import Call, NeedsRun
+from lanewise.formats.onnx.deferred import defer
+from lanewise.formats.onnx.scope import Entry, Scope, Symbolic
+from lanewise.formats.onnx.table import CONVERTERS, Converter
+from lanewise.graph.graph import Value
+
+
+def convert_graph(scope: Scope, graph: schema.Graph) -> list[Entry]:
+    """Add a graph's nodes to a scope that has its inputs, and give its outputs."""
+    scope.declared = functools.cache(graph.declared)
+    for name, tensor in graph.initializers.items():
+        scope.names.setdefault(name, tensor)
+    _convert_nodes(scope, graph.nodes)
+    return [scope.entry(output.name) for output in graph.outputs]
+
+
+def _convert_nodes(scope: Scope, nodes: Sequence[schema.Node]) -> None:
+    added = scope.graph._nodes
+    for node in _in_order(nodes):
+        first = len(added)
+        try:
+            for name, entry in zip(node.outputs, _convert_node(Call(scope, node)), strict=True):
+                if name and entry is not None:
+                    scope.define(name, entry)
+        except Error as error:
+            raise error.within(str(node)) from None
+        for index, new in enumerate(added[first:]):
+            if new.name == f"{new.op}_{first + index}" and node.label:
+                vars(new)["name"] = node.label if first + index + 1 == len(added) else f"{node.label}/{new.op}_{index}"
+
+
+def _in_order(nodes: Sequence[schema.Node]) -> Sequence[schema.Node]:
+    """An order in which each node follows those that it reads from, as near to the file's as can be."""
+    writers = {name: index for index, node in enumerate(nodes) for name in node.outputs if name}
+    awaited = [{writers[name] for name in node.reads if name in writers} for node in nodes]
+    if all(source < index for index, sources in enumerate(awaited) for source in sources):
+        return nodes
+    readers: list[list[int]] = [[] for _ in nodes]
+    for index, sources in enumerate(awaited):
+        for source in sources:
+            readers[source].append(index)
+    ready, order = [index for index, sources in enumerate(awaited) if not sources], []
+    while ready:
+        order.append(nodes[index := heapq.heappop(ready)])
+        for reader in readers[index]:
+            awaited[reader].remove(index)
+            if not awaited[reader]:
+                heapq.heappush(ready, reader)
+    if len(order) < len(nodes):
+        index, seen = next(index for index, sources in enumerate(awaited) if sources), set()
+        while index not in seen:
+            seen.add(index)
+            index = min(awaited[index])
+        raise ModelFormatError(f"the graph has a cycle: {nodes[index]} depends on its own result")
+    return order
+
+
+def _convert_node(call: Call) -> Sequence[Entry | None]:
+    node = call.node
+    if function := call.scope.library.functions.get((node.domain, node.op_type, node.overload)):
+        return _inline(call, function)
+    if call.opset < 7 and node.attributes.keys() >= {"axis", "broadcast"}:
+        call.refuse("broadcasting along an axis, as before opset 7,")
+    if (folded := _guarded(arithmetic.fold, call)) is None:
+        return _convert_or_defer(call)
+    if any(isinstance(entry, Symbolic) and entry.dtype.is_float for entry in folded):
+        for entry, computed in zip(folded, _convert_or_defer(call), strict=False):
+            if isinstance(entry, Symbolic) and isinstance(computed, Value):
+                entry.value = computed
+    return _one_each(call, folded)
+
+
+def _convert_or_defer(call: Call) -> Sequence[Entry | None]:
+    converter = CONVERTERS.get((call.node.domain, call.op_type), _BY_STANDARD_BODY)
+    convert = functools.partial(_results, converter)
+    try:
+        return convert(call)
+    except NeedsRun as reason:
+        return _guarded(defer, call, converter, convert, reason)  # type: ignore[no-any-return]
+
+
+def _results(converter: Converter, call: Call) -> list[Entry | None]:
+    results = _guarded(converter.convert, call)
+    listed = results if type(results) in (list, tuple) else [results]
+    return _one_each(call, [call.literal(r) if isinstance(r, (np.ndarray, np.generic)) else r for r in listed])
+
+
+def _one_each(call: Call, results: Sequence[Entry | None]) -> list[Entry | None]:
+    padded = [*results, *[None] * call.output_count]
+    if absent := [index for index, name in enumerate(call.node.outputs) if name and padded[index] is None]:
+        call.refuse(f"output {absent[0]}")
+    return [entry if name else None for name, entry in zip(call.node.outputs, padded, strict=False)]
+
+
+def _guarded(step: Any, call: Call, *arguments: Any) -> Any:
+    """Converters take a node to be well formed. The errors of Python and NumPy show where it is not."""
+    try:
+        with np.errstate(all="ignore"):
+            return step(call, *arguments)
+    except Error:
+        raise
+    except MemoryError:
+        raise OutOfMemoryError("its constants do not fit in memory") from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelFormatError(f"its inputs and attributes do not fit the operator ({error})") from error
+
+
+def _inline(call: Call, function: schema.Function) -> list[Entry | None]:
+    if call.input_count > len(function.inputs) or any(call.node.outputs[len(function.outputs) :]):
+        raise ModelFormatError(f"the function has {len(function.inputs)} inputs and {len(function.outputs)} outputs")
+    scope = call.scope.inner(function.opsets)
+    for name, given in zip(function.inputs, call.node.inputs, strict=False):
+        if given:
+            scope.define(name, call.scope.entry(given))
+    _convert_nodes(scope, functions.instantiate(function, call.node))
+    pairs = zip(function.outputs, call.node.outputs, strict=False)
+    return _one_each(call, [scope.entry(name) if wanted else None for name, wanted in pairs])
+
+
+_BY_STANDARD_BODY = Converter(lambda call: _inline(call, functions.standard_function(call)), None, None)

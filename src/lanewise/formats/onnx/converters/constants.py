@@ -1,0 +1,107 @@
+"""Operators that make a tensor from attributes or shapes, or pass one on."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from lanewise.errors import ModelFormatError
+from lanewise.formats.onnx import schema
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.scope import Entry
+from lanewise.formats.onnx.table import converter
+from lanewise.graph.dtypes import Array, DType
+from lanewise.graph.graph import Value, add_node
+from lanewise.graph.symbols import is_computable
+from lanewise.operators import conversion, layout
+from lanewise.operators.control_flow import ShapeOf
+from lanewise.operators.sources import Arange
+
+_LISTED = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
+
+
+@converter("Identity")
+def _identity(call: Call) -> Entry:
+    return call.scope.entry(call.node.inputs[0])
+
+
+@converter("Dropout", dtypes=lambda call: [call.dtype(0), "bool"])
+def _dropout(call: Call) -> list[Entry | None]:
+    if call.scalar(2, False) and call.scalar(1, 0.5):
+        call.refuse("training mode")
+    kept = call.literal(1, "bool" if call.opset >= 10 else call.dtype(0))
+    return [_identity(call), layout.broadcast_to(kept, call.sizes(0)) if call.wants(1) else None]
+
+
+def _stored(call: Call, tensor: schema.Tensor) -> Value:
+    return call.scope.constant(*call.scope.library.tensors.decode(tensor), call.node.label)
+
+
+@converter("Constant")
+def _constant(call: Call) -> Value:
+    ((name, value),) = call.node.attributes.items()
+    if name in ("value_string", "value_strings"):
+        call.refuse("a tensor of strings")
+    return call.literal(value, _LISTED[name]) if name in _LISTED else _stored(call, value)
+
+
+def _filler(call: Call) -> Value:
+    if (tensor := call.attribute("value", None)) is None:
+        return call.literal(0, "float32")
+    array, dtype = call.scope.library.tensors.decode(tensor)
+    return call.literal(array.reshape(()), dtype)
+
+
+@converter("ConstantOfShape", dtypes=lambda call: [_filler(call).dtype], rank=lambda call: call.size(0, 0, fixed=True))
+def _constant_of_shape(call: Call) -> Value:
+    return layout.broadcast_to(_filler(call), call.integers(0))
+
+
+@converter("Range", rank=lambda _: 1)
+def _range(call: Call) -> Value | Array:
+    if (dtype := call.dtype(0)).is_integer:
+        (start,), (stop,), (step,) = map(call.integers, range(3))
+        return add_node(call.graph, Arange.of(dtype, start, stop, step), []).outputs[0]
+    first, limit, delta = (float(call.scalar(index)) for index in range(3))
+    if delta == 0:
+        raise ModelFormatError("the step must not be 0")
+    precise = np.float64 if dtype == "float64" else np.float32
+    count = math.ceil(float(precise(limit) - precise(first)) / delta)
+    return (first + np.arange(max(count, 0)) * delta).astype(dtype.numpy)
+
+
+@converter("EyeLike", dtypes=lambda call: [_eye_dtype(call)], rank=lambda _: 2)
+def _eye_like(call: Call) -> Array:
+    rows, columns = call.sizes(0, fixed=True)
+    return np.eye(rows, columns, call.attribute("k", 0), _eye_dtype(call).numpy)
+
+
+def _eye_dtype(call: Call) -> DType:
+    return call.dtype_attribute("dtype", call.dtype(0))
+
+
+@converter("Shape")
+def _shape(call: Call) -> Entry:
+    sizes, start, stop = _identity(call).sizes, call.attribute("start", 0), call.attribute("end", 1 << 32)
+    if sizes is None or not all(map(is_computable, sizes[start:stop])):
+        return add_node(call.graph, ShapeOf(start, stop), [call.input(0)]).outputs[0]
+    call.scope.note_natural(*sizes)
+    return call.scope.sizes(sizes[start:stop])
+
+
+@converter("Size", dtypes=lambda _: ["int64"], rank=lambda _: 0)
+def _size(call: Call) -> Entry:
+    call.scope.note_natural(count := math.prod(call.sizes(0)))
+    return call.scope.sizes(count)
+
+
+@converter("Cast", "CastLike")
+def _cast(call: Call) -> Any:
+    dtype = call.dtype_attribute("to") if call.op_type == "Cast" else call.dtype(1)
+    if dtype == call.dtype(0):
+        return _identity(call)
+    if dtype.bits < 8:
+        call.refuse(f"a cast to {dtype}, which is a type for weights only,")
+    return conversion.cast(call.input(0), dtype)

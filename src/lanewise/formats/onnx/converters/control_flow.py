@@ -1,0 +1,156 @@
+"""If, Loop and Scan. A subgraph becomes a graph of its own, whose last inputs are the outer values that it uses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lanewise.errors import Error, InvalidParameterError, ModelFormatError
+from lanewise.formats.onnx import conversion, schema
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.scope import Entry, Scope
+from lanewise.formats.onnx.table import converter
+from lanewise.graph.graph import Graph, Value, add_node
+from lanewise.graph.shapes import DeclaredShape
+from lanewise.graph.tensors import TensorType
+from lanewise.operators.control_flow import Declared, If, Loop, Scan
+
+
+def _captured(call: Call) -> list[str]:
+    """The outer values that the node's subgraphs use, constants aside."""
+    names = dict.fromkeys(name for graph in call.node.subgraphs for name in graph.captures)
+    return [name for name in names if not call.scope.is_constant(call.scope.entry(name))]
+
+
+def _subgraph(call: Call, source: schema.Graph, types: Sequence[TensorType]) -> Graph:
+    if len(source.inputs) < len(types):
+        raise ModelFormatError(f"the subgraph must have {len(types)} inputs, not {len(source.inputs)}")
+    outer, captured = call.scope, _captured(call)
+    visible = Scope(outer.library, outer.opsets)
+    scope, graph = visible.inner(), visible.graph
+    for index, (entry, type) in enumerate(zip(source.inputs, types, strict=False)):
+        scope.define(entry.name, graph.input(f"input {index}", type.shape, type.dtype))
+    for name in captured:
+        visible.define(name, graph.input(f"outer {name}", outer.value(name).shape, outer.value(name).dtype))
+    for name in set(source.captures).difference(captured):
+        visible.define(name, visible.constant(outer.numbers(outer.value(name)), outer.value(name).dtype, name))
+    for index, result in enumerate(conversion.convert_graph(scope, source)):
+        graph.output(f"output {index}", scope.as_value(result))
+    return graph
+
+
+def _add(call: Call, operation: Declared, inputs: Sequence[Value]) -> Sequence[Value]:
+    return add_node(call.graph, operation, [*inputs, *map(call.scope.value, _captured(call))]).outputs
+
+
+def _results(graph: Graph) -> list[TensorType]:
+    return [value.type for value in graph.outputs.values()]
+
+
+def _either(a: TensorType, b: TensorType) -> TensorType:
+    """What holds of a tensor that has one of two types. Sizes lose their names, which hold within one graph."""
+    if a.dtype != b.dtype:
+        raise ModelFormatError(f"a result must have one type, not {a.dtype} and {b.dtype}")
+    if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
+        return TensorType(a.dtype)
+    return a.with_shape(m if m == n and isinstance(m, int) else None for m, n in zip(a.shape, b.shape, strict=True))
+
+
+@converter("If")
+def _if(call: Call) -> Sequence[Entry]:
+    sources = call.attribute("then_branch"), call.attribute("else_branch")
+    if call.is_constant(0):
+        return conversion.convert_graph(call.scope.inner(), sources[0 if call.scalar(0) else 1])
+    branches: list[Graph | Error] = []
+    for source in sources:
+        try:
+            branches.append(_subgraph(call, source, []))
+        except InvalidParameterError as error:  # the condition may be what keeps these shapes from it
+            if branches and isinstance(branches[0], Error):
+                raise
+            branches.append(InvalidParameterError(str(error)))
+    results = [_results(branch) for branch in branches if isinstance(branch, Graph)]
+    types = tuple(_either(a, b) for a, b in zip(results[0], results[-1], strict=True))
+    return _add(call, If(types, *branches), [call.input(0)])
+
+
+def _settled(
+    call: Call, before: Sequence[TensorType], state: Sequence[Value], after: Sequence[TensorType]
+) -> tuple[Graph, list[TensorType], list[TensorType]]:
+    """The body, and the types of the carried values and of its other results. Sizes that a trip changes are open."""
+    carried, skipped = [_either(value.type, value.type) for value in state], 1 if before else 0
+    while True:
+        body = _subgraph(call, call.attribute("body"), [*before, *carried, *after])
+        results = _results(body)[skipped:]
+        widened = [_either(a, b) for a, b in zip(carried, results[: len(carried)], strict=True)]
+        if widened == carried:
+            return body, carried, [_either(type, type) for type in results[len(carried) :]]
+        carried = widened
+
+
+def _stacked(call: Call, type: TensorType, axis: int, length: int | None) -> TensorType:
+    if type.shape is None:
+        return type
+    axis = call.axis(axis, len(type.shape) + 1)
+    return type.with_shape((*type.shape[:axis], length, *type.shape[axis:]))
+
+
+@converter("Loop")
+def _loop(call: Call) -> Sequence[Value]:
+    trips = call.optional(0) or call.literal(np.iinfo(np.int64).max)
+    condition, state = call.optional(1) or call.literal(True), list(map(call.input, range(2, call.input_count)))
+    if not call.has(0) and not call.has(1):
+        raise ModelFormatError("it has neither a count of trips nor a condition, so it would never end")
+    counters = [
+        TensorType(dtype, shape=(1,) if entry.shape == (1,) else ())
+        for dtype, entry in zip(("int64", "bool"), call.attribute("body").inputs[:2], strict=True)
+    ]
+    body, carried, others = _settled(call, counters, state, [])
+    types = (*carried, *(_stacked(call, type, 0, None) for type in others))
+    return _add(call, Loop(types, body, len(state), call.has(1)), [trips, condition, *state])
+
+
+@converter("Scan")
+def _scan(call: Call) -> Sequence[Value]:
+    if call.opset < 9:
+        return _batched_scan(call)
+    inputs, count = call.inputs, call.attribute("num_scan_inputs")
+    if not 0 < count <= len(inputs):
+        raise ModelFormatError(f"cannot scan {count} of {len(inputs)} inputs")
+
+    def travels(side: str, count: int) -> tuple[tuple[int, int], ...]:
+        axes, directions = (call.attribute(f"scan_{side}_{what}", (0,) * count) for what in ("axes", "directions"))
+        return tuple((axis, -1 if back else 1) for axis, back, _ in zip(axes, directions, range(count), strict=True))
+
+    read, slices, length = travels("input", count), [], None
+    for value, (axis, _) in zip(inputs[-count:], read, strict=True):
+        shape: DeclaredShape | None = value.shape
+        if shape is not None:
+            axis = call.axis(axis, len(shape))
+            length = shape[axis] if isinstance(shape[axis], int) else length
+            shape = (*shape[:axis], *shape[axis + 1 :])
+        slices.append(value.type.with_shape(shape))
+    body, carried, others = _settled(call, [], inputs[:-count], slices)
+    written = travels("output", len(others))
+    stacked = (_stacked(call, type, axis, length) for type, (axis, _) in zip(others, written, strict=True))
+    return _add(call, Scan((*carried, *stacked), body, len(carried), read, written), inputs)
+
+
+def _batched_scan(call: Call) -> Sequence[Value]:
+    """Opset 8's form, as a scan over the batch whose body is the later form."""
+    if call.has(0):
+        call.refuse("sequence_lens")
+    inputs, outputs = (
+        [
+            schema.Declaration(f"{call.node.label}/{side} {index}", call.attribute("body").inputs[0].type)
+            for index in span
+        ]
+        for side, span in (("input", range(1, call.input_count)), ("output", range(call.output_count)))
+    )
+    attributes = {name.replace("directions", "scan_input_directions"): v for name, v in call.node.attributes.items()}
+    inner = schema.Node("Scan", tuple(e.name for e in inputs), tuple(e.name for e in outputs), attributes)
+    outer = {"body": schema.Graph([inner], inputs, outputs, {}, []), "num_scan_inputs": len(inputs)}
+    scope = call.scope.inner()
+    scope.opsets = {**scope.opsets, "": 9}
+    return _scan(Call(scope, schema.Node("Scan", call.node.inputs[1:], call.node.outputs, outer)))

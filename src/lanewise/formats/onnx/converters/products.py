@@ -1,0 +1,64 @@
+"""Matrix products, and the batch normalization that usually folds into one."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.converters.windows import permuted
+from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.graph import Value
+from lanewise.operators import elementwise, layout, products
+
+
+def _check_floats(call: Call) -> None:
+    if not call.dtype(0).is_float:
+        call.refuse(f"a product of {call.dtype(0)}")
+
+
+@converter("MatMul")
+def _matmul(call: Call) -> Value:
+    _check_floats(call)
+    a, b, b_rank = call.input(0), call.input(1), call.rank(1)
+    if b_rank == 2 and call.is_constant(1):
+        return products.fully_connected(a, permuted(b, (1, 0)))
+    added = [axis for axis, rank in ((-2, call.rank(0)), (-1, b_rank)) if rank == 1]
+    result = products.matmul(
+        layout.expand_dims(a, 0) if -2 in added else a, layout.expand_dims(b, 1) if -1 in added else b
+    )
+    return layout.squeeze(result, added) if added else result
+
+
+def _scaled(call: Call, x: Value, name: str) -> Value:
+    factor = call.attribute(name, 1.0)
+    return x if factor == 1 else elementwise.multiply(x, call.literal(factor, x.dtype))
+
+
+@converter("Gemm", rank=lambda _: 2)
+def _gemm(call: Call) -> Value:
+    _check_floats(call)
+    a, b, transposed = call.input(0), call.input(1), bool(call.attribute("transB", 0))
+    a = layout.transpose(a, (1, 0)) if call.attribute("transA", 0) else a
+    c = _scaled(call, call.input(2), "beta") if call.has(2) and call.attribute("beta", 1.0) else None
+    if call.is_constant(1):
+        weights = b if transposed else permuted(b, (1, 0))
+        outputs = call.size(1, 0 if transposed else 1, fixed=True)
+        if c and call.is_constant(2) and call.attribute("alpha", 1.0) == 1 and c.shape in ((outputs,), (1, outputs)):
+            return products.fully_connected(a, weights, c if len(c.shape) == 1 else layout.squeeze(c, 0))
+        product = products.fully_connected(a, weights)
+    else:
+        product = products.matmul(a, b, transpose_b=transposed)
+    product = _scaled(call, product, "alpha")
+    return product if c is None else elementwise.add(product, c)
+
+
+@converter("BatchNormalization", rank=same_rank)
+def _batch_normalization(call: Call) -> Value:
+    if call.attribute("training_mode", 0) or any(call.node.outputs[1:]):
+        call.refuse("training mode")
+    x, rank = call.input(0), call.rank(0)
+    scale, bias, mean, variance = (call.constant(index).astype(np.float64) for index in range(1, 5))
+    factor = scale / np.sqrt(variance + call.attribute("epsilon", 1e-5))
+    shape = factor.shape + (1,) * (rank - 1 - factor.ndim)
+    factor, shift = (call.literal(term.reshape(shape), x.dtype) for term in (factor, bias - mean * factor))
+    return elementwise.add(elementwise.multiply(x, factor), shift)

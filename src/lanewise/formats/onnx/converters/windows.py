@@ -1,0 +1,194 @@
+"""Convolutions and pools. Each is our channels-last operator between two transposes, which the passes cancel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from lanewise.errors import ModelFormatError
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.converters.layout import channels_first, channels_last
+from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.graph import Value, adopt_constant
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.shapes import Shape, ceil_divide, larger
+from lanewise.graph.tensors import TensorType
+from lanewise.operators import conversion, layout, pooling, products, reduction, regions
+
+_AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+class Travel(NamedTuple):
+    """How a window moves along one axis."""
+
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def extent(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+
+def _stated_travels(call: Call, window: Shape) -> list[Travel]:
+    count, mode = len(window), call.attribute("auto_pad", "NOTSET")
+    strides, dilations = (call.attribute(name, ()) or (1,) * count for name in ("strides", "dilations"))
+    pads = (mode in _AUTO_PADS[:2] and call.attribute("pads", ())) or (0,) * 2 * count
+    if mode not in _AUTO_PADS:
+        raise ModelFormatError(f"auto_pad cannot be {mode!r}")
+    if not call.rank(0) - 2 == count == len(strides) == len(dilations) == len(pads) / 2 > 0:
+        raise ModelFormatError(
+            f"the window {window}, strides {strides}, dilations {dilations} and pads {pads} "
+            f"do not fit an input of {call.rank(0)} dimensions"
+        )
+    return list(map(Travel, window, strides, dilations, pads[:count], pads[count:]))
+
+
+def _travels(call: Call, window: Shape) -> list[Travel]:
+    """The travel along each axis of the first input's image, with `auto_pad` worked out."""
+    travels, mode = _stated_travels(call, window), call.attribute("auto_pad", "NOTSET")
+    for axis, travel in enumerate(travels if mode.startswith("SAME") else ()):
+        total = travel.extent - 1
+        if travel.stride > 1:
+            size = call.size(0, 2 + axis)
+            total = larger((ceil_divide(size, travel.stride) - 1) * travel.stride + travel.extent - size, 0)
+        before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+        travels[axis] = travel._replace(before=before, after=total - before)
+    return travels
+
+
+def _options(travels: Sequence[Travel]) -> dict[str, Any]:
+    _, stride, dilation, before, after = zip(*[Travel(), *travels][-2:], strict=True)
+    return {"stride": stride, "dilation": dilation, "padding": tuple(zip(before, after, strict=True))}
+
+
+def geometry(call: Call, window: Shape) -> dict[str, Any]:
+    """`stride`, `dilation` and `padding` for our operators, on `channels_last` of the node's first input."""
+    if len(window) > 2:
+        call.refuse(f"a window of {len(window)} dimensions")
+    if call.attribute("auto_pad", "NOTSET") == "SAME_UPPER":
+        return {**_options(_stated_travels(call, window)), "padding": "same"}
+    return _options(_travels(call, window))
+
+
+def permuted(weights: Value, perm: Sequence[int]) -> Value:
+    """Transposed weights. Stored ones stay a view, for packing to read, and a scale per channel follows its axis."""
+    if weights.data is None:
+        return layout.transpose(weights, perm)
+    scales: Quantization | None = weights.quantization
+    if scales and scales.axis is not None:
+        scales = Quantization(scales.scale, scales.zero_point, axis=list(perm).index(scales.axis % len(perm)))
+    data = weights.data.transpose(perm)
+    return adopt_constant(weights.graph, data, TensorType(weights.dtype, scales, shape=data.shape), weights.name)
+
+
+def _with_one_row(weights: Value) -> Value:
+    """The weights (O, I, W) of a 1-D convolution as (O, I, 1, W)."""
+    if len(weights.sizes) == 4:
+        return weights
+    if weights.data is None:
+        return layout.expand_dims(weights, 2)
+    data = weights.data[:, :, None]
+    return replace(weights, data=data, type=weights.type.with_shape(data.shape), sizes=data.shape)
+
+
+def convolve(call: Call, x: Value, weights: Value, bias: Value | None, **options: Any) -> Value:
+    """The convolution that a node's attributes describe, on operands of any number format in ONNX's layouts.
+
+    `x` has the shape of the node's first input. `options` go to our operator.
+    """
+    options.update(geometry(call, weights.sizes[2:]))
+    groups, image, weights = call.attribute("group", 1), channels_last(x), _with_one_row(weights)
+    if groups > 1 and weights.sizes[1] == 1 and not image.sizes[3] != groups:  # noqa: SIM202  (an unknown size passes)
+        image = image if image.sizes[3] == groups else layout.reshape(image, (None, None, None, groups))
+        result = products.depthwise_conv2d(image, permuted(weights, (1, 2, 3, 0)), bias, **options)
+    else:
+        result = products.conv2d(image, permuted(weights, (0, 2, 3, 1)), bias, groups=groups, **options)
+    return channels_first(result, call.rank(0))
+
+
+@converter("Conv", rank=same_rank)
+def _conv(call: Call) -> Value:
+    call.sizes(1, fixed=True)
+    return convolve(call, call.input(0), call.weights(1), call.weights(2) if call.has(2) else None)
+
+
+@converter("ConvTranspose", rank=same_rank)
+def _conv_transpose(call: Call) -> Value:
+    (inputs, outputs, *window), groups = call.sizes(1, fixed=True), call.attribute("group", 1)
+    if len(window) > 2:
+        call.refuse(f"a window of {len(window)} dimensions")
+    travels, mode = _stated_travels(call, tuple(window)), call.attribute("auto_pad", "NOTSET")
+    extra = list(call.attribute("output_padding", ()) or (0,) * len(window))
+    wanted = call.attribute("output_shape", ())[-len(window) :]
+    for axis, travel in enumerate(travels if wanted or mode.startswith("SAME") else ()):
+        total = extra[axis] + travel.extent - travel.stride
+        if wanted:
+            total += call.size(0, 2 + axis) * travel.stride - wanted[axis]
+        cropped = larger(total, 0)
+        before = cropped // 2 if mode == "SAME_UPPER" else cropped - cropped // 2
+        travels[axis] = travel._replace(before=before, after=cropped - before)
+        extra[axis] += cropped - total
+    weights = _with_one_row(call.weights(1))
+    if groups == 1:
+        weights = permuted(weights, (1, 2, 3, 0))
+    else:
+        grouped = layout.reshape(weights, (groups, inputs // groups, *weights.sizes[1:]))
+        weights = layout.reshape(permuted(grouped, (0, 2, 3, 4, 1)), (groups * outputs, *weights.sizes[2:], -1))
+    bias, options = call.weights(2) if call.has(2) else None, _options(travels)
+    image = channels_last(call.input(0))
+    result = products.conv_transpose2d(image, weights, bias, groups=groups, output_padding=[0, *extra][-2:], **options)
+    return channels_first(result, call.rank(0))
+
+
+def _pool_image(call: Call, image: Value, travels: Sequence[Travel]) -> Value:
+    travels, counted = [Travel(), *travels][-2:], bool(call.attribute("count_include_pad", 0))
+    if call.attribute("ceil_mode", 0) and call.attribute("auto_pad", "NOTSET") in _AUTO_PADS[:3]:
+        # Rounding up is more padding, short of a window that would start in it. That padding is never counted.
+        wider = [t._replace(after=min(t.after + t.stride - 1, max(t.extent - 1, t.after))) for t in travels]
+        if counted and wider != travels:
+            if any(t.before or t.after for t in travels):
+                image = regions.pad(image, [0, *((t.before, t.after) for t in travels), 0])
+            wider = [w._replace(before=0, after=w.after - t.after) for w, t in zip(wider, travels, strict=True)]
+            counted = False
+        travels = wider
+    window = [travel.taps for travel in travels]
+    if call.op_type == "MaxPool":
+        return pooling.max_pool2d(image, window, **_options(travels))
+    return pooling.average_pool2d(image, window, count_padding=counted, **_options(travels))
+
+
+def pool(call: Call, x: Value) -> Value:
+    """The maximum for a MaxPool node and otherwise the average, over `x`, which has the first input's shape."""
+    travels = _travels(call, call.attribute("kernel_shape"))
+    if len(travels) <= 2:
+        return channels_first(_pool_image(call, channels_last(x), travels), call.rank(0))
+    sizes = list(call.sizes(0))
+    for axis, travel in enumerate(travels, 2):  # both kinds can be taken one axis at a time
+        rows = layout.reshape(x, (math.prod(sizes[:axis]), 1, sizes[axis], math.prod(sizes[axis + 1 :])))
+        pooled = _pool_image(call, rows, [travel])
+        sizes[axis] = pooled.sizes[2]
+        x = layout.reshape(pooled, sizes)
+    return x
+
+
+@converter("MaxPool", "AveragePool", dtypes=lambda call: [call.dtype(0), "int64"], rank=same_rank)
+def _pool(call: Call) -> Value:
+    if call.wants(1):
+        call.refuse("the output of indices")
+    if (x := call.input(0)).dtype.is_float:
+        return pool(call, x)
+    return conversion.cast(pool(call, conversion.cast(x, "float32")), x.dtype)
+
+
+@converter("GlobalAveragePool", "GlobalMaxPool", rank=same_rank)
+def _global_pool(call: Call) -> Value:
+    x, is_max = call.input(0), call.op_type == "GlobalMaxPool"
+    if (rank := call.rank(0)) not in (3, 4):
+        return (reduction.max if is_max else reduction.mean)(x, range(2, rank), keepdims=True)
+    reduce = reduction.global_max_pool2d if is_max else reduction.global_average_pool2d
+    return channels_first(reduce(channels_last(x)), rank)

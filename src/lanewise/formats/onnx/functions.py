@@ -1,0 +1,121 @@
+"""Operators that are defined by a body of other operators: by the model itself, or by the ONNX standard.
+
+The standard's bodies come from the `onnx` package, which is imported only for an operator that has no converter.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lanewise.errors import ModelFormatError, UnsupportedError
+from lanewise.formats.onnx import schema
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.scope import Library
+from lanewise.formats.onnx.table import CONVERTERS
+from lanewise.formats.onnx.wire import Message
+
+_CODES = {name: code for code, name in schema.TYPE_NAMES.items()}
+
+
+def check_supported(nodes: list[schema.Node], library: Library, opsets: Mapping[str, int]) -> None:
+    """Refuse, all at once, the operators that have neither a converter nor a body."""
+    missing: dict[tuple[str, str], list[schema.Node]] = {}
+    finished: dict[tuple[str, str, str], bool] = {}
+
+    def visit(nodes: list[schema.Node], opsets: Mapping[str, int]) -> None:
+        for node in schema.every_node(nodes):
+            if (key := (node.domain, node.op_type, node.overload)) in library.functions:
+                if key not in finished:
+                    finished[key] = False
+                    visit(library.functions[key].nodes, {**opsets, **library.functions[key].opsets})
+                    finished[key] = True
+                if not finished[key]:
+                    raise ModelFormatError(f"the function {node.op_type} calls itself")
+            elif key[:2] not in CONVERTERS and (key[:2] in missing or not _definition(node, opsets)):
+                missing.setdefault(key[:2], []).append(node)
+
+    visit(nodes, opsets)
+    if missing:
+        listed = ", ".join(
+            f'{domain}{"." * bool(domain)}{kind} ("{uses[0].label}"{f" and {len(uses) - 1} more" * (len(uses) > 1)})'
+            for (domain, kind), uses in missing.items()
+        )
+        advice = "; those that ONNX defines by a function body need the onnx package: pip install onnx"
+        helps = any(_is_standard(domain) for domain, _ in missing) and not _has_onnx()
+        raise UnsupportedError(f"these ONNX operators are not supported: {listed}{advice * helps}")
+
+
+def _is_standard(domain: str) -> bool:
+    return domain == "" or domain.startswith("ai.onnx.")
+
+
+def _has_onnx() -> bool:
+    return importlib.util.find_spec("onnx") is not None
+
+
+def _definition(node: schema.Node, opsets: Mapping[str, int]) -> Any:
+    """The standard's schema of an operator, if it has a body."""
+    if not _is_standard(node.domain) or not _has_onnx():
+        return None
+    import onnx.defs
+
+    try:
+        found = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 1), node.domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+    return found if found.has_function or found.has_context_dependent_function else None
+
+
+def standard_function(call: Call) -> schema.Function:
+    """The body that the standard gives this node. Some depend on its attributes and its inputs' types."""
+    from onnx import helper
+
+    node, found = call.node, _definition(call.node, call.scope.opsets)
+    versions = found.function_opset_versions or found.context_dependent_function_opset_versions
+    version = max((version for version in versions if version <= call.opset), default=min(versions))
+    if not found.min_input <= call.input_count <= found.max_input or call.output_count < found.min_output:
+        raise ModelFormatError(f"cannot have {call.input_count} inputs and {call.output_count} outputs")
+    if found.function_opset_versions:
+        body = found.get_function_with_opset_version(version)
+    else:
+        plain = {name: value for name, value in node.attributes.items() if type(value) in (int, float, str, tuple)}
+        given = helper.make_node(node.op_type, node.inputs, node.outputs, **{k: v for k, v in plain.items() if v != ()})
+        types = [
+            helper.make_tensor_type_proto(_CODES[value.dtype], value.shape).SerializeToString() if value else b""
+            for value in map(call.optional, range(call.input_count))
+        ]
+        body = found.get_context_dependent_function_with_opset_version(version, given.SerializeToString(), types)
+    function = schema.parse_function(Message(memoryview(body)))
+    if not function.nodes:
+        for index in filter(call.has, range(call.input_count)):
+            call.sizes(index, fixed=True)
+        call.refuse("this form of the operator")
+    for name, attribute in found.attributes.items():
+        if attribute.default_value.type:
+            default = Message(memoryview(attribute.default_value.SerializeToString()))
+            function.defaults[name] = schema.parse_attribute(default)
+    check_supported(function.nodes, call.scope.library, {**call.scope.opsets, **function.opsets})
+    return function
+
+
+def instantiate(function: schema.Function, caller: schema.Node) -> list[schema.Node]:
+    """The body, with the caller's attributes in it, and without the inputs that the caller omits."""
+    attributes = {**function.defaults, **caller.attributes}
+    omitted = set(function.inputs) - {
+        name for name, given in zip(function.inputs, caller.inputs, strict=False) if given
+    }
+
+    def resolved(value: Any) -> Any:
+        if isinstance(value, schema.Graph):
+            return replace(value, nodes=list(map(bound, value.nodes)))
+        return attributes.get(value.name) if isinstance(value, schema.Reference) else value
+
+    def bound(node: schema.Node) -> schema.Node:
+        own = {name: given for name, value in node.attributes.items() if (given := resolved(value)) is not None}
+        inputs = tuple("" if name in omitted else name for name in node.inputs)
+        return replace(node, inputs=inputs, attributes=own, name=f"{caller.label}/{node.label}")
+
+    return list(map(bound, function.nodes))

@@ -1,0 +1,73 @@
+"""From the bytes of a model to its graph."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+
+from lanewise.errors import InvalidParameterError, ModelFormatError, UnsupportedError
+from lanewise.formats.names import unique_names
+from lanewise.formats.onnx import converters, schema  # noqa: F401  (importing the converters fills their table)
+from lanewise.formats.onnx.conversion import convert_graph
+from lanewise.formats.onnx.functions import check_supported
+from lanewise.formats.onnx.scope import Library, Scope
+from lanewise.formats.onnx.tensors import Tensors
+from lanewise.graph.dtypes import DType
+from lanewise.graph.graph import Graph
+from lanewise.graph.patterns import live_nodes
+from lanewise.graph.shapes import DeclaredShape
+
+
+def read_onnx(content: bytes, folder: str | None) -> Graph:
+    """`folder` is where external data may lie."""
+    with _blaming_the_file():
+        model = schema.parse_model(content)
+        if not model.graph.outputs:
+            raise ModelFormatError("the model has no outputs")
+        if "" not in model.opsets and any(not node.domain for node in model.graph.nodes):
+            raise ModelFormatError("the model names no ONNX opset, so it is damaged or cut short")
+        library = Library(Tensors(folder), model.functions)
+        check_supported(model.graph.nodes, library, model.opsets)
+        return _build(model, library, {})
+
+
+@contextlib.contextmanager
+def _blaming_the_file() -> Iterator[None]:
+    try:
+        yield
+    except InvalidParameterError as error:
+        raise ModelFormatError(str(error)) from None
+    except RecursionError:
+        raise ModelFormatError("its subgraphs or functions are nested too deeply") from None
+
+
+def _build(model: schema.Model, library: Library, shapes: Mapping[str, DeclaredShape | None]) -> Graph:
+    scope, source = Scope(library, model.opsets), model.graph
+    graph, inputs = scope.graph, [entry for entry in source.inputs if entry.name not in source.initializers]
+    input_names, output_names = unique_names([entry.name for entry in inputs], [entry.name for entry in source.outputs])
+    for entry, name in zip(inputs, input_names, strict=True):
+        if (dtype := entry.dtype) is None:
+            raise ModelFormatError(f'the input "{name}" has no type')
+        _check_feedable(name, dtype)
+        scope.define(entry.name, graph.input(name, shapes.get(name, entry.shape), dtype))
+    for name, result in zip(output_names, convert_graph(scope, source), strict=True):
+        _check_feedable(name, result.dtype)
+        graph.output(name, scope.as_value(result))
+    graph._nodes = list(live_nodes(graph))
+    graph.metadata.update(model.metadata)
+    if any(isinstance(size, int) for value in graph.inputs.values() for size in value.shape or ()):
+        graph._rebuild = functools.partial(_rebuild, model, library)
+    return graph
+
+
+def _rebuild(model: schema.Model, library: Library, shapes: Mapping[str, DeclaredShape | None]) -> Graph:
+    try:
+        return _build(model, library, shapes)
+    except ModelFormatError as error:  # the model was sound for its own shapes
+        raise InvalidParameterError(str(error)) from None
+
+
+def _check_feedable(name: str, dtype: DType) -> None:
+    if dtype.bits < 8:
+        raise UnsupportedError(f'"{name}" is an input or output of {dtype}, which is a type for weights only')

@@ -1,0 +1,152 @@
+"""Operators that run other graphs. A graph gets all that it uses as inputs: first its own, then the captured values."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lanewise.errors import Error, InvalidParameterError
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Graph
+from lanewise.graph.operation import ControlFlow, Function, Movement
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.shapes import Shape, check_axis, with_unknowns
+from lanewise.graph.symbols import Unknown
+from lanewise.graph.tensors import TensorType
+
+Compile = Callable[[Graph], Function]
+
+
+@dataclass(frozen=True)
+class Declared(ControlFlow):
+    """The results' types are stated, and the runtime holds each run to them."""
+
+    results: tuple[TensorType, ...]
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        return [result.with_shape(None) for result in self.results]
+
+    def shapes(self, *inputs: Any) -> list[Any]:
+        return [None if result.shape is None else with_unknowns(result.shape) for result in self.results]
+
+
+@dataclass(frozen=True)
+class If(Declared):
+    """The inputs are the condition and the captured values. A branch that cannot take their shapes is its error."""
+
+    op = "if"
+    then_branch: Graph | Error
+    else_branch: Graph | Error
+
+    def start(self, compile: Compile) -> Function:
+        branches = [compile(b) if isinstance(b, Graph) else b for b in (self.else_branch, self.then_branch)]
+
+        def run(arrays: Sequence[Array]) -> list[Array]:
+            if isinstance(branch := branches[bool(_single("condition", arrays[0]))], Error):
+                raise branch.within("the branch taken")
+            return branch(arrays[1:])
+
+        return run
+
+
+@dataclass(frozen=True)
+class Loop(Declared):
+    """The inputs are the most trips, the first condition, the `carried` values and the captured ones.
+
+    The body maps the trip's number, the condition and the carried values to the next condition, the next carried
+    values and any others, which are stacked. Without `conditional`, the condition ends nothing.
+    """
+
+    op = "loop"
+    body: Graph
+    carried: int
+    conditional: bool
+
+    def start(self, compile: Compile) -> Function:
+        body, count = compile(self.body), self.carried
+        trip_shape, condition_shape = (value.shape for value in list(self.body.inputs.values())[:2])
+
+        def run(arrays: Sequence[Array]) -> list[Array]:
+            going, state, rows = _single("condition", arrays[1]), arrays[2 : 2 + count], []
+            for trip in range(_single("count of trips", arrays[0])):
+                if self.conditional and not going:
+                    break
+                counters = np.full(trip_shape, trip, np.int64), np.full(condition_shape, going, np.bool_)
+                condition, *results = body([*counters, *state, *arrays[2 + count :]])
+                going, state = _single("condition", condition), results[:count]
+                if results[count:]:
+                    rows.append(results[count:])
+            return [*state, *(_stacked([row[n] for row in rows], 0, t) for n, t in enumerate(self.results[count:]))]
+
+        return run
+
+
+@dataclass(frozen=True)
+class Scan(Declared):
+    """The inputs are the `carried` values, those that are `read` slice by slice, and the captured ones.
+
+    `read` and `written` give an axis and a step, 1 or -1, for each sliced input and each stacked result.
+    """
+
+    op = "scan"
+    body: Graph
+    carried: int
+    read: tuple[tuple[int, int], ...]
+    written: tuple[tuple[int, int], ...]
+
+    def start(self, compile: Compile) -> Function:
+        body, count = compile(self.body), self.carried
+
+        def run(arrays: Sequence[Array]) -> list[Array]:
+            state, captured, rows = arrays[:count], arrays[count + len(self.read) :], []
+            sliced = [
+                np.moveaxis(array, check_axis(axis, array.shape), 0)[::step]
+                for array, (axis, step) in zip(arrays[count:], self.read, strict=False)
+            ]
+            if len(lengths := set(map(len, sliced))) != 1:
+                raise InvalidParameterError(f"the scanned inputs must have one length, not {sorted(lengths)}")
+            for index in range(len(sliced[0])):
+                results = body([*state, *(array[index, ...] for array in sliced), *captured])
+                state = results[:count]
+                rows.append(results[count:])
+            columns = zip(itertools.count(), self.written, self.results[count:])
+            return [*state, *(_stacked([row[n] for row in rows[::step]], axis, t) for n, (axis, step), t in columns)]
+
+        return run
+
+
+@dataclass(frozen=True)
+class ShapeOf(Movement):
+    """The sizes `start:stop` of a tensor whose shape depends on the data."""
+
+    op = "shape_of"
+    is_dynamic = True
+    start: int
+    stop: int | None
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        return [TensorType("int64")]
+
+    def shapes(self, x: Shape | None) -> list[Shape]:
+        return [(Unknown() if x is None else len(x[self.start : self.stop]),)]
+
+    def evaluate(self, x: Array) -> Array:
+        return np.array(x.shape[self.start : self.stop], np.int64)
+
+
+def _single(role: str, array: Array) -> int:
+    if array.size != 1:
+        raise InvalidParameterError(f"the {role} must be one number, not of the shape {array.shape}")
+    return int(array.item())
+
+
+def _stacked(parts: Sequence[Array], axis: int, type: TensorType) -> Array:
+    if not parts:
+        return np.empty([size or 0 for size in type.shape or (0,)], type.dtype.numpy)
+    if len(shapes := {part.shape for part in parts}) > 1:
+        raise InvalidParameterError(f"a stacked result must have one shape in every trip, not {sorted(shapes)}")
+    return np.stack(parts, check_axis(axis, (len(parts), *parts[0].shape)))
