@@ -16,6 +16,7 @@ from lanewise.operators import (
     resizing,
     rotary,
     scans,
+    selection,
 )
 
 __all__ = [
@@ -34,4 +35,5 @@ __all__ = [
     "resizing",
     "rotary",
     "scans",
+    "selection",
 ]

@@ -20,7 +20,9 @@ from lanewise.backends.native.lowering import (
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.normalization import GroupNorm, LayerNorm
 from lanewise.backends.native.lowering.recurrent import Recurrence
-from lanewise.backends.native.lowering.resizing import Resize
+from lanewise.backends.native.lowering.resizing import Filter, Resize
+from lanewise.backends.native.lowering import sampling
+from lanewise.operators.sampling import GridSample
 from lanewise.backends.native.lowering.rotary import Rope
 from lanewise.graph.graph import Node
 from lanewise.operators import layout, normalization, pooling, recurrent, reduction, regions, resizing, rotary, sources
@@ -43,6 +45,7 @@ _LOWERINGS: dict[type, type[Lowering]] = {
     pooling.ArgmaxPool2D: images.ArgmaxPool,
     pooling.Unpool2D: images.Unpool,
     resizing.Resize: Resize,
+    GridSample: sampling.GridSample,
     reduction.Reduce: reductions.Reduce,
     reduction.Softmax: reductions.Softmax,
     ArgExtreme: indexing.ArgExtreme,
@@ -73,4 +76,6 @@ def lowering_for(node: Node) -> type[Lowering] | None:
         return depthwise.Depthwise
     if node.op == "matmul" and node.inputs[1].data is not None and math.prod(node.inputs[1].shape[:-2]) == 1:
         return products.FullyConnected
+    if node.op == "resize" and node.attributes.is_filter:
+        return Filter
     return next((_LOWERINGS[kind] for kind in type(node.attributes).__mro__ if kind in _LOWERINGS), None)

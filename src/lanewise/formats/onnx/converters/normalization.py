@@ -1,0 +1,195 @@
+"""Normalizations, and the fused operators around them that ONNX Runtime's optimizer writes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from lanewise.errors import ModelFormatError
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.dtypes import DType
+from lanewise.graph.graph import Value
+from lanewise.graph.shapes import is_fixed
+from lanewise.graph.symbols import same
+from lanewise.operators import conversion, elementwise, layout, logic, normalization, reduction, regions
+
+_MICROSOFT = "com.microsoft"
+
+
+def _as(x: Value, dtype: DType | str) -> Any:
+    return x if x.dtype == dtype else conversion.convert(x, dtype)
+
+
+def _widened(x: Value) -> Any:
+    """A 16-bit float as float32, where its square cannot overflow."""
+    return _as(x, "float32") if x.dtype.is_float and x.dtype.bits < 32 else x
+
+
+def _layer_norm(x: Value, weights: list[Value | None], axis: int, epsilon: float, *, centred: bool) -> Any:
+    """A scale and a bias that have to be broadcast are applied by nodes of their own."""
+    function: Callable[..., Any] = normalization.layer_norm if centred else normalization.rms_norm
+
+    def fits(given: Value) -> bool:
+        ranked = x.sizes is not None and given.sizes is not None and len(given.sizes) == len(x.sizes[axis:])
+        return ranked and all(map(same, given.sizes, x.sizes[axis:]))
+
+    if all(given is None or fits(given) for given in weights):
+        return function(x, *weights, axis=axis, epsilon=epsilon)
+    y = function(_widened(x), axis=axis, epsilon=epsilon)
+    for combine, given in zip((elementwise.multiply, elementwise.add), weights, strict=False):
+        y = y if given is None else combine(y, _as(given, y.dtype))
+    return _as(y, x.dtype)
+
+
+def _statistics(call: Call, x: Value, axis: int, epsilon: float, *, centred: bool) -> list[Value]:
+    """The mean and the reciprocal of the standard deviation."""
+    x, axes = _widened(x), range(call.axis(axis, call.rank(0)), call.rank(0))
+    mean = reduction.mean(x, axes, keepdims=True)
+    squares = elementwise.squared_difference(x, mean) if centred else elementwise.square(x)
+    inverse = elementwise.rsqrt(elementwise.add(reduction.mean(squares, axes, keepdims=True), epsilon))
+    return [_as(each, _stash_type(call)) for each in (mean, inverse)]
+
+
+def _stash_type(call: Call) -> DType:
+    return call.dtype_attribute("stash_type", "float32")
+
+
+def _with_statistics(call: Call) -> list[DType]:
+    return [call.dtype(1), _stash_type(call), _stash_type(call), call.dtype(0)][: call.output_count]
+
+
+@converter("LayerNormalization", dtypes=_with_statistics, rank=same_rank)
+def _layer_normalization(call: Call) -> list[Value]:
+    x, axis, epsilon = call.input(0), call.attribute("axis", -1), call.attribute("epsilon", 1e-5)
+    y = _layer_norm(x, [call.input(1), call.optional(2)], axis, epsilon, centred=True)
+    statistics = _statistics(call, x, axis, epsilon, centred=True) if call.output_count > 1 else []
+    return [_as(y, call.dtype(1)), *statistics][: call.output_count]
+
+
+@converter("RMSNormalization", "SimplifiedLayerNormalization", dtypes=_with_statistics, rank=same_rank)
+def _rms_normalization(call: Call) -> list[Value]:
+    x, axis, epsilon = call.input(0), call.attribute("axis", -1), call.attribute("epsilon", 1e-5)
+    y = _layer_norm(_as(x, max(x.dtype, call.dtype(1), key=_bits)), [call.input(1)], axis, epsilon, centred=False)
+    statistics = _statistics(call, x, axis, epsilon, centred=False) if call.output_count > 1 else []
+    return [_as(y, call.dtype(1)), *statistics[1:]]
+
+
+def _bits(dtype: DType) -> int:
+    return dtype.bits
+
+
+@converter(
+    "SkipLayerNormalization",
+    "SkipSimplifiedLayerNormalization",
+    domain=_MICROSOFT,
+    dtypes=_with_statistics,
+    rank=same_rank,
+)
+def _skip_layer_normalization(call: Call) -> list[Value | None]:
+    centred, epsilon = call.op_type == "SkipLayerNormalization", call.attribute("epsilon", 1e-12)
+    weights = [call.input(2), call.optional(3)] if centred else [call.input(2)]
+    terms = call.input(0), call.optional(2 + len(weights)), call.input(1)
+    total = reduce(elementwise.add, [term for term in terms if term is not None])
+    statistics = (
+        _statistics(call, total, -1, epsilon, centred=centred) if call.wants(1) or call.wants(2) else [None] * 2
+    )
+    return [_layer_norm(total, weights, -1, epsilon, centred=centred), *statistics, total][: call.output_count]
+
+
+@converter("Gelu", "BiasGelu", "FastGelu", domain=_MICROSOFT, rank=same_rank)
+def _gelu(call: Call) -> Any:
+    x = elementwise.add(call.input(0), call.input(1)) if call.has(1) else call.input(0)
+    return elementwise.gelu(x, approximate="tanh" if call.op_type == "FastGelu" else "none")
+
+
+def _group_norm(call: Call, x: Value, groups: int | None, *weights: Any) -> Any:
+    """On a channels-first tensor, whose rank is known. With no `groups`, each channel is one."""
+    rank, epsilon = len(x.sizes), call.attribute("epsilon", 1e-5)
+    x = layout.transpose(x, (0, *range(2, rank), 1))
+    if groups is None:
+        y = normalization.instance_norm(x, *weights, epsilon=epsilon)
+    else:
+        y = normalization.group_norm(x, *weights, groups=groups, epsilon=epsilon)
+    return layout.transpose(y, (0, rank - 1, *range(1, rank - 1)))
+
+
+def _before_grouping(call: Call) -> Value | None:
+    """The image, if the input is one that was reshaped to (batch, groups, -1) and the weights change nothing.
+
+    That is how exporters spell a group normalization for the opsets that have none.
+    """
+    x = call.input(0)
+    if call.rank(0) != 3 or not x.producer or x.producer.op != "reshape" or x.sizes[1] == 0:
+        return None
+    image = x.producer.inputs[0]
+    if image.sizes is None or len(image.sizes) < 3 or not same(image.sizes[0], x.sizes[0]):
+        return None
+    if not is_fixed(image.sizes[1], x.sizes[1]) or image.sizes[1] % x.sizes[1]:
+        return None
+    for index, neutral in ((1, 1), (2, 0)):
+        if not call.is_constant(index) or not np.array_equal(call.constant(index), np.full(x.sizes[1], neutral)):
+            return None
+    return image
+
+
+@converter("InstanceNormalization", rank=same_rank)
+def _instance_normalization(call: Call) -> Any:
+    if image := _before_grouping(call):
+        groups = call.size(0, 1, fixed=True)
+        return layout.reshape(_group_norm(call, image, groups), (None, groups, -1))
+    return _group_norm(call, call.input(0), None, call.input(1), call.input(2))
+
+
+@converter("GroupNormalization", rank=same_rank)
+def _group_normalization(call: Call) -> Any:
+    groups, weights = call.attribute("num_groups"), [call.input(1), call.input(2)]
+    if not isinstance(groups, int) or groups < 1 or call.rank(0) < 2:
+        raise ModelFormatError(f"cannot make {groups!r} groups of an input of {call.rank(0)} dimensions")
+    if call.opset < 21:  # one scale and bias for each group
+        shape = groups, call.size(0, 1) // groups
+        weights = [layout.reshape(layout.broadcast_to(layout.expand_dims(each, 1), shape), -1) for each in weights]
+    return _group_norm(call, call.input(0), groups, *weights)
+
+
+@converter("LpNormalization", rank=same_rank)
+def _lp_normalization(call: Call) -> Any:
+    x, axis, order = _widened(call.input(0)), call.attribute("axis", -1), call.attribute("p", 2)
+    if order not in (1, 2):
+        call.refuse(f"the order {order}")
+    if call.size(0, axis) == 0:
+        return call.input(0)
+
+    def divided(x: Value, divisor: Value) -> Any:
+        return elementwise.divide(x, logic.where(logic.equal(divisor, 0), call.literal(1, x.dtype), divisor))
+
+    x = divided(x, reduction.max(elementwise.abs(x), axis, keepdims=True))  # so that no square overflows
+    total = reduction.sum(elementwise.abs(x) if order == 1 else elementwise.square(x), axis, keepdims=True)
+    return _as(divided(x, total if order == 1 else elementwise.sqrt(total)), call.dtype(0))
+
+
+@converter("MeanVarianceNormalization", rank=same_rank)
+def _mean_variance_normalization(call: Call) -> Any:
+    x, axes = _widened(call.input(0)), call.attribute("axes", (0, 2, 3))
+    if call.opset < 9:
+        call.refuse("the experimental form of this operator")
+    centred = elementwise.subtract(x, reduction.mean(x, axes, keepdims=True))
+    deviation = elementwise.sqrt(reduction.mean(elementwise.square(centred), axes, keepdims=True))
+    return _as(elementwise.divide(centred, elementwise.add(deviation, 1e-9)), call.dtype(0))
+
+
+@converter("LRN", rank=same_rank)
+def _local_response_normalization(call: Call) -> Any:
+    x, size, channels = _widened(call.input(0)), call.attribute("size"), call.size(0, 1, fixed=True)
+    if not isinstance(size, int) or size < 1:
+        raise ModelFormatError(f"size must be a positive integer, not {size!r}")
+    before, after = (min(reach, channels) for reach in ((size - 1) // 2, math.ceil((size - 1) / 2)))
+    squares = regions.pad(elementwise.square(x), [0, (before, after), *[0] * (call.rank(0) - 2)])
+    shifted = [regions.slice(squares, [None, at], [None, at + channels]) for at in range(before + after + 1)]
+    total = elementwise.multiply(reduce(elementwise.add, shifted), call.attribute("alpha", 1e-4) / size)
+    factor = elementwise.power(elementwise.add(total, call.attribute("bias", 1.0)), -call.attribute("beta", 0.75))
+    return _as(elementwise.multiply(x, factor), call.dtype(0))
