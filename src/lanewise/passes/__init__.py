@@ -20,13 +20,18 @@ from lanewise.passes import weights
 from lanewise.passes.attention import recognize_attention
 from lanewise.passes.constants import detach_constants, fold_constants
 from lanewise.passes.padding import fold_padding
+from lanewise.passes.quantized import fuse_quantization, sink_dequantization
+from lanewise.passes.quantized_sums import fuse_dynamic_products
 from lanewise.passes.rewriting import prune
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 """Gives a new graph, which shares arrays with the old one but no values, or the old one if it has nothing to do."""
 
 PASSES: dict[str, Pass] = {
+    "sink_dequantization": sink_dequantization,
+    "fuse_quantization": fuse_quantization,
     "fold_constants": fold_constants,
+    "fuse_dynamic_products": fuse_dynamic_products,
     "recognize_attention": recognize_attention,
     "fold_padding": fold_padding,
 }

@@ -43,6 +43,9 @@ def pack(
     lanes, outputs = target.lanes(f32), len(weights)
     matrix = weights.reshape(outputs, math.prod(weights.shape[1:]))
     arithmetic, bias = Arithmetic(inputs.type), terms.bias
+    if terms.block_scales is not None and matrix.size:
+        matrix, scales = _leaning_negative(matrix, terms.block_scales)
+        terms = terms._replace(block_scales=scales)
     if weights.dtype.kind == "i":
         size = max(int(matrix.max(initial=0)), -1 - int(matrix.min(initial=0)))
         bits = next(bits for bits in (2, 4, 8, 16) if bits >= least_bits and size < 1 << bits - 1)
@@ -62,6 +65,13 @@ def pack(
     panels = store(_in_panels(rows, panel, lanes), BY_NAME[rows.dtype.name])
     packed = Weights(arithmetic, depth, panels, start, run_scales, rescaling)
     return Packed(packed, weights.shape, panel, joined, inputs)
+
+
+def _leaning_negative(matrix: Array, scales: Array) -> tuple[Array, Array]:
+    """Negate each block, and its scale, that would need one more bit for its greatest weight than for its least."""
+    blocks = matrix.reshape(len(matrix), len(scales), -1)
+    signs = np.where(blocks.max(axis=2) > -blocks.min(axis=2), np.int8(-1), np.int8(1))
+    return (blocks * signs[..., None]).reshape(matrix.shape), scales * signs.T
 
 
 def cut_depth(inputs: int, run: int, panel: int, arithmetic: Arithmetic) -> Depth:
