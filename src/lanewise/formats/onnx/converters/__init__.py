@@ -1,6 +1,7 @@
 """The converters, in a file per family. Importing one enters it in `table.CONVERTERS`."""
 
 from lanewise.formats.onnx.converters import (
+    attention,
     constants,
     control_flow,
     einsum,
@@ -17,6 +18,7 @@ from lanewise.formats.onnx.converters import (
 )
 
 __all__ = [
+    "attention",
     "constants",
     "control_flow",
     "einsum",

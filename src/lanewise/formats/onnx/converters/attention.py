@@ -1,0 +1,115 @@
+"""Attention: the one operator where it will do, and spelled out where the scores are capped or wanted."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+from lanewise.errors import ModelFormatError
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.table import converter
+from lanewise.graph.dtypes import DTYPES
+from lanewise.graph.graph import Value, add_node
+from lanewise.graph.symbols import same
+from lanewise.operators import attention, conversion, elementwise, layout, logic, products, reduction, regions
+from lanewise.operators.sources import Arange
+
+_SWAP_HEADS = (0, 2, 1, 3)
+
+
+@converter("Attention", dtypes=lambda call: [call.dtype(0)] * call.output_count)
+def _attention(call: Call) -> list[Value | None]:
+    flat = call.rank(0) == 3
+    q, k, v = (_heads(call, index) for index in range(3))
+    queries, keys = (call.size(index, -2) for index in (0, 1))
+    offset: int | Value = 0
+    if call.has(4):
+        offset, keys = call.size(4, 2), call.size(4, 2) + keys
+        k, v = regions.concat([call.input(4), k], 2), regions.concat([call.input(5), v], 2)
+    lengths = layout.reshape(call.input(6), (-1, 1, 1, 1)) if call.has(6) else None
+    if lengths is not None:
+        offset = elementwise.subtract(lengths, _positions(call, queries, queries + 1))
+    windows = call.attribute("left_window_size", -1), call.attribute("right_window_size", -1)
+    spelled_out = call.wants(3) or call.attribute("softcap", 0.0) != 0
+    causal = bool(call.attribute("is_causal", 0))
+    built_in = causal and not spelled_out and not isinstance(offset, Value) and same(offset, 0)
+
+    key = _positions(call, 0, keys)
+    query = layout.expand_dims(_positions(call, 0, queries), 1)
+    query = elementwise.add(query, offset if isinstance(offset, Value) else _positions(call, offset, offset + 1))
+    tests = [logic.less(key, lengths)] if lengths is not None else []
+    if (right := 0 if causal and not built_in else windows[1]) >= 0:
+        tests.append(logic.less_equal(key, elementwise.add(query, right)))
+    if windows[0] >= 0:
+        tests.append(logic.less_equal(elementwise.subtract(query, windows[0]), key))
+    mask = _mask(call, keys, reduce(logic.logical_and, tests) if tests else None)
+
+    scale, scores = call.attribute("scale", None), None
+    if spelled_out:
+        result, scores = _spelled_out(call, q, k, v, mask, scale)
+    elif flat and not call.has(4):
+        tensors = [layout.transpose(x, _SWAP_HEADS) for x in (q, k, v)]
+        own = attention.attention(
+            tensors[0], tensors[1], tensors[2], mask, scale=scale, causal=built_in, heads_last=True
+        )
+        result = layout.transpose(own, _SWAP_HEADS)
+    else:
+        result = attention.attention(q, k, v, mask, scale=scale, causal=built_in)
+    if flat:
+        result = layout.reshape(layout.transpose(result, _SWAP_HEADS), (None, None, -1))
+    return [result, k, v, scores][: call.output_count]
+
+
+def _heads(call: Call, index: int) -> Value:
+    """An input as (batch, heads, positions, channels)."""
+    if call.rank(index) != 3:
+        return call.input(index)
+    heads = call.attribute("kv_num_heads" if index else "q_num_heads")
+    result: Value = layout.transpose(layout.reshape(call.input(index), (None, None, heads, -1)), _SWAP_HEADS)
+    return result
+
+
+def _positions(call: Call, start: int, stop: int) -> Value:
+    return add_node(call.graph, Arange(DTYPES["int64"], start, stop, 1), []).outputs[0]
+
+
+def _mask(call: Call, keys: int, allowed: Value | None) -> Value | None:
+    """The model's mask, whose last keys may be left out, and the rules on positions, as one bias of the scores."""
+    zero, never = (call.literal(number, call.dtype(0)) for number in (0, -math.inf))
+    mask = call.optional(3)
+    if mask is not None:
+        mask = logic.where(mask, zero, never) if mask.dtype == "bool" else conversion.convert(mask, call.dtype(0))
+        if not same(call.size(3, -1), keys):
+            mask = regions.pad(mask, [0] * (call.rank(3) - 1) + [(0, keys - call.size(3, -1))], value=-math.inf)
+    return mask if allowed is None else logic.where(allowed, zero if mask is None else mask, never)
+
+
+def _spelled_out(
+    call: Call, q: Value, k: Value, v: Value, mask: Value | None, scale: float | None
+) -> tuple[Value, Value]:
+    """The result, and the scores at the stage that the model asks for."""
+    if call.rank(0) == 3:
+        heads, key_heads = call.attribute("q_num_heads"), call.attribute("kv_num_heads")
+        channels = call.size(0, 2, fixed=True) // heads
+    else:
+        heads, key_heads, channels = (call.size(*at, fixed=True) for at in ((0, 1), (1, 1), (0, 3)))
+    if not key_heads or heads % key_heads:
+        raise ModelFormatError(f"{heads} query heads cannot share {key_heads} key heads")
+
+    def repeated(x: Value) -> Value:
+        wide = layout.broadcast_to(layout.expand_dims(x, 2), (heads // key_heads, 1, 1))
+        return layout.transpose(
+            layout.reshape(layout.transpose(wide, (0, 3, 4, 1, 2)), (None, None, None, heads)), (0, 3, 1, 2)
+        )  # type: ignore[no-any-return]
+
+    k, v = (x if heads == key_heads else repeated(x) for x in (k, v))
+    scale = max(channels, 1) ** -0.5 if scale is None else scale
+    stages = [elementwise.multiply(products.matmul(q, k, transpose_b=True), scale)]
+    cap = call.attribute("softcap", 0.0)
+    stages.append(elementwise.multiply(elementwise.tanh(elementwise.divide(stages[0], cap)), cap) if cap else stages[0])
+    stages.append(stages[1] if mask is None else elementwise.add(stages[1], mask))
+    unseen = logic.equal(reduction.max(stages[2], -1, keepdims=True), -math.inf)
+    stages.append(logic.where(unseen, call.literal(0, call.dtype(0)), reduction.softmax(stages[2])))
+    if (mode := call.attribute("qk_matmul_output_mode", 0)) not in range(4):
+        call.refuse(f"qk_matmul_output_mode {mode}")
+    return products.matmul(stages[3], v), stages[mode]
