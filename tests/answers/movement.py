@@ -91,8 +91,46 @@ def gather_nd(x, indices):
     return result
 
 
-def pad(x, padding, value=0):
-    result = raw(x)
+@_on_elements
+def take(x, indices, axis=None):
+    lines = x.reshape(-1) if axis is None else x
+    return lines[(*[builtins.slice(None)] * ((axis or 0) % lines.ndim), indices, ...)]
+
+
+@_on_elements
+def take_along_axis(x, indices, axis=-1):
+    return np.take_along_axis(x, indices, axis)
+
+
+def top_k(x, k, axis=-1, largest=True):
+    rows = np.moveaxis(raw(x), axis, -1)
+    order = np.empty((*rows.shape[:-1], k), np.int64)
+    for index in np.ndindex(*rows.shape[:-1]):
+        keys = [(1, 0) if value != value else (0, value) for value in rows[index].tolist()]
+        order[index] = sorted(range(len(keys)), key=keys.__getitem__, reverse=largest)[:k]
+    order = np.moveaxis(order, -1, axis)
+    return take_along_axis(x, order, axis), order
+
+
+def _keeping(keeps):
+    def triangle(x, k=0):
+        result = raw(x).copy()
+        for row, column in np.ndindex(*x.shape[-2:]):
+            if not keeps(column - row, k):
+                result[..., row, column] = raw(encode(0, x.dtype, getattr(x, "quantization", None)))
+        return _like(x, result)
+
+    return triangle
+
+
+tril, triu = _keeping(lambda diagonal, k: diagonal <= k), _keeping(lambda diagonal, k: diagonal >= k)
+
+
+def pad(x, padding, value=0, mode="constant"):
+    crops = [builtins.slice(-min(before, 0), min(after, 0) or None) for before, after in padding]
+    result, padding = raw(x)[(*crops, ...)], [(max(before, 0), max(after, 0)) for before, after in padding]
+    if mode != "constant":
+        return _like(x, np.pad(result, padding, mode))
     filler = raw(encode(value, x.dtype, getattr(x, "quantization", None)))
     for axis, margins in enumerate(padding):
         before, after = (np.full((*result.shape[:axis], n, *result.shape[axis + 1 :]), filler) for n in margins)

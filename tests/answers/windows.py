@@ -154,8 +154,14 @@ def unpool2d(x, indices, window, padding="valid"):
     return result
 
 
+_FILTERS = {
+    "bilinear": lambda t: max(1 - t, 0),
+    "bicubic": lambda t: 1.25 * t**3 - 2.25 * t**2 + 1 if t < 1 else -0.75 * (t - 1) * (t - 2) ** 2 if t < 2 else 0,
+}
+
+
 @on_numbers
-def resize(x, size=None, scale=None, mode="bilinear", coordinates="half_pixel"):
+def resize(x, size=None, scale=None, mode="bilinear", coordinates="half_pixel", antialias=False):
     size = _pair(size) if size else [int(old * factor) for old, factor in zip(x.shape[1:3], _pair(scale), strict=True)]
     half = Fraction(1, 2)
 
@@ -169,6 +175,11 @@ def resize(x, size=None, scale=None, mode="bilinear", coordinates="half_pixel"):
                 if coordinates == "align_corners"
                 else Fraction(index * old, new)
             )
+        if mode == "bicubic" or antialias:
+            width = max(old / new, 1) if antialias else 1
+            weights = {i: _FILTERS[mode](abs(i - at) / width) for i in range(-2 * old - 2, 3 * old + 2)}
+            total = math.fsum(weights.values())
+            return [(min(max(i, 0), old - 1), weight / total) for i, weight in weights.items() if weight]
         at = min(max(at, 0), old - 1)
         if mode == "nearest":
             return [(math.floor(at if coordinates == "asymmetric" else at + half), 1)]

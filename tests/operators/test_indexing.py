@@ -20,6 +20,19 @@ def test_an_index_out_of_range_is_refused(backend, index):
         ops.gather_nd(fenced(X, "end"), np.array([[0, 0], index]), backends=[backend])
 
 
+@pytest.mark.parametrize("function", [ops.take, ops.take_along_axis])
+@pytest.mark.parametrize("index", [3, -4, 2**63 - 1, -(2**63), 2**32])
+def test_an_index_beyond_an_axis_is_refused(backend, function, index):
+    with pytest.raises(lw.InvalidParameterError, match=r"out of range for the shape \(2, 3, 4\)"):
+        function(fenced(X, "end"), np.array([[[0], [index]]]), axis=1, backends=[backend])
+
+
+def test_nonzero_follows_the_data():
+    for x in X % 5 == 0, X - 7, np.zeros((2, 3, 4), np.float32), np.float32([np.nan, -0.0, 1]):
+        np.testing.assert_array_equal(ops.nonzero(x, backends=["reference"]), np.nonzero(x), strict=True)
+    assert ops.nonzero(lw.Quantized(np.int8([0, 1, 2]), FINE), backends=["reference"])[0].tolist() == [0, 2]
+
+
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
 def test_indices_into_an_empty_tensor_are_checked(backend, shape):
     with pytest.raises(lw.InvalidParameterError, match="out of range"):

@@ -161,7 +161,7 @@ class GatherND(Indexed):
         return np.broadcast_to(x[self.places(x.shape, indices)], self.shapes(x.shape, indices.shape)[0])
 
 
-_REDUCTIONS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum, "mean": np.add}
+_REDUCTIONS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 
 
 @dataclass(frozen=True)
@@ -191,9 +191,6 @@ class Scatter(Indexed):
             result[places] = updates
         else:
             _REDUCTIONS[self.reduction].at(result, places, updates)
-        if self.reduction == "mean":
-            counts = np.bincount(places, minlength=x.size) + 1
-            result = (result // counts if x.dtype.kind in "iu" else result / counts).astype(x.dtype)
         return result.reshape(x.shape)
 
 

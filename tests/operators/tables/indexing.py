@@ -30,7 +30,27 @@ def _gather(shape, kind, batch, depth, dtype="int32"):
     return sized(call("gather_nd", [bits(shape, kind), indices.astype(dtype)], BITS))
 
 
+def _take(op, shape, kind, indices, axis, dtype="int64"):
+    size = np.prod(shape) if axis is None else shape[axis]
+    chosen = np.asarray(bits(indices, "uint16").astype(np.int64) % (2 * size) - size, dtype)
+    return call(op, [bits(shape, kind), chosen], BITS, axis=axis)
+
+
 CASES = [
+    _take("take", (9, 71), "float32", (2, 3), 0),
+    _take("take", (2, 5, 3), "qint8", (700,), -1, "int32"),
+    _take("take", (2, 5, 3), "float32", (), 1),
+    _take("take", (2, 5), "float32", (4,), None),
+    _take("take", (2, 5), "float32", (0,), 1),
+    _take("take", (0, 5), "float32", (2,), 1),
+    _take("take_along_axis", (2, 5, 3, 4), "float32", (2, 7, 1, 4), 1),
+    _take("take_along_axis", (1, 9), "float32", (3, 600), -1),
+    _take("take_along_axis", (4,), "float32", (1,), 0),
+    _take("take_along_axis", (0, 3), "float32", (1, 2), 1),
+    call("top_k", _ties((3, 200), "float32"), BITS, "ties", k=37),
+    call("top_k", _late_nans((2, 60, 3), "float32"), BITS, "specials", k=60, axis=1),
+    call("top_k", numbers((40, 2), "quint8"), BITS, k=1, axis=0, largest=False),
+    call("top_k", numbers((2, 3)), BITS, k=0),
     *(call("argmax", numbers(shape, "quint8"), BITS, axis=axis) for shape, axis in LAYOUTS),
     *(call("argmin", _ties(shape, "float32"), BITS, "ties", axis=axis) for shape, axis in LAYOUTS),
     *(call("argmax", _late_nans(shape, "float32"), BITS, "specials", axis=axis) for shape, axis in LAYOUTS),
@@ -52,6 +72,13 @@ CASES = [
 ]
 
 SWEEP_CASES = [
+    *(_take("take", (2, 5, 37), kind, (3,), 1, "int8") for kind in (*WIDTHS, "bool")),
+    *(_take("take_along_axis", (2, 5, 3), kind, (2, 4, 3), 1, "int32") for kind in (*WIDTHS, "bool")),
+    *(
+        call("top_k", bits((2, 300), kind), BITS, k=200, largest=largest)
+        for kind in (*FLOATS, "float64", *INTEGERS)
+        for largest in (True, False)
+    ),
     *(
         call(op, x, BITS, note, axis=axis)
         for op in ("argmax", "argmin")

@@ -8,6 +8,8 @@ from tests.operators.tables.layout import WIDTHS
 from tests.samples import bits
 from tests.tolerances import BITS
 
+MODES = ("edge", "reflect", "wrap")
+
 
 def _slice(shape, kind, *ranges):
     start, stop, step = zip(*ranges, strict=True)
@@ -67,5 +69,20 @@ CASES = [
     call("pad", bits((0, 3), "float32"), BITS, padding=((1, 1), (0, 1)), value=2),
     call("pad", bits((2, 3), "int32"), BITS, padding=((0, 0), (0, 0))),
     call("pad", bits((), "float32"), BITS, padding=()),
+    call("pad", bits((4, 5), "float32"), BITS, padding=((-1, 2), (1, -3)), value=1),
+    *(call("pad", bits((3, 1, 4), "float32"), BITS, padding=((1, 9), (2, 0), (13, -1)), mode=mode) for mode in MODES),
+    call("tril", bits((2, 5, 19), "qint8"), BITS, k=3),
+    call("triu", bits((2, 21, 19), "float32"), BITS, k=-1),
+    *(call("triu", bits((3, 4), "float32"), BITS, k=k) for k in (-(2**62), 9)),
+    call("triu", bits((0, 4), "float32"), BITS),
     call("pad", bits((2, 1, 2, 1, 2, 1, 2, 1), "int8"), BITS, padding=((0, 1), (1, 0)) * 4, value=-2),
+]
+
+SWEEP_CASES = [
+    *(
+        call("pad", bits((2, 4, 5, 19), kind), BITS, padding=((0, 0), (3, 1), (2, 4), channels), mode=mode)
+        for mode in MODES
+        for kind, channels in zip(WIDTHS, ((0, 0), (20, 1), (-2, 3), (0, 0)), strict=False)
+    ),
+    *(call(op, bits((40, 37), kind), BITS, k=k) for op in ("tril", "triu") for kind in WIDTHS for k in (-5, 0, 7)),
 ]

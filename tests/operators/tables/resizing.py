@@ -1,4 +1,4 @@
-"""Bilinear and nearest resizing."""
+"""Resizing an image."""
 
 import lanewise as lw
 from tests.operators.case import call
@@ -11,7 +11,7 @@ COORDINATES = ("half_pixel", "align_corners", "asymmetric")
 
 
 def _resize(x, mode="bilinear", note="", **arguments):
-    return call("resize", x, BLENDED if mode == "bilinear" else SELECTED, note, mode=mode, **arguments)
+    return call("resize", x, SELECTED if mode == "nearest" else BLENDED, note, mode=mode, **arguments)
 
 
 CASES = [
@@ -20,6 +20,8 @@ CASES = [
         for mode in ("bilinear", "nearest")
         for coordinates, channels in zip(COORDINATES, (3, 17, 40), strict=True)
     ),
+    _resize(numbers((2, 5, 14, 3)), "bicubic", size=(13, 6)),
+    _resize(numbers((1, 9, 4, 3)), size=(2, 7), antialias=True),
     _resize(numbers((1, 4, 5, 1)), scale=2),
     _resize(numbers((1, 4, 5, 130)), scale=(1.5, 0.5)),
     _resize(numbers((2, 4, 5, 32)), size=(7, 3)),
@@ -43,6 +45,7 @@ CASES = [
 ]
 
 REFERENCE_CASES = [
+    _resize(numbers((1, 7, 9, 2), "float64"), "bicubic", size=(3, 4), coordinates="align_corners", antialias=True),
     _resize(numbers((1, 3, 4, 2), "float64"), size=(5, 7)),
     _resize(numbers((1, 3, 4, 2), "int64"), "nearest", size=(5, 7)),
 ]

@@ -1,4 +1,4 @@
-"""Bilinear and nearest resizing, from tables of sample positions. A task is one line of the result.
+"""Resizing, from tables of sample positions. A task is one line of the result.
 
 `resize` goes pixel by pixel. `resize_by_lines` is bilinear with the same bits: it stretches old lines to the new width
 in the thread's scratch, which holds an even and an odd one for as long as new lines lie between them. Blending those
@@ -84,6 +84,28 @@ def resize_by_lines(k: Kernel, work: Work, r: Resizing) -> None:
             along = r.expression.along(line * r.across.new + x)
             for span in r.pace.spans(k, columns):
                 along.finish(0, span, _between(upper[span], lower[span], weight))
+
+
+class Filtering(NamedTuple):
+    """One axis of a resize with any number of taps. A task is one row of the result; rows are as long as the pitch."""
+
+    source: Operand
+    result: Operand
+    positions: Pointer
+    weights: Pointer
+    old: Size
+    new: Size
+    taps: Size
+
+
+def filter_axis(k: Kernel, work: Work, f: Filtering) -> None:
+    for row in k.loop(work.first, work.stop):
+        top, first = row // f.new * f.old, row % f.new * f.taps
+        for span in spans(k, f.source.pitch, k.target.lanes(f32)):
+            total = k.variable(k.constant(0, f32, span.lanes))
+            for tap in k.loop(first, first + f.taps):
+                total.value = fma(f.source.load(top + f.positions[tap], span), f.weights[tap], total.value)
+            f.result.store(row, span, total.value)
 
 
 def _stretch(k: Kernel, r: Resizing, start: Value, line: Pointer) -> None:

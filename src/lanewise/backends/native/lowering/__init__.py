@@ -15,14 +15,13 @@ from lanewise.backends.native.lowering import (
     products,
     quantizing,
     reductions,
+    sampling,
     scans,
 )
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.normalization import GroupNorm, LayerNorm
 from lanewise.backends.native.lowering.recurrent import Recurrence
 from lanewise.backends.native.lowering.resizing import Filter, Resize
-from lanewise.backends.native.lowering import sampling
-from lanewise.operators.sampling import GridSample
 from lanewise.backends.native.lowering.rotary import Rope
 from lanewise.graph.graph import Node
 from lanewise.operators import layout, normalization, pooling, recurrent, reduction, regions, resizing, rotary, sources
@@ -31,6 +30,7 @@ from lanewise.operators.elementwise import Elementwise
 from lanewise.operators.indexing import ArgExtreme, GatherND, Scatter, Take, TakeAlongAxis, TopK
 from lanewise.operators.products import Conv2D, ConvTranspose2D, DepthwiseConv2D, FullyConnected, MatMul
 from lanewise.operators.quantized import DynamicQuantize
+from lanewise.operators.sampling import GridSample
 from lanewise.operators.scans import Cumulative
 
 _LOWERINGS: dict[type, type[Lowering]] = {

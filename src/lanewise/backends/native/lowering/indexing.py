@@ -9,7 +9,6 @@ from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.argmax import SHORT_ROW_VECTORS, STRIP_VECTORS, Order, Search, argmax
 from lanewise.backends.native.kernels.gather import (
-    COMBINATIONS,
     Elements,
     Lookups,
     Slices,
@@ -93,7 +92,7 @@ class Scatter(Lowering):
     @classmethod
     def refusal(cls, node: Node) -> str:
         reduction, dtype = node.attributes.reduction, node.inputs[0].dtype
-        if reduction is None or (reduction in COMBINATIONS and (dtype == "float32" or dtype.is_integer)):
+        if reduction is None or dtype == "float32" or dtype.is_integer:
             return ""
         return f"there is no kernel for the reduction {reduction} in {dtype}"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.expressions import Expression, Format, Operand
-from lanewise.backends.native.kernels.resize import Resizing, Samples, resize, resize_by_lines
+from lanewise.backends.native.kernels.resize import Filtering, Resizing, Samples, filter_axis, resize, resize_by_lines
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.expressions import cycles_per_vector, epilogue, in_place, operand_of, pace_of
 from lanewise.backends.native.lowering.instructions import LARGEST_TAME_SCALE
@@ -20,8 +20,9 @@ class Resize(Lowering):
         (source_value,), (result_value,) = self.node.inputs, self.node.outputs
         x, shape = steps.tensor(source_value), steps.shapes[result_value]
 
-        def samples(old: int, new: int) -> Samples:
-            first, second, weight = self.attributes.samples(int(old), int(new))
+        def samples(axis: int) -> Samples:
+            first, second, weight = self.attributes.samples(x.shape, axis)
+            old, new = x.shape[axis], shape[axis]
             return Samples(
                 Varying(old), Varying(new), steps.table(first), steps.table(second), steps.table(weight, f32)
             )
@@ -38,7 +39,7 @@ class Resize(Lowering):
         whole_floats = source.format.type is f32 and is_fixed(shape[3]) and channels % self.lanes == 0
         by_lines, pace = bilinear and not whole_floats, pace_of(expression, self.target)
         pitch = round_up(width * channels, self.lanes) + self.lanes
-        down, across = map(samples, x.shape[1:3], shape[1:3])
+        down, across = samples(1), samples(2)
         vectors = batch * height * width * ceil_divide(channels, self.lanes)
         steps.add(
             resize_by_lines if by_lines else resize,
@@ -48,6 +49,25 @@ class Resize(Lowering):
             scratch_bytes=2 * pitch * f32.size if by_lines else 0,
             in_place=in_place(steps, group),
         )
+
+
+class Filter(Lowering):
+    """Across and then down, so that the second pass has whole lines for its vectors."""
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
+        if not result.size:
+            return
+        widened = steps.temporary((*x.shape[:2], *result.shape[2:]))
+        for axis, source, destination in (2, x, widened), (1, widened, result):
+            old, weights = self.attributes.taps(x.shape, axis)
+            columns = x.shape[3] if axis == 2 else Varying(result.shape[2] * x.shape[3])
+            length, new, taps = map(Varying, (x.shape[axis], *old.shape))
+            tables = steps.table(old), steps.table(weights, f32)
+            ends = operand_of(source, columns), operand_of(destination, columns)
+            tasks = destination.size // columns
+            cycles = tasks * ceil_divide(columns, self.lanes) * (2 * taps + 8)
+            steps.add(filter_axis, Filtering(*ends, *tables, length, new, taps), tasks=tasks, cycles=cycles)
 
 
 def _in_result_steps(source: Operand, expression: Expression) -> tuple[Operand, Expression]:

@@ -1,0 +1,160 @@
+"""Operators that follow indices, or find them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lanewise.errors import ModelFormatError
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.graph import Value, add_node
+from lanewise.graph.shapes import is_fixed
+from lanewise.operators import indexing, layout, logic, regions, selection
+from lanewise.operators.calls import apply
+from lanewise.operators.conversion import cast
+from lanewise.operators.elementwise import add, subtract
+from lanewise.operators.scans import Cumulative
+from lanewise.operators.sources import Arange
+
+_REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+
+
+@converter("Gather")
+def _gather(call: Call) -> Value:
+    x, indices, axis = call.input(0), call.input(1), call.attribute("axis", 0)
+    if x.sizes is not None and indices.shape in ((), (1,)) and call.is_constant(1):
+        axis, (index,) = call.axis(axis, len(x.sizes)), call.integers(1, fixed=True)
+        if not (is_fixed(x.sizes[axis]) and not -x.sizes[axis] <= index < x.sizes[axis]):
+            whole = [None] * axis
+            # An index that is out of range in some run leaves an empty slice, which cannot be squeezed.
+            one = layout.squeeze(regions.slice(x, [*whole, index], [*whole, index + 1 or None]), axis)
+            return layout.expand_dims(one, axis) if indices.shape else one
+    return indexing.take(x, indices, axis)
+
+
+def _elements(call: Call) -> indexing.TakeAlongAxis:
+    return indexing.TakeAlongAxis(call.attribute("axis", 0), broadcasts=False)
+
+
+@converter("GatherElements", rank=same_rank)
+def _gather_elements(call: Call) -> Value:
+    return apply(_elements(call), [call.input(0), call.input(1)], {})
+
+
+def _slices(call: Call) -> indexing.GatherND:
+    if call.input(0).sizes is not None and call.input(1).sizes is not None:
+        call.size(1, -1, fixed=True)  # it decides the rank
+    return indexing.GatherND(call.attribute("batch_dims", 0))
+
+
+@converter("GatherND")
+def _gather_nd(call: Call) -> Value:
+    return apply(_slices(call), [call.input(0), call.input(1)], {})
+
+
+@converter("Scatter", "ScatterElements", "ScatterND", rank=same_rank)
+def _scatter(call: Call) -> Value:
+    if (reduction := call.attribute("reduction", "none")) not in _REDUCTIONS:
+        call.refuse(f"the reduction {reduction!r}")
+    gather = _slices(call) if call.op_type == "ScatterND" else _elements(call)
+    return apply(indexing.Scatter(gather, _REDUCTIONS[reduction]), [call.input(index) for index in range(3)], {})
+
+
+def _one_integer(call: Call, index: int, *, fixed: bool = False) -> int:
+    if len(numbers := call.integers(index, fixed=fixed)) != 1:
+        raise ModelFormatError(f"input {index} must hold one integer, not {len(numbers)}")
+    return numbers[0]
+
+
+@converter("TopK", dtypes=lambda call: (call.dtype(0), "int64"), rank=same_rank)
+def _top_k(call: Call) -> Sequence[Value]:
+    count = _one_integer(call, 1) if call.opset >= 10 else call.attribute("k")
+    return tuple(indexing.top_k(call.input(0), count, call.attribute("axis", -1), largest=call.attribute("largest", 1)))
+
+
+@converter("CumSum", "CumProd", rank=same_rank)
+def _cumulative(call: Call) -> Value:
+    flags = call.attribute("exclusive", 0), call.attribute("reverse", 0)
+    return apply(Cumulative(call.op_type.lower(), _one_integer(call, 1, fixed=True), *flags), [call.input(0)], {})
+
+
+@converter("Trilu", rank=same_rank)
+def _trilu(call: Call) -> Value:
+    triangle = regions.triu if call.attribute("upper", 1) else regions.tril
+    return triangle(call.input(0), _one_integer(call, 1) if call.has(1) else 0)
+
+
+def _along(vector: Value, axis: int, rank: int) -> Value:
+    return layout.reshape(vector, [-1 if other == axis else 1 for other in range(rank)])
+
+
+def _counting(call: Call, count: int, axis: int, rank: int) -> Value:
+    """The integers below `count`, along one of `rank` axes."""
+    return _along(add_node(call.graph, Arange.of("int64", 0, count, 1), []).outputs[0], axis, rank)
+
+
+@converter("OneHot", dtypes=lambda call: [call.dtype(2)], rank=lambda call: call.rank(0) + 1)
+def _one_hot(call: Call) -> Value:
+    if call.dtype(1).is_float and not np.isfinite(call.scalar(1)):
+        raise ModelFormatError(f"the depth must be finite, not {call.scalar(1)}")
+    depth, rank = int(call.scalar(1)) if call.dtype(1).is_float else _one_integer(call, 1), call.rank(0) + 1
+    axis = call.axis(call.attribute("axis", -1), rank)
+    indices = layout.expand_dims(cast(call.input(0), "int64"), axis)
+    hot = logic.equal(indices, _counting(call, depth, axis, rank))
+    if call.opset >= 11:
+        from_end = add_node(call.graph, Arange.of("int64", -depth, 0, 1), []).outputs[0]
+        hot = logic.logical_or(hot, logic.equal(indices, _along(from_end, axis, rank)))
+    off, on = regions.unstack(layout.reshape(call.input(2), 2))
+    return logic.where(hot, on, off)
+
+
+@converter("ReverseSequence", rank=same_rank)
+def _reverse_sequence(call: Call) -> Value:
+    rank = call.rank(0)
+    batch, time = call.axis(call.attribute("batch_axis", 1), rank), call.axis(call.attribute("time_axis", 0), rank)
+    steps, lengths = _counting(call, call.size(0, time), time, rank), _along(call.input(1), batch, rank)
+    mirrored = subtract(add(lengths, -1), steps)
+    return indexing.take_along_axis(call.input(0), logic.where(logic.less(steps, lengths), mirrored, steps), time)
+
+
+@converter("TensorScatter", rank=same_rank)
+def _tensor_scatter(call: Call) -> Value:
+    if call.attribute("mode", "linear") != "linear":
+        call.refuse("a circular cache")
+    rank = call.rank(0)
+    axis = call.axis(call.attribute("axis", -2), rank)
+    places = _counting(call, call.size(1, axis), axis, rank)
+    if call.has(2):
+        places = add(places, _along(call.input(2), 0, rank))
+    return apply(indexing.Scatter(indexing.TakeAlongAxis(axis)), [call.input(0), places, call.input(1)], {})
+
+
+def _flat_or_along(call: Call) -> tuple[Value, int]:
+    axis = call.attribute("axis", None)
+    return (layout.reshape(call.input(0), -1), 0) if axis is None else (call.input(0), axis)
+
+
+@converter("NonZero", dtypes=lambda _: ["int64"], rank=lambda _: 2)
+def _non_zero(call: Call) -> Value:
+    return apply(selection.NonZero(), [call.input(0)], {})
+
+
+@converter("Compress")
+def _compress(call: Call) -> Value:
+    (x, axis), (indices,) = _flat_or_along(call), selection.nonzero(layout.reshape(call.input(1), -1))
+    return indexing.take(x, indices, axis)
+
+
+@converter("Unique")
+def _unique(call: Call) -> Sequence[Value]:
+    x, axis = _flat_or_along(call)
+    return tuple(apply(selection.Unique(axis, call.attribute("sorted", 1)), [x], {}))[: call.output_count]
+
+
+@converter("NonMaxSuppression")
+def _non_max_suppression(call: Call) -> Value:
+    limits = [call.optional(2) or call.literal(0, "int64"), call.optional(3) or call.literal(0, "float32")]
+    inputs = [call.input(0), call.input(1), *limits, *([call.input(4)] if call.has(4) else [])]
+    return apply(selection.NonMaxSuppression(call.attribute("center_point_box", 0)), inputs, {})

@@ -1,0 +1,134 @@
+"""Operators that give a tensor new sizes: by resizing it, padding it, or sampling it at given points."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lanewise.errors import ModelFormatError
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.converters.layout import channels_first, channels_last
+from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.graph import Value
+from lanewise.graph.symbols import same
+from lanewise.operators import layout, regions
+from lanewise.operators.calls import apply
+from lanewise.operators.resizing import ScaledResize
+from lanewise.operators.sampling import GridSample
+
+_RESIZE_MODES = {"nearest": "nearest", "linear": "bilinear", "bilinear": "bilinear", "cubic": "bicubic"}
+
+
+def _axes(call: Call, given: Sequence[int]) -> list[int]:
+    """The axes that are named, or else all of them."""
+    axes = [call.axis(axis, call.rank(0)) for axis in given or range(call.rank(0))]
+    if len(set(axes)) != len(axes):
+        raise ModelFormatError(f"the axes {given} name one twice")
+    return axes
+
+
+def _scales_and_sizes(call: Call) -> tuple[Sequence[float], Sequence[int]]:
+    """Either may be given as an empty tensor."""
+    if call.opset < 9:
+        return call.attribute("scales", ()), ()
+    if call.op_type == "Upsample" or call.opset < 11:
+        return call.constant(1).ravel().tolist(), ()
+    if sizes := call.integers(3, ()):
+        return (), sizes
+    return call.constant(2).ravel().tolist(), ()
+
+
+def _manner(call: Call) -> dict[str, Any]:
+    """The attributes that all axes share."""
+    if (mode := _RESIZE_MODES.get(call.attribute("mode", "nearest"))) is None:
+        raise ModelFormatError(f"the mode must be one of {', '.join(_RESIZE_MODES)}")
+    if call.op_type == "Upsample" or call.opset < 11:
+        return {"mode": mode, "coordinates": "asymmetric", "rounding": "outward"}
+    if (coordinates := call.attribute("coordinate_transformation_mode", "half_pixel")) == "tf_crop_and_resize":
+        call.refuse(coordinates)
+    return {
+        "mode": mode,
+        "coordinates": coordinates,
+        "rounding": call.attribute("nearest_mode", "round_prefer_floor"),
+        "antialias": call.attribute("antialias", 0) and mode != "nearest",
+        "cubic_a": call.attribute("cubic_coeff_a", -0.75),
+        "exclude_outside": call.attribute("exclude_outside", 0),
+    }
+
+
+@converter("Resize", "Upsample", rank=same_rank)
+def _resize(call: Call) -> Value:
+    x, manner, rank = call.input(0), _manner(call), call.rank(0)
+    if manner["mode"] != "nearest" and not x.dtype.is_float:
+        call.refuse(f"interpolating {x.dtype}")
+    axes, (scales, sizes) = _axes(call, call.attribute("axes", ())), _scales_and_sizes(call)
+    if len(scales or sizes) != len(axes):
+        raise ModelFormatError(f"the scales or sizes {scales or sizes} must have {len(axes)} entries")
+    if scales:
+        changes: dict[int, Any] = {axis: scale for axis, scale in zip(axes, scales, strict=True) if scale != 1}
+    elif (fit := call.attribute("keep_aspect_ratio_policy", "stretch")) != "stretch" and len(axes) > 1:
+        if rank != 4 or sorted(axes) not in ([1, 2], [2, 3]):
+            call.refuse(f"keeping the aspect ratio of the axes {axes}")
+        changes, manner["fit"] = dict(zip(axes, sizes, strict=True)), fit
+    else:
+        changes = {axis: size for axis, size in zip(axes, sizes, strict=True) if not same(size, x.sizes[axis])}
+    return _resized(call, changes, bool(scales), manner) if changes else x
+
+
+def _resized(call: Call, changes: Mapping[int, Any], by_scale: bool, manner: Mapping[str, Any]) -> Value:
+    """The first input, with a new scale or size for some axes."""
+    x, rank = call.input(0), call.rank(0)
+
+    def resize(image: Value, down: int | None, across: int, batch: int = -1, channels: int = -1) -> Value:
+        """The arguments say which axis of the input each of the image's is."""
+        pair = [changes.get(a, 1 if by_scale else call.size(0, a)) if a is not None else 1 for a in (down, across)]
+        operation = ScaledResize(
+            None if by_scale else tuple(pair),
+            tuple(pair) if by_scale else None,
+            batch=changes.get(batch),
+            channels=changes.get(channels),
+            **manner,
+        )
+        return apply(operation, [image], {})
+
+    def may_stay(axis: int) -> bool:
+        """A model often spells out a batch size that its input leaves open. The operator checks that they agree."""
+        return axis not in changes or not (by_scale or "fit" in manner or changes[axis] != x.sizes[axis])
+
+    if rank == 4 and 1 in changes and 3 not in changes and may_stay(0):
+        return resize(x, 1, 2, batch=0)
+    if rank in (3, 4) and may_stay(0) and may_stay(1):
+        return channels_first(resize(channels_last(x), 2 if rank == 4 else None, rank - 1, 0, 1), rank)
+    result, sizes = x, list(call.sizes(0))
+    for axis in sorted(changes, reverse=True):
+        lines = layout.reshape(result, (math.prod(sizes[:axis]), 1, sizes[axis], math.prod(sizes[axis + 1 :])))
+        lines = resize(lines, None, axis)
+        sizes[axis] = lines.sizes[2]
+        result = layout.reshape(lines, sizes)
+    return result
+
+
+@converter("Pad", rank=same_rank)
+def _pad(call: Call) -> Value:
+    margins, mode = call.moved("pads", 1, since=11, fixed=False), call.attribute("mode", "constant")
+    axes, padding = _axes(call, call.integers(3, (), fixed=True)), [(0, 0)] * call.rank(0)
+    if len(margins) != 2 * len(axes):
+        raise ModelFormatError(f"the pads {margins} must have two entries for each of {len(axes)} axes")
+    for axis, before, after in zip(axes, margins, margins[len(axes) :], strict=False):
+        padding[axis] = before, after
+    if call.opset < 11:
+        value = call.attribute("value", 0.0)
+    else:
+        value = call.scalar(2) if mode == "constant" and call.has(2) and call.input(2).shape != (0,) else 0
+    return regions.pad(call.input(0), padding, value=value, mode=mode)
+
+
+@converter("GridSample", rank=same_rank)
+def _grid_sample(call: Call) -> Value:
+    if not call.dtype(0).is_float:
+        call.refuse(f"sampling {call.dtype(0)}")
+    mode, spatial = call.attribute("mode", "linear").removeprefix("bi"), range(2, call.rank(0))
+    operation = GridSample(mode, call.attribute("padding_mode", "zeros"), call.attribute("align_corners", 0))
+    samples = apply(operation, [layout.transpose(call.input(0), (0, *spatial, 1)), call.input(1)], {})
+    return layout.transpose(samples, (0, -1, *(axis - 1 for axis in spatial)))

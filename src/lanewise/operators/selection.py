@@ -1,0 +1,155 @@
+"""Operators that select as many elements as the data decide. Each splits a plan, and runs by its NumPy meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import numpy as np
+
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Value
+from lanewise.graph.operation import Movement, Operation, attribute
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.shapes import Shape, check_axis
+from lanewise.graph.symbols import Unknown
+from lanewise.graph.tensors import TensorType
+from lanewise.operators import checks
+from lanewise.operators.calls import Options, Result, ShapedOperand, apply
+from lanewise.operators.regions import unstack
+
+_INDICES = TensorType("int64")
+_CANDIDATES_AT_ONCE = 128
+
+
+@dataclass(frozen=True)
+class Selection(Operation):
+    """An operator whose result is a matrix of indices."""
+
+    is_dynamic = True
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        if quantization is not None:
+            raise InvalidParameterError("indices are plain integers, and take no quantization")
+        return [_INDICES]
+
+
+@dataclass(frozen=True)
+class NonZero(Selection):
+    """One row for each axis, and one column for each element that is not zero."""
+
+    op = "nonzero"
+
+    def shapes(self, x: Shape | None) -> list[Shape]:
+        return [(Unknown() if x is None else len(x), Unknown())]
+
+    def widen(self, array: Array, type: TensorType) -> Array:
+        return super().widen(array, type) if type.quantization else array
+
+    def evaluate(self, x: Array) -> Array:
+        found = np.flatnonzero(x if x.dtype == bool else x != 0)
+        return np.array(np.unravel_index(found, x.shape)) if x.ndim else np.empty((0, len(found)))
+
+
+@dataclass(frozen=True)
+class NonMaxSuppression(Selection):
+    """A (batch, class, box) row for each box that no better one of its class overlaps by more than a threshold.
+
+    The inputs are the boxes (batch, box, 4), the scores (batch, class, box), the most boxes for each class, the
+    threshold of intersection over union, and optionally a score to exceed. Overlaps are worked out in float32.
+    """
+
+    op = "non_max_suppression"
+    centred: bool = attribute(checks.flag)
+    """Whether a box is its centre and its size, rather than two opposite corners."""
+
+    def shapes(self, *_: Shape | None) -> list[Shape]:
+        return [(Unknown(), 3)]
+
+    def widen(self, array: Array, type: TensorType) -> Array:
+        return array if array.dtype == np.float32 else super().widen(array, type)
+
+    def evaluate(self, boxes: Array, scores: Array, *limits: Array) -> Array:
+        if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+            raise InvalidParameterError(f"boxes of the shape {boxes.shape} do not go with scores of {scores.shape}")
+        if any(limit.size != 1 for limit in limits):
+            raise InvalidParameterError(f"each limit is one number, not the shapes {[one.shape for one in limits]}")
+        most, overlap, *least = (limit.item() for limit in limits)
+        first, second = np.split(boxes.astype(np.float32), 2, -1)
+        if self.centred:
+            low, high = first - second / 2, first + second / 2
+        else:
+            low, high = np.minimum(first, second), np.maximum(first, second)
+        corners = np.concatenate([low, high], -1).swapaxes(1, 2)
+        passing = scores > least[0] if least else np.ones(scores.shape, bool)
+        rows = []
+        for image, kind in np.argwhere(passing.any(-1)).tolist():
+            order = np.flatnonzero(passing[image, kind])
+            order = order[np.argsort(-scores[image, kind, order], kind="stable")]
+            rows += [(image, kind, box) for box in _survivors(corners[image], order, overlap, most)]
+        return np.array(rows, np.int64).reshape(-1, 3)
+
+
+def _survivors(corners: Array, order: Array, overlap: float, most: int) -> list[int]:
+    """Greedy suppression, with the overlaps of a block of candidates worked out at once."""
+    kept: list[int] = []
+    for start in range(0, len(order), _CANDIDATES_AT_ONCE):
+        if len(kept) >= most:
+            break
+        block = order[start : start + _CANDIDATES_AT_ONCE]
+        if kept:
+            block = block[~(_overlaps(corners[:, kept], corners[:, block]) > overlap).any(0)]
+        clashes = _overlaps(corners[:, block], corners[:, block]) > overlap
+        beaten = np.zeros(len(block), bool)
+        for rank, box in enumerate(block.tolist()):
+            if not beaten[rank] and len(kept) < most:
+                kept.append(box)
+                beaten |= clashes[rank]
+    return kept
+
+
+def _overlaps(a: Array, b: Array) -> Array:
+    """Intersection over union, for each pair of a column of `a` and one of `b`."""
+    a, b = a[:, :, None], b[:, None]
+    common = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0).prod(0)
+    return np.asarray(common / ((a[2:] - a[:2]).prod(0) + (b[2:] - b[:2]).prod(0) - common))
+
+
+@dataclass(frozen=True)
+class Unique(Movement):
+    """The distinct slices along an axis, where each first occurs, which of them each slice is, and their counts."""
+
+    op = "unique"
+    is_dynamic = True
+    axis: int = attribute(checks.integer)
+    sorted: bool = attribute(checks.flag)
+    """Otherwise they are in order of first occurrence."""
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        return [*super().types(inputs, quantization), *[_INDICES] * 3]
+
+    def shapes(self, x: Shape | None) -> list[Any]:
+        count = Unknown()
+        if x is None:
+            return [None, (count,), (Unknown(),), (count,)]
+        axis = check_axis(self.axis, x)
+        return [(*x[:axis], count, *x[axis + 1 :]), (count,), (x[axis],), (count,)]
+
+    def evaluate(self, x: Array) -> list[Array]:
+        axis, keys = check_axis(self.axis, x.shape), x if x.dtype.kind in "iub" else x.astype(np.float64)
+        _, first, inverse, counts = np.unique(keys, True, True, True, axis=axis if x.ndim > 1 else None)
+        order = np.arange(len(first)) if self.sorted else np.argsort(first)
+        indices = first[order], np.argsort(order)[inverse.reshape(-1)], counts[order]
+        return [x.take(first[order], axis), *(array.astype(np.int64) for array in indices)]
+
+
+def nonzero(x: ShapedOperand, **options: Unpack[Options]) -> Result:
+    """A tuple with an int64 vector for each axis: the indices of the elements that are not zero, in reading order.
+
+    Only a run can tell how many there are, so an eager call takes no `out`.
+    """
+    if isinstance(x, Value) and not x.shape:
+        raise InvalidParameterError(f"nonzero: needs a known rank of at least 1, not the shape {x.shape}")
+    return unstack(apply(NonZero(), [x], options))
