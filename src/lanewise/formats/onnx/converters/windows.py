@@ -16,6 +16,7 @@ from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, ceil_divide, larger
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import conversion, layout, pooling, products, reduction, regions
+from lanewise.operators.quantized import relabel
 
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -182,6 +183,8 @@ def _pool(call: Call) -> Value:
         call.refuse("the output of indices")
     if (x := call.input(0)).dtype.is_float:
         return pool(call, x)
+    if x.dtype.bits == 8:
+        return relabel(pool(call, relabel(x, Quantization(1.0))), None)
     return conversion.cast(pool(call, conversion.cast(x, "float32")), x.dtype)
 
 

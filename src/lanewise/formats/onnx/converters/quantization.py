@@ -1,0 +1,191 @@
+"""QuantizeLinear and DequantizeLinear.
+
+Between nodes an integer tensor is plain, as it is in ONNX. With constant scales it is relabelled as quantized and then
+converted, which `passes.quantized` joins to the operators around it. Other scales are applied by plain arithmetic.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lanewise.errors import InvalidParameterError, ModelFormatError
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.dtypes import Array, DType
+from lanewise.graph.graph import Value, add_node
+from lanewise.graph.quantization import Quantization, saturate
+from lanewise.graph.shapes import Shape, ceil_divide, smaller
+from lanewise.operators import elementwise, layout, regions
+from lanewise.operators.conversion import cast, convert
+from lanewise.operators.quantized import DynamicQuantize, relabel
+
+_TINY = np.finfo(np.float32).tiny
+
+
+def is_single(call: Call, index: int) -> bool:
+    """Whether an input holds one number."""
+    return all(size == 1 for size in call.sizes(index))
+
+
+def stored_constant(
+    call: Call, data: Array, dtype: DType, scale: Array, zero_point: Array, axis: int | None, block: int | None = None
+) -> Value:
+    """A quantized constant. A file's scales may be zero or negative, so those groups are cleared or mirrored."""
+    scale = scale.astype(np.float32)
+    if (scale < _TINY).any():
+        scale, zero_point = np.broadcast_arrays(scale, zero_point)
+        mirror = data.dtype.type(sum(dtype.limits))
+        zero_point = np.where(scale < 0, mirror - zero_point, zero_point)
+        signs, zeros = (_spread(each, data.ndim, axis, block) for each in (scale, zero_point))
+        data = np.where(np.abs(signs) < _TINY, zeros, np.where(signs < 0, mirror - data, data)).astype(data.dtype)
+        scale = np.where(np.abs(scale) < _TINY, max(np.abs(scale).max(), _TINY), np.abs(scale))
+    return relabel(call.literal(data, dtype), Quantization(scale, zero_point, axis=axis, block_size=block))
+
+
+def _spread(numbers: Array, rank: int, axis: int | None, block: int | None) -> Array:
+    """Scales or zero points, shaped to broadcast against their tensor."""
+    if axis is None:
+        return numbers.reshape(())
+    return numbers.repeat(block, axis) if block else numbers.reshape(-1, *[1] * (rank - 1 - axis))
+
+
+def _layout(call: Call, first: int) -> tuple[int | None, int | None]:
+    """The axis and the block size of the scales of input `first`, checked against the shapes."""
+    scales = call.sizes(first + 1)
+    if call.has(first + 2) and not (is_single(call, first + 1) and is_single(call, first + 2)):
+        _check_sizes("zero points", call.sizes(first + 2), scales)
+    if is_single(call, first + 1):
+        return None, None
+    if call.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+        raise ModelFormatError(f"input {first + 1} must hold one scale, not the shape {scales}")
+    sizes, block = call.sizes(first), call.attribute("block_size", 0)
+    axis = call.axis(call.attribute("axis", 1), len(sizes))
+    wanted = (*sizes[:axis], ceil_divide(sizes[axis], block), *sizes[axis + 1 :]) if block > 0 else (sizes[axis],)
+    _check_sizes("scales", scales, wanted)
+    return axis, block if block > 0 else None
+
+
+def _check_sizes(what: str, given: Shape, wanted: Shape) -> None:
+    if len(given) != len(wanted) or any(a != b for a, b in zip(given, wanted, strict=True)):
+        raise ModelFormatError(f"the {what} must have the shape {wanted}, not {given}")
+
+
+def _are_constant(call: Call, *indices: int) -> bool:
+    return all(call.is_constant(index) for index in indices if call.has(index))
+
+
+def zero_points(call: Call, index: int) -> Array:
+    return call.constant(index) if call.has(index) else np.zeros((), np.uint8)
+
+
+def _one_quantization(call: Call, scale: int) -> Quantization | None:
+    """The scale at this input and the zero point after it, if they are one constant pair that a tensor can carry."""
+    if not (_are_constant(call, scale, scale + 1) and call.dtype(scale) == "float32" and is_single(call, scale)):
+        return None
+    try:
+        return Quantization(call.constant(scale), zero_points(call, scale + 1))
+    except InvalidParameterError:
+        return None
+
+
+def _term(call: Call, index: int, x: int, axis: int | None, block: int | None, dtype: str = "float32") -> Value:
+    """Scales or zero points as floats that broadcast against input `x`."""
+    term: Value = cast(call.input(index), dtype)
+    if axis is None:
+        term = layout.reshape(term, ())
+    elif block is None:
+        term = layout.reshape(term, (-1, *[1] * (call.rank(x) - 1 - axis)))
+    else:
+        sizes, after = call.sizes(index), call.rank(x) - 1 - axis
+        block = smaller(block, call.size(x, axis))
+        term = layout.broadcast_to(layout.expand_dims(term, axis + 1), (block, *[1] * after))
+        term = layout.reshape(term, (*sizes[:axis], sizes[axis] * block, *sizes[axis + 1 :]))
+        term = regions.slice(term, [None] * (axis + 1), [*[None] * axis, call.size(x, axis)])
+    return term
+
+
+def dequantized(call: Call, first: int, dtype: str = "float32") -> Value:
+    """The real numbers of input `first`, whose scales and zero points are the next two."""
+    x, (axis, block) = call.input(first), _layout(call, first)
+    if not x.dtype.is_integer or (call.has(first + 2) and call.dtype(first + 2) != x.dtype):
+        raise ModelFormatError(f"input {first} must hold integers of the type of its zero point, not {x.dtype}")
+    result: Value
+    if (
+        _are_constant(call, first, first + 1, first + 2)
+        and np.isfinite(scale := call.constant(first + 1).astype(np.float32)).all()
+    ):
+        data = call.constant(first)
+        if axis is None or block is None or data.shape[axis] % block == 0:
+            result = convert(
+                stored_constant(call, data, x.dtype, scale, zero_points(call, first + 2), axis, block), dtype
+            )
+            return result
+    if 8 <= x.dtype.bits <= 16 and (quantization := _one_quantization(call, first + 1)):
+        result = convert(relabel(x, quantization), dtype)
+        return result
+    steps = cast(x, "float32")
+    if call.has(first + 2):
+        steps = elementwise.subtract(steps, _term(call, first + 2, first, axis, block))
+    return in_type(elementwise.multiply(steps, _term(call, first + 1, first, axis, block)), dtype)
+
+
+def quantized(
+    call: Call,
+    real: Value,
+    scale: int,
+    dtype: DType,
+    axis: int | None = None,
+    block: int | None = None,
+    precision: str = "float32",
+) -> Value:
+    """`real` as plain integers, with the scales at input `scale` and the zero points after them."""
+    if precision == "float32" and dtype.bits <= 16 and (quantization := _one_quantization(call, scale)):
+        return relabel(convert(in_type(real, "float32"), dtype, quantization=quantization), None)
+    result: Value = convert(_steps(call, real, scale, axis, block, precision), dtype)
+    return result
+
+
+def _steps(call: Call, real: Value, scale: int, axis: int | None, block: int | None, precision: str) -> Value:
+    ratio = elementwise.divide(in_type(real, precision), _term(call, scale, 0, axis, block, precision))
+    steps: Value = elementwise.round(in_type(ratio, "float32"))
+    if call.has(scale + 1):
+        steps = elementwise.add(steps, _term(call, scale + 1, 0, axis, block))
+    return steps
+
+
+def in_type(x: Value, dtype: str) -> Value:
+    return x if x.dtype == dtype else cast(x, dtype)
+
+
+def _integer_type(call: Call) -> DType:
+    return call.dtype(2) if call.has(2) else call.dtype_attribute("output_dtype", "uint8")
+
+
+def _real_type(call: Call) -> DType:
+    return call.dtype_attribute("output_dtype", call.dtype(1))
+
+
+@converter("QuantizeLinear", dtypes=lambda call: [_integer_type(call)], rank=same_rank)
+@converter("QuantizeLinear", domain="com.microsoft", dtypes=lambda call: [_integer_type(call)], rank=same_rank)
+def _quantize(call: Call) -> Value:
+    dtype, (axis, block) = _integer_type(call), _layout(call, 0)
+    precision = call.dtype_attribute("precision", call.dtype(1))
+    if not dtype.is_integer or not precision.is_float:
+        raise ModelFormatError(f"needs float scales and an integer result, not {precision} and {dtype}")
+    if _are_constant(call, 0, 1, 2):
+        steps = call.scope.numbers(_steps(call, call.input(0), 1, axis, block, precision))
+        return call.literal(saturate(steps.astype(np.float64), dtype), dtype)
+    if dtype.bits < 8:
+        call.refuse(f"quantizing to {dtype} during the run")
+    return quantized(call, call.input(0), 1, dtype, axis, block, precision)
+
+
+@converter("DequantizeLinear", dtypes=lambda call: [_real_type(call)], rank=same_rank)
+@converter("DequantizeLinear", domain="com.microsoft", dtypes=lambda call: [_real_type(call)], rank=same_rank)
+def _dequantize(call: Call) -> Value:
+    return dequantized(call, 0, _real_type(call))
+
+
+@converter("DynamicQuantizeLinear", dtypes=lambda _: ["uint8", "float32", "uint8"])
+def _dynamic_quantize(call: Call) -> tuple[Value, ...]:
+    return add_node(call.graph, DynamicQuantize(), [call.input(0)]).outputs

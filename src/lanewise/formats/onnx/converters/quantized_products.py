@@ -1,0 +1,255 @@
+"""Products of integers: those with scales of their own, those that give plain sums, and those with packed weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from lanewise.errors import ModelFormatError
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.converters.layout import channels_first, channels_last
+from lanewise.formats.onnx.converters.quantization import in_type, is_single, stored_constant, zero_points
+from lanewise.formats.onnx.converters.windows import geometry
+from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.dtypes import DTYPES, Array
+from lanewise.graph.graph import Value, add_node
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.shapes import ceil_divide
+from lanewise.operators import elementwise, layout, regions
+from lanewise.operators.conversion import cast, convert
+from lanewise.operators.products import Conv2D, FullyConnected, MatMul, Product, fully_connected
+from lanewise.operators.quantized import DynamicQuantize, relabel
+
+Multiply: TypeAlias = Callable[[Product, Value, Value], Value]
+"""Adds a product of an input and weights that are both laid out as the operator wants them."""
+Label: TypeAlias = Callable[[Value, int], Value]
+"""Gives plain weights their quantization, given their axis of output channels."""
+
+_MICROSOFT = "com.microsoft"
+
+
+def _matrix_product(
+    call: Call, a: Value, b_index: int, label: Label, multiply: Multiply, *, transposed: bool = False
+) -> Value:
+    """`a @ b` with NumPy's rules for vectors."""
+    a_rank, b_rank, b = call.rank(0), call.rank(b_index), call.input(b_index)
+    if b_rank == 2 and call.is_constant(b_index):
+        data = call.constant(b_index)
+        return multiply(FullyConnected(False), a, label(call.literal(data if transposed else data.T), 0))
+    a, b = (layout.expand_dims(x, axis) if rank == 1 else x for x, rank, axis in ((a, a_rank, 0), (b, b_rank, 1)))
+    result = multiply(MatMul(False, transposed), a, label(b, max(b_rank, 2) - 1 - transposed))
+    added = [axis for axis, rank in ((-2, a_rank), (-1, b_rank)) if rank == 1]
+    return layout.squeeze(result, added) if added else result
+
+
+def _convolution(call: Call, x: Value, weights_index: int, label: Label, multiply: Multiply) -> Value:
+    data, groups = call.constant(weights_index), call.attribute("group", 1)
+    options = geometry(call, data.shape[2:])
+    taps = np.moveaxis(data if data.ndim == 4 else data[:, :, None], 1, 3)
+    operation = Conv2D.of(False, options["stride"], options["dilation"], options["padding"], groups)
+    return channels_first(multiply(operation, channels_last(x), label(call.literal(taps), 0)), call.rank(0))
+
+
+def _check_bytes(call: Call, *indices: int) -> None:
+    for index in indices:
+        if call.dtype(index) not in ("int8", "uint8"):
+            call.refuse(f"{call.dtype(index)} for input {index}")
+
+
+def _one_pair(call: Call, scale: int) -> Quantization:
+    if call.constant(scale).size != 1 or zero_points(call, scale + 1).size != 1:
+        call.refuse(f"more than one scale or zero point at input {scale}")
+    return Quantization(call.constant(scale).astype(np.float32), zero_points(call, scale + 1))
+
+
+def _by_channel(call: Call, scale: Array, zero_point: Array) -> Label:
+    if any(numbers.size > max(numbers.shape[-1:], default=1) for numbers in (scale, zero_point)):
+        call.refuse("a scale or zero point for each matrix of a batch")
+    if 1 != scale.size != zero_point.size != 1:
+        raise ModelFormatError(f"the weights have {scale.size} scales, but {zero_point.size} zero points")
+    scale, zero_point = np.broadcast_arrays(scale.astype(np.float32).ravel(), zero_point.ravel())
+
+    def label(weights: Value, axis: int) -> Value:
+        along = None if scale.size == 1 else axis
+        if weights.data is not None and scale.size in (1, weights.shape[axis]):
+            return stored_constant(call, weights.data, weights.dtype, scale, zero_point, along)
+        return relabel(weights, Quantization(scale, zero_point, axis=along))
+
+    return label
+
+
+def _requantizing(call: Call, scale: int, bias: Value | None) -> Multiply:
+    """A product whose result has the scale at this input, and the type of the zero point after it."""
+    wanted, dtype = _one_pair(call, scale), call.dtype(scale + 1)
+    _check_bytes(call, 0, 3, scale + 1)
+
+    def multiply(operation: Product, x: Value, weights: Value) -> Value:
+        own = Quantization(wanted.scale, wanted.zero_point + x.dtype.limits[0] - dtype.limits[0])
+        operands = [x, weights, *([bias] if bias else [])]
+        (result,) = add_node(call.graph, operation, operands, quantization=own).outputs
+        return result if x.dtype == dtype else convert(result, dtype, quantization=wanted)
+
+    return multiply
+
+
+def _static_operands(call: Call) -> tuple[Value, int, Label]:
+    return relabel(call.input(0), _one_pair(call, 1)), 3, _by_channel(call, call.constant(4), zero_points(call, 5))
+
+
+@converter("QLinearMatMul", dtypes=lambda call: [call.dtype(7)])
+def _qlinear_matmul(call: Call) -> Value:
+    return relabel(_matrix_product(call, *_static_operands(call), _requantizing(call, 6, None)), None)
+
+
+@converter("QLinearConv", dtypes=lambda call: [call.dtype(7)], rank=same_rank)
+def _qlinear_conv(call: Call) -> Value:
+    bias = call.literal(call.constant(8)) if call.has(8) else None
+    return relabel(_convolution(call, *_static_operands(call), _requantizing(call, 6, bias)), None)
+
+
+@converter(
+    "QGemm", domain=_MICROSOFT, dtypes=lambda call: [call.dtype(8) if call.has(8) else "float32"], rank=same_rank
+)
+def _qgemm(call: Call) -> Value:
+    if (call.rank(0), call.rank(3)) != (2, 2):
+        raise ModelFormatError(f"needs two matrices, not the shapes {call.input(0).shape} and {call.input(3).shape}")
+    _check_bytes(call, 0, 3)
+    transposed, scale = bool(call.attribute("transB", 0)), call.constant(4) * np.float32(call.attribute("alpha", 1.0))
+    a = relabel(
+        layout.transpose(call.input(0), (1, 0)) if call.attribute("transA", 0) else call.input(0),
+        own := _one_pair(call, 1),
+    )
+    columns, bias = call.size(3, 1 - transposed, fixed=True), call.constant(6) if call.has(6) else None
+    by_column = bias is None or (bias.shape in ((), (1,), (columns,), (1, columns)) and call.is_constant(3))
+    if call.has(7) and by_column and (scale > 0).all():
+        multiply = _requantizing(
+            call, 7, None if bias is None else call.literal(np.broadcast_to(bias.ravel(), columns))
+        )
+        label = _by_channel(call, scale, zero_points(call, 5))
+        return relabel(_matrix_product(call, a, 3, label, multiply, transposed=transposed), None)
+    label = _by_channel(call, np.ones(()), zero_points(call, 5))
+    sums = _matrix_product(call, a, 3, label, _summing, transposed=transposed)
+    real = cast(sums if bias is None else elementwise.add(sums, call.input(6)), "float32")
+    result: Value = elementwise.multiply(real, call.literal(scale * np.float32(own.scale), "float32"))
+    return relabel(convert(result, call.dtype(8), quantization=_one_pair(call, 7)), None) if call.has(7) else result
+
+
+def _summing(operation: Product, x: Value, weights: Value) -> Value:
+    """A float input is one that `DynamicQuantize` was asked to quantize, which the product does by itself."""
+    dynamic = x.dtype.is_float
+    operation = replace(operation, quantize_input=dynamic, one_input_scale=dynamic, gives_sums=True)
+    return add_node(x.graph, operation, [x, weights]).outputs[0]
+
+
+def _centred(call: Call, x: Value, zero_point: Value | None) -> Value:
+    """An input less its zero point, in a form that `_summing` takes."""
+    source = x.producer
+    if source and source.op == "dynamic_quantize" and (x, zero_point) == (source.outputs[0], source.outputs[2]):
+        return source.inputs[0]
+    if zero_point is None or (zero_point.data is not None and zero_point.data.size == 1):
+        return relabel(x, Quantization(1.0, 0 if zero_point is None else zero_point.data))
+    steps = cast(zero_point, "int16")
+    if zero_point.shape is None or len(zero_point.shape) < 2:  # one for each row, or for all
+        steps = layout.reshape(steps, (-1, 1) if call.rank(0) > 1 else ())
+    return relabel(elementwise.subtract(cast(x, "int16"), steps), Quantization(1.0))
+
+
+def _sums(call: Call, product: Callable[..., Value], x: Value, zero_point: Value | None, weights_zero: int) -> Value:
+    """The plain sums of x with input 1."""
+    _check_bytes(call, 1)
+    if call.has(weights_zero) and not call.is_constant(weights_zero) and call.op_type == "MatMulInteger":
+        # Both are often results of the run, so the zero points are taken from the sums: x w - z (x 1).
+        def label(weights: Value, axis: int) -> Value:
+            return relabel(weights, Quantization(1.0))
+
+        def corrected(operation: Product, x: Value, weights: Value) -> Value:
+            ones = call.literal(np.ones((1, call.size(1, -min(call.rank(1), 2), fixed=True)), np.int8))
+            totals = _summing(FullyConnected(False), x, label(ones, 0))
+            excess = elementwise.multiply(totals, cast(call.input(weights_zero), "int32"))
+            result: Value = elementwise.subtract(_summing(operation, x, weights), excess)
+            return result
+
+        return product(call, _centred(call, x, zero_point), 1, label, corrected)
+    by_channel = _by_channel(call, np.ones(()), zero_points(call, weights_zero))
+    return product(call, _centred(call, x, zero_point), 1, by_channel, _summing)
+
+
+@converter("MatMulInteger", dtypes=lambda _: ["int32"])
+def _matmul_integer(call: Call) -> Value:
+    _check_bytes(call, 0)
+    return _sums(call, _matrix_product, call.input(0), call.optional(2), 3)
+
+
+@converter("ConvInteger", dtypes=lambda _: ["int32"], rank=same_rank)
+def _conv_integer(call: Call) -> Value:
+    _check_bytes(call, 0)
+    if call.has(2) and not is_single(call, 2):
+        raise ModelFormatError(f"the input has one zero point, not the shape {call.input(2).shape}")
+    return _sums(call, _convolution, call.input(0), call.optional(2), 3)
+
+
+def _rescaled(sums: Value, input_scale: Value, weight_scales: Value, bias: Value | None) -> Value:
+    """Spelled as exporters do, for `passes.quantized_sums` to find."""
+    scales = elementwise.multiply(in_type(input_scale, "float32"), in_type(weight_scales, "float32"))
+    real = in_type(elementwise.multiply(cast(sums, "float32"), scales), weight_scales.dtype)
+    return elementwise.add(real, bias) if bias else real
+
+
+@converter("DynamicQuantizeMatMul", domain=_MICROSOFT)
+def _dynamic_quantize_matmul(call: Call) -> Value:
+    x, scale, zero_point = add_node(call.graph, DynamicQuantize(), [call.input(0)]).outputs
+    return _rescaled(_sums(call, _matrix_product, x, zero_point, 3), scale, call.input(2), call.optional(4))
+
+
+@converter("MatMulIntegerToFloat", domain=_MICROSOFT, dtypes=lambda call: [call.dtype(3)])
+def _matmul_integer_to_float(call: Call) -> Value:
+    _check_bytes(call, 0)
+    sums = _sums(call, _matrix_product, call.input(0), call.optional(4), 5)
+    return _rescaled(sums, call.input(2), call.input(3), call.optional(6))
+
+
+def _fields(call: Call, index: int, bits: int, rows: int, count: int) -> Array:
+    """An input's bytes as `rows` of `count` numbers. Each row starts a byte, and each byte with its lowest bits."""
+    octets, pitch = call.constant(index), ceil_divide(count * bits, 8)
+    if octets.dtype != np.uint8 or octets.size != rows * pitch:
+        raise ModelFormatError(f"input {index} must hold {rows} by {pitch} bytes, not {octets.dtype} {octets.shape}")
+    fields = np.stack([octets >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], axis=-1)
+    return fields.reshape(rows, pitch * 8 // bits)[:, :count]
+
+
+@converter("MatMulNBits", domain=_MICROSOFT, rank=same_rank)
+def _matmul_nbits(call: Call) -> Value:
+    depth, outputs, block, bits = (
+        call.attribute(*entry) for entry in (("K", 0), ("N", 0), ("block_size", 0), ("bits", 4))
+    )
+    if bits not in (2, 4, 8) or call.has(4) or call.attribute("weight_prepacked", 0):
+        call.refuse(f"a width of {bits} bits" if bits not in (2, 4, 8) else "a group index or a GPU's packing")
+    if min(depth, outputs, block) < 1 or block % 8 or call.size(0, -1) != depth:
+        raise ModelFormatError(
+            f"K {depth}, N {outputs} and block_size {block} do not fit the input {call.input(0).shape}"
+        )
+    blocks, scale = ceil_divide(depth, block), call.constant(2).astype(np.float32)
+    data = _fields(call, 1, bits, outputs, blocks * block)
+    is_packed = not call.has(3) or call.dtype(3) == "uint8"
+    zero_point = np.array(1 << bits - 1, np.uint8)
+    if call.has(3):
+        zero_point = _fields(call, 3, bits, outputs, blocks) if is_packed else call.constant(3).astype(np.float32)
+    if scale.size != outputs * blocks or zero_point.size != (scale.size if call.has(3) else 1):
+        raise ModelFormatError(
+            f"needs {outputs} by {blocks} scales and zero points, not {scale.shape}, {zero_point.shape}"
+        )
+    x, scale = call.input(0), scale.reshape(outputs, blocks)
+    bias = call.literal(call.constant(5)) if call.has(5) else None
+    result: Value
+    if is_packed:
+        if padding := blocks * block - depth:
+            x = regions.pad(x, [(0, 0)] * (call.rank(0) - 1) + [(0, padding)])
+        weights = stored_constant(call, data, DTYPES["uint8" if bits == 8 else "uint4"], scale, zero_point, 1, block)
+        result = fully_connected(x, weights, bias, quantize_input=call.attribute("accuracy_level", 0) == 4)
+    else:
+        real = (data - zero_point.reshape(scale.shape).repeat(block, 1)) * scale.repeat(block, 1)
+        result = fully_connected(x, call.literal(real[:, :depth]), bias)
+    return result
