@@ -14,13 +14,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from lanewise.graph.graph import Graph, Node, Value, consumers
 
 _COMMUTATIVE = {"add", "multiply", "minimum", "maximum", "squared_difference"}
-_TOLERANCE = 2e-5
+_TOLERANCE = 5e-6
 
 
 class Op:
@@ -119,7 +119,7 @@ def _fits(pattern: Pattern, value: Value, found: Match) -> Iterator[Match]:
         if node is None or node.op != pattern.op or len(node.inputs) != len(pattern.operands):
             return
         if pattern.where is None or pattern.where(node.attributes):
-            found = replace(found, nodes=(*found.nodes, node))
+            found = Match(found.values, (*found.nodes, node))
             for named in _fits(pattern.name, value, found) if pattern.name else [found]:
                 yield from _all_fit(pattern.operands, node.inputs, named)
                 if node.op in _COMMUTATIVE:
@@ -132,7 +132,7 @@ def _fits(pattern: Pattern, value: Value, found: Match) -> Iterator[Match]:
             yield from _fits(pattern.name, value, found)
     elif isinstance(pattern, str):
         if found.values.get(pattern, value) is value:
-            yield replace(found, values={**found.values, pattern: value})
+            yield Match({**found.values, pattern: value}, found.nodes)
     elif (number := scalar(value)) is not None and math.isclose(number, pattern, rel_tol=_TOLERANCE):
         yield found
 

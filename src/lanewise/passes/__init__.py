@@ -17,12 +17,16 @@ from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import as_dtype
 from lanewise.graph.graph import Graph, discard
 from lanewise.passes import weights
+from lanewise.passes.activations import recognize_activations
+from lanewise.passes.affine import fold_affine
 from lanewise.passes.attention import recognize_attention
 from lanewise.passes.constants import detach_constants, fold_constants
+from lanewise.passes.norms import recognize_norms
 from lanewise.passes.padding import fold_padding
 from lanewise.passes.quantized import fuse_quantization, sink_dequantization
 from lanewise.passes.quantized_sums import fuse_dynamic_products
 from lanewise.passes.rewriting import prune
+from lanewise.passes.transposes import push_transposes
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 """Gives a new graph, which shares arrays with the old one but no values, or the old one if it has nothing to do."""
@@ -33,6 +37,10 @@ PASSES: dict[str, Pass] = {
     "fold_constants": fold_constants,
     "fuse_dynamic_products": fuse_dynamic_products,
     "recognize_attention": recognize_attention,
+    "recognize_norms": recognize_norms,
+    "recognize_activations": recognize_activations,
+    "push_transposes": push_transposes,
+    "fold_affine": fold_affine,
     "fold_padding": fold_padding,
 }
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from lanewise.backends.reference import evaluate
@@ -12,7 +14,7 @@ from lanewise.passes.rewriting import prune, rewrite
 
 
 def fold_constants(graph: Graph) -> Graph:
-    return rewrite(graph, _fold)
+    return rewrite(graph, _fold) if any(_is_foldable(node, node.inputs) for node in graph.nodes) else graph
 
 
 def detach_constants(source: Graph) -> Graph:
@@ -30,10 +32,15 @@ def _is_whole(data: Array) -> bool:
     return isinstance(owner, np.ndarray) and owner.flags.owndata and owner.nbytes == data.nbytes
 
 
+def _is_foldable(node: Node, inputs: Sequence[Value]) -> bool:
+    operation = node.attributes
+    return all(v.data is not None for v in inputs) and not (operation.is_symbolic or isinstance(operation, ControlFlow))
+
+
 def _fold(graph: Graph, node: Node, inputs: list[Value]) -> list[Value] | None:
-    arrays = [value.data for value in inputs if value.data is not None]
-    if len(arrays) < len(inputs) or node.attributes.is_symbolic or isinstance(node.attributes, ControlFlow):
+    if not _is_foldable(node, inputs):
         return None
+    arrays = [value.data for value in inputs if value.data is not None]
     return [
         adopt_constant(graph, np.asarray(result, order="C"), value.type.with_shape(result.shape), value.name)
         for value, result in zip(node.outputs, evaluate(node, arrays), strict=True)

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from lanewise.graph.graph import Graph, Node, Value
-from lanewise.passes.rewriting import replay, rewrite
+from lanewise.graph.graph import Graph, Node
+from lanewise.graph.patterns import Readers
+from lanewise.passes.rewriting import Replacement, replay, substitute
 
 
 def fold_padding(graph: Graph) -> Graph:
-    return rewrite(graph, _fold)
+    return substitute(graph, _fold)
 
 
-def _fold(graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-    pad = inputs[0].producer if inputs else None
+def _fold(node: Node, _: Readers) -> Replacement | None:
     if node.op not in ("conv2d", "depthwise_conv2d") or node.attributes.padding == "same":
         return None
+    pad = node.inputs[0].producer
     if (
         pad is None
         or pad.op != "pad"
@@ -30,4 +30,5 @@ def _fold(graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | No
         return None
     own = ((0, 0), (0, 0)) if node.attributes.padding == "valid" else node.attributes.padding
     padding = tuple((a[0] + b[0], a[1] + b[1]) for a, b in zip(image, own, strict=True))
-    return replay(graph, node, [pad.inputs[0], *inputs[1:]], replace(node.attributes, padding=padding))
+    operation = replace(node.attributes, padding=padding)
+    return Replacement([pad.inputs[0], *node.inputs[1:]], lambda *new: replay(new[0].graph, node, new, operation))
