@@ -8,6 +8,7 @@ from lanewise.backends.native import walker
 from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.fusion import Fusion
 from lanewise.backends.native.lowering import lowering_for
+from lanewise.backends.native.repeats import Repeats
 from lanewise.backends.native.steps import Steps
 from lanewise.backends.native.table import Table
 from lanewise.backends.protocol import Support
@@ -42,6 +43,7 @@ class NativeProgram:
             node: lowering(node, self._constants, target) for node in segment.nodes if (lowering := lowering_for(node))
         }
         self._fusion = Fusion(segment, absorbs_padding=target.masked_bits <= 32)
+        self._repeats = Repeats(self._lowerings)
         self._arenas: list[Array] = []
         if threads > 1:  # now, rather than in the middle of the first run that is large enough to share
             walker.serve_function(target)
@@ -49,9 +51,8 @@ class NativeProgram:
     def plan(self, shapes: Shapes) -> Plan:
         # No lock: a child forked while another thread held one could never plan.
         steps = Steps(self._segment, shapes, self._constants, self._target, self._threads)
-        for group in self._fusion.groups(shapes, lambda head, node: self._lowerings[head].takes(node, shapes)):
-            steps.node = group.nodes[0]
-            self._lowerings[steps.node].bound(shapes).lower(steps, group)
+        groups = self._fusion.groups(shapes, lambda head, node: self._lowerings[head].takes(node, shapes))
+        self._repeats.lower(steps, groups)
         arrays = len(self._segment.inputs) + len(self._segment.outputs)
         table = Table(steps.steps, arrays, self._threads, self._target, self._arenas)
         if settings.debug_level() >= 2:

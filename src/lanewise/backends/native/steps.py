@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from lanewise.backends.host import Segment
 from lanewise.backends.native import arguments
 from lanewise.backends.native.buffers import CONSTANTS, FIRST_ARRAY, Buffer, Constants, Tensor, lane_type
 from lanewise.graph.graph import Node, Value
+from lanewise.graph.inference import Shapes
 from lanewise.graph.shapes import Shape
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
@@ -37,9 +38,7 @@ class Step(NamedTuple):
 class Steps:
     """A plan under construction: where each value lies, and the steps so far."""
 
-    def __init__(
-        self, segment: Segment, shapes: Mapping[Value, Shape], constants: Constants, target: Target, threads: int
-    ) -> None:
+    def __init__(self, segment: Segment, shapes: Shapes, constants: Constants, target: Target, threads: int) -> None:
         self.shapes, self.constants, self.target, self.threads = shapes, constants, target, threads
         self.steps: list[Step] = []
         self.node = segment.nodes[0]

@@ -18,6 +18,8 @@ _TILES_PER_BLOCK = 4
 class Attention(Lowering):
     """The channels of a head are baked into the kernel; every other size is an argument."""
 
+    packed = ()
+
     @classmethod
     def refusal(cls, node: Node) -> str:
         return number_refusal(node.inputs[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.fusion import Group
@@ -26,10 +26,18 @@ class Lowering:
 
     fuses: ClassVar[bool] = False
     """Whether the kernel ends in an `Expression`."""
+    packed: tuple[Any, ...] | None = None
+    """An argument tree of all that the lowering made at construction, if `repeats` may copy its steps. They must
+    follow from that, the attributes and the `operands` alone, and make no views."""
 
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:
         self.node, self.attributes, self.target = node, node.attributes, target
         self.lanes = target.lanes(f32)
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        """The inputs that are not part of `packed`."""
+        return self.node.inputs
 
     @classmethod
     def refusal(cls, node: Node) -> str:

@@ -41,6 +41,7 @@ class Depthwise(Weighted):
         packed = constants.add(rows.reshape(len(rows), rows.shape[1] // self.lanes, self.lanes).swapaxes(0, 1), type)
         zero_point = Varying(self.inputs.centre + self.inputs.zero) if self.format.kind == "static" else None
         self._taps = Taps(packed, zero_point, rescaling)
+        self.packed = self._taps, weights.shape
 
     def lower(self, steps: Steps, group: Group) -> None:
         (x, scales), (_, height, width, channels) = self.source(steps), steps.shapes[self.node.outputs[0]]

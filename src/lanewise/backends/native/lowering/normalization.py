@@ -16,7 +16,7 @@ _CHUNK_PIXELS = 128
 
 
 class _Normalization(Lowering):
-    fuses = True
+    fuses, packed = True, ()
 
     def affine(self, steps: Steps) -> kernels.Affine:
         weights = [operand_of(steps.tensor(value)) for value in self.node.inputs[1:]]

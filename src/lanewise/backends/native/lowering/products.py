@@ -42,6 +42,7 @@ class FullyConnected(Weighted):
         weights = weights.reshape(weights.shape[-2], 1, 1, weights.shape[-1])
         terms, bits = terms_of(node, len(weights)), self.format.weights.dtype.bits
         self._packed = pack(weights, terms, self.inputs, bits, True, constants.add, target)
+        self.packed = (self._packed,)
 
     def lower(self, steps: Steps, group: Group) -> None:
         x, scales = self.source(steps)
@@ -70,6 +71,7 @@ class Convolution(Weighted):
             ]
             for channels in (slice(index * outputs, (index + 1) * outputs) for index in range(self.attributes.groups))
         ]
+        self.packed = (self._shape, *map(tuple, self._parts))
 
     def windows(self, weights: Array) -> list[Array]:
         """The weights of each plain convolution that this one is made of."""

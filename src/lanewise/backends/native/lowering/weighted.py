@@ -26,6 +26,10 @@ class Weighted(Lowering):
         self.format = format_of_product(node)
         self.inputs = inputs_of(self.format)
 
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.node.inputs[:1]
+
     @classmethod
     def refusal(cls, node: Node) -> str:
         if any(value.data is None for value in node.inputs[1:]):
