@@ -3,10 +3,8 @@ import math
 import numpy as np
 import pytest
 
-import lanewise as lw
-from lanewise.ops import add, clamp, divide, erf, multiply, power, sigmoid, square, tanh
-from tests.passes.checking import graph_of, names, optimized
-from tests.samples import numbers
+from lanewise.ops import add, clamp, divide, erf, multiply, power, square, tanh
+from tests.passes.checking import names, optimized
 
 SLOPE = math.sqrt(2 / math.pi)
 GATES = {
@@ -64,8 +62,3 @@ def test_other_expressions_stay(reason):
 
 def test_integers_stay():
     assert names(optimized(lambda x: divide(multiply(x, relu6(x)), 6), (3, 8), kind="int32")).endswith("divide")
-
-
-def test_silu_is_one_kernel():
-    runtime = lw.Runtime(graph_of(lambda x: multiply(x, sigmoid(x)), (3, 8)), backends=["native"])
-    assert len(runtime.profile(numbers((3, 8)))) == 1

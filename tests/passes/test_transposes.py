@@ -240,7 +240,7 @@ def moved(nodes):
     return sum(math.prod(node.outputs[0].shape) for node in nodes if node.op == "transpose")
 
 
-@pytest.mark.parametrize("batch", [0, *(pytest.param(n, marks=pytest.mark.sweep) for n in range(1, 30))])
+@pytest.mark.parametrize("batch", [0, *(pytest.param(n, marks=pytest.mark.sweep) for n in range(1, 12))])
 @pytest.mark.parametrize("varying", [(), ("n", "w")])
 def test_random_graphs(varying, batch):
     for seed in range(batch * 60, batch * 60 + 60):

@@ -21,11 +21,13 @@ from lanewise.passes.activations import recognize_activations
 from lanewise.passes.affine import fold_affine
 from lanewise.passes.attention import recognize_attention
 from lanewise.passes.constants import detach_constants, fold_constants
+from lanewise.passes.duplicates import merge_duplicates
 from lanewise.passes.norms import recognize_norms
 from lanewise.passes.padding import fold_padding
 from lanewise.passes.quantized import fuse_quantization, sink_dequantization
 from lanewise.passes.quantized_sums import fuse_dynamic_products
 from lanewise.passes.rewriting import prune
+from lanewise.passes.shuffles import stack_shuffled_parts
 from lanewise.passes.transposes import push_transposes
 
 Pass: TypeAlias = Callable[[Graph], Graph]
@@ -39,7 +41,9 @@ PASSES: dict[str, Pass] = {
     "recognize_attention": recognize_attention,
     "recognize_norms": recognize_norms,
     "recognize_activations": recognize_activations,
+    "merge_duplicates": merge_duplicates,
     "push_transposes": push_transposes,
+    "stack_shuffled_parts": stack_shuffled_parts,
     "fold_affine": fold_affine,
     "fold_padding": fold_padding,
 }

@@ -2,8 +2,8 @@
 
 A `View` cuts the memory of a tensor into *factors*, from the outermost to the innermost, and says which of them make up
 each axis of the tensor that it stands for. An NHWC image seen as NCHW has the factors (N, H, W, C) and the axes
-((0,), (3,), (1,), (2,)). Flattening its pixels gives ((0,), (3,), (1, 2)), and shuffling its channels gives five factors
-and ((0,), (4, 3), (1,), (2,)). An axis of size 1 may have no factor, and a factor of 1 may be in no axis.
+((0,), (3,), (1,), (2,)). Flattening its pixels gives ((0,), (3,), (1, 2)), and shuffling its channels gives five
+factors and ((0,), (4, 3), (1,), (2,)). An axis of size 1 may have no factor, and a factor of 1 may be in no axis.
 
 A *frame* is an order to store a tensor's axes in. None in it is an extra axis of size 1, which lets an operator work on
 a 1-D convolution's result in the shape that the convolution gave it.
