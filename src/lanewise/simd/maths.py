@@ -95,10 +95,10 @@ _LOG = (-0.4999999, 0.33333948, -0.25001782, 0.19962151, -0.16570109, 0.14916925
 _LOG1P = (-0.49999648, 0.3332133, -0.24857216, 0.19153835, -0.13754143, 0.07920812, -0.030067762, 0.005365264)
 """t + t**2 times this is within 3.4e-8 of log(1 + t), for t from 0 to 1."""
 _ERF = (
-    *(1.1283792, 0.63661957, 0.102776304, -0.01914782, -0.00016951168),
+    *(0.12837917, 0.63661957, 0.102776304, -0.01914782, -0.00016951168),
     *(0.0016756871, -0.00063737057, 0.000118863514, -9.388208e-06),
 )
-"""With u = a times this, 1 - e**-u is within 6e-8 of erf(a), for a from 0 to 4."""
+"""With u = a + a times this, 1 - e**-u is within 4.3e-9 of erf(a), for a from 0 to 4."""
 _TAIL_NUMERATOR = (0.5, 0.43429434, 0.18029429, 0.039648097, 0.003971499)
 _TAIL_DENOMINATOR = (1.0, 1.6664735, 1.1902385, 0.46171102, 0.09939099, 0.0099549135)
 """Their ratio is within 2.6e-8 of normal_cdf(-a) * e**(a**2 / 2), for a from 0 to 13."""
@@ -153,7 +153,10 @@ def softplus(x: Value) -> Value:
 def erf(x: Value) -> Value:
     """The error function, within 3 ULP, and never beyond 1."""
     a = at_most(abs(x), 4.0)
-    return copysign(_expm1(*_reduce(a * polynomial(a, _ERF), rate=-1, ln2=(_LN2,)), rate=-1), x)
+    rate = -1 if x.k.target.fma else -1 / 16  # an unfused product of a tiny x would be flushed
+    scaled = a * -(1 / rate)
+    u = fma(scaled, polynomial(a, _ERF), scaled)
+    return copysign(_expm1(*_reduce(u, rate, ln2=(_LN2,)), rate) * -rate, x)
 
 
 def normal_cdf(x: Value) -> Value:
