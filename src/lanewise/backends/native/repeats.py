@@ -40,14 +40,17 @@ class Repeats:
     def lower(self, steps: Steps, groups: list[Group]) -> None:
         originals: dict[Hashable, _Original] = {}
         for group in groups:
-            steps.node, start = group.nodes[0], len(steps.steps)
+            steps.node, lowering = group.nodes[0], self._lowerings[group.nodes[0]]
             if form := None if group.unpadded else self._form(group):
                 key = form.kind, *map(steps.shapes.__getitem__, form.values)
-                pointers = [steps.tensor(value).pointer for value in form.values] + form.weights
+                pointers = (
+                    [steps.tensor(value).pointer for value in form.values] + form.weights + lowering.shared(steps)
+                )
                 if original := originals.get(key):
                     _copy(steps, group, original, pointers)
                     continue
-            self._lowerings[steps.node].bound(steps.shapes).lower(steps, group)
+            start = len(steps.steps)
+            lowering.bound(steps.shapes).lower(steps, group)
             if form and len({pointer.base for pointer in pointers}) == len(pointers):
                 originals[key] = _Original(pointers, steps.steps[start:])
 

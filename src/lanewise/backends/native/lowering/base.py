@@ -12,6 +12,7 @@ from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.inference import Shapes
 from lanewise.graph.shapes import Shape, is_fixed
+from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
 from lanewise.simd.types import f32
 
@@ -58,6 +59,10 @@ class Lowering:
         bound = copy.copy(self)
         bound.attributes = shapes.bound(self.node).attributes
         return bound
+
+    def shared(self, steps: Steps) -> list[Pointer]:
+        """Add any steps that other nodes may share with this one, and give their results."""
+        return []
 
     def lower(self, steps: Steps, group: Group) -> None:
         raise NotImplementedError

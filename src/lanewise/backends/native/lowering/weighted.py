@@ -56,6 +56,12 @@ class Weighted(Lowering):
         integers, scales = quantized_input(steps, x, len(attributes.row_axes), attributes.one_input_scale)
         return integers, None if self.format.gives_sums else scales
 
+    def shared(self, steps: Steps) -> list[Pointer]:
+        if self.format.kind != "dynamic":
+            return []
+        integers, scales = self.source(steps)
+        return [integers.pointer, scales] if scales else [integers.pointer]
+
     def expression(self, steps: Steps, group: Group) -> Expression:
         """What becomes of the rescaled sums. Those of a static product are in steps of its result."""
         result = steps.tensor(group.nodes[-1].outputs[0])
