@@ -11,6 +11,8 @@ CASES = [
     *(call("transpose", bits((70, 131), kind), BITS) for kind in WIDTHS),
     *(call("transpose", bits((2, 3, 9, 17), kind), BITS, perm=(0, 2, 3, 1)) for kind in WIDTHS),
     *(call("transpose", bits((2, 9, 17, 3), kind), BITS, perm=(0, 3, 1, 2)) for kind in WIDTHS),
+    call("transpose", bits((3, 101, 2, 58), "uint8"), BITS, perm=(0, 1, 3, 2)),
+    call("transpose", bits((5, 3, 7), "float32"), BITS, perm=(0, 2, 1)),
     call("transpose", bits((300, 520), "float32"), BITS),
     call("transpose", bits((64, 32), "qint8"), BITS),
     call("transpose", bits((5, 7, 24), "bfloat16"), BITS, perm=(1, 0, 2)),

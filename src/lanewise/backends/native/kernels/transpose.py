@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.nests import Nest, blocks
+from lanewise.backends.native.kernels.nests import Cut, Nest, blocks
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import CACHE_LINE, Pointer, Span
 from lanewise.simd.primitives import at_most
@@ -79,6 +79,28 @@ def interleave(k: Kernel, work: Work, t: Transposition) -> None:
             planes = joined([source[Span(t.source_pitch * way, lanes)] for way in range(ways)])
             mixed = shuffle(planes, planes, (way * lanes + lane for lane in range(lanes) for way in range(ways)))
             (t.destination + block.offsets[1])[Span(column * ways, lanes * ways)] = mixed
+
+
+class Strands(NamedTuple):
+    """Short rows from each source, whose elements take turns in a dense row of the destination."""
+
+    sources: tuple[Pointer, ...]
+    source_pitch: Size
+    destination: Pointer
+    rows: Cut
+    columns: int
+
+
+def interleave_rows(k: Kernel, work: Work, s: Strands) -> None:
+    """A shuffle of channels, for one. A task is a block of rows."""
+    ways, lanes = len(s.sources), min(k.target.lanes(s.destination.type), 1 << s.columns.bit_length() - 1)
+    for task in k.loop(work.first, work.stop):
+        first, count = s.rows.part(task)
+        for row in k.loop(k.as_value(first), first + count):
+            for column in _overlapping(k, 0, s.columns, lanes, s.columns):
+                strands = joined([source[Span(row * s.source_pitch + column, lanes)] for source in s.sources])
+                mixed = shuffle(strands, strands, (way * lanes + lane for lane in range(lanes) for way in range(ways)))
+                s.destination[Span((row * s.columns + column) * ways, lanes * ways)] = mixed
 
 
 def _overlapping(k: Kernel, first: Size, count: Size, tile: int, size: Size) -> Iterator[Size]:

@@ -20,7 +20,7 @@ from lanewise.operators.windows import Sweep
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.primitives import at_least, at_most, cast, fma, maximum, select
-from lanewise.simd.types import f32
+from lanewise.simd.types import Type, f32
 from lanewise.simd.values import Size, Value
 
 _UNROLLED_TAPS = 7
@@ -45,6 +45,13 @@ class Window(NamedTuple):
     taps: Taps | None
     tile: int
     expression: Expression
+    stored_zero: Size | None = None
+    """Given if a maximum is taken of the integers as they are stored: what a window wholly in padding gives."""
+
+    @property
+    def type(self) -> Type:
+        """That of the sums, or the maxima."""
+        return self.taps.weights.type if self.taps else f32 if self.stored_zero is None else self.source.pointer.type
 
 
 class _Tile(NamedTuple):
@@ -59,7 +66,7 @@ def window(k: Kernel, work: Work, w: Window) -> None:
         top = image * w.down.size + y * w.down.stride - w.down.before
         rows = _taps_inside(w.down, y)
         for tile in _tiles(k, w.across, w.tile):
-            for span in spans(k, w.channels, k.target.lanes(f32)):
+            for span in spans(k, w.channels, k.target.lanes(f32 if w.taps else w.type)):
                 for pixel, total in enumerate(_sum_tile(k, w, top, rows, tile, span)):
                     x = tile.first + pixel
                     columns = _taps_inside(w.across, x) if tile.at_edge else (0, w.across.taps)
@@ -97,8 +104,9 @@ def _tiles(k: Kernel, across: Sweep, size: int) -> Iterator[_Tile]:
 def _sum_tile(k: Kernel, w: Window, top: Size, rows: tuple[Size, Size], tile: _Tile, span: Span) -> list[Value]:
     across, lanes = w.across, k.target.lanes(f32)
     weights = w.taps.weights + span.start * (1 + w.down.taps * across.taps) if w.taps else None
+    least = -math.inf if w.stored_zero is None else w.type.limits[0]
     initial = (
-        weights[Span(0, span.lanes)] if weights else k.constant(-math.inf if w.kind == "max" else 0, f32, span.lanes)
+        weights[Span(0, span.lanes)] if weights else k.constant(least if w.kind == "max" else 0, w.type, span.lanes)
     )
     totals = [k.variable(initial) for _ in range(tile.pixels)]
     left = tile.first * across.stride - across.before
@@ -127,7 +135,7 @@ def _sum_tile(k: Kernel, w: Window, top: Size, rows: tuple[Size, Size], tile: _T
 
 
 def _load(k: Kernel, w: Window, pixel: Size, span: Span) -> Value:
-    x = w.source.load(pixel, span, w.taps.weights.type if w.taps else f32)
+    x = w.source.load(pixel, span, w.type)
     return x - cast(k.as_value(w.taps.zero_point), x.type) if w.taps and w.taps.zero_point is not None else x
 
 
@@ -135,4 +143,6 @@ def _pooled(k: Kernel, w: Window, total: Value, rows: tuple[Size, Size], columns
     if w.kind == "average_with_padding":
         return total * (1 / (w.down.taps * w.across.taps))
     count = k.as_value((rows[1] - rows[0]) * (columns[1] - columns[0]))
+    if w.stored_zero is not None:
+        return select(count > 0, total, cast(k.as_value(w.stored_zero), w.type))
     return select(count > 0, total, 0.0) if w.kind == "max" else total * (1.0 / cast(at_least(count, 1), f32))

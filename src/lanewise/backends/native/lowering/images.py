@@ -14,7 +14,7 @@ from lanewise.backends.native.lowering.expressions import cycles_per_vector, epi
 from lanewise.backends.native.lowering.reductions import add_reduction
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
-from lanewise.graph.shapes import Shape, ceil_divide, is_fixed
+from lanewise.graph.shapes import Shape, Varying, ceil_divide, is_fixed
 from lanewise.operators.windows import Sweep
 from lanewise.simd.types import f32
 
@@ -35,12 +35,13 @@ def add_window(
     across: Sweep,
     expression: Expression,
     taps: Taps | None = None,
+    stored_zero: int | None = None,
 ) -> None:
     spare = 3 + (not steps.target.fma) + (taps is not None and taps.zero_point is not None)
     most = min(steps.target.registers - min(across.taps, 7) - spare, 12) if taps and taps.weights.type is f32 else 4
     tile = ceil_divide(across.outputs, ceil_divide(across.outputs, most) or 1) if is_fixed(*across) else min(most, 8)
     shape = steps.shapes[group.nodes[0].outputs[0]]
-    tree = Window(kind, operand_of(x), shape[3], down, across, taps, tile, expression)
+    tree = Window(kind, operand_of(x), shape[3], down, across, taps, tile, expression, stored_zero)
     tasks, cycles = _line_tasks(steps, shape, down.taps * across.taps * 0.7 + cycles_per_vector(expression))
     steps.add(window, tree, tasks=tasks, cycles=cycles, in_place=in_place(steps, group))
 
@@ -55,10 +56,20 @@ class Pool(Lowering):
     def takes(self, node: Node, shapes: Mapping[Value, Shape]) -> bool:
         return super().takes(node, shapes) and not self._is_global(shapes[self.node.inputs[0]])
 
+    def _stored_zero(self, steps: Steps, group: Group) -> int | None:
+        """The zero point, if the result holds the input's own integers."""
+        x, result = self.node.inputs[0], self.node.outputs[0]
+        is_kept = len(group.nodes) == 1 and x.quantization == result.quantization and is_fixed(steps.shapes[x][3])
+        return x.quantization.zero_point if x.quantization and is_kept else None
+
     def lower(self, steps: Steps, group: Group) -> None:
         x, is_max = steps.tensor(self.node.inputs[0]), self.node.op == "max_pool2d"
         if self._is_global(x.shape):
             add_reduction(steps, "max" if is_max else "mean", x, (1, 2), steps.tensor(self.node.outputs[0]), f32)
+        elif is_max and (zero := self._stored_zero(steps, group)) is not None:
+            x, result = (tensor._replace(quantization=None) for tensor in (x, steps.tensor(self.node.outputs[0])))
+            copy = Expression((), (), operand_of(result), x.pointer.type)
+            add_window(steps, group, "max", x, *self.attributes.sweeps(x.shape), copy, stored_zero=Varying(zero))
         else:
             kind = "max" if is_max else "average_with_padding" if self.attributes.count_padding else "average"
             down, across = self.attributes.sweeps(x.shape)

@@ -7,19 +7,27 @@ from collections.abc import Iterator
 
 from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.transpose import Transposition, deinterleave, interleave, transpose
+from lanewise.backends.native.kernels.transpose import (
+    Strands,
+    Transposition,
+    deinterleave,
+    interleave,
+    interleave_rows,
+    transpose,
+)
 from lanewise.backends.native.kernels.triangle import Triangles, triangle
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.elementwise import broadcast_strides
 from lanewise.backends.native.lowering.nests import Axis, add_copy, cut, merged_axes, nest_of, whole
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
-from lanewise.graph.shapes import Shape, Varying, dense_strides, is_one, smaller
+from lanewise.graph.shapes import Shape, Varying, ceil_divide, dense_strides, is_fixed, is_one, smaller
 from lanewise.operators.regions import Region, element_of
 from lanewise.simd.memory import Pointer
 from lanewise.simd.types import RAW
 
 _MOST_WAYS = 8
+_MOST_STRANDS = 4
 _LONG_PLANE = 1024
 _BLOCK_BYTES = 256
 
@@ -51,6 +59,10 @@ def _add_transposition(
     steps: Steps, source: Pointer, destination: Pointer, rows: Axis, columns: Axis, outer: list[Axis]
 ) -> None:
     source_pitch, destination_pitch, block = rows.strides[0], columns.strides[1], _BLOCK_BYTES // source.type.size
+    if _are_strands(rows.size, columns.size) and destination_pitch == rows.size and len(outer) == 1:
+        sources = [source + way * int(source_pitch) for way in range(rows.size)]
+        _add_interleaving(steps, sources, outer[0].strides[0], destination, outer[0].size, columns.size)
+        return
     if columns.size == source_pitch <= _MOST_WAYS and rows.size >= _LONG_PLANE:
         kernel, cuts = deinterleave, (cut(rows.size, block * 16), whole(columns.size))
     elif rows.size == destination_pitch <= _MOST_WAYS and columns.size >= _LONG_PLANE:
@@ -61,6 +73,19 @@ def _add_transposition(
     tree = Transposition(nest, source, Varying(source_pitch), destination, Varying(destination_pitch))
     size = math.prod(int(axis.size) for axis in (rows, columns, *outer)) * source.type.size
     steps.add(kernel, tree, tasks=tasks, cycles=size / 4)
+
+
+def _are_strands(ways: int, columns: int) -> bool:
+    return is_fixed(ways, columns) and 2 <= ways <= _MOST_STRANDS and 4 <= columns < _LONG_PLANE
+
+
+def _add_interleaving(
+    steps: Steps, sources: list[Pointer], pitch: int, destination: Pointer, rows: int, columns: int
+) -> None:
+    row_bytes = len(sources) * columns * destination.type.size
+    blocks = cut(rows, ceil_divide(_BLOCK_BYTES * 64, row_bytes))
+    tree = Strands(tuple(sources), Varying(pitch), destination, blocks, columns)
+    steps.add(interleave_rows, tree, tasks=ceil_divide(rows, int(blocks.block)), cycles=rows * row_bytes / 16)
 
 
 def _located(tensor: Tensor, region: Region) -> tuple[Pointer, Shape]:
@@ -120,6 +145,17 @@ def _scatter(steps: Steps, part: Tensor, result: Tensor, region: Region) -> None
 class Concat(Movement):
     def lower(self, steps: Steps, group: Group) -> None:
         parts, result = [steps.tensor(value) for value in self.node.inputs], steps.tensor(self.node.outputs[0])
+        shape = parts[0].shape
+        if (
+            self.node.op == "stack"
+            and self.attributes.axis in (-1, len(shape))
+            and shape
+            and _are_strands(len(parts), shape[-1])
+        ):
+            _add_interleaving(
+                steps, [part.raw for part in parts], shape[-1], result.raw, math.prod(shape[:-1]), shape[-1]
+            )
+            return
         regions = self.attributes.regions(*(part.shape for part in parts))
         for part, region in zip(parts, regions, strict=True):
             _scatter(steps, part, result, region)
