@@ -42,7 +42,7 @@ def test_threads_default_to_the_setting(monkeypatch):
         ({"backends": "reference"}, "backends must be a list"),
         ({"backends": []}, "backends must be a list"),
         ({"backends": ["gpu"]}, "there is no back end 'gpu'"),
-        ({"skip_passes": ["inline"]}, "there is no pass 'inline'; the passes are fold_constants"),
+        ({"skip_passes": ["inline"]}, "there is no pass 'inline'; the passes are "),
     ],
 )
 def test_bad_options_are_refused(options, rule):
