@@ -179,7 +179,7 @@ def _mean_variance_normalization(call: Call) -> Any:
         call.refuse("the experimental form of this operator")
     centred = elementwise.subtract(x, reduction.mean(x, axes, keepdims=True))
     deviation = elementwise.sqrt(reduction.mean(elementwise.square(centred), axes, keepdims=True))
-    return _as(elementwise.divide(centred, elementwise.add(deviation, 1e-9)), call.dtype(0))
+    return _as(elementwise.divide(centred, elementwise.add(deviation, call.attribute("epsilon", 1e-9))), call.dtype(0))
 
 
 @converter("LRN", rank=same_rank)
