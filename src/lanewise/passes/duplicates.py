@@ -28,7 +28,7 @@ def merge_duplicates(graph: Graph) -> Graph:
         if isinstance(operation := node.attributes, _MERGED):
             attributes = tuple(_exactly(getattr(operation, field.name)) for field in fields(operation))
             inputs = tuple(originals.get(value) or _content(value) for value in node.inputs)
-            first = firsts.setdefault((type(operation), attributes, inputs, node.outputs[0].quantization), node)
+            first = firsts.setdefault((node.op, attributes, inputs, node.outputs[0].quantization), node)
             if first is not node:
                 originals.update(zip(node.outputs, first.outputs, strict=True))
 
