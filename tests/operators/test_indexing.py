@@ -113,3 +113,18 @@ def test_argmax_of_new_shapes_compiles_nothing(rng, axis):
         np.testing.assert_array_equal(ops.argmax(x, axis, backends=["native"], threads=2), x.argmax(axis))
         counts.append(jit.counts.compiled + jit.counts.from_disk)
     assert counts[0] == counts[-1]
+
+
+@pytest.mark.sweep
+def test_following_and_padding_new_shapes_compiles_nothing(rng):
+    counts, native = [], {"backends": ["native"], "threads": 2}
+    for _ in range(80):
+        x = rng.random(rng.integers(2, 40, 3), np.float32)
+        indices, margins = rng.integers(-2, 2, x.shape), ((0, 0), (5, 1), (2, 3))
+        np.testing.assert_array_equal(ops.take(x, indices[0], 1, **native), x.take(indices[0], 1))
+        np.testing.assert_array_equal(ops.take_along_axis(x, indices, 1, **native), np.take_along_axis(x, indices, 1))
+        np.testing.assert_array_equal(ops.top_k(x, 2, largest=False, **native)[0], np.sort(x)[..., :2])
+        for mode in "edge", "reflect", "wrap":
+            np.testing.assert_array_equal(ops.pad(x, margins, mode=mode, **native), np.pad(x, margins, mode))
+        counts.append(jit.counts.compiled + jit.counts.from_disk)
+    assert counts[40] == counts[-1]

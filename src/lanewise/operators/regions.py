@@ -277,8 +277,8 @@ class Triangle(Movement):
     def reference(
         self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
     ) -> list[Array]:
-        rows, columns = np.indices(arrays[0].shape[-2:], sparse=True)
-        kept = columns - rows >= self.k if self.op == "triu" else columns - rows <= self.k
+        diagonals = np.arange(arrays[0].shape[-1]) - np.arange(arrays[0].shape[-2])[:, None]
+        kept = diagonals >= self.k if self.op == "triu" else diagonals <= self.k
         return [np.where(kept, arrays[0], element_of(inputs[0], 0))]
 
 

@@ -20,19 +20,28 @@ from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply
 from lanewise.operators.windows import Pair, PairLike
 
+_TIE = 1e-6
+"""How near to halfway a position counts as halfway."""
+
+
+def _symmetric(i: Array, old: Any, new: Any, scale: Any) -> Any:
+    offset = old / 2 * (1 - new / (scale * old))
+    return (offset + (i.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
+
+
 _POSITIONS: dict[str, Callable[[Array, Any, Any, Any], Array]] = {
     "half_pixel": lambda i, old, new, scale: (i + 0.5) / scale - 0.5,
     "align_corners": lambda i, old, new, scale: i * (old - 1) / max(new - 1, 1),
     "asymmetric": lambda i, old, new, scale: i / scale,
     "pytorch_half_pixel": lambda i, old, new, scale: (i + 0.5) / scale - 0.5 if new > 1 else i,
-    "half_pixel_symmetric": lambda i, old, new, scale: old / 2 * (1 - new / (scale * old)) + (i + 0.5) / scale - 0.5,
+    "half_pixel_symmetric": _symmetric,
     "tf_half_pixel_for_nn": lambda i, old, new, scale: (i + 0.5) / scale,
 }
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - (0.5 + _TIE)),
+    "round_prefer_ceil": lambda at: np.floor(at + (0.5 + _TIE)),
 }
 _FITS: dict[str, Callable[..., Any]] = {"not_larger": min, "not_smaller": max}
 
@@ -75,7 +84,7 @@ class Resize(Operation):
 
     @property
     def is_filter(self) -> bool:
-        """Whether a pixel may read more than the two old ones around it, so that `taps` takes the place of `samples`."""
+        """Whether a pixel may read more than the two old ones around it, and so needs `taps`, not `samples`."""
         return self.mode == "bicubic" or self.antialias
 
     def shapes(self, x: Shape) -> list[Shape]:
@@ -172,8 +181,8 @@ class ScaledResize(Resize):
         return self.scale[axis - 1] if self.scale else super().ratio(x, axis)
 
     def positions(self, x: Shape, axis: int) -> Array:
-        old, new, scale = map(np.float32, (int(x[axis]), int(self.new_size(x)[axis - 1]), self.ratio(x, axis)))
         index = np.arange(int(self.new_size(x)[axis - 1]), dtype=np.float32)
+        old, new, scale = map(np.float32, (int(x[axis]), len(index), self.ratio(x, axis)))
         return (index if scale == 1 else _POSITIONS[self.coordinates](index, old, new, scale)).astype(np.float64)
 
     def rounding_along(self, x: Shape, axis: int) -> str:

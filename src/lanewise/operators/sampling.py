@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -67,11 +66,11 @@ class GridSample(Operation):
 
     def evaluate(self, x: Array, grid: Array) -> Array:
         axes = [self._taps(grid[..., -axis], x.shape[axis]) for axis in range(1, x.ndim - 1)]
-        batch, total = np.indices(grid.shape[:-1], sparse=True)[0], np.zeros(())
+        batch, total = np.arange(len(x)).reshape(-1, *[1] * len(axes)), np.zeros(())
         for taps in itertools.product(*axes):
             pixels, insides, weights = zip(*taps, strict=True)
             values = np.where(np.all(insides, 0)[..., None], x[(batch, *pixels)], 0)
-            total = total + values * math.prod(weights)[..., None]
+            total = total + values * np.prod(weights, 0)[..., None]
         return total
 
     def _taps(self, coordinate: Array, size: int) -> list[tuple[Array, Array, Array]]:

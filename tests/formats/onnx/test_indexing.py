@@ -52,7 +52,8 @@ def check(backend, op_type, fed, constant=(), *, opset=19, **attributes):
 
 def check_resize(backend, x, target, coordinates="half_pixel", **attributes):
     """A target of floats gives scales, and one of integers sizes."""
-    constant = (None, np.float32(target)) if isinstance(target[-1], float) else (None, None, np.int64(target))
+    empty = np.float32([])
+    constant = (empty, np.float32(target)) if isinstance(target[-1], float) else (empty, empty, np.int64(target))
     check(backend, "Resize", [x], constant, coordinate_transformation_mode=coordinates, **attributes)
 
 

@@ -20,7 +20,7 @@ ENTRY_BYTES = 16
 
 
 class Ranking(NamedTuple):
-    """The source is (outer, length, inner), and both results are (outer, count, inner)."""
+    """The source is (outer, length, inner), and both results are (outer, kept, inner)."""
 
     order: Order
     source: Pointer
@@ -28,7 +28,7 @@ class Ranking(NamedTuple):
     indices: Pointer
     length: Size
     inner: Size
-    count: Size
+    kept: Size
 
 
 class Entry(NamedTuple):
@@ -69,16 +69,16 @@ def top_k(k: Kernel, work: Work, r: Ranking) -> None:
     heap = Heap(k, work.scratch)
     for task in k.loop(work.first, work.stop):
         outer, column = task // r.inner, task % r.inner
-        line, first = r.source + (outer * r.length * r.inner + column), outer * r.count * r.inner + column
-        for done in k.loop(0, r.count):
-            at = k.as_value(r.count - 1 - done)
-            heap.sink(Entry(_key(r.order, line[at * r.inner]), at), at, r.count)
-        for later in k.loop(r.count, r.length):
+        line, first = r.source + (outer * r.length * r.inner + column), outer * r.kept * r.inner + column
+        for done in k.loop(0, r.kept):
+            at = k.as_value(r.kept - 1 - done)
+            heap.sink(Entry(_key(r.order, line[at * r.inner]), at), at, r.kept)
+        for later in k.loop(r.kept, r.length):
             key = _key(r.order, line[later * r.inner])
             with k.when(key > heap[0].key):
-                heap.sink(Entry(key, k.as_value(later)), 0, r.count)
-        for done in k.loop(0, r.count):
-            rank, worst = r.count - 1 - done, heap[0].position
+                heap.sink(Entry(key, k.as_value(later)), 0, r.kept)
+        for done in k.loop(0, r.kept):
+            rank, worst = r.kept - 1 - done, heap[0].position
             r.values[first + rank * r.inner], r.indices[first + rank * r.inner] = line[worst * r.inner], worst
             heap.sink(heap[rank], 0, rank)
 

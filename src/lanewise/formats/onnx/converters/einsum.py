@@ -14,6 +14,7 @@ from lanewise.graph.graph import Value
 from lanewise.graph.shapes import broadcast, is_one
 from lanewise.graph.symbols import same
 from lanewise.operators import layout, reduction, regions
+from lanewise.operators.calls import Result
 from lanewise.operators.elementwise import multiply
 from lanewise.operators.products import matmul
 
@@ -34,7 +35,7 @@ class Term(NamedTuple):
     def ordered(self, labels: str) -> Value:
         return self.value if labels == self.labels else layout.transpose(self.value, [*map(self.labels.index, labels)])
 
-    def grouped(self, *groups: str) -> Value:
+    def grouped(self, *groups: str) -> Result:
         """With one axis for each group of labels, whose size is 1 for those that this term lacks."""
         own = ["".join(label for label in group if label in self.labels) for group in groups]
         x = self.ordered("".join(own))

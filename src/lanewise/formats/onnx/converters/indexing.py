@@ -12,7 +12,7 @@ from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.shapes import is_fixed
 from lanewise.operators import indexing, layout, logic, regions, selection
-from lanewise.operators.calls import apply
+from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import cast
 from lanewise.operators.elementwise import add, subtract
 from lanewise.operators.scans import Cumulative
@@ -22,7 +22,7 @@ _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", 
 
 
 @converter("Gather")
-def _gather(call: Call) -> Value:
+def _gather(call: Call) -> Result:
     x, indices, axis = call.input(0), call.input(1), call.attribute("axis", 0)
     if x.sizes is not None and indices.shape in ((), (1,)) and call.is_constant(1):
         axis, (index,) = call.axis(axis, len(x.sizes)), call.integers(1, fixed=True)
@@ -39,7 +39,7 @@ def _elements(call: Call) -> indexing.TakeAlongAxis:
 
 
 @converter("GatherElements", rank=same_rank)
-def _gather_elements(call: Call) -> Value:
+def _gather_elements(call: Call) -> Result:
     return apply(_elements(call), [call.input(0), call.input(1)], {})
 
 
@@ -50,12 +50,12 @@ def _slices(call: Call) -> indexing.GatherND:
 
 
 @converter("GatherND")
-def _gather_nd(call: Call) -> Value:
+def _gather_nd(call: Call) -> Result:
     return apply(_slices(call), [call.input(0), call.input(1)], {})
 
 
 @converter("Scatter", "ScatterElements", "ScatterND", rank=same_rank)
-def _scatter(call: Call) -> Value:
+def _scatter(call: Call) -> Result:
     if (reduction := call.attribute("reduction", "none")) not in _REDUCTIONS:
         call.refuse(f"the reduction {reduction!r}")
     gather = _slices(call) if call.op_type == "ScatterND" else _elements(call)
@@ -75,28 +75,28 @@ def _top_k(call: Call) -> Sequence[Value]:
 
 
 @converter("CumSum", "CumProd", rank=same_rank)
-def _cumulative(call: Call) -> Value:
+def _cumulative(call: Call) -> Result:
     flags = call.attribute("exclusive", 0), call.attribute("reverse", 0)
     return apply(Cumulative(call.op_type.lower(), _one_integer(call, 1, fixed=True), *flags), [call.input(0)], {})
 
 
 @converter("Trilu", rank=same_rank)
-def _trilu(call: Call) -> Value:
+def _trilu(call: Call) -> Result:
     triangle = regions.triu if call.attribute("upper", 1) else regions.tril
     return triangle(call.input(0), _one_integer(call, 1) if call.has(1) else 0)
 
 
-def _along(vector: Value, axis: int, rank: int) -> Value:
+def _along(vector: Value, axis: int, rank: int) -> Result:
     return layout.reshape(vector, [-1 if other == axis else 1 for other in range(rank)])
 
 
-def _counting(call: Call, count: int, axis: int, rank: int) -> Value:
+def _counting(call: Call, count: int, axis: int, rank: int) -> Result:
     """The integers below `count`, along one of `rank` axes."""
     return _along(add_node(call.graph, Arange.of("int64", 0, count, 1), []).outputs[0], axis, rank)
 
 
 @converter("OneHot", dtypes=lambda call: [call.dtype(2)], rank=lambda call: call.rank(0) + 1)
-def _one_hot(call: Call) -> Value:
+def _one_hot(call: Call) -> Result:
     if call.dtype(1).is_float and not np.isfinite(call.scalar(1)):
         raise ModelFormatError(f"the depth must be finite, not {call.scalar(1)}")
     depth, rank = int(call.scalar(1)) if call.dtype(1).is_float else _one_integer(call, 1), call.rank(0) + 1
@@ -111,7 +111,7 @@ def _one_hot(call: Call) -> Value:
 
 
 @converter("ReverseSequence", rank=same_rank)
-def _reverse_sequence(call: Call) -> Value:
+def _reverse_sequence(call: Call) -> Result:
     rank = call.rank(0)
     batch, time = call.axis(call.attribute("batch_axis", 1), rank), call.axis(call.attribute("time_axis", 0), rank)
     steps, lengths = _counting(call, call.size(0, time), time, rank), _along(call.input(1), batch, rank)
@@ -120,7 +120,7 @@ def _reverse_sequence(call: Call) -> Value:
 
 
 @converter("TensorScatter", rank=same_rank)
-def _tensor_scatter(call: Call) -> Value:
+def _tensor_scatter(call: Call) -> Result:
     if call.attribute("mode", "linear") != "linear":
         call.refuse("a circular cache")
     rank = call.rank(0)
@@ -137,12 +137,12 @@ def _flat_or_along(call: Call) -> tuple[Value, int]:
 
 
 @converter("NonZero", dtypes=lambda _: ["int64"], rank=lambda _: 2)
-def _non_zero(call: Call) -> Value:
+def _non_zero(call: Call) -> Result:
     return apply(selection.NonZero(), [call.input(0)], {})
 
 
 @converter("Compress")
-def _compress(call: Call) -> Value:
+def _compress(call: Call) -> Result:
     (x, axis), (indices,) = _flat_or_along(call), selection.nonzero(layout.reshape(call.input(1), -1))
     return indexing.take(x, indices, axis)
 
@@ -154,7 +154,7 @@ def _unique(call: Call) -> Sequence[Value]:
 
 
 @converter("NonMaxSuppression")
-def _non_max_suppression(call: Call) -> Value:
+def _non_max_suppression(call: Call) -> Result:
     limits = [call.optional(2) or call.literal(0, "int64"), call.optional(3) or call.literal(0, "float32")]
     inputs = [call.input(0), call.input(1), *limits, *([call.input(4)] if call.has(4) else [])]
     return apply(selection.NonMaxSuppression(call.attribute("center_point_box", 0)), inputs, {})

@@ -13,7 +13,7 @@ from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.graph import Value
 from lanewise.graph.symbols import same
 from lanewise.operators import layout, regions
-from lanewise.operators.calls import apply
+from lanewise.operators.calls import Result, apply
 from lanewise.operators.resizing import ScaledResize
 from lanewise.operators.sampling import GridSample
 
@@ -58,7 +58,7 @@ def _manner(call: Call) -> dict[str, Any]:
 
 
 @converter("Resize", "Upsample", rank=same_rank)
-def _resize(call: Call) -> Value:
+def _resize(call: Call) -> Result:
     x, manner, rank = call.input(0), _manner(call), call.rank(0)
     if manner["mode"] != "nearest" and not x.dtype.is_float:
         call.refuse(f"interpolating {x.dtype}")
@@ -76,11 +76,11 @@ def _resize(call: Call) -> Value:
     return _resized(call, changes, bool(scales), manner) if changes else x
 
 
-def _resized(call: Call, changes: Mapping[int, Any], by_scale: bool, manner: Mapping[str, Any]) -> Value:
+def _resized(call: Call, changes: Mapping[int, Any], by_scale: bool, manner: Mapping[str, Any]) -> Result:
     """The first input, with a new scale or size for some axes."""
     x, rank = call.input(0), call.rank(0)
 
-    def resize(image: Value, down: int | None, across: int, batch: int = -1, channels: int = -1) -> Value:
+    def resize(image: Value, down: int | None, across: int, batch: int = -1, channels: int = -1) -> Result:
         """The arguments say which axis of the input each of the image's is."""
         pair = [changes.get(a, 1 if by_scale else call.size(0, a)) if a is not None else 1 for a in (down, across)]
         operation = ScaledResize(
@@ -110,8 +110,8 @@ def _resized(call: Call, changes: Mapping[int, Any], by_scale: bool, manner: Map
 
 
 @converter("Pad", rank=same_rank)
-def _pad(call: Call) -> Value:
-    margins, mode = call.moved("pads", 1, since=11, fixed=False), call.attribute("mode", "constant")
+def _pad(call: Call) -> Result:
+    margins, mode = call.moved("pads", 1, since=11, default=(), fixed=False), call.attribute("mode", "constant")
     axes, padding = _axes(call, call.integers(3, (), fixed=True)), [(0, 0)] * call.rank(0)
     if len(margins) != 2 * len(axes):
         raise ModelFormatError(f"the pads {margins} must have two entries for each of {len(axes)} axes")
@@ -125,7 +125,7 @@ def _pad(call: Call) -> Value:
 
 
 @converter("GridSample", rank=same_rank)
-def _grid_sample(call: Call) -> Value:
+def _grid_sample(call: Call) -> Result:
     if not call.dtype(0).is_float:
         call.refuse(f"sampling {call.dtype(0)}")
     mode, spatial = call.attribute("mode", "linear").removeprefix("bi"), range(2, call.rank(0))
