@@ -10,7 +10,8 @@ import lanewise as lw
 
 onnx = pytest.importorskip("onnx")
 
-LEAST_PASSING = 900
+LEAST_PASSING = 1500
+NATIVE = ["native", "reference"]
 RANDOM = ("bernoulli", "training_dropout", "random")
 
 
@@ -44,8 +45,39 @@ def check(case, backends):
             )
 
 
-@pytest.mark.parametrize("backends", [["reference"], ["native", "reference"]], ids=["reference", "native"])
-@pytest.mark.parametrize("name", cases())
+def count_passing(chosen, backends):
+    passing, faults = 0, []
+    for case in chosen:
+        try:
+            check(case, backends)
+            passing += 1
+        except lw.Error:
+            pass
+        except Exception as error:
+            faults.append(f"{case.name}: {error!r:.300}")
+    assert not faults, "\n".join(faults)
+    return passing
+
+
+def test_all_on_the_reference_and_a_sample_natively():
+    assert count_passing(cases().values(), ["reference"]) >= LEAST_PASSING
+    assert count_passing(list(cases().values())[::100], NATIVE) > 0
+
+
+@pytest.mark.sweep
+def test_all_natively():
+    assert count_passing(cases().values(), NATIVE) >= LEAST_PASSING
+
+
+def pytest_generate_tests(metafunc):
+    """ONNX takes many seconds to make its cases, so they are listed only for `pytest <this file> -k <words>`."""
+    if "name" in metafunc.fixturenames:
+        config = metafunc.config
+        listed = config.option.keyword and any("test_node_cases" in argument for argument in config.args)
+        metafunc.parametrize("name", list(cases()) if listed else [])
+
+
+@pytest.mark.parametrize("backends", [["reference"], NATIVE], ids=["reference", "native"])
 def test_case(name, backends):
     try:
         check(cases()[name], backends)

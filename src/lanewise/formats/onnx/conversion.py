@@ -1,4 +1,4 @@
-"""From ONNX nodes to ours. Each is shape arithmetic, or is converted, or is replaced by its body, or waits for a run."""
+"""From ONNX nodes to ours. Each is shape arithmetic, is converted, is replaced by its body, or waits for a run."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from lanewise.errors import Error, ModelFormatError, OutOfMemoryError
 from lanewise.formats.onnx import arithmetic, functions, schema
 from lanewise.formats.onnx.call import Call, NeedsRun
 from lanewise.formats.onnx.deferred import defer
+from lanewise.formats.onnx.precision import keeping_sums_wide
 from lanewise.formats.onnx.scope import Entry, Scope, Symbolic
 from lanewise.formats.onnx.table import CONVERTERS, Converter
 from lanewise.graph.graph import Value
@@ -75,7 +76,7 @@ def _convert_node(call: Call) -> Sequence[Entry | None]:
     if call.opset < 7 and node.attributes.keys() >= {"axis", "broadcast"}:
         call.refuse("broadcasting along an axis, as before opset 7,")
     if (folded := _guarded(arithmetic.fold, call)) is None:
-        return _convert_or_defer(call)
+        return keeping_sums_wide(call, _convert_or_defer)
     if any(isinstance(entry, Symbolic) and entry.dtype.is_float for entry in folded):
         for entry, computed in zip(folded, _convert_or_defer(call), strict=False):
             if isinstance(entry, Symbolic) and isinstance(computed, Value):

@@ -82,6 +82,8 @@ def standard_function(call: Call) -> schema.Function:
         body = found.get_function_with_opset_version(version)
     else:
         plain = {name: value for name, value in node.attributes.items() if type(value) in (int, float, str, tuple)}
+        if others := node.attributes.keys() - plain.keys():
+            call.refuse(f"the attribute {min(others)}")
         given = helper.make_node(node.op_type, node.inputs, node.outputs, **{k: v for k, v in plain.items() if v != ()})
         types = [
             helper.make_tensor_type_proto(_CODES[value.dtype], value.shape).SerializeToString() if value else b""

@@ -90,6 +90,9 @@ class Scope:
 
     def __post_init__(self) -> None:
         self._constants = _Constants(self.graph)
+        self.widened: dict[Entry, Value] = {}
+        self.unrounded: dict[Entry, Value] = {}
+        """The float32 values that 16-bit ones were rounded from. See `precision`."""
         self._naturals: set[Terms] = set()
 
     def inner(self, opsets: Mapping[str, int] | None = None) -> Scope:

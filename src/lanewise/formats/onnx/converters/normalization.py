@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -30,7 +30,7 @@ def _widened(x: Value) -> Any:
     return _as(x, "float32") if x.dtype.is_float and x.dtype.bits < 32 else x
 
 
-def _layer_norm(x: Value, weights: list[Value | None], axis: int, epsilon: float, *, centred: bool) -> Any:
+def _layer_norm(x: Value, weights: Sequence[Value | None], axis: int, epsilon: float, *, centred: bool) -> Any:
     """A scale and a bias that have to be broadcast are applied by nodes of their own."""
     function: Callable[..., Any] = normalization.layer_norm if centred else normalization.rms_norm
 

@@ -34,11 +34,12 @@ def _scaled(call: Call, x: Value, name: str) -> Value:
     return x if factor == 1 else elementwise.multiply(x, call.literal(factor, x.dtype))
 
 
-@converter("Gemm", rank=lambda _: 2)
+@converter("Gemm", rank=same_rank)
 def _gemm(call: Call) -> Value:
     _check_floats(call)
     a, b, transposed = call.input(0), call.input(1), bool(call.attribute("transB", 0))
-    a = layout.transpose(a, (1, 0)) if call.attribute("transA", 0) else a
+    if call.attribute("transA", 0) and (rank := call.rank(0)) > 1:
+        a = layout.transpose(a, (*range(rank - 2), rank - 1, rank - 2))
     c = _scaled(call, call.input(2), "beta") if call.has(2) and call.attribute("beta", 1.0) else None
     if call.is_constant(1):
         weights = b if transposed else permuted(b, (1, 0))
@@ -46,6 +47,8 @@ def _gemm(call: Call) -> Value:
         if c and call.is_constant(2) and call.attribute("alpha", 1.0) == 1 and c.shape in ((outputs,), (1, outputs)):
             return products.fully_connected(a, weights, c if len(c.shape) == 1 else layout.squeeze(c, 0))
         product = products.fully_connected(a, weights)
+    elif call.rank(0) == 1:
+        product = layout.squeeze(products.matmul(layout.expand_dims(a, 0), b, transpose_b=transposed), 0)
     else:
         product = products.matmul(a, b, transpose_b=transposed)
     product = _scaled(call, product, "alpha")

@@ -152,6 +152,8 @@ def _pool_image(call: Call, image: Value, travels: Sequence[Travel]) -> Value:
         # Rounding up is more padding, short of a window that would start in it. That padding is never counted.
         wider = [t._replace(after=min(t.after + t.stride - 1, max(t.extent - 1, t.after))) for t in travels]
         if counted and wider != travels:
+            if any(travel.dilation > 1 for travel in travels):  # ONNX's tests and ONNX Runtime differ on its divisor
+                call.refuse("a dilated average with both ceil_mode and count_include_pad")
             if any(t.before or t.after for t in travels):
                 image = regions.pad(image, [0, *((t.before, t.after) for t in travels), 0])
             wider = [w._replace(before=0, after=w.after - t.after) for w, t in zip(wider, travels, strict=True)]

@@ -1,0 +1,46 @@
+"""Sums of 16-bit floats stay in float32 through the arithmetic that follows them.
+
+A normalization or a softmax that a file spells out would otherwise round, or overflow, at its least forgiving step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.scope import Entry
+from lanewise.graph.graph import Value
+from lanewise.operators.conversion import cast
+
+_SUMS = ("ReduceSum", "ReduceMean")
+_ARITHMETIC = (*_SUMS, "Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Log")
+_IN_BFLOAT16 = ("Softmax", "Where", "MatMul")  # with 8 bits of precision, a softmax's weights are not rounded either
+
+
+def _is_narrow(entry: Entry) -> bool:
+    return entry.dtype.is_float and entry.dtype.bits == 16
+
+
+def keeping_sums_wide(call: Call, convert: Callable[[Call], Sequence[Entry | None]]) -> Sequence[Entry | None]:
+    """`convert(call)`, in float32 if the node is such a sum or follows one."""
+    lead = int(call.op_type == "Where")
+    if call.node.domain or call.op_type not in (*_ARITHMETIC, *_IN_BFLOAT16) or not call.has(lead):
+        return convert(call)
+    if call.op_type in _IN_BFLOAT16 and call.dtype(lead) != "bfloat16":
+        return convert(call)
+    entries, unrounded = {name: call.scope.entry(name) for name in call.node.inputs if name}, call.scope.unrounded
+    follows = call.op_type in (*_SUMS, "Softmax") or any(entry in unrounded for entry in entries.values())
+    if not follows or not _is_narrow(first := entries[call.node.inputs[lead]]):
+        return convert(call)
+    scope = call.scope.inner()
+    for name, entry in entries.items():
+        if isinstance(entry, Value) and _is_narrow(entry):
+            if entry not in scope.widened:
+                scope.widened[entry] = unrounded.get(entry) or cast(entry, "float32")
+            scope.define(name, scope.widened[entry])
+    results: list[Entry | None] = []
+    for wide in convert(Call(scope, call.node)):
+        results.append(wide and cast(scope.as_value(wide), first.dtype))
+        if isinstance(wide, Value) and isinstance(rounded := results[-1], Value):
+            unrounded[rounded] = wide
+    return results
