@@ -82,7 +82,7 @@ class NonMaxSuppression(Selection):
             low, high = first - second / 2, first + second / 2
         else:
             low, high = np.minimum(first, second), np.maximum(first, second)
-        corners = np.concatenate([low, high], -1).swapaxes(1, 2)
+        corners = np.concatenate([low, high], -1).swapaxes(1, 2).copy()
         passing = scores > least[0] if least else np.ones(scores.shape, bool)
         rows = []
         for image, kind in np.argwhere(passing.any(-1)).tolist():
@@ -100,8 +100,9 @@ def _survivors(corners: Array, order: Array, overlap: float, most: int) -> list[
             break
         block = order[start : start + _CANDIDATES_AT_ONCE]
         if kept:
-            block = block[~(_overlaps(corners[:, kept], corners[:, block]) > overlap).any(0)]
-        clashes = _overlaps(corners[:, block], corners[:, block]) > overlap
+            block = block[~(_overlaps(corners.take(kept, 1), corners.take(block, 1)) > overlap).any(0)]
+        candidates = corners.take(block, 1)
+        clashes = _overlaps(candidates, candidates) > overlap
         beaten = np.zeros(len(block), bool)
         for rank, box in enumerate(block.tolist()):
             if not beaten[rank] and len(kept) < most:
@@ -113,7 +114,8 @@ def _survivors(corners: Array, order: Array, overlap: float, most: int) -> list[
 def _overlaps(a: Array, b: Array) -> Array:
     """Intersection over union, for each pair of a column of `a` and one of `b`."""
     a, b = a[:, :, None], b[:, None]
-    common = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0).prod(0)
+    height, width = (np.maximum(np.minimum(a[i + 2], b[i + 2]) - np.maximum(a[i], b[i]), 0) for i in (0, 1))
+    common = height * width
     return np.asarray(common / ((a[2:] - a[:2]).prod(0) + (b[2:] - b[:2]).prod(0) - common))
 
 
