@@ -111,6 +111,14 @@ def test_labels_cancel_across_movement_of_plain_integers():
     assert "relabel" not in [node.op for node in optimize(graph).nodes]
 
 
+def test_a_result_that_is_quantized_for_each_reader_is_computed_once():
+    def build(x):
+        y = ops.tanh(real(x))
+        return stored(ops.add(real(stored(y), RESULT), real(stored(y), RESULT)))
+
+    assert [(node.op, node.outputs[0].dtype) for node in rewritten(build)] == [("tanh", "uint8"), ("add", "uint8")]
+
+
 def also_an_output(x):
     y = ops.tanh(real(x))
     return stored(y), y

@@ -28,6 +28,7 @@ from lanewise.operators.layout import Copy, Permutation, Transpose
 from lanewise.operators.products import FullyConnected, MatMul, Product
 from lanewise.operators.quantized import Relabel, relabel
 from lanewise.operators.regions import Concat, Extraction, Pad
+from lanewise.passes.duplicates import merge_duplicates
 from lanewise.passes.rewriting import Replacement, replay, rewrite, substitute
 
 _LOOKUPS = {"take", "take_along_axis", "gather_nd"}
@@ -44,7 +45,7 @@ _DEEPEST = 16
 def sink_dequantization(source: Graph) -> Graph:
     if not any(node.op == "relabel" or _dequantizes(node) for node in source.nodes):
         return source
-    return rewrite(source, _sink)
+    return rewrite(merge_duplicates(source), _sink)  # some files quantize a tensor once for each of its readers
 
 
 def fuse_quantization(source: Graph) -> Graph:

@@ -3,6 +3,8 @@
 Signed weights keep to 7 bits here, because ONNX Runtime's sums of pairs saturate on some CPUs.
 """
 
+import re
+
 import numpy as np
 import pytest
 
@@ -244,6 +246,16 @@ def test_a_dynamic_convolution_is_one_product(shape, weights, group, backend):
     by_channel = (4, *[1] * (len(shape) - 2))
     nodes = check(lambda m: dynamic(m, "ConvInteger", ranged(m, *shape), weights, by_channel, group=group), backend)
     assert not {"dynamic_quantize", "cast", "multiply", "add"} & {node.op for node in nodes}
+
+
+def test_products_share_the_quantizing_of_an_input_whatever_their_shapes(monkeypatch, capsys):
+    def build(m):
+        inputs = ranged(m, 2, 3, 40), ranged(m, 2, 3, 40)
+        return [dynamic(m, "MatMulInteger", x, (40, width), (width,)) for x in inputs for width in (8, 5, 5)]
+
+    monkeypatch.setenv("LANEWISE_DEBUG", "2")
+    check(build, "native")
+    assert len(re.findall(r"quantize_whole +\d+ tasks", capsys.readouterr().err)) == 2
 
 
 def with_another_scale(m):

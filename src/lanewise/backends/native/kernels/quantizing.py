@@ -63,7 +63,7 @@ def quantize_whole(k: Kernel, work: Work, w: Whole) -> None:
     most = select(finite, least + 255.0, 0.0)
     offset = cast(-least, i32) if w.zero_point else k.constant(0, i32)
     for row in k.loop(work.first, work.stop):
-        with k.when(row.equals(0) if w.zero_point else row >= 0):
+        with k.when(row < 1 if w.zero_point else row >= 0):
             w.scales[row] = select(finite, scale, math.nan)
             if w.zero_point:
                 w.zero_point[0] = cast(offset, w.zero_point.type)

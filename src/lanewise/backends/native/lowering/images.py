@@ -69,7 +69,8 @@ class Pool(Lowering):
         elif is_max and (zero := self._stored_zero(steps, group)) is not None:
             x, result = (tensor._replace(quantization=None) for tensor in (x, steps.tensor(self.node.outputs[0])))
             copy = Expression((), (), operand_of(result), x.pointer.type)
-            add_window(steps, group, "max", x, *self.attributes.sweeps(x.shape), copy, stored_zero=Varying(zero))
+            down, across = self.attributes.sweeps(x.shape)
+            add_window(steps, group, "max", x, down, across, copy, stored_zero=Varying(zero))
         else:
             kind = "max" if is_max else "average_with_padding" if self.attributes.count_padding else "average"
             down, across = self.attributes.sweeps(x.shape)

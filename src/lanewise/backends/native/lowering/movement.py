@@ -83,9 +83,9 @@ def _add_interleaving(
     steps: Steps, sources: list[Pointer], pitch: int, destination: Pointer, rows: int, columns: int
 ) -> None:
     row_bytes = len(sources) * columns * destination.type.size
-    blocks = cut(rows, ceil_divide(_BLOCK_BYTES * 64, row_bytes))
-    tree = Strands(tuple(sources), Varying(pitch), destination, blocks, columns)
-    steps.add(interleave_rows, tree, tasks=ceil_divide(rows, int(blocks.block)), cycles=rows * row_bytes / 16)
+    block = ceil_divide(_BLOCK_BYTES * 64, row_bytes)
+    tree = Strands(tuple(sources), Varying(pitch), destination, cut(rows, block), columns)
+    steps.add(interleave_rows, tree, tasks=ceil_divide(rows, block), cycles=rows * row_bytes / 16)
 
 
 def _located(tensor: Tensor, region: Region) -> tuple[Pointer, Shape]:

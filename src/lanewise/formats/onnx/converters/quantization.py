@@ -90,7 +90,7 @@ def _one_quantization(call: Call, scale: int) -> Quantization | None:
 
 def _term(call: Call, index: int, x: int, axis: int | None, block: int | None, dtype: str = "float32") -> Value:
     """Scales or zero points as floats that broadcast against input `x`."""
-    term: Value = cast(call.input(index), dtype)
+    term = cast(call.input(index), dtype)
     if axis is None:
         term = layout.reshape(term, ())
     elif block is None:
@@ -101,7 +101,19 @@ def _term(call: Call, index: int, x: int, axis: int | None, block: int | None, d
         term = layout.broadcast_to(layout.expand_dims(term, axis + 1), (block, *[1] * after))
         term = layout.reshape(term, (*sizes[:axis], sizes[axis] * block, *sizes[axis + 1 :]))
         term = regions.slice(term, [None] * (axis + 1), [*[None] * axis, call.size(x, axis)])
-    return term
+    result: Value = term
+    return result
+
+
+def _labelled(call: Call, first: int, axis: int | None, block: int | None) -> Value | None:
+    """An input as a quantized tensor, if its scales are constants that one can carry."""
+    x = call.input(first)
+    if _are_constant(call, first, first + 1, first + 2):
+        data, scale = call.constant(first), call.constant(first + 1).astype(np.float32)
+        if np.isfinite(scale).all() and (axis is None or block is None or data.shape[axis] % block == 0):
+            return stored_constant(call, data, x.dtype, scale, zero_points(call, first + 2), axis, block)
+    quantization = _one_quantization(call, first + 1) if 8 <= x.dtype.bits <= 16 else None
+    return relabel(x, quantization) if quantization else None
 
 
 def dequantized(call: Call, first: int, dtype: str = "float32") -> Value:
@@ -109,19 +121,8 @@ def dequantized(call: Call, first: int, dtype: str = "float32") -> Value:
     x, (axis, block) = call.input(first), _layout(call, first)
     if not x.dtype.is_integer or (call.has(first + 2) and call.dtype(first + 2) != x.dtype):
         raise ModelFormatError(f"input {first} must hold integers of the type of its zero point, not {x.dtype}")
-    result: Value
-    if (
-        _are_constant(call, first, first + 1, first + 2)
-        and np.isfinite(scale := call.constant(first + 1).astype(np.float32)).all()
-    ):
-        data = call.constant(first)
-        if axis is None or block is None or data.shape[axis] % block == 0:
-            result = convert(
-                stored_constant(call, data, x.dtype, scale, zero_points(call, first + 2), axis, block), dtype
-            )
-            return result
-    if 8 <= x.dtype.bits <= 16 and (quantization := _one_quantization(call, first + 1)):
-        result = convert(relabel(x, quantization), dtype)
+    if stored := _labelled(call, first, axis, block):
+        result: Value = convert(stored, dtype)
         return result
     steps = cast(x, "float32")
     if call.has(first + 2):

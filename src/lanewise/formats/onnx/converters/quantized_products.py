@@ -243,13 +243,13 @@ def _matmul_nbits(call: Call) -> Value:
         )
     x, scale = call.input(0), scale.reshape(outputs, blocks)
     bias = call.literal(call.constant(5)) if call.has(5) else None
-    result: Value
     if is_packed:
         if padding := blocks * block - depth:
             x = regions.pad(x, [(0, 0)] * (call.rank(0) - 1) + [(0, padding)])
         weights = stored_constant(call, data, DTYPES["uint8" if bits == 8 else "uint4"], scale, zero_point, 1, block)
-        result = fully_connected(x, weights, bias, quantize_input=call.attribute("accuracy_level", 0) == 4)
     else:
         real = (data - zero_point.reshape(scale.shape).repeat(block, 1)) * scale.repeat(block, 1)
-        result = fully_connected(x, call.literal(real[:, :depth]), bias)
+        weights = call.literal(real[:, :depth])
+    in_integers = is_packed and call.attribute("accuracy_level", 0) == 4
+    result: Value = fully_connected(x, weights, bias, quantize_input=in_integers)
     return result
