@@ -13,7 +13,7 @@ from lanewise.graph.dtypes import DTYPES, Array, DType
 from lanewise.graph.graph import Value
 from lanewise.graph.operation import result_type
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.tensors import Quantized, TensorType, cast_within_kind
+from lanewise.graph.tensors import Quantized, TensorType, cast_within_kind, is_untyped
 from lanewise.operators.calls import IndexOperand, Operand, Options, Result, apply, operand_dtype
 from lanewise.operators.elementwise import Elementwise, Unary
 
@@ -169,8 +169,7 @@ def right_shift(a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
 def where(condition: IndexOperand, a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
     """a where the bool `condition` is true, otherwise b. All three broadcast."""
     try:
-        typed = [one for one in (a, b) if isinstance(one, Value)] or [one for one in (a, b) if hasattr(one, "dtype")]
-        lead = typed[0] if typed else a
+        lead = b if (is_untyped(a) and not is_untyped(b)) or isinstance(b, Value) else a
         dtype = lead.dtype if isinstance(lead, (Value, Quantized)) else operand_dtype(lead, None)
         operands = [_constant(condition, DTYPES["bool"]), _constant(a, dtype), _constant(b, dtype)]
     except Error as error:

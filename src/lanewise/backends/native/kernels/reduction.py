@@ -150,7 +150,10 @@ def reduce(k: Kernel, work: Work, lines: Lines) -> None:
 
 
 def softmax(k: Kernel, work: Work, lines: Lines) -> None:
-    """Three passes: the maximum, the sum of the powers, the division. A float32 result keeps the powers meanwhile."""
+    """Three passes: the maximum, the sum of the powers, the division. A float32 result keeps the powers meanwhile.
+
+    For log_softmax, `reciprocal` is the logarithm of the reciprocal, and is added.
+    """
     peak, total = _Fold(at_least, -math.inf), _Fold(operator.add, 0)
     logarithmic = lines.kind == "log_softmax"
     keeps = lines.result.format.type is f32 and not logarithmic

@@ -11,7 +11,7 @@ from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.graph import Value
 from lanewise.operators import elementwise, logic
-from lanewise.operators.calls import apply
+from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import cast
 from lanewise.operators.elementwise import add, clamp, divide, multiply, square
 
@@ -76,11 +76,11 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
 }
 
 
-def as_type(x: Value, dtype: str) -> Value:
+def as_type(x: Value, dtype: str) -> Result:
     return x if x.dtype == dtype else cast(x, dtype)
 
 
-def on_wide_floats(compose: Callable[[Value], Value], x: Value) -> Value:
+def on_wide_floats(compose: Callable[[Value], Value], x: Value) -> Result:
     """`compose(x)` in a float type that is wide enough for its steps, and rounded to that of x once."""
     return as_type(compose(as_type(x, "float32" if x.dtype.is_float and x.dtype.bits <= 32 else "float64")), x.dtype)
 
@@ -96,28 +96,28 @@ def _operands(call: Call) -> tuple[Value, Value]:
 
 
 @converter(*_UNARY)
-def _unary(call: Call) -> Value:
+def _unary(call: Call) -> Result:
     return _UNARY[call.op_type](call.input(0))
 
 
 @converter(*_RARE)
-def _rare(call: Call) -> Value:
+def _rare(call: Call) -> Result:
     return apply(elementwise.RareFunction(_RARE[call.op_type]), [call.input(0)], {})
 
 
 @converter(*_BINARY)
-def _binary(call: Call) -> Value:
+def _binary(call: Call) -> Result:
     return _BINARY[call.op_type](*_operands(call))
 
 
 @converter(*_VARIADIC)
-def _variadic(call: Call) -> Value:
+def _variadic(call: Call) -> Result:
     return functools.reduce(_VARIADIC[call.op_type], call.inputs[1:], call.input(0))
 
 
 @converter("Mean")
-def _mean(call: Call) -> Value:
-    def compose(first: Value) -> Value:
+def _mean(call: Call) -> Result:
+    def compose(first: Value) -> Result:
         others = (as_type(value, first.dtype) for value in call.inputs[1:])
         return divide(functools.reduce(add, others, first), float(call.input_count))
 
@@ -125,19 +125,19 @@ def _mean(call: Call) -> Value:
 
 
 @converter("Mod")
-def _mod(call: Call) -> Value:
+def _mod(call: Call) -> Result:
     return (elementwise.fmod if call.attribute("fmod", 0) else elementwise.remainder)(*_operands(call))
 
 
 @converter("BitShift")
-def _bit_shift(call: Call) -> Value:
+def _bit_shift(call: Call) -> Result:
     if (direction := call.attribute("direction")) not in ("LEFT", "RIGHT"):
         raise ModelFormatError(f"the direction must be LEFT or RIGHT, not {direction!r}")
     return (logic.left_shift if direction == "LEFT" else logic.right_shift)(*_operands(call))
 
 
 @converter("Pow")
-def _pow(call: Call) -> Value:
+def _pow(call: Call) -> Result:
     x, exponent = _operands(call)
     keeps_shape = exponent.shape in [(1,) * rank for rank in range(len(x.sizes or ()) + 1)]
     if keeps_shape and call.is_constant(1) and (compose := _POWERS.get(number := call.scalar(1))):
@@ -150,12 +150,12 @@ def _pow(call: Call) -> Value:
 
 
 @converter("Where")
-def _where(call: Call) -> Value:
+def _where(call: Call) -> Result:
     return logic.where(call.input(0), call.input(1), call.input(2))
 
 
 @converter("IsInf")
-def _is_inf(call: Call) -> Value:
+def _is_inf(call: Call) -> Result:
     x, negative, positive = call.input(0), call.attribute("detect_negative", 1), call.attribute("detect_positive", 1)
     if negative and positive:
         return logic.isinf(x)
@@ -163,7 +163,7 @@ def _is_inf(call: Call) -> Value:
 
 
 @converter("Clip", rank=same_rank)
-def _clip(call: Call) -> Value:
+def _clip(call: Call) -> Result:
     x = call.input(0)
     if call.opset < 11:
         low, high = _number(call, "min", -math.inf), _number(call, "max", math.inf)
@@ -176,33 +176,33 @@ def _clip(call: Call) -> Value:
 
 
 @converter("PRelu")
-def _prelu(call: Call) -> Value:
+def _prelu(call: Call) -> Result:
     x, slope = _operands(call)
     if call.opset < 7:
         call.refuse("PRelu before opset 7")
     return elementwise.prelu(x, slope) if x.dtype.is_float else logic.where(logic.less(x, 0), multiply(x, slope), x)
 
 
-def _celu(call: Call, x: Value) -> Value:
+def _celu(call: Call, x: Value) -> Result:
     alpha = _number(call, "alpha", 1.0)
     return logic.where(logic.less(x, 0.0), multiply(_UNARY["Expm1"](divide(x, alpha)), alpha), x)
 
 
-def _selu(call: Call, x: Value) -> Value:
+def _selu(call: Call, x: Value) -> Result:
     alpha, gamma = _number(call, "alpha", 1.6732631921768188), _number(call, "gamma", 1.0507010221481323)
     return multiply(elementwise.elu(x, alpha), gamma)
 
 
-def _hard_sigmoid(call: Call, x: Value) -> Value:
+def _hard_sigmoid(call: Call, x: Value) -> Result:
     return clamp(add(multiply(x, _number(call, "alpha", 0.2)), _number(call, "beta", 0.5)), 0, 1)
 
 
-def _shrink(call: Call, x: Value) -> Value:
+def _shrink(call: Call, x: Value) -> Result:
     shrunk = elementwise.subtract(x, multiply(elementwise.sign(x), _number(call, "bias", 0.0)))
     return logic.where(logic.greater(elementwise.abs(x), _number(call, "lambd", 0.5)), shrunk, 0.0)
 
 
-def _swish(call: Call, x: Value) -> Value:
+def _swish(call: Call, x: Value) -> Result:
     alpha = _number(call, "alpha", 1.0)
     return multiply(x, elementwise.sigmoid(x if alpha == 1 else multiply(x, alpha)))
 
@@ -224,10 +224,10 @@ _ACTIVATIONS: dict[str, Callable[[Call, Value], Value]] = {
 
 
 @converter(*_ACTIVATIONS)
-def _activation(call: Call) -> Value:
+def _activation(call: Call) -> Result:
     return on_wide_floats(functools.partial(_ACTIVATIONS[call.op_type], call), call.input(0))
 
 
 @converter("SwiGLU")
-def _swiglu(call: Call) -> Value:
+def _swiglu(call: Call) -> Result:
     return on_wide_floats(lambda x: multiply(_swish(call, x), as_type(call.input(1), x.dtype)), call.input(0))

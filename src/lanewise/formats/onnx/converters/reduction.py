@@ -11,7 +11,7 @@ from lanewise.formats.onnx.converters.elementwise import as_type, on_wide_floats
 from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.graph import Value, add_node
 from lanewise.operators import elementwise, indexing, layout, logic, reduction, regions
-from lanewise.operators.calls import apply
+from lanewise.operators.calls import Result, apply
 from lanewise.operators.reduction import Axes
 from lanewise.operators.sources import Arange, Sizes
 
@@ -23,7 +23,7 @@ def _plain(op: str) -> Reduction:
 
 
 def _extreme(op: str) -> Reduction:
-    def reduce(x: Value, axes: Axes, keep: bool) -> Value:
+    def reduce(x: Value, axes: Axes, keep: bool) -> Result:
         if x.dtype == "bool":  # the greatest of no bytes is 0, and the least is 255
             return as_type(reduce(as_type(x, "uint8"), axes, keep), "bool")
         return apply(reduction.Extreme.of(op, axes, keep), [x], {})
@@ -34,7 +34,7 @@ def _extreme(op: str) -> Reduction:
 _sum, _max = _plain("sum"), _extreme("max")
 
 
-def _log_sum_exp(x: Value, axes: Axes, keep: bool) -> Value:
+def _log_sum_exp(x: Value, axes: Axes, keep: bool) -> Result:
     peak = _max(x, axes, True)
     peak = logic.where(logic.isinf(peak), 0.0, peak)
     total = _sum(elementwise.exp(elementwise.subtract(x, peak)), axes, keep)
@@ -65,7 +65,7 @@ def _reduced_rank(call: Call) -> int:
 
 
 @converter(*_ON_ANY_TYPE, *_ON_FLOATS, rank=_reduced_rank)
-def _reduce(call: Call) -> Value:
+def _reduce(call: Call) -> Result:
     x, keep = call.input(0), bool(call.attribute("keepdims", 1))
     axes = call.moved("axes", 1, since=13 if call.op_type == "ReduceSum" else 18, default=())
     axes = axes if axes or call.attribute("noop_with_empty_axes", 0) else None
@@ -75,7 +75,7 @@ def _reduce(call: Call) -> Value:
 
 
 @converter("ArgMax", "ArgMin", dtypes=lambda _: ["int64"])
-def _arg_extreme(call: Call) -> Value:
+def _arg_extreme(call: Call) -> Result:
     search = indexing.argmax if call.op_type == "ArgMax" else indexing.argmin
     x, axis, keep = call.input(0), call.attribute("axis", 0), bool(call.attribute("keepdims", 1))
     if not call.attribute("select_last_index", 0):
@@ -86,17 +86,17 @@ def _arg_extreme(call: Call) -> Value:
     return elementwise.subtract(last, search(backwards, axis, keepdims=keep))
 
 
-def _hardmax(x: Value, axis: int, length: int) -> Value:
+def _hardmax(x: Value, axis: int, length: int) -> Result:
     (indices,) = add_node(x.graph, Arange.of("int64", 0, length, 1), []).outputs
     along = layout.reshape(indices, (-1, *[1] * (len(x.sizes) - 1 - axis % len(x.sizes))))
     return as_type(logic.equal(along, indexing.argmax(x, axis, keepdims=True)), x.dtype)
 
 
 @converter("Softmax", "LogSoftmax", "Hardmax", rank=same_rank)
-def _softmax(call: Call) -> Value:
+def _softmax(call: Call) -> Result:
     """Before opset 13, every axis from `axis` on counts as one."""
 
-    def along(x: Value, axis: int, length: Callable[[], int]) -> Value:
+    def along(x: Value, axis: int, length: Callable[[], int]) -> Result:
         if call.op_type == "Hardmax":
             return _hardmax(x, axis, length())
         return (reduction.softmax if call.op_type == "Softmax" else reduction.log_softmax)(x, axis)
