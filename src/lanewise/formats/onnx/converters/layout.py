@@ -30,9 +30,18 @@ def _reshape(call: Call) -> Value:
             return None if size == 0 else size
         if x.sizes is not None and axis < len(x.sizes) and same(size, x.sizes[axis]):
             return None
-        return size
+        if call.scope.is_natural(size) or sum(not call.scope.is_natural(other) for other in wanted) > 1:
+            return size
+        sizes = call.sizes(0)
+        rest = math.prod(sizes[at] if other == 0 else other for at, other in enumerate(wanted) if at != axis)
+        return computed(_meant, size, sizes[axis] if axis < len(sizes) else 0, math.prod(sizes), rest)
 
     return layout.reshape(x, list(itertools.starmap(size_of, enumerate(wanted))))
+
+
+def _meant(size: int, kept: int, total: int, rest: int) -> int:
+    """A computed size may turn out to be 0 or -1, and later shapes need what that stands for."""
+    return kept if size == 0 else total // rest if size == -1 and rest else size
 
 
 @converter("Flatten", rank=lambda _: 2)
@@ -93,7 +102,9 @@ def slice_ranges(call: Call) -> list[tuple[int | None, int | None, int]]:
         raise ModelFormatError(f"starts {starts}, ends {stops}, axes {axes} and steps {steps} do not make a slice")
     ranges: list[tuple[int | None, int | None, int]] = [(None, None, 1)] * rank
     for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
-        if step < 0 and start != -1 and not is_size(start):  # a start before the front is the front, unlike in Python
+        if (
+            step < 0 and not same(start, -1) and not is_size(start)
+        ):  # a start before the front is the front, unlike in Python
             start = computed(_from_front, start, call.size(0, axis))
         ranges[axis] = start, stop, max(-(1 << 61), min(step, 1 << 61))
     return ranges
