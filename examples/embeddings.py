@@ -1,6 +1,6 @@
 """Rank sentences by how near their meaning is to a query's: `python examples/embeddings.py QUERY SENTENCE...`.
 
-It needs huggingface_hub and tokenizers. The first run downloads Xenova/all-MiniLM-L6-v2 (90 MB).
+It needs huggingface_hub and tokenizers 1.0 or later. The first run downloads Xenova/all-MiniLM-L6-v2 (90 MB).
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import click
 import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Padding, Tokenizer, Truncation
 
 import lanewise as lw
 
@@ -20,15 +20,19 @@ REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 MOST_TOKENS = 256
 
 
-def download() -> tuple[str, Tokenizer]:
-    """The model's path, and its tokenizer."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_truncation(MOST_TOKENS)
-    tokenizer.enable_padding()
-    return hf_hub_download(REPOSITORY, "onnx/model.onnx"), tokenizer
+def download() -> tuple[str, str]:
+    """The paths of the model and of its tokenizer."""
+    return hf_hub_download(REPOSITORY, "onnx/model.onnx"), hf_hub_download(REPOSITORY, "tokenizer.json")
 
 
-def embed(runtime: lw.Runtime, tokenizer: Tokenizer, sentences: Sequence[str]) -> NDArray[Any]:
+def read_tokenizer(path: str) -> CompiledTokenizer:
+    """One that pads a batch to its longest sentence."""
+    tokenizer = Tokenizer.from_file(path)
+    tokenizer.truncation, tokenizer.padding = Truncation(max_length=MOST_TOKENS), Padding()
+    return tokenizer.compile()
+
+
+def embed(runtime: lw.Runtime, tokenizer: CompiledTokenizer, sentences: Sequence[str]) -> NDArray[Any]:
     """A unit vector for each sentence: the direction of the mean of its tokens' vectors."""
     encodings = tokenizer.encode_batch(list(sentences))
     mask = np.array([encoding.attention_mask for encoding in encodings])
@@ -41,7 +45,9 @@ def embed(runtime: lw.Runtime, tokenizer: Tokenizer, sentences: Sequence[str]) -
     return np.asarray(sums / np.linalg.norm(sums, axis=1, keepdims=True))
 
 
-def rank(runtime: lw.Runtime, tokenizer: Tokenizer, query: str, sentences: Sequence[str]) -> list[tuple[float, str]]:
+def rank(
+    runtime: lw.Runtime, tokenizer: CompiledTokenizer, query: str, sentences: Sequence[str]
+) -> list[tuple[float, str]]:
     """Each sentence after its cosine similarity to the query, the most similar first."""
     vectors = embed(runtime, tokenizer, [query, *sentences])
     return sorted(zip((vectors[1:] @ vectors[0]).tolist(), sentences, strict=True), reverse=True)
@@ -52,7 +58,7 @@ def rank(runtime: lw.Runtime, tokenizer: Tokenizer, query: str, sentences: Seque
 @click.argument("sentences", nargs=-1, required=True)
 def main(query: str, sentences: Sequence[str]) -> None:
     model, tokenizer = download()
-    for similarity, sentence in rank(lw.load(model), tokenizer, query, sentences):
+    for similarity, sentence in rank(lw.load(model), read_tokenizer(tokenizer), query, sentences):
         print(f"{similarity:5.2f}  {sentence}")
 
 

@@ -137,8 +137,8 @@ class Recurrence(Operation):
                 new = step(np.split(projected[time], self.cell.gates, axis=1), *states[:, direction])
                 states[:, direction] = np.where(time < lengths, new, states[:, direction])
                 y[time, :, direction] = np.where(time < lengths, new[0], 0)
-        y = y.reshape(steps, batch, self.directions * units)
-        return [y.swapaxes(0, 1) if self.batch_first else y, *states]
+        joined = y.reshape(steps, batch, self.directions * units)
+        return [joined.swapaxes(0, 1) if self.batch_first else joined, *states]
 
     def _step(self, direction: int, given: Mapping[str, Array]) -> Callable[..., list[Array]]:
         """One direction's function from each gate's projection and the states to the next states."""

@@ -54,6 +54,15 @@ def test_a_runtime_settles(declared, threads):
     assert late_compilations(run, image_shapes(3)) == []
 
 
+def test_a_recurrent_layer_compiles_once():
+    graph = lw.Graph()
+    y, _, _ = ops.lstm(graph.input("x", (None, None, 6)), weights(32, 6), weights(32, 4), direction="bidirectional")
+    graph.output("y", ops.layer_norm(y))
+    runtime = lw.Runtime(graph, threads=2, backends=["native"])
+    shapes = [(1, 1, 6), (9, 2, 6), (300, 1, 6), (2, 70, 6), (1, 5, 6), (41, 13, 6)]
+    assert late_compilations(runtime.run, shapes, settled=2) == []
+
+
 EAGER_CALLS = {
     "conv2d": lambda x, **options: ops.conv2d(x, weights(5, 3, 3, 6), stride=2, padding="same", **options),
     "depthwise": lambda x, **options: ops.depthwise_conv2d(x, weights(1, 3, 3, 6), padding="same", **options),
