@@ -51,7 +51,7 @@ class Builder:
 
     def stack_slot(self, size: int) -> str:
         name = f"%{self.fresh()}"
-        self._stack_slots.append(f"  {name} = alloca [{size} x i8], align 16")
+        self._stack_slots.append(f"  {name} = alloca [{size} x i8], align {self.target.vector_bytes}")
         return name
 
     def begin_block(self, label: str) -> None:

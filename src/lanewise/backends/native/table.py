@@ -46,7 +46,7 @@ class Table:
         for step, grain in zip(steps, grains, strict=True):
             words += step.address, len(walker.Header) + len(steps) * len(walker.Record) + len(blocks), step.tasks, grain
             for word in step.block:
-                blocks += _encoded(word) if type(word) is Pointer else (word,)
+                blocks += _encoded(word) if isinstance(word, Pointer) else (word,)
         self._words = np.array(words + blocks, np.int64)
         self._address = self._words.ctypes.data
         self._constants = [word.base.data for step in steps for word in step.block if type(word) is Pointer]

@@ -14,6 +14,7 @@ A task is one *band* of output lines times one *panel* of output channels.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from lanewise.backends.native.kernels.expressions import Expression
 from lanewise.backends.native.kernels.nests import Cut
 from lanewise.backends.native.kernels.staging import Staging, stage
 from lanewise.simd.kernel import Kernel, Variable
-from lanewise.simd.memory import Pointer, Span
+from lanewise.simd.memory import Pointer, Span, stack_array
 from lanewise.simd.primitives import at_least, at_most, cast, select
 from lanewise.simd.shuffles import part
 from lanewise.simd.types import f32, i64
@@ -101,6 +102,8 @@ class Product(NamedTuple):
     """Their offset in the scratch, in bytes."""
     prefetch: bool
     expression: Expression
+    long_expression: bool
+    """Whether it needs so many registers that a tile must be set down first. LLVM would spill in the inner loop."""
 
 
 class _Band(NamedTuple):
@@ -188,13 +191,30 @@ def _multiply_panel(k: Kernel, p: Product, band: _Band, panels: Panels, column: 
                     placed = [
                         span._replace(used=at_most(at_least(panels.total - span.start, 0), lanes)) for span in placed
                     ]
-                for start, row_totals in zip(p.writes.of_tile(first, count), totals, strict=True):
+                for start, row_sums in _finished_rows(k, p, first, totals):
                     row = band.first_row + start
                     own = [
-                        p.weights.rescaling.apply(part(total.value, 0, span.lanes), row, span)
-                        for span, total in zip(placed, row_totals, strict=True)
+                        p.weights.rescaling.apply(part(total, 0, span.lanes), row, span)
+                        for span, total in zip(placed, row_sums, strict=True)
                     ]
                     p.expression.finish_row(row, placed, own)
+
+
+def _finished_rows(
+    k: Kernel, p: Product, first: Size, totals: list[list[Variable]]
+) -> Iterator[tuple[Size, list[Value]]]:
+    """Where each pixel of a tile lands, and its sums."""
+    rows = [[total.value for total in row] for row in totals]
+    if not p.long_expression or len(rows) == 1:
+        yield from zip(p.writes.of_tile(first, len(rows)), rows, strict=True)
+        return
+    lanes, pitch = rows[0][0].lanes, rows[0][0].lanes * len(rows[0])
+    kept = stack_array(k, rows[0][0].type, len(rows) * pitch)
+    for index, total in enumerate(itertools.chain(*rows)):
+        kept[Span(index * lanes, lanes)] = total
+    for pixel in k.loop(0, len(rows)):
+        (start,) = p.writes.of_tile(first + pixel, 1)
+        yield start, [kept[Span(pixel * pitch + at, lanes)] for at in range(0, pitch, lanes)]
 
 
 def _run_rows(weights: Weights) -> Size:

@@ -14,7 +14,7 @@ from lanewise.backends.native.kernels.expressions import Expression
 from lanewise.backends.native.kernels.nests import Cut
 from lanewise.backends.native.kernels.product import Panels, Pixels, Product, product
 from lanewise.backends.native.kernels.staging import Staging
-from lanewise.backends.native.lowering.expressions import cycles_per_vector
+from lanewise.backends.native.lowering.expressions import cycles_per_vector, is_long
 from lanewise.backends.native.lowering.panels import Packed, most_pixels
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.shapes import Varying, ceil_divide, derived, is_fixed, larger, round_up, smaller
@@ -99,6 +99,7 @@ def add_product(
         partial_sums=staged_bytes if depth.blocks > 1 else 0,
         prefetch=is_fixed(*packed.shape) and packed.size >= _PREFETCHED_BYTES,
         expression=expression,
+        long_expression=is_long(expression),
     )
     vectors = int(batch) * int(down.outputs) * int(width) * ceil_divide(outputs, steps.target.lanes(f32))
     steps.add(

@@ -28,6 +28,7 @@ __all__ = [
     "expression_of",
     "format_of",
     "in_place",
+    "is_long",
     "only_clamps",
     "operand_of",
     "pace_of",
@@ -89,6 +90,10 @@ def in_place(steps: Steps, group: Group) -> list[tuple[Buffer, Buffer]]:
 def cycles_per_vector(expression: Expression) -> int:
     costly = sum(_is_costly(instruction) or isinstance(instruction, Lookup) for instruction in expression.instructions)
     return 3 * (1 + len(expression.operands)) + len(expression.instructions) + 12 * costly
+
+
+def is_long(expression: Expression) -> bool:
+    return len(expression.instructions) > 5 or any(map(_is_costly, expression.instructions))
 
 
 def pace_of(expression: Expression, target: Target) -> Pace:

@@ -22,8 +22,9 @@ from lanewise.operators.windows import Sweep
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
 
-_WIDENED_WEIGHTS = 512 << 10
-"""Up to so many integer weights of a convolution are stored as int16, which saves unpacking them for every tile."""
+_WIDENED_WEIGHTS = 768 << 10
+"""Up to so many 8-bit weights are stored as int16 where they serve an image or a sequence. That saves unpacking them
+for every tile; more of them, or a single row of input, would wait for memory instead."""
 
 
 def with_row_scales(packed: Packed, scales: Pointer | None, rows_per_scale: int = 1) -> Packed:
@@ -41,6 +42,8 @@ class FullyConnected(Weighted):
         weights = np.moveaxis(weights_of(node), self.format.channel_axis, -2)
         weights = weights.reshape(weights.shape[-2], 1, 1, weights.shape[-1])
         terms, bits = terms_of(node, len(weights)), self.format.weights.dtype.bits
+        sequence = len(node.inputs[0].shape or ()) > 2 and self.format.kind != "real"
+        bits = 16 if sequence and bits == 8 and weights.size <= _WIDENED_WEIGHTS else bits
         self._packed = pack(weights, terms, self.inputs, bits, True, constants.add, target)
         self.packed = (self._packed,)
 
