@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.answers.numbers import decode, encode, on_numbers
 
-__all__ = ["group_norm", "gru", "instance_norm", "layer_norm", "lstm", "rms_norm", "rope"]
+__all__ = ["attention", "group_norm", "gru", "instance_norm", "layer_norm", "lstm", "rms_norm", "rope"]
 
 
 def _standard(x, epsilon):
@@ -102,3 +102,22 @@ def gru(
         return [(1 - z) * np.tanh(np.clip(projected[2] + recalled, -clip, clip)) + z * h]
 
     return _unrolled(step, x, weights, recurrent_weights, bias, [hidden], **options)
+
+
+def attend(q, k, v, mask=None, causal=False):
+    """One query at a time, in float64."""
+    result = np.zeros((*q.shape[:3], v.shape[3]))
+    bias = np.zeros(1) if mask is None else np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
+    bias = np.broadcast_to(bias, (*q.shape[:3], k.shape[2]))
+    for item, head, query in np.ndindex(q.shape[:3]):
+        shared, seen = head // (q.shape[1] // k.shape[1]), slice(query + 1 if causal else None)
+        scores = k[item, shared, seen].astype("d") @ q[item, head, query] / np.sqrt(q.shape[3])
+        scores = scores + bias[item, head, query, seen]
+        if scores.size and scores.max() > -np.inf:
+            weights = np.exp(scores - scores.max())
+            result[item, head, query] = weights @ v[item, shared, seen] / weights.sum()
+    return result
+
+
+def attention(q, k, v, mask=None, causal=False):
+    return attend(q, k, v, mask, causal).astype(q.dtype)

@@ -136,3 +136,8 @@ def pad(x, padding, value=0, mode="constant"):
         before, after = (np.full((*result.shape[:axis], n, *result.shape[axis + 1 :]), filler) for n in margins)
         result = np.concatenate([before, result, after], axis)
     return _like(x, result)
+
+
+@_on_elements
+def broadcast_to(x, shape):
+    return np.broadcast_to(x, np.broadcast_shapes(x.shape, shape))

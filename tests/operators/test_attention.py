@@ -7,21 +7,7 @@ import lanewise as lw
 from lanewise import ops
 from lanewise.backends.native.backend import NativeBackend
 from lanewise.simd import jit, targets
-
-
-def attend(q, k, v, mask, causal):
-    """One query at a time, in float64."""
-    result = np.zeros((*q.shape[:3], v.shape[3]))
-    bias = np.zeros(1) if mask is None else np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
-    bias = np.broadcast_to(bias, (*q.shape[:3], k.shape[2]))
-    for item, head, query in np.ndindex(q.shape[:3]):
-        shared, seen = head // (q.shape[1] // k.shape[1]), slice(query + 1 if causal else None)
-        scores = k[item, shared, seen].astype("d") @ q[item, head, query] / np.sqrt(q.shape[3])
-        scores = scores + bias[item, head, query, seen]
-        if scores.size and scores.max() > -np.inf:
-            weights = np.exp(scores - scores.max())
-            result[item, head, query] = weights @ v[item, shared, seen] / weights.sum()
-    return result
+from tests.answers.layers import attend
 
 
 MASKS = {

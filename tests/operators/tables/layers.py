@@ -11,6 +11,9 @@ ROTATED = Tolerance(ulps=1, absolute=2.0**-22)
 """Two products of up to 4, of which one or both are rounded."""
 
 
+_ATTENDED = [(4, 27, 9), (2, 21, 9), (2, 21, 19)]
+
+
 def _norm(op, x, note="", **arguments):
     shape = x.shape[arguments.get("axis", -1) :]
     biased = {} if op == "rms_norm" else {"bias": numbers(shape, seed=2)}
@@ -50,6 +53,10 @@ def _recurrent(op, steps, batch, units, *optional, **arguments):
 
 
 CASES = [
+    call("attention", [numbers((2, heads, *rest), low=-1, high=1) for heads, *rest in _ATTENDED], SUMMED, causal=True),
+    call(
+        "attention", [*(numbers((2, 2, 19, 5), seed=seed, low=-1, high=1) for seed in range(3)), numbers((19,))], SUMMED
+    ),
     _norm("layer_norm", numbers((2, 3, 77))),
     _norm("rms_norm", numbers((2, 3, 19), "float16"), axis=1),
     call("layer_norm", np.full((2, 256), 1234, np.float32), Tolerance(), "constant"),

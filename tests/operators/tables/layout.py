@@ -8,6 +8,8 @@ WIDTHS = ("uint8", "float16", "float32", "float64")
 """A type of each size. Floats show any copy that passes through arithmetic, since that changes a NaN."""
 
 CASES = [
+    call("broadcast_to", bits((3, 1, 5), "float16"), BITS, shape=(2, 1, 4, 5)),
+    call("broadcast_to", bits((7, 1), "qint8"), BITS, shape=(7, 70)),
     *(call("transpose", bits((70, 131), kind), BITS) for kind in WIDTHS),
     *(call("transpose", bits((2, 3, 9, 17), kind), BITS, perm=(0, 2, 3, 1)) for kind in WIDTHS),
     *(call("transpose", bits((2, 9, 17, 3), kind), BITS, perm=(0, 3, 1, 2)) for kind in WIDTHS),
