@@ -12,6 +12,7 @@ from lanewise.formats.onnx import functions
 from tests.formats.onnx.models import load, normal, onnx, parse
 
 ADD = "(float[4] x) => (float[4] y) { y = Add(x, w) }"
+INTEGERS = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (4, 8, 16, 32, 64)]
 W = np.arange(4, dtype=np.float32)
 
 
@@ -20,27 +21,7 @@ def read(model):
 
 
 @pytest.mark.parametrize("raw", [False, True])
-@pytest.mark.parametrize(
-    "name",
-    [
-        "BOOL",
-        "INT2",
-        "INT4",
-        "UINT4",
-        "INT8",
-        "UINT8",
-        "INT16",
-        "UINT16",
-        "INT32",
-        "UINT32",
-        "INT64",
-        "UINT64",
-        "FLOAT16",
-        "BFLOAT16",
-        "FLOAT",
-        "DOUBLE",
-    ],
-)
+@pytest.mark.parametrize("name", ["BOOL", "FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE", "INT2", *INTEGERS])
 def test_tensor_types(name, raw):
     code = getattr(onnx.TensorProto, name)
     numbers = np.array([1, 0, -2, -1, 1]).astype(onnx.helper.tensor_dtype_to_np_dtype(code))

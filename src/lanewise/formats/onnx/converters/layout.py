@@ -102,15 +102,14 @@ def slice_ranges(call: Call) -> list[tuple[int | None, int | None, int]]:
         raise ModelFormatError(f"starts {starts}, ends {stops}, axes {axes} and steps {steps} do not make a slice")
     ranges: list[tuple[int | None, int | None, int]] = [(None, None, 1)] * rank
     for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
-        if (
-            step < 0 and not same(start, -1) and not is_size(start)
-        ):  # a start before the front is the front, unlike in Python
+        if step < 0 and not (same(start, -1) or is_size(start)):
             start = computed(_from_front, start, call.size(0, axis))
         ranges[axis] = start, stop, max(-(1 << 61), min(step, 1 << 61))
     return ranges
 
 
 def _from_front(start: int, size: int) -> int:
+    """Going backwards, a start before the front is the front. In Python it leaves nothing."""
     return max(start + size, 0) if start < 0 else start
 
 
