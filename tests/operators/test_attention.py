@@ -9,7 +9,6 @@ from lanewise.backends.native.backend import NativeBackend
 from lanewise.simd import jit, targets
 from tests.answers.layers import attend
 
-
 MASKS = {
     "none": lambda rng, batch, queries, keys: None,
     "padding": lambda rng, batch, queries, keys: np.where(rng.random((batch, 1, 1, keys)) < 0.3, -1e4, 0).astype("f"),
