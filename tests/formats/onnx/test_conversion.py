@@ -166,3 +166,19 @@ def test_local_functions(rng):
 def test_a_float16_sum_does_not_overflow_before_its_root():
     runtime = load(parse("(float16[4] x) => (float16[] y) { s = ReduceSum(x) y = Sqrt(s) }"))
     assert runtime.run(np.full(4, 40_000, np.float16))["y"] == 400
+
+
+@pytest.mark.parametrize("other", ["Min(ms, last)", "Identity(last)"])
+def test_a_reshape_may_have_several_computed_sizes_of_zero_or_minus_one(rng, other):
+    body = f"a = {other} b = Sub(ms, two) t = Concat<axis = 0>(a, b) r = Reshape(x, t) y = Shape(r)"
+    model = parse(f"(float[N, M] x) => (int64[2] y) {NUMBERS} {{ {SIZES} {body} }}")
+    assert_agrees(model, [normal(rng, 3, 4)], [normal(rng, 3, 2)])
+
+
+@pytest.mark.parametrize("backend", ["reference", "native"])
+@pytest.mark.parametrize(("dtype", "low"), [("uint8", 0), ("int8", -128)])
+def test_bytes_are_interpolated_and_rounded(backend, dtype, low):
+    text = f'({dtype}[1, 1, 1, W] x) => ({dtype}[1, 1, 1, V] y) {{ y = Resize<mode = "linear">(x, "", scales) }}'
+    runtime = load(parse(text, scales=np.float32([1, 1, 1, 2])), backend)
+    result = runtime.run(np.array([[[[low, low + 255]]]], dtype))["y"]
+    np.testing.assert_array_equal(result, (np.array([[[[0, 64, 191, 255]]]]) + low).astype(dtype), strict=True)

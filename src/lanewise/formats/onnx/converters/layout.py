@@ -25,23 +25,29 @@ def _reshape(call: Call) -> Value:
     if call.attribute("allowzero", 0):
         return layout.reshape(x, wanted)
 
-    def size_of(axis: int, size: int) -> int | None:
-        if is_fixed(size):
-            return None if size == 0 else size
-        if x.sizes is not None and axis < len(x.sizes) and same(size, x.sizes[axis]):
-            return None
-        if call.scope.is_natural(size) or sum(not call.scope.is_natural(other) for other in wanted) > 1:
-            return size
+    def is_kept(axis: int, size: int) -> bool:
+        return size == 0 or (not is_fixed(size) and axis < len(x.sizes or ()) and same(size, x.sizes[axis]))
+
+    shape = [None if is_kept(axis, size) else size for axis, size in enumerate(wanted)]
+    # A computed size may turn out to be 0 or -1, and later shapes need what that stands for.
+    if unsure := [a for a, size in enumerate(shape) if not (size is None or size == -1 or call.scope.is_natural(size))]:
         sizes = call.sizes(0)
-        rest = math.prod(sizes[at] if other == 0 else other for at, other in enumerate(wanted) if at != axis)
-        return computed(_meant, size, sizes[axis] if axis < len(sizes) else 0, math.prod(sizes), rest)
+        own = (*sizes, *[0] * len(shape))
+        meant = [own[axis] if size is None else size for axis, size in enumerate(shape)]
+        for axis in unsure:
+            meant[axis] = computed(_or_kept, meant[axis], own[axis])
+        for axis in unsure:
+            rest = math.prod(meant[:axis] + meant[axis + 1 :])
+            shape[axis] = computed(_or_inferred, meant[axis], math.prod(sizes), rest)
+    return layout.reshape(x, shape)
 
-    return layout.reshape(x, list(itertools.starmap(size_of, enumerate(wanted))))
+
+def _or_kept(size: int, kept: int) -> int:
+    return size or kept
 
 
-def _meant(size: int, kept: int, total: int, rest: int) -> int:
-    """A computed size may turn out to be 0 or -1, and later shapes need what that stands for."""
-    return kept if size == 0 else total // rest if size == -1 and rest else size
+def _or_inferred(size: int, total: int, rest: int) -> int:
+    return total // rest if size == -1 and rest > 0 else size
 
 
 @converter("Flatten", rank=lambda _: 2)

@@ -14,6 +14,7 @@ from lanewise.graph.graph import Value
 from lanewise.graph.symbols import same
 from lanewise.operators import layout, regions
 from lanewise.operators.calls import Result, apply
+from lanewise.operators.conversion import cast, convert
 from lanewise.operators.resizing import ScaledResize
 from lanewise.operators.sampling import GridSample
 
@@ -60,7 +61,8 @@ def _manner(call: Call) -> dict[str, Any]:
 @converter("Resize", "Upsample", rank=same_rank)
 def _resize(call: Call) -> Result:
     x, manner, rank = call.input(0), _manner(call), call.rank(0)
-    if manner["mode"] != "nearest" and not x.dtype.is_float:
+    in_floats = manner["mode"] != "nearest" and not x.dtype.is_float
+    if in_floats and x.dtype not in ("int8", "uint8"):
         call.refuse(f"interpolating {x.dtype}")
     axes, (scales, sizes) = _axes(call, call.attribute("axes", ())), _scales_and_sizes(call)
     if len(scales or sizes) != len(axes):
@@ -73,12 +75,15 @@ def _resize(call: Call) -> Result:
         changes, manner["fit"] = dict(zip(axes, sizes, strict=True)), fit
     else:
         changes = {axis: size for axis, size in zip(axes, sizes, strict=True) if not same(size, x.sizes[axis])}
-    return _resized(call, changes, bool(scales), manner) if changes else x
+    if not changes:
+        return x
+    result = _resized(call, cast(x, "float32") if in_floats else x, changes, bool(scales), manner)
+    return convert(result, x.dtype) if in_floats else result
 
 
-def _resized(call: Call, changes: Mapping[int, Any], by_scale: bool, manner: Mapping[str, Any]) -> Result:
-    """The first input, with a new scale or size for some axes."""
-    x, rank = call.input(0), call.rank(0)
+def _resized(call: Call, x: Value, changes: Mapping[int, Any], by_scale: bool, manner: Mapping[str, Any]) -> Result:
+    """x, which has the first input's shape, with a new scale or size for some axes."""
+    rank = call.rank(0)
 
     def resize(image: Value, down: int | None, across: int, batch: int = -1, channels: int = -1) -> Result:
         """The arguments say which axis of the input each of the image's is."""
