@@ -38,6 +38,17 @@ def open_litert(model: Path, threads: int) -> Run:
     return run
 
 
+def open_onnxruntime(model: Path, threads: int) -> Run:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
+    names = [entry.name for entry in session.get_inputs()]
+    return lambda inputs: list(session.run(None, dict(zip(names, inputs, strict=True))))
+
+
 def open_openvino(model: Path, threads: int) -> Run:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # makes its import fail, so nothing is sent
     import openvino
@@ -60,4 +71,5 @@ class Engine(NamedTuple):
 
 LANEWISE = Engine("Lanewise", "lanewise", open_lanewise)
 LITERT = Engine("LiteRT", "ai_edge_litert", open_litert)
+ONNXRUNTIME = Engine("ONNX Runtime", "onnxruntime", open_onnxruntime)
 OPENVINO = Engine("OpenVINO", "openvino", open_openvino)

@@ -1,7 +1,7 @@
-"""Whole models on Lanewise, LiteRT (which runs XNNPACK) and, where it is installed, OpenVINO.
+"""Whole models on Lanewise, their format's own runtime (LiteRT, which runs XNNPACK, or ONNX Runtime) and OpenVINO.
 
 The engines take turns in short rounds, so a change in the machine's speed falls on all of them alike. A time is the
-median over the rounds of each round's median. An engine whose outputs differ from LiteRT's gets no time.
+median over the rounds of each round's median. An engine whose outputs differ from the own runtime's gets no time.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import click
 import numpy as np
 
 import lanewise as lw
-from benchmarks.engines import LANEWISE, LITERT, OPENVINO, Arrays, Engine
+from benchmarks.engines import LANEWISE, LITERT, ONNXRUNTIME, OPENVINO, Arrays, Engine
 from benchmarks.networks import NETWORKS
 from benchmarks.report import print_header, print_machine, print_row
 from benchmarks.workers import SETTLING_SECONDS, Worker
@@ -27,12 +27,13 @@ _FLOAT_TOLERANCE = 1e-3
 _QUANTIZED_TOLERANCE = 0.1
 
 
-def make_inputs(graph: lw.Graph) -> Arrays:
-    """Seeded noise, with 1 for each size that varies."""
+def make_inputs(graph: lw.Graph, length: int = 1) -> Arrays:
+    """Seeded noise, or ones for indices and masks. A batch that varies is 1, and any other such size is `length`."""
     random, inputs = np.random.default_rng(0), []
     for value in graph.inputs.values():
-        shape = [size if isinstance(size, int) else 1 for size in value.shape]
+        shape = [size if isinstance(size, int) else length if axis else 1 for axis, size in enumerate(value.shape)]
         low, high = value.dtype.limits if value.dtype.is_integer and value.dtype.bits <= 16 else (0, 1)
+        low = 1 if value.dtype.is_integer and value.dtype.bits > 16 else low
         inputs.append(random.uniform(low, high, shape).astype(value.dtype.numpy))
     return inputs
 
@@ -48,14 +49,22 @@ def difference(actual: Arrays, expected: Arrays) -> float:
     return float(np.nan_to_num(errors, nan=np.inf).max())
 
 
-def compare(model: Path, engines: Sequence[Engine], threads: int, rounds: int, seconds: float) -> dict[Engine, float]:
-    """The time of each engine that runs the model and agrees with LiteRT. The others are explained on stderr."""
+def own_runtime(model: Path) -> Engine:
+    return ONNXRUNTIME if model.suffix == ".onnx" else LITERT
+
+
+def compare(
+    model: Path, engines: Sequence[Engine], threads: int, rounds: int, seconds: float, length: int = 1
+) -> dict[Engine, float]:
+    """The time of each engine that runs the model and agrees with its own runtime. The others are explained."""
+    own = own_runtime(model)
+    engines = [engine for engine in engines if engine is own or engine not in (LITERT, ONNXRUNTIME)]
     try:
         graph = lw.read(model)
     except lw.Error as error:
         click.echo(f"{model.name}: {error}", err=True)
         return {}
-    inputs = make_inputs(graph)
+    inputs = make_inputs(graph, length)
     quantized = any(value.quantization for node in graph.nodes for value in node.inputs)
     with contextlib.ExitStack() as stack:
         workers, outputs = {}, {}
@@ -66,12 +75,14 @@ def compare(model: Path, engines: Sequence[Engine], threads: int, rounds: int, s
                 workers[engine] = worker
             except Exception as error:
                 click.echo(f"{model.name}: {engine.title} fails: {' '.join(str(error).split())}", err=True)
-        if LITERT not in outputs:
+        if own not in outputs:
             return {}
         for engine, actual in outputs.items():
-            share = difference(actual, outputs[LITERT])
+            share = difference(actual, outputs[own])
             if share > (_QUANTIZED_TOLERANCE if quantized else _FLOAT_TOLERANCE):
-                click.echo(f"{model.name}: {engine.title} differs from LiteRT by {share:.2g} of the peak", err=True)
+                click.echo(
+                    f"{model.name}: {engine.title} differs from {own.title} by {share:.2g} of the peak", err=True
+                )
                 del workers[engine]
         times: dict[Engine, list[float]] = {engine: [] for engine in workers}
         for turn in range(rounds):
@@ -87,8 +98,12 @@ def compare(model: Path, engines: Sequence[Engine], threads: int, rounds: int, s
 @click.option("--threads", type=click.IntRange(min=1), default=1, show_default=True)
 @click.option("--rounds", type=click.IntRange(min=1), default=9, show_default=True)
 @click.option("--seconds", type=click.FloatRange(min=0), default=0.25, show_default=True, help="Of each turn.")
-def main(files: Sequence[Path], networks: Sequence[str], threads: int, rounds: int, seconds: float) -> None:
-    peers = [engine for engine in (LITERT, OPENVINO) if engine.is_installed]
+@click.option("--length", type=click.IntRange(min=1), default=128, show_default=True, help="Of axes that vary.")
+def main(
+    files: Sequence[Path], networks: Sequence[str], threads: int, rounds: int, seconds: float, length: int
+) -> None:
+    wanted = {OPENVINO, *map(own_runtime, files), *([] if "none" in networks else [LITERT])}
+    peers = [engine for engine in (LITERT, ONNXRUNTIME, OPENVINO) if engine in wanted and engine.is_installed]
     engines = [LANEWISE, *peers]
     speedups: dict[Engine, list[float]] = {peer: [] for peer in peers}
     failed = False
@@ -99,7 +114,7 @@ def main(files: Sequence[Path], networks: Sequence[str], threads: int, rounds: i
         for path in generated:
             path.write_bytes(NETWORKS[path.stem]())
         for model in (*generated, *files):
-            times = compare(model, engines, threads, rounds, seconds)
+            times = compare(model, engines, threads, rounds, seconds, length)
             failed |= LANEWISE not in times
             ratios = {peer: times[peer] / times[LANEWISE] for peer in peers if peer in times and LANEWISE in times}
             for peer, ratio in ratios.items():

@@ -12,6 +12,7 @@ from lanewise.graph.dtypes import DTYPES
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.symbols import same
 from lanewise.operators import attention, conversion, elementwise, layout, logic, products, reduction, regions
+from lanewise.operators.calls import Result
 from lanewise.operators.sources import Arange
 
 _SWAP_HEADS = (0, 2, 1, 3)
@@ -96,11 +97,11 @@ def _spelled_out(
     if not key_heads or heads % key_heads:
         raise ModelFormatError(f"{heads} query heads cannot share {key_heads} key heads")
 
-    def repeated(x: Value) -> Value:
+    def repeated(x: Value) -> Result:
         wide = layout.broadcast_to(layout.expand_dims(x, 2), (heads // key_heads, 1, 1))
         return layout.transpose(
             layout.reshape(layout.transpose(wide, (0, 3, 4, 1, 2)), (None, None, None, heads)), (0, 3, 1, 2)
-        )  # type: ignore[no-any-return]
+        )
 
     k, v = (x if heads == key_heads else repeated(x) for x in (k, v))
     scale = max(channels, 1) ** -0.5 if scale is None else scale
