@@ -38,12 +38,14 @@ def open_litert(model: Path, threads: int) -> Run:
     return run
 
 
-def open_onnxruntime(model: Path, threads: int) -> Run:
+def open_onnxruntime(model: Path, threads: int, *, exact: bool = False) -> Run:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
+    if exact:  # its integer products otherwise saturate on x86 without VNNI
+        options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
     names = [entry.name for entry in session.get_inputs()]
     return lambda inputs: list(session.run(None, dict(zip(names, inputs, strict=True))))

@@ -77,8 +77,9 @@ def compare(
                 click.echo(f"{model.name}: {engine.title} fails: {' '.join(str(error).split())}", err=True)
         if own not in outputs:
             return {}
+        expected = open_onnxruntime(model, 1, exact=True)(inputs) if own is ONNXRUNTIME else outputs[own]
         for engine, actual in outputs.items():
-            share = difference(actual, outputs[own])
+            share = difference(actual, expected)
             if share > (_QUANTIZED_TOLERANCE if quantized else _FLOAT_TOLERANCE):
                 click.echo(
                     f"{model.name}: {engine.title} differs from {own.title} by {share:.2g} of the peak", err=True
