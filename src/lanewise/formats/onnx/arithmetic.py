@@ -182,17 +182,17 @@ def _concat(call: Call, *arrays: Array) -> Any:
     return np.concatenate(arrays, call.attribute("axis")) if small else None
 
 
-def _reshape(call: Call, x: Array, _: Array) -> Any:
+def _reshape(call: Call, x: Array, *_: Array) -> Any:
     return None if 0 in (shape := call.integers(1)) else x.reshape(shape)
 
 
 _MOVEMENTS: dict[str, Callable[..., Any]] = {
-    "Gather": lambda call, x, _: np.take(x, call.constant(1), call.attribute("axis", 0)),
+    "Gather": lambda call, x, *_: np.take(x, call.constant(1), call.attribute("axis", 0)),
     "Reshape": _reshape,
     "Slice": lambda call, x, *_: x[tuple(slice(*entry) for entry in slice_ranges(call))],
     "Split": lambda call, x, *_: np.split(x, split_cuts(call), call.attribute("axis", 0)),
     "Squeeze": lambda call, x, *_: x.squeeze(call.moved("axes", 1, since=13, default=()) or None),
-    "Transpose": lambda call, x: x.transpose(call.attribute("perm", ()) or None),
+    "Transpose": lambda call, x, *_: x.transpose(call.attribute("perm", ()) or None),
     "Unsqueeze": lambda call, x, *_: np.expand_dims(x, call.moved("axes", 1, since=13)),
     "ReduceProd": _product,
 }

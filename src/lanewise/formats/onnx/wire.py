@@ -51,7 +51,7 @@ class Message:
 
     def integers(self, number: int) -> tuple[int, ...]:
         """A repeated field, whether or not it is packed."""
-        result = []
+        result: list[int] = []
         for value in self.fields.get(number, ()):
             result += [_signed(value)] if isinstance(value, int) else _packed(value).tolist()
         return tuple(result)

@@ -16,6 +16,7 @@ from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.symbols import is_computable
 from lanewise.operators import conversion, layout
+from lanewise.operators.calls import Result
 from lanewise.operators.control_flow import ShapeOf
 from lanewise.operators.sources import Arange
 
@@ -55,7 +56,7 @@ def _filler(call: Call) -> Value:
 
 
 @converter("ConstantOfShape", dtypes=lambda call: [_filler(call).dtype], rank=lambda call: call.size(0, 0, fixed=True))
-def _constant_of_shape(call: Call) -> Value:
+def _constant_of_shape(call: Call) -> Result:
     return layout.broadcast_to(_filler(call), call.integers(0))
 
 

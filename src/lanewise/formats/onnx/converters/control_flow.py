@@ -14,6 +14,7 @@ from lanewise.formats.onnx.table import converter
 from lanewise.graph.graph import Graph, Value, add_node
 from lanewise.graph.shapes import DeclaredShape
 from lanewise.graph.tensors import TensorType
+from lanewise.operators.calls import Result
 from lanewise.operators.control_flow import Declared, If, Loop, Scan
 
 
@@ -112,7 +113,7 @@ def _loop(call: Call) -> Sequence[Value]:
 
 
 @converter("Scan")
-def _scan(call: Call) -> Sequence[Value]:
+def _scan(call: Call) -> Result:
     if call.opset < 9:
         return _batched_scan(call)
     inputs, count = call.inputs, call.attribute("num_scan_inputs")
@@ -137,7 +138,7 @@ def _scan(call: Call) -> Sequence[Value]:
     return _add(call, Scan((*carried, *stacked), body, len(carried), read, written), inputs)
 
 
-def _batched_scan(call: Call) -> Sequence[Value]:
+def _batched_scan(call: Call) -> Result:
     """Opset 8's form, as a scan over the batch whose body is the later form."""
     if call.has(0):
         call.refuse("sequence_lens")

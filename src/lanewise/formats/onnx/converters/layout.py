@@ -13,6 +13,7 @@ from lanewise.graph.graph import Value
 from lanewise.graph.shapes import ceil_divide, computed, is_fixed, is_one, smaller
 from lanewise.graph.symbols import is_size, same
 from lanewise.operators import layout, regions
+from lanewise.operators.calls import Result
 
 
 def _length(call: Call, index: int) -> int:
@@ -20,7 +21,7 @@ def _length(call: Call, index: int) -> int:
 
 
 @converter("Reshape", rank=lambda call: _length(call, 1))
-def _reshape(call: Call) -> Value:
+def _reshape(call: Call) -> Result:
     x, wanted = call.input(0), call.integers(1)
     if call.attribute("allowzero", 0):
         return layout.reshape(x, wanted)
@@ -51,14 +52,14 @@ def _or_inferred(size: int, total: int, rest: int) -> int:
 
 
 @converter("Flatten", rank=lambda _: 2)
-def _flatten(call: Call) -> Value:
+def _flatten(call: Call) -> Result:
     sizes, axis = call.sizes(0), call.attribute("axis", 1)
     axis = axis if axis == len(sizes) else call.axis(axis, len(sizes))
     return layout.reshape(call.input(0), (None if axis == 1 else math.prod(sizes[:axis]), math.prod(sizes[axis:])))
 
 
 @converter("Squeeze", rank=lambda call: call.rank(0) - _length(call, 1) if call.has(1) else None)
-def _squeeze(call: Call) -> Value:
+def _squeeze(call: Call) -> Result:
     axes = call.moved("axes", 1, since=13, default=())
     if not axes:
         axes = [axis for axis, size in enumerate(call.sizes(0, fixed=True)) if size == 1]
@@ -66,12 +67,12 @@ def _squeeze(call: Call) -> Value:
 
 
 @converter("Unsqueeze", rank=lambda call: call.rank(0) + _length(call, 1))
-def _unsqueeze(call: Call) -> Value:
+def _unsqueeze(call: Call) -> Result:
     return layout.expand_dims(call.input(0), call.moved("axes", 1, since=13))
 
 
 @converter("Transpose")
-def _transpose(call: Call) -> Value:
+def _transpose(call: Call) -> Result:
     return layout.transpose(call.input(0), call.attribute("perm", ()) or range(call.rank(0))[::-1])
 
 
@@ -126,7 +127,7 @@ def _slice(call: Call) -> Value:
 
 
 @converter("Expand", rank=lambda call: max(call.rank(0), _length(call, 1)))
-def _expand(call: Call) -> Value:
+def _expand(call: Call) -> Result:
     return layout.broadcast_to(call.input(0), call.integers(1))
 
 
@@ -143,14 +144,14 @@ def _tile(call: Call) -> Value:
     return x
 
 
-def channels_last(x: Value) -> Value:
+def channels_last(x: Value) -> Result:
     """An NCHW image as NHWC. A sequence (N, C, L) becomes an image of one row."""
     if len(x.sizes) == 3:
         return layout.expand_dims(layout.transpose(x, (0, 2, 1)), 1)
     return layout.transpose(x, (0, 2, 3, 1))
 
 
-def channels_first(x: Value, rank: int = 4) -> Value:
+def channels_first(x: Value, rank: int = 4) -> Result:
     """Undo `channels_last` of a tensor of this rank."""
     return layout.transpose(layout.squeeze(x, 1), (0, 2, 1)) if rank == 3 else layout.transpose(x, (0, 3, 1, 2))
 
@@ -162,7 +163,7 @@ def _is_depth_major(call: Call) -> bool:
 
 
 @converter("DepthToSpace", rank=same_rank)
-def _depth_to_space(call: Call) -> Value:
+def _depth_to_space(call: Call) -> Result:
     block, x = call.attribute("blocksize"), layout.transpose(call.input(0), (0, 2, 3, 1))
     if block == 1:
         return call.input(0)
@@ -175,7 +176,7 @@ def _depth_to_space(call: Call) -> Value:
 
 
 @converter("SpaceToDepth", rank=same_rank)
-def _space_to_depth(call: Call) -> Value:
+def _space_to_depth(call: Call) -> Result:
     block, x = call.attribute("blocksize"), layout.transpose(call.input(0), (0, 2, 3, 1))
     if block == 1:
         return call.input(0)

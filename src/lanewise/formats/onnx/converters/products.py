@@ -9,6 +9,7 @@ from lanewise.formats.onnx.converters.windows import permuted
 from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.graph import Value
 from lanewise.operators import elementwise, layout, products
+from lanewise.operators.calls import Result
 
 
 def _check_floats(call: Call) -> None:
@@ -17,7 +18,7 @@ def _check_floats(call: Call) -> None:
 
 
 @converter("MatMul")
-def _matmul(call: Call) -> Value:
+def _matmul(call: Call) -> Result:
     _check_floats(call)
     a, b, b_rank = call.input(0), call.input(1), call.rank(1)
     if b_rank == 2 and call.is_constant(1):
@@ -35,7 +36,7 @@ def _scaled(call: Call, x: Value, name: str) -> Value:
 
 
 @converter("Gemm", rank=same_rank)
-def _gemm(call: Call) -> Value:
+def _gemm(call: Call) -> Result:
     _check_floats(call)
     a, b, transposed = call.input(0), call.input(1), bool(call.attribute("transB", 0))
     if call.attribute("transA", 0) and (rank := call.rank(0)) > 1:
@@ -56,7 +57,7 @@ def _gemm(call: Call) -> Value:
 
 
 @converter("BatchNormalization", rank=same_rank)
-def _batch_normalization(call: Call) -> Value:
+def _batch_normalization(call: Call) -> Result:
     if call.attribute("training_mode", 0) or any(call.node.outputs[1:]):
         call.refuse("training mode")
     x, rank = call.input(0), call.rank(0)

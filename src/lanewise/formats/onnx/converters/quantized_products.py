@@ -19,6 +19,7 @@ from lanewise.graph.graph import Value, add_node
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import ceil_divide
 from lanewise.operators import elementwise, layout, regions
+from lanewise.operators.calls import Result
 from lanewise.operators.conversion import cast, convert
 from lanewise.operators.products import Conv2D, FullyConnected, MatMul, Product, fully_connected
 from lanewise.operators.quantized import DynamicQuantize, relabel
@@ -45,7 +46,7 @@ def _matrix_product(
     return layout.squeeze(result, added) if added else result
 
 
-def _convolution(call: Call, x: Value, weights_index: int, label: Label, multiply: Multiply) -> Value:
+def _convolution(call: Call, x: Value, weights_index: int, label: Label, multiply: Multiply) -> Result:
     data, groups = call.constant(weights_index), call.attribute("group", 1)
     options = geometry(call, data.shape[2:])
     taps = np.moveaxis(data if data.ndim == 4 else data[:, :, None], 1, 3)

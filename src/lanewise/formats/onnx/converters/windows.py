@@ -16,6 +16,7 @@ from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, ceil_divide, larger
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import conversion, layout, pooling, products, reduction, regions
+from lanewise.operators.calls import Result
 from lanewise.operators.quantized import relabel
 
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -76,7 +77,7 @@ def geometry(call: Call, window: Shape) -> dict[str, Any]:
     return _options(_travels(call, window))
 
 
-def permuted(weights: Value, perm: Sequence[int]) -> Value:
+def permuted(weights: Value, perm: Sequence[int]) -> Result:
     """Transposed weights. Stored ones stay a view, for packing to read, and a scale per channel follows its axis."""
     if weights.data is None:
         return layout.transpose(weights, perm)
@@ -87,7 +88,7 @@ def permuted(weights: Value, perm: Sequence[int]) -> Value:
     return adopt_constant(weights.graph, data, TensorType(weights.dtype, scales, shape=data.shape), weights.name)
 
 
-def _with_one_row(weights: Value) -> Value:
+def _with_one_row(weights: Value) -> Result:
     """The weights (O, I, W) of a 1-D convolution as (O, I, 1, W)."""
     if len(weights.sizes) == 4:
         return weights
@@ -97,7 +98,7 @@ def _with_one_row(weights: Value) -> Value:
     return replace(weights, data=data, type=weights.type.with_shape(data.shape), sizes=data.shape)
 
 
-def convolve(call: Call, x: Value, weights: Value, bias: Value | None, **options: Any) -> Value:
+def convolve(call: Call, x: Value, weights: Value, bias: Value | None, **options: Any) -> Result:
     """The convolution that a node's attributes describe, on operands of any number format in ONNX's layouts.
 
     `x` has the shape of the node's first input. `options` go to our operator.
@@ -113,13 +114,13 @@ def convolve(call: Call, x: Value, weights: Value, bias: Value | None, **options
 
 
 @converter("Conv", rank=same_rank)
-def _conv(call: Call) -> Value:
+def _conv(call: Call) -> Result:
     call.sizes(1, fixed=True)
     return convolve(call, call.input(0), call.weights(1), call.weights(2) if call.has(2) else None)
 
 
 @converter("ConvTranspose", rank=same_rank)
-def _conv_transpose(call: Call) -> Value:
+def _conv_transpose(call: Call) -> Result:
     (inputs, outputs, *window), groups = call.sizes(1, fixed=True), call.attribute("group", 1)
     if len(window) > 2:
         call.refuse(f"a window of {len(window)} dimensions")
@@ -146,7 +147,7 @@ def _conv_transpose(call: Call) -> Value:
     return channels_first(result, call.rank(0))
 
 
-def _pool_image(call: Call, image: Value, travels: Sequence[Travel]) -> Value:
+def _pool_image(call: Call, image: Value, travels: Sequence[Travel]) -> Result:
     travels, counted = [Travel(), *travels][-2:], bool(call.attribute("count_include_pad", 0))
     if call.attribute("ceil_mode", 0) and call.attribute("auto_pad", "NOTSET") in _AUTO_PADS[:3]:
         # Rounding up is more padding, short of a window that would start in it. That padding is never counted.
@@ -165,7 +166,7 @@ def _pool_image(call: Call, image: Value, travels: Sequence[Travel]) -> Value:
     return pooling.average_pool2d(image, window, count_padding=counted, **_options(travels))
 
 
-def pool(call: Call, x: Value) -> Value:
+def pool(call: Call, x: Value) -> Result:
     """The maximum for a MaxPool node and otherwise the average, over `x`, which has the first input's shape."""
     travels = _travels(call, call.attribute("kernel_shape"))
     if len(travels) <= 2:
@@ -180,7 +181,7 @@ def pool(call: Call, x: Value) -> Value:
 
 
 @converter("MaxPool", "AveragePool", dtypes=lambda call: [call.dtype(0), "int64"], rank=same_rank)
-def _pool(call: Call) -> Value:
+def _pool(call: Call) -> Result:
     if call.wants(1):
         call.refuse("the output of indices")
     if (x := call.input(0)).dtype.is_float:
@@ -191,7 +192,7 @@ def _pool(call: Call) -> Value:
 
 
 @converter("GlobalAveragePool", "GlobalMaxPool", rank=same_rank)
-def _global_pool(call: Call) -> Value:
+def _global_pool(call: Call) -> Result:
     x, is_max = call.input(0), call.op_type == "GlobalMaxPool"
     if (rank := call.rank(0)) not in (3, 4):
         return (reduction.max if is_max else reduction.mean)(x, range(2, rank), keepdims=True)
