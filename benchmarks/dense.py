@@ -9,9 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import statistics
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +22,7 @@ import lanewise as lw
 from benchmarks.engines import Engine, Run
 from benchmarks.models import difference
 from benchmarks.report import print_header, print_machine, print_row
-from benchmarks.workers import SETTLING_SECONDS, Worker
+from benchmarks.workers import Worker, time_in_turns
 from lanewise import ops
 
 BLOCK_SIZE = 32
@@ -114,12 +112,7 @@ def compare(variants: Sequence[Variant], size: int, threads: int, rounds: int, s
             share = difference(worker.open(variant.engine, path, threads, [x]), [x @ real.astype(np.float64).T])
             if share > (_QUANTIZED_INPUT_TOLERANCE if variant.quantize_input else _FLOAT_TOLERANCE):
                 raise click.ClickException(f"{variant.title} is wrong by {share:.2g} of the peak")
-        times: dict[Variant, list[float]] = {variant: [] for variant in variants}
-        for turn in range(rounds):
-            for variant in reversed(workers) if turn % 2 else workers:
-                time.sleep(SETTLING_SECONDS)
-                times[variant].append(workers[variant].measure(seconds))
-    return {variant: statistics.median(medians) for variant, medians in times.items()}
+        return time_in_turns(workers, rounds, seconds)
 
 
 @click.command(help=__doc__)

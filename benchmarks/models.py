@@ -10,7 +10,6 @@ import contextlib
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,7 +20,7 @@ import lanewise as lw
 from benchmarks.engines import LANEWISE, LITERT, ONNXRUNTIME, OPENVINO, Arrays, Engine, open_onnxruntime
 from benchmarks.networks import NETWORKS
 from benchmarks.report import print_header, print_machine, print_row
-from benchmarks.workers import SETTLING_SECONDS, Worker
+from benchmarks.workers import Worker, time_in_turns
 
 _FLOAT_TOLERANCE = 1e-3
 _QUANTIZED_TOLERANCE = 0.1
@@ -86,12 +85,7 @@ def compare(
                 click.echo(f"{model.name}: {engine.title} is off by {share:.2g} of the peak", err=True)
                 if engine is not own:
                     del workers[engine]
-        times: dict[Engine, list[float]] = {engine: [] for engine in workers}
-        for turn in range(rounds):
-            for engine in reversed(workers) if turn % 2 else workers:
-                time.sleep(SETTLING_SECONDS)
-                times[engine].append(workers[engine].measure(seconds))
-    return {engine: statistics.median(medians) for engine, medians in times.items()}
+        return time_in_turns(workers, rounds, seconds)
 
 
 @click.command(help=__doc__)

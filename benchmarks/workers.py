@@ -5,14 +5,18 @@ from __future__ import annotations
 import multiprocessing
 import statistics
 import time
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from benchmarks.engines import Arrays, Engine, Run
 
 SETTLING_SECONDS = 0.05
 """Thread pools spin for a while after a run, which would slow the next engine."""
 _LEAST_RUNS = 3
+
+Key = TypeVar("Key")
 
 _session: tuple[Run, Arrays]
 """In a worker's process: its engine and inputs."""
@@ -50,3 +54,13 @@ def _measure(seconds: float) -> float:
         run(inputs)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def time_in_turns(workers: Mapping[Key, Worker], rounds: int, seconds: float) -> dict[Key, float]:
+    """Each worker's median over rounds in which they take turns, in the opposite order every other round."""
+    times: dict[Key, list[float]] = {key: [] for key in workers}
+    for turn in range(rounds):
+        for key in reversed(list(workers)) if turn % 2 else workers:
+            time.sleep(SETTLING_SECONDS)
+            times[key].append(workers[key].measure(seconds))
+    return {key: statistics.median(medians) for key, medians in times.items()}
