@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from lanewise.simd.memory import Span, spans
+from lanewise.simd.primitives import cast
 from lanewise.simd.types import RAW, f32, i32
 from tests.simd.harness import build, guarded_page, storage
 
@@ -49,6 +50,22 @@ def test_fixed_tails(type, target, rng):
                     destination[span] = source[span]
 
     check_copies(build(target, body, [type, type], 1), type, counts, rng)
+
+
+@pytest.mark.parametrize(("wide", "narrow"), [(4, 1), (4, 2), (2, 1), (8, 4)])
+def test_narrowed_lanes_are_stored_at_their_new_width(wide, narrow, target):
+    lanes = target.lanes(RAW[wide])
+
+    def body(k, source, destination):
+        for count in (1, 2, lanes - 1):
+            with k.when(source[count].differs(0)):
+                destination[Span(count * lanes, lanes, count)] = cast(source[Span(0, lanes)] >> 8, RAW[narrow])
+
+    destination, expected = np.ones((2, lanes + 1, lanes), storage(RAW[narrow]))
+    for count in (1, 2, lanes - 1):
+        expected[count, :count] = 7
+    build(target, body, [RAW[wide], RAW[narrow]])(np.full(lanes + 1, 7 << 8, storage(RAW[wide])), destination)
+    np.testing.assert_array_equal(destination, expected)
 
 
 @each_type

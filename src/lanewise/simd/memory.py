@@ -114,7 +114,7 @@ class Pointer:
             raise TypeError(f"cannot store {x.type} as {self.type}")
         if count is None:
             k.do(f"store {x.llvm} {x.ref}, ptr {destination}, align 1")
-        elif self._is_masked(count):
+        elif self._is_masked(count) and count != 1:  # LLVM 22 stores a lone narrowed lane at its width before narrowing
             mask, name = Span(0, lanes, count).mask(k), f"llvm.masked.store.{self.type.mangled(lanes)}.p0"
             k.do(k.call("void", name, x.argument, ("ptr", destination), ("i32", "1"), mask.argument))
         elif isinstance(count, int):
