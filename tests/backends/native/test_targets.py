@@ -2,7 +2,11 @@
 
 import pytest
 
+import lanewise as lw
+from lanewise import ops
 from lanewise.backends.native.backend import NativeBackend
+from lanewise.simd import host
+from tests.backends.native.networks import graph_of
 from tests.operators.cases import CASES, SIZES, check
 from tests.targets import OTHERS, is_drawn
 
@@ -29,3 +33,10 @@ def test_some_cases(case, sizes, target):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_case(case, sizes, target):
     check(case, NativeBackend(target), sizes)
+
+
+def test_turning_winograd_off_keeps_the_target():
+    target = host.runnable()[-1]
+    graph = graph_of(ops.abs, (3,))
+    (placement,) = lw.Runtime(graph, backends=[NativeBackend(target)], winograd=False).placements
+    assert placement.backend.target is target

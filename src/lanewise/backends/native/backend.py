@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-
 from lanewise import limits, settings
 from lanewise.backends.host import HostBackend, Plan, Program, Resources, Segment
 from lanewise.backends.native import walker
@@ -34,8 +32,8 @@ class NativeBackend(HostBackend):
         self.target = target or host.current()
 
     def without_winograd(self) -> NativeBackend:
-        other = copy.copy(self)
-        other.barred = (WINOGRAD,)
+        other = object.__new__(type(self))  # `copy` would go through `__reduce__`, and lose the target
+        vars(other).update(vars(self), barred=(WINOGRAD,))
         return other
 
     def __reduce__(self) -> tuple[type[NativeBackend], tuple[()]]:
