@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from typing import Self
 
 
@@ -35,3 +37,8 @@ class OutOfMemoryError(Error, MemoryError):
 
 class FallbackWarning(UserWarning):
     """Some nodes run on the slow `reference` back end, because no earlier back end took them."""
+
+
+@functools.cache
+def warn_once(message: str, category: type[Warning]) -> None:
+    warnings.warn(message, category, stacklevel=2)

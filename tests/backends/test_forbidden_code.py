@@ -1,7 +1,6 @@
 """A process that may not make memory executable."""
 
 import ctypes
-import functools
 import subprocess
 import sys
 import warnings
@@ -51,7 +50,7 @@ def test_with_a_system_call_that_refuses(monkeypatch):
         obstacle = host.obstacle.__wrapped__()
     monkeypatch.setattr(host, "obstacle", lambda: obstacle)
     monkeypatch.setattr(llvm, "load", None)
-    monkeypatch.setattr(partition, "_warn_once", functools.cache(partition._warn_once.__wrapped__))
+    partition.warn_once.cache_clear()
     check_everything_but_native_works()
 
 

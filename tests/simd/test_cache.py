@@ -283,7 +283,7 @@ def test_eight_processes_compile_one_model_while_the_cache_is_cleared(folder):
 
 def is_off(sources, culprit):
     """Whether the cache is neither read nor written, with a warning that names the folder at fault."""
-    cache._warn_once.cache_clear()
+    cache.warn_once.cache_clear()
     before = cache.entries()
     with pytest.warns(RuntimeWarning, match=f"another user can write to {re.escape(str(culprit))};"):
         origins = [origin(sources), origin(sources, 8)]

@@ -17,7 +17,7 @@ from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node, Value, apply_shape_rule, consumers
 from lanewise.graph.inference import Shapes
 from lanewise.graph.operation import Movement
-from lanewise.graph.shapes import is_complete
+from lanewise.graph.shapes import element_count, is_complete
 
 
 def evaluate(node: Node, arrays: Sequence[Array]) -> list[Array]:
@@ -64,7 +64,7 @@ class ReferenceProgram:
 
     def plan(self, shapes: Shapes, resources: Resources) -> Plan:
         def size_of(value: Value) -> int:
-            return math.prod(map(int, shapes[value]))
+            return element_count(shapes[value])
 
         live: dict[Value, int] = {}
         total = 0

@@ -14,6 +14,7 @@ from lanewise.graph.graph import Graph, Value
 from lanewise.graph.shapes import Shape, as_declared, is_complete
 from lanewise.runtime.partition import Placement
 from lanewise.runtime.preparation import Choices, prepare
+from lanewise.runtime.remaking import reopened
 from lanewise.runtime.signature import Signature
 from lanewise.runtime.stages import Stage
 from lanewise.simd import llvm
@@ -51,7 +52,7 @@ def export(
     prepared = prepare(graph, Choices([_CrossBackend(target), "reference"], weights=weight_types, winograd=winograd))
     declared = Signature({key: value.shape for key, value in graph.inputs.items()})
     if (signature := declared.widened(list(given.values()))) is not declared:
-        prepared = prepared.reopened(signature.declared)
+        prepared = reopened(prepared, signature.declared)
     signature.check(list(given.values()))
     _check_native(prepared.placements)
     (stage,) = prepared.parts

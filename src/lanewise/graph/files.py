@@ -6,11 +6,16 @@ import contextlib
 import mmap
 import os
 import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lanewise.errors import InvalidStateError
 from lanewise.graph.dtypes import Array
+
+if TYPE_CHECKING:
+    from lanewise.graph.graph import Value
 
 _PIECE_BYTES = 4 << 20
 
@@ -26,10 +31,14 @@ class MappedFile:
         self.content = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
         self._start = np.frombuffer(self.content, np.uint8).ctypes.data
 
-    def holds(self, array: Array) -> bool:
-        return 0 <= array.ctypes.data - self._start < len(self.content)
+    def detach(self, values: Iterable[Value]) -> None:
+        """Give memory of their own to those that are constants in the map."""
+        for value in set(values):
+            if value.data is not None and 0 <= value.data.ctypes.data - self._start < len(self.content):
+                value.data = self._copy_out(value.data)
+        self.release()
 
-    def copy_out(self, array: Array) -> Array:
+    def _copy_out(self, array: Array) -> Array:
         """A piece at a time, so that a large array is never held twice. What has been written over is zeros."""
         if not self._is_intact():
             return np.broadcast_to(np.zeros((), array.dtype), array.shape)

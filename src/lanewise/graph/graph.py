@@ -21,7 +21,7 @@ from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.files import MappedFile
 from lanewise.graph.operation import ControlFlow, Operation
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import DeclaredShape, Shape, as_declared, with_unknowns
+from lanewise.graph.shapes import DeclaredShape, Shape, as_declared, conforms, with_unknowns
 from lanewise.graph.tensors import Quantized, TensorType, as_array, cast_within_kind, natural_dtype
 
 
@@ -193,11 +193,7 @@ class Graph:
             raise InvalidParameterError(f"only a variable of this graph can be assigned to, not {variable!r}")
         if not isinstance(value, Value) or value.graph is not self:
             raise InvalidParameterError(f'variable "{variable.name}" needs a value of this graph, not {value!r}')
-        shape = variable.shape if value.shape is None else value.shape
-        fits = len(shape) == len(variable.shape) and all(
-            size == own for size, own in zip(shape, variable.shape, strict=True) if isinstance(size, int)
-        )
-        if not fits or value.type.with_shape(None) != variable.type.with_shape(None):
+        if not conforms(variable.shape, value.shape) or value.type.with_shape(None) != variable.type.with_shape(None):
             raise InvalidParameterError(f'variable "{variable.name}" is {variable.type}, so it cannot be {value.type}')
         self._variables[variable.name] = known._replace(next=value)
 

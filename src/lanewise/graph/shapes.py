@@ -13,6 +13,7 @@ The built-in `min` and `max` respect neither; use `smaller` and `larger`, and `c
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -91,6 +92,11 @@ def round_up(size: int, multiple: int) -> int:
 def surest(sizes: Iterable[int]) -> int:
     """Of sizes that must be equal, the one that says most: a fixed one if there is any."""
     return min(sizes, key=lambda size: not is_fixed(size))
+
+
+def element_count(shape: Iterable[int]) -> int:
+    """A plain int, whatever the sizes' marks."""
+    return math.prod(map(int, shape))
 
 
 def dense_strides(shape: Shape) -> Shape:
@@ -172,3 +178,11 @@ def as_declared(shape: Sequence[int]) -> DeclaredShape:
 
 def is_complete(shape: DeclaredShape | None) -> bool:
     return shape is not None and all(isinstance(size, int) for size in shape)
+
+
+def conforms(shape: Shape, declared: DeclaredShape | None) -> bool:
+    """Whether a shape has the declared rank and fixed sizes."""
+    return declared is None or (
+        len(shape) == len(declared)
+        and all(size == fixed for size, fixed in zip(shape, declared, strict=True) if isinstance(fixed, int))
+    )

@@ -5,7 +5,6 @@ Python runs each such node, and plans the stage after it once for each set of sh
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -17,9 +16,9 @@ from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Node, Value
 from lanewise.graph.operation import ControlFlow, Function
-from lanewise.graph.shapes import Shape, Varying, as_declared
+from lanewise.graph.shapes import Shape, Varying, as_declared, conforms
 from lanewise.runtime.preparation import Prepared
-from lanewise.runtime.stages import KEPT_SCHEDULES, Schedule, Stage, filling
+from lanewise.runtime.stages import Schedule, Stage, filling, planned_by_shapes
 
 
 class Stages:
@@ -52,13 +51,11 @@ class Stages:
 
 
 def _static_function(stage: Stage, inputs: Sequence[Value], resources: Resources) -> Function:
-    @functools.lru_cache(KEPT_SCHEDULES)
     def schedule(shapes: tuple[Shape, ...]) -> Schedule:
         given = {value: _marked(value, shape) for value, shape in zip(inputs, shapes, strict=True)}
         return stage.schedule(given, resources)
 
-    own = len(inputs) - len(stage.whole.inputs)
-    return lambda arrays: schedule(tuple(array.shape for array in arrays)).results(arrays[own:])
+    return planned_by_shapes(schedule, unread=len(inputs) - len(stage.whole.inputs))
 
 
 def _marked(value: Value, shape: Shape) -> Shape:
@@ -80,11 +77,7 @@ def _dynamic_function(node: Node, resources: Resources, compile: Callable[[Graph
         if len(results) != len(node.outputs):
             raise InvalidParameterError(f"{node}: gave {len(results)} results, not {len(node.outputs)}")
         for value, result in zip(node.outputs, results, strict=True):
-            declared = result.shape if value.shape is None else value.shape
-            fits = len(declared) == result.ndim and all(
-                size == fixed for size, fixed in zip(result.shape, declared, strict=True) if isinstance(fixed, int)
-            )
-            if result.dtype != value.dtype.numpy or not fits:
+            if result.dtype != value.dtype.numpy or not conforms(result.shape, value.shape):
                 raise InvalidParameterError(f"{node}: gave {result.dtype} {result.shape} for {value.type}")
         if resources.log is not None and not flow:  # the nodes of control flow's graphs log themselves
             ends = zip((*node.inputs, *node.outputs), (*arrays, *results), strict=True)

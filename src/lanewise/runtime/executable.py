@@ -14,7 +14,6 @@ from lanewise import limits, settings
 from lanewise.backends.host import Resources
 from lanewise.backends.workspace import Workspace
 from lanewise.errors import FallbackWarning, InvalidParameterError
-from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph
 from lanewise.graph.operation import Function
 from lanewise.graph.shapes import Shape
@@ -23,7 +22,7 @@ from lanewise.runtime.arrays import as_input
 from lanewise.runtime.dynamic import Stages
 from lanewise.runtime.preparation import Prepared, prepare
 from lanewise.runtime.signature import Signature
-from lanewise.runtime.stages import KEPT_SCHEDULES, Schedule, Stage
+from lanewise.runtime.stages import Schedule, Stage, planned_by_shapes
 
 
 def checked_resources(threads: int, workspace: Workspace | None = None, max_memory: int | None = None) -> Resources:
@@ -80,16 +79,12 @@ def _compile(outer: Prepared, resources: Resources, graph: Graph) -> Function:
         inner = Executable(prepare(graph, outer.choices.for_exposed()), resources)
     signature = Signature({name: value.shape for name, value in inner.graph.inputs.items()})
 
-    @functools.lru_cache(KEPT_SCHEDULES)
     def schedule(shapes: tuple[Shape, ...]) -> Schedule:
         signature.check(shapes)
         return inner.schedule(signature.marked(shapes))
 
-    def function(arrays: Sequence[Array]) -> list[Array]:
-        checked = [as_input(v.name, array, v.type) for v, array in zip(inner.inputs, arrays, strict=True)]
-        return schedule(tuple(array.shape for array in checked)).results(checked)
-
-    return function
+    run = planned_by_shapes(schedule)
+    return lambda arrays: run([as_input(v.name, array, v.type) for v, array in zip(inner.inputs, arrays, strict=True)])
 
 
 def _warn_of_fallback(prepared: Prepared) -> None:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise import backends
 from lanewise.backends import Backend, Support
 from lanewise.backends.host import HostBackend, Segment
-from lanewise.errors import FallbackWarning, UnsupportedError
+from lanewise.errors import FallbackWarning, UnsupportedError, warn_once
 from lanewise.graph.graph import Node, consumers, free_inputs
 from lanewise.graph.operation import ControlFlow
 
@@ -30,13 +28,8 @@ def resolve_backends(given: Sequence[str | Backend]) -> list[Backend]:
     listed = [entry if isinstance(entry, Backend) else backends.get(entry) for entry in given]
     blocked = [backend for backend in listed[:-1] if isinstance(backend, HostBackend) and backend.obstacle]
     for backend in blocked:
-        _warn_once(f"the {backend.name} back end is off, so a slower one runs: {backend.obstacle}")
+        warn_once(f"the {backend.name} back end is off, so a slower one runs: {backend.obstacle}", FallbackWarning)
     return [backend for backend in listed if not any(backend is other for other in blocked)]
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
 def place(nodes: Sequence[Node], candidates: Sequence[Backend]) -> list[Placement]:

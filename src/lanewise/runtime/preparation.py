@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from lanewise import limits, passes, settings
 from lanewise.backends import Backend
 from lanewise.backends.host import HostBackend, Segment
 from lanewise.errors import InvalidParameterError
-from lanewise.formats import can_be_mapped
-from lanewise.formats.origin import Origin, origin_of
-from lanewise.graph.graph import Graph, Node, Rebuild, Value, discard, extent
-from lanewise.graph.shapes import DeclaredShape
+from lanewise.formats.origin import origin_of
+from lanewise.graph.graph import Graph, Node, Value, discard, extent
 from lanewise.passes.interface import exposed, find_tensors, node_results
 from lanewise.passes.rewriting import prune
 from lanewise.runtime.partition import cut, place, resolve_backends
@@ -62,12 +60,13 @@ class Prepared:
             self.graph = prune(plain) if optimized else passes.optimize(plain, choices.skip_passes, choices.weights)
         self.graph._file = source._file
         self.placements = place(self.graph.nodes, candidates)
-        self._rebuild, self._origin = source._rebuild, origin_of(source)
-        self._plain = prune(plain) if self.graph._relies_on_sizes and not self._rebuild else None
+        self.rebuild, self.origin = source._rebuild, origin_of(source)
+        self.plain = prune(plain) if self.graph._relies_on_sizes and not self.rebuild else None
         """The graph before the passes, if they are all that relies on sizes."""
         if plain is not source:
             discard(plain)
-        self._reopened: weakref.WeakValueDictionary[Hashable, Prepared] = weakref.WeakValueDictionary()
+        self.reopened: weakref.WeakValueDictionary[Hashable, Prepared] = weakref.WeakValueDictionary()
+        """What `remaking` has made of this, by the inputs' declared shapes."""
 
         self.whole = Segment(self.graph.nodes, list(self.graph.inputs.values()), list(self.graph.outputs.values()))
         homes = {placement.node: placement.backend for placement in self.placements}
@@ -83,64 +82,25 @@ class Prepared:
             limits.charge(sum(data.nbytes for data in kept.values()), "the constants")
             self.weight_bytes = budget.held - before
             """Of the packed weights, and of the constants that are read as they are."""
-            self._detach(kept)
         if source._file:
+            source._file.detach(kept)
             source._file.check()
         self.lent = not all(isinstance(backend, HostBackend) for backend in candidates)
 
     def lend(self) -> Prepared:
         """Make the nodes fit to be shown to code that may outlive this, and the model's file."""
         self.lent = True
-        self._detach(value for node in self.graph.nodes for value in node.inputs)
+        if self.graph._file:
+            self.graph._file.detach(value for node in self.graph.nodes for value in node.inputs)
         return self
 
-    def _detach(self, values: Iterable[Value]) -> None:
-        """Give these constants memory of their own, if they lie in a mapped file."""
-        if file := self.graph._file:
-            for value in set(values):
-                if value.data is not None and file.holds(value.data):
-                    value.data = file.copy_out(value.data)
-            file.release()
-
     def __del__(self) -> None:
-        for graph in () if self.lent else (self.graph, self._plain):
+        for graph in () if self.lent else (self.graph, self.plain):
             if graph:
                 discard(graph)
 
     def __deepcopy__(self, _: object) -> Prepared:
         return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """As the least that `reopened` needs, which is held anyway: the file, or a graph before or after the passes."""
-        from lanewise.formats.pickling import check_custom_operators, portable
-
-        check_custom_operators(self.graph)
-        if self.graph._file:
-            self.graph._file.check()
-        if self._origin:
-            return _from_origin, (self._origin, self.choices)
-        if self._plain:
-            return _consuming, (self._plain, self.choices.for_exposed())
-        # A copy, since unpickling consumes it, and nodes of the graph itself may be in the same pickle.
-        return _from_optimized, (prune(self.graph), portable(self._rebuild), self.choices)
-
-    def reopened(self, shapes: Mapping[str, DeclaredShape | None]) -> Prepared:
-        """For inputs in which more sizes vary: this one, unless it relies on their being fixed."""
-        if known := self._reopened.get(key := tuple(shapes.items())):
-            return known
-        if not (self._rebuild or self._plain):
-            return self
-        if file := self.graph._file:
-            file.check()
-        if self._rebuild:
-            graph, choices = self._rebuild(shapes), self.choices
-            if file and self._origin and not can_be_mapped(graph):
-                discard(graph)
-                graph, file = self._origin.from_a_copy(shapes), None
-        elif self._plain:
-            graph, choices = _with_input_shapes(self._plain, shapes), self.choices.for_exposed()
-        graph._file = file
-        return self._reopened.setdefault(key, _consuming(graph, choices))
 
 
 _prepared: weakref.WeakKeyDictionary[Graph, weakref.WeakValueDictionary[Hashable, Prepared]]
@@ -166,23 +126,3 @@ def prepare(graph: Graph, choices: Choices) -> Prepared:
 def _reads(part: Stage | Node) -> Iterable[Value]:
     """What plans and runs will look at."""
     return part.inputs if isinstance(part, Node) else (value for program in part.programs for value in program.reads)
-
-
-def _consuming(graph: Graph, choices: Choices, *, optimized: bool = False) -> Prepared:
-    prepared = Prepared(graph, choices, optimized=optimized)
-    discard(graph)
-    return prepared
-
-
-def _from_origin(origin: Origin, choices: Choices) -> Prepared:
-    return _consuming(origin.graph(), choices)
-
-
-def _from_optimized(graph: Graph, rebuild: Rebuild | None, choices: Choices) -> Prepared:
-    graph._rebuild = rebuild
-    return _consuming(graph, choices, optimized=True)
-
-
-def _with_input_shapes(graph: Graph, shapes: Mapping[str, DeclaredShape | None]) -> Graph:
-    """The inputs that stand for variables keep their shapes."""
-    return prune(graph, {name: shapes.get(name, value.shape) for name, value in graph.inputs.items()})

@@ -11,7 +11,7 @@ from lanewise.backends.host import Timing
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.operation import Movement
 from lanewise.graph.records import Record
-from lanewise.graph.shapes import Shape
+from lanewise.graph.shapes import Shape, element_count
 
 
 class NodeProfile(Record):
@@ -58,7 +58,7 @@ def summarize(runs: Sequence[Sequence[Timing]]) -> list[NodeProfile]:
 
 def _bytes(nodes: Sequence[Node], shapes: Mapping[Value, Shape]) -> int:
     read, written = ({value for node in nodes for value in getattr(node, end)} for end in ("inputs", "outputs"))
-    bits = {value: math.prod(map(int, shapes[value])) * value.dtype.bits for value in read ^ written}
+    bits = {value: element_count(shapes[value]) * value.dtype.bits for value in read ^ written}
     if nodes[0].op in _PICKING:
         bits[nodes[0].inputs[0]] = max(bits[value] for value in written - read)
     return sum(bits.values()) // 8

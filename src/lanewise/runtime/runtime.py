@@ -29,6 +29,7 @@ from lanewise.runtime.executable import Executable, checked_resources
 from lanewise.runtime.partition import DEFAULT_BACKENDS, Placement
 from lanewise.runtime.preparation import Choices, prepare
 from lanewise.runtime.profile import NodeProfile, summarize
+from lanewise.runtime.remaking import reopened
 from lanewise.runtime.signature import Signature
 from lanewise.runtime.stages import KEPT_SCHEDULES, Schedule
 from lanewise.runtime.state import State
@@ -195,7 +196,7 @@ class Runtime:
         executable = old = self._executable
         if signature is not self._signature:
             with old.resources.budget():
-                new = old.prepared.reopened(signature.declared)
+                new = reopened(old.prepared, signature.declared)
             executable = old if new is old.prepared else Executable(new, old.resources)
         schedule = self._schedule(wanted, signature, executable)
         schedules = self._schedules if executable is old else {wanted: schedule}  # old plans would keep old weights

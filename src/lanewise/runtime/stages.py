@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,8 +17,9 @@ from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.inference import Shapes
+from lanewise.graph.operation import Function
 from lanewise.graph.quantization import check_quantization
-from lanewise.graph.shapes import Shape, as_declared
+from lanewise.graph.shapes import Shape, as_declared, element_count
 from lanewise.graph.tensors import allocate
 from lanewise.runtime.partition import cut
 
@@ -61,6 +63,12 @@ def filling(compute: Callable[[Sequence[Array]], list[Array]], inputs: int) -> C
     return run
 
 
+def planned_by_shapes(plan: Callable[[tuple[Shape, ...]], Schedule], unread: int = 0) -> Function:
+    """A function of arrays that plans when it first meets their shapes. Of the first `unread`, only those count."""
+    schedule = functools.lru_cache(KEPT_SCHEDULES)(plan)
+    return lambda arrays: schedule(tuple(array.shape for array in arrays)).results(arrays[unread:])
+
+
 class Stage:
     def __init__(self, whole: Segment, backends: Mapping[Node, Backend]) -> None:
         self.whole = whole
@@ -90,7 +98,7 @@ class Stage:
         """Every value's shape, checked."""
         shapes, largest = Shapes(self.whole.nodes, given, pitches), _SMALL
         for value, shape in shapes.items():
-            if value.data is None and (value.type.quantization or not 0 < math.prod(map(int, shape)) < largest):
+            if value.data is None and (value.type.quantization or not 0 < element_count(shape) < largest):
                 largest = max(largest, _check_size(value, as_declared(shape)) // 8)
         return shapes
 
@@ -98,7 +106,7 @@ class Stage:
         """The most that the outputs, and the tensors that pass between segments, take at once."""
 
         def size(values: Iterable[Value]) -> int:
-            return sum(math.prod(map(int, shapes[value])) * value.dtype.itemsize for value in values)
+            return sum(element_count(shapes[value]) * value.dtype.itemsize for value in values)
 
         most = live = size(self.whole.outputs)
         if len(self._segments) > 1:

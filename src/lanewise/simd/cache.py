@@ -12,11 +12,11 @@ import functools
 import os
 import re
 import time
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from lanewise import process, settings
+from lanewise.errors import warn_once
 from lanewise.simd.ownership import first_exposed, is_private_file
 
 try:
@@ -134,7 +134,8 @@ def _private_folder(*, create: bool = False) -> str | None:
     except OSError:
         return None
     if exposed:
-        _warn_once(f"the kernel cache is off, as another user can write to {exposed}; set LANEWISE_CACHE_DIR")
+        message = f"the kernel cache is off, as another user can write to {exposed}; set LANEWISE_CACHE_DIR"
+        warn_once(message, RuntimeWarning)
     return None if exposed else folder
 
 
@@ -144,11 +145,6 @@ def _create(folder: str) -> None:
         _create(parent)
         with contextlib.suppress(FileExistsError):
             os.mkdir(folder, 0o700)
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _open_plainly(path: str, flags: int) -> int:

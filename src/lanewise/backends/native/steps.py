@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from lanewise.backends.native import arguments
 from lanewise.backends.native.buffers import CONSTANTS, FIRST_ARRAY, Buffer, Constants, Tensor, lane_type
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.inference import Shapes
-from lanewise.graph.shapes import Shape, Varying
+from lanewise.graph.shapes import Shape, Varying, element_count
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
 from lanewise.simd.types import Type, f32, i64
@@ -85,7 +84,7 @@ class Steps:
         return self._tensors.pop(value)
 
     def temporary(self, shape: Shape, type: Type = f32) -> Tensor:
-        return Tensor(Pointer(type, Buffer(math.prod(map(int, shape)) * type.size)), shape)
+        return Tensor(Pointer(type, Buffer(element_count(shape) * type.size)), shape)
 
     def view(self, value: Value, place: Pointer) -> bool:
         """Let `value` be the memory at `place`, if that takes no copy."""
