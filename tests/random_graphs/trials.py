@@ -18,6 +18,7 @@ from tests.buffers import Guarded
 from tests.guards import guarded
 from tests.random_graphs import motifs  # noqa: F401 (adds to STEPS)
 from tests.random_graphs.builder import Builder, Run, Unfit
+from tests.random_graphs.disguises import DISGUISES, Disguised
 from tests.random_graphs.judge import assert_right
 from tests.random_graphs.steps import STEPS
 
@@ -38,10 +39,12 @@ class Trial:
     threads: int
     tile: int
     """The side of Winograd's tiles."""
+    disguised: Disguised
+    """The form of the graph that the native back end gets."""
 
     def __repr__(self):
         names = {value: name for name, value in self.graph.inputs.items()}
-        lines = [f"on {self.target.name}, {self.threads} thread(s)"]
+        lines = [f"on {self.target.name}, {self.threads} thread(s), {self.disguised.name}"]
         for value, name in names.items():
             lines.append(f"{name}: {value.type}, given {[run[name].shape for run in self.runs]}")
         for node in live_nodes(self.graph):
@@ -78,7 +81,12 @@ def random_trial(random, runs=4):
                 run[value]
             feeds.append({name: run[value] for name, value in b.graph.inputs.items()})
     feeds += feeds[:1] if len(feeds) > 1 and b.chance(0.2) else []
-    return Trial(b.graph, feeds, targets()[0] if b.plain else b.pick(*targets()), b.between(1, 4), b.pick(2, 4))
+    machine = targets()[0] if b.plain else b.pick(*targets()), b.between(1, 4), b.pick(2, 4)
+    disguised = Disguised(b.graph)
+    if b.chance(0.4):
+        with contextlib.suppress(Unfit):
+            disguised = b.pick(*DISGUISES)(random, b.graph, feeds)
+    return Trial(b.graph, feeds, *machine, disguised)
 
 
 @contextlib.contextmanager
@@ -103,17 +111,25 @@ def check(trial, passes_only=False):
         warnings.simplefilter("ignore", FallbackWarning)
         reference = lw.Runtime(trial.graph, backends=["reference"], skip_passes=list(passes.PASSES))
         backends = ["reference"] if passes_only else [guarded(trial.target), "reference"]
-        native = lw.Runtime(trial.graph, backends=backends, threads=trial.threads)
+        graph, _, variable, assigned = trial.disguised
+        native = lw.Runtime(graph, backends=backends, threads=trial.threads)
         for number, inputs in enumerate(trial.runs):
-            shapes = {name: array.shape for name, array in inputs.items()}
-            reference.reshape(shapes)
-            native.reshape(shapes)
+            reference.reshape(_shapes(inputs))
             expected = reference.run(inputs)
-            actual = _run_at_odd_addresses(native, inputs, expected)
+            fed, state = {name: inputs[name] for name in graph.inputs}, {name: inputs[name] for name in graph.variables}
+            native.reshape(_shapes(fed))
+            native.reset(state)
+            actual = _run_at_odd_addresses(native, fed, expected)
             assert_right(trial.graph, inputs, actual, expected)
+            if variable:
+                assert native.state[variable].tobytes() == (actual[assigned] if assigned else state[variable]).tobytes()
             if trial.threads > 1 and not (number or passes_only):
-                for name, alone in lw.Runtime(trial.graph, backends=backends, threads=1).run(inputs).items():
+                for name, alone in lw.Runtime(graph, backends=backends, threads=1).run(fed).items():
                     assert alone.tobytes() == actual[name].tobytes(), f"{name} has other bits on one thread"
+
+
+def _shapes(arrays):
+    return {name: array.shape for name, array in arrays.items()}
 
 
 def _run_at_odd_addresses(runtime, inputs, expected):
