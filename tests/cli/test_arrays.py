@@ -132,3 +132,17 @@ def test_a_failed_write_keeps_the_old_file(command, monkeypatch):
     assert "cannot write absent" in command.fails("run", "a.npy", "-o", "absent/out.npz")
     assert Path("out.npz").read_text() == "old"
     assert set(Path().iterdir()) == before
+
+
+def test_names_that_a_zip_cannot_hold(command):
+    command.use_copy((1, 3), names=("x\0a", "x\0b"))
+    np.testing.assert_equal(command.outputs("a.npy", "b.npy"), {r"x\x00a_out": A, r"x\x00b_out": B})
+    command.use_copy((1, 3), names=["x" * 70_000])
+    assert "too long" in command.fails("run", "a.npy", "-o", "out.npz")
+
+
+@pytest.mark.parametrize(("verb", "option"), [("run", "-o"), ("profile", "--trace")])
+def test_an_input_in_the_place_of_the_output_is_not_replaced(command, verb, option):
+    command.use_copy((1, 3))
+    assert "must end in" in command.fails(verb, "b.npy", option, "a.npy")
+    np.testing.assert_array_equal(np.load("a.npy"), A)

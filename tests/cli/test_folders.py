@@ -42,3 +42,6 @@ def test_only_a_terminal_gets_a_bar(command, monkeypatch):
 def test_refusals(command):
     assert "holds no files" in command.fails("run", "in/inner")
     assert "only one input may be a folder" in command.fails("run", "in", "in/inner")
+    assert "give their folder" in command.fails("run", "in/a.txt", "in/c.txt")
+    assert "names no file" in command.fails("run", "")
+    assert "there is no folder absent" in command.fails("run", "in", "-o", "absent/out.npz")

@@ -19,6 +19,7 @@ from lanewise.graph.shapes import DeclaredShape
 from lanewise.graph.tensors import cast_within_kind
 
 _SIGNATURES = (b"\x93NUM", b"PK\x03\x04", b"PK\x05\x06")
+_LONGEST_NAME = 0xFFFF
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
@@ -56,10 +57,18 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
         # numpy.savez takes names as keywords, and so cannot store an output called "file".
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in arrays.items():
-                with archive.open(f"{name.encode(errors='replace').decode()}.npy", "w", force_zip64=True) as member:
+                with archive.open(_member_name(name), "w", force_zip64=True) as member:
                     np.save(member, array.astype(np.float32) if array.dtype.name == "bfloat16" else array)
 
     write_file(path, fill)
+
+
+def _member_name(name: str) -> str:
+    """A zip cuts a name at a NUL and cannot hold surrogates, so those are escaped, and distinct names stay so."""
+    encoded = f"{name}.npy".replace("\0", "\\x00").encode(errors="backslashreplace")
+    if len(encoded) > _LONGEST_NAME:
+        raise click.ClickException(f'the name of the output "{name[:40]}..." is too long for a .npz')
+    return encoded.decode()
 
 
 def _fits(shape: tuple[int, ...], declared: DeclaredShape) -> bool:

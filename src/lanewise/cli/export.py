@@ -10,8 +10,8 @@ import click
 import lanewise as lw
 from lanewise import passes
 from lanewise.cli import options
+from lanewise.cli.files import write_files
 from lanewise.cli.terminal import say
-from lanewise.formats.files import write_together
 from lanewise.simd.targets import TARGETS
 
 
@@ -57,7 +57,7 @@ def export(
         graph, stem.name, chosen, {name: type.shape for name, type in types.items()}, threads, weight_types, winograd
     )
     stem.parent.mkdir(parents=True, exist_ok=True)
-    write_together({stem.with_suffix(".o"): [built.code], stem.with_suffix(".h"): [built.header.encode()]})
+    write_files({stem.with_suffix(".o"): built.code, stem.with_suffix(".h"): built.header.encode()})
     say(f"Wrote {stem}.o and {stem}.h for {chosen.name}")
     code = len(built.code) - built.weight_bytes
     say(f"{built.weight_bytes:,} bytes of weights, {code:,} of code and tables, {built.workspace_bytes:,} of workspace")

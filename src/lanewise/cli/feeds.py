@@ -77,7 +77,9 @@ def _split(argument: str, names: Collection[str]) -> tuple[str | None, Path]:
     name = max((name for name in names if argument.startswith(f"{name}=")), key=len, default=None)
     if name is None and "=" in argument and not os.path.exists(argument):
         name = argument.partition("=")[0]
-    return name, Path(os.path.expanduser(argument if name is None else argument[len(name) + 1 :]))
+    if not (path := argument if name is None else argument[len(name) + 1 :]):
+        raise click.UsageError(f"the input {argument!r} names no file")
+    return name, Path(os.path.expanduser(path))
 
 
 def _sources(name: str | None, path: Path, names: Collection[str]) -> list[tuple[str | None, _Source]]:

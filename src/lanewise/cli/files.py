@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from io import BytesIO
 from pathlib import Path
 
 import click
 
 import lanewise as lw
-from lanewise.formats.files import write_atomically
+from lanewise.formats.files import write_together
 
 
 def read_text(path: Path) -> str:
@@ -24,7 +24,11 @@ def read_text(path: Path) -> str:
 
 def write_file(path: Path, fill: Callable[[BytesIO], object]) -> None:
     fill(content := BytesIO())
+    write_files({path: content.getbuffer()})
+
+
+def write_files(contents: Mapping[Path, bytes | memoryview]) -> None:
     try:
-        write_atomically(path, [content.getbuffer()])
+        write_together({path: [content] for path, content in contents.items()})
     except lw.Error as error:
-        raise click.ClickException(str(error).replace("the file", str(path), 1)) from None
+        raise click.ClickException(str(error).replace("the file", " and ".join(map(str, contents)), 1)) from None

@@ -117,12 +117,14 @@ def model_options(*, threads: bool = True) -> Callable[[Callable[..., T]], Calla
 
 
 def output_path(*suffixes: str) -> click.Path:
-    """The type of a file to write, which must have one of these suffixes if there are any."""
+    """The type of a file to write, with one of these suffixes, so that a slip cannot replace a model or a picture."""
 
     class OutputPath(click.Path):
         def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-            if suffixes and Path(value).suffix.lower() not in suffixes:
+            if Path(value).suffix.lower() not in suffixes:
                 self.fail(f"{value} must end in {' or '.join(suffixes)}", param, ctx)
+            if not (folder := Path(value).parent).is_dir():
+                self.fail(f"cannot write {value}: there is no folder {folder}", param, ctx)
             return super().convert(value, param, ctx)
 
     return OutputPath(dir_okay=False, path_type=Path)
@@ -142,11 +144,11 @@ def match_inputs(given: Sequence[tuple[str | None, T]], inputs: Mapping[str, obj
         if name is None:
             name = next((free for free in inputs if free not in matched), None)
         if name is None:
-            raise click.ClickException(f"{what} is given {len(given)} times, but the inputs are {list(inputs)}")
+            raise click.UsageError(f"{what} is given {len(given)} times, but the inputs are {list(inputs)}")
         if name not in inputs:
-            raise click.ClickException(f'there is no input "{name}"; the inputs are {list(inputs)}')
+            raise click.UsageError(f'there is no input "{name}"; the inputs are {list(inputs)}')
         if name in matched:
-            raise click.ClickException(f'{what} is given twice for the input "{name}"')
+            raise click.UsageError(f'{what} is given twice for the input "{name}"')
         matched[name] = thing
     return matched
 

@@ -21,7 +21,7 @@ _NAME_WIDTH = 40
 @options.inputs_argument
 @click.option("--runs", type=click.IntRange(min=1), default=20, metavar="N", help="The median of these. Default: 20.")
 @click.option("--top", type=click.IntRange(min=1), metavar="N", help="List only the slowest nodes, slowest first.")
-@click.option("--trace", type=options.output_path(), help="Write a Chrome trace, for Perfetto or about:tracing.")
+@click.option("--trace", type=options.output_path(".json"), help="Write a Chrome trace, for Perfetto: .json.")
 @click.option("--plot", type=options.output_path(".png", ".svg", ".pdf"), help="Draw a roofline: .png, .svg or .pdf.")
 @options.json_option
 def profile(

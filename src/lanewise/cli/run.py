@@ -44,7 +44,7 @@ def _numbers(_context: click.Context, _option: click.Parameter, text: str | None
 @options.model_options()
 @options.inputs_argument
 @click.option("--labels", type=click.Path(dir_okay=False, path_type=Path), help="Name the top five classes.")
-@click.option("-o", "--output", type=options.output_path(), help="Save all outputs as a .npz.")
+@click.option("-o", "--output", type=options.output_path(".npz"), help="Save all outputs as a .npz.")
 @click.option("--mean", callback=_numbers, metavar="M[,M,M]", help="Subtracted from pixels of 0 to 255. Default: 0.")
 @click.option("--std", callback=_numbers, metavar="S[,S,S]", help="Then divides them. Default: 255.")
 @options.json_option
@@ -84,6 +84,8 @@ def run(
     folders = [path for _, path in files if path.is_dir()]
     if len(folders) > 1:
         raise click.UsageError(f"only one input may be a folder, not both {folders[0]} and {folders[1]}")
+    if len(files) > len(types) == 1:
+        raise click.UsageError(f"the model has one input, not {len(files)}; to run it on many files, give their folder")
     reports, errors = {}, {}
     if not folders:
         reports[""] = run_once(files)
