@@ -84,3 +84,16 @@ def test_a_peer_that_is_absent(command, monkeypatch):
 def test_the_example_agrees_with_litert(command):
     assert command("check", DIGITS, DIGITS.with_name("digit.png"), "--against", "litert")[0] == 0
     assert "onnxruntime cannot run" in command.fails("check", "--against", "onnxruntime", model=DIGITS)
+
+
+def test_nodes_are_checked_without_winograd_if_the_model_runs_so(command, monkeypatch):
+    chosen, start = [], lw.Runtime.__init__
+
+    def recording(self, graph, **options):
+        chosen.append(options.get("winograd"))
+        start(self, graph, **options)
+
+    use_chain(command)
+    monkeypatch.setattr(lw.Runtime, "__init__", recording)
+    assert command("check", "model", "--no-winograd")[0] == 0
+    assert set(chosen) == {False}

@@ -67,10 +67,11 @@ def _stages(model: options.Model, inputs: Sequence[str], against: str | None) ->
     nodes = [placement.node for placement in runtime.placements]
     optimized = nodes[0].outputs[0].graph
     trace = Trace(nodes, dict(zip(optimized.inputs.values(), [*feeds.values(), *runtime.state.values()], strict=True)))
+    kernels = {"backends": model.backends, "threads": model.threads, "winograd": model.winograd}
 
     def alone(name: str, groups: Sequence[Sequence[Node]]) -> _Stage:
         with progress(groups, name) as each:
-            found = [(g, d) for g in each for d in trace.check(g, model.backends, model.threads)]
+            found = [(g, d) for g in each for d in trace.check(g, **kernels)]
         return _Stage(name, [(" + ".join(map(str, group)), difference) for group, difference in found])
 
     def whole(
@@ -113,7 +114,7 @@ def _record(stage: _Stage) -> dict[str, object]:
 
 def _largest(stage: _Stage) -> Difference:
     found = (difference for _, difference in stage.found)
-    return max(found, key=lambda d: (d.is_fault, not d.is_conclusive, d.error / (d.allowed or 1)))
+    return max(found, key=lambda d: (d.is_fault, not d.conclusive, d.error / (d.allowed or 1)))
 
 
 def _say_stages(stages: Sequence[_Stage]) -> None:
@@ -122,7 +123,7 @@ def _say_stages(stages: Sequence[_Stage]) -> None:
             return f"{len(stage.faults)} DIFFER"
         if not stage.found or not (largest := _largest(stage)).error:
             return "equal" if stage.found else ""
-        if not largest.is_conclusive:
+        if not largest.conclusive:
             return f"inconclusive: off by {largest.error:.3g}, but on these inputs rounding alone can do as much"
         return f"agree, off by {largest.error:.3g} where {largest.allowed:.3g} is allowed"
 

@@ -10,7 +10,7 @@ twice, and take 16-bit functions from tables.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class Difference(NamedTuple):
     error: float
     allowed: float
     detail: str
-    is_conclusive: bool = True
+    conclusive: bool = True
     """False if rounding alone could move the tensor across much of its range, so that agreeing proves nothing."""
 
     @property
@@ -90,10 +90,10 @@ class Trace:
         for node in nodes:
             self.arrays.update(zip(node.outputs, _evaluate(node, self.arrays), strict=True))
 
-    def check(self, nodes: Sequence[Node], backends: Sequence[str], threads: int | None) -> list[Difference]:
-        """Run these nodes by themselves, on the reference's inputs."""
+    def check(self, nodes: Sequence[Node], **options: Any) -> list[Difference]:
+        """Run these nodes by themselves, on the reference's inputs, in a runtime with these options."""
         seen = [v for node in nodes for v in node.outputs if not self._is_inner(v, nodes)]
-        results = _run_alone(nodes, seen, self.arrays, backends, threads)
+        results = _run_alone(nodes, seen, self.arrays, **options)
         found = [compare(value, result, self.arrays[value]) for value, result in zip(seen, results, strict=True)]
         return found if len(nodes) == 1 else [self.excused(d, v, nodes) for d, v in zip(found, seen, strict=True)]
 
@@ -110,7 +110,7 @@ class Trace:
         allowed = difference.allowed + _MARGIN * max(filter(np.isfinite, effects), default=0)
         real = self.arrays[value].astype(np.float64)
         span = np.ptp(finite) if (finite := real[np.isfinite(real)]).size > 1 else abs(finite).sum()
-        return difference._replace(allowed=allowed, is_conclusive=bool(allowed < span / 2))
+        return difference._replace(allowed=allowed, conclusive=bool(allowed < span / 2))
 
     def _is_inner(self, value: Value, nodes: Collection[Node]) -> bool:
         readers = self._readers.get(value, [])
@@ -143,7 +143,7 @@ def _disturb(array: Array, value: Value, node: Node, rounding: Rounding, random:
 
 def _evaluate(node: Node, arrays: Mapping[Value, Array]) -> list[Array]:
     if isinstance(node.attributes, ControlFlow):
-        return _run_alone([node], node.outputs, arrays, ["reference"], 1)
+        return _run_alone([node], node.outputs, arrays, backends=["reference"], threads=1)
     return evaluate(_bound(node, arrays), [arrays[v] if v.data is None else v.data for v in node.inputs])
 
 
@@ -154,11 +154,7 @@ def _bound(node: Node, arrays: Mapping[Value, Array]) -> Node:
 
 
 def _run_alone(
-    nodes: Sequence[Node],
-    wanted: Sequence[Value],
-    arrays: Mapping[Value, Array],
-    backends: Sequence[str],
-    threads: int | None,
+    nodes: Sequence[Node], wanted: Sequence[Value], arrays: Mapping[Value, Array], **options: Any
 ) -> list[Array]:
     graph, inputs = lw.Graph(), free_inputs(nodes)
     new = {v: graph.input(f"input {n}", arrays[v].shape, v.dtype, v.quantization) for n, v in enumerate(inputs)}
@@ -167,5 +163,5 @@ def _run_alone(
         new.update(zip(node.outputs, replay(graph, _bound(node, arrays), operands), strict=True))
     for number, value in enumerate(wanted):
         graph.output(f"output {number}", new[value])
-    runtime = lw.Runtime(graph, threads=threads, backends=backends, skip_passes=list(PASSES))
+    runtime = lw.Runtime(graph, skip_passes=list(PASSES), **options)
     return list(runtime.run(*(arrays[value] for value in inputs)).values())
