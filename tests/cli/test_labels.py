@@ -1,3 +1,5 @@
+import json
+import pprint
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +33,8 @@ def named(command, content):
         "\ufeffBackground\n" + LINES,
         *("\n".join(form.format(*pair) for pair in NUMBERED) for form in ("{}  {}", "{}: {}", "{}\t{}", '{},"{}"')),
         "index;label\r\n" + "\r\n".join(f"{index};{name}" for index, name in reversed(NUMBERED)),
+        pprint.pformat(dict(NUMBERED), width=30),
+        json.dumps(dict(NUMBERED), indent=1, ensure_ascii=False),
         "\n".join(f"{index + 1}. {name}" for index, name in NUMBERED),
     ],
 )

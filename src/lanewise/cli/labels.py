@@ -1,6 +1,6 @@
 """Label files: UTF-8 text with the name of class 0 on the first line, of class 1 on the next, and so on.
 
-Lines may instead start with the numbers of their classes.
+Lines may instead start with the numbers of their classes, as they also do in a printed dictionary.
 """
 
 from __future__ import annotations
@@ -25,7 +25,10 @@ def read_labels(path: Path) -> list[str]:
     if not text.strip():
         raise click.ClickException(f"{path} holds no labels")
     lines = [line.strip() for line in text.rstrip().split("\n")]
-    return _by_number([line for line in lines if line.strip(",;")]) or list(map(_unquoted, lines))
+    entries = lines
+    if lines[0].startswith("{") and lines[-1].endswith("}"):
+        entries = [line.strip() for line in text.strip()[1:-1].split("\n")]
+    return _by_number([line for line in entries if line.strip(",;")]) or list(map(_unquoted, lines))
 
 
 def _by_number(lines: list[str]) -> list[str]:
@@ -46,6 +49,8 @@ def _by_number(lines: list[str]) -> list[str]:
 
 
 def _unquoted(cell: str) -> str:
+    if re.fullmatch("'[^']*'", cell):
+        return cell[1:-1]
     return next(csv.reader([cell]))[0] if re.fullmatch(r'"([^"]|""){0,999}"', cell) else cell
 
 
