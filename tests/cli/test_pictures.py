@@ -107,6 +107,8 @@ def test_unreadable_pictures(command):
     assert "cannot be read" in command.fails("run", "cut.bmp")
     assert "not a picture" in command.fails("run", "text.png")
     assert "absent.png" in command.fails("run", "absent.png")
+    Image.fromarray(np.full((5, 6), 0.5, np.float32)).save("floats.tif")
+    assert "pixels are floats" in command.fails("run", "floats.tif")
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "P"])

@@ -8,7 +8,7 @@ from pathlib import Path
 import lanewise as lw
 from lanewise.cli.extras import require
 from lanewise.cli.files import write_file
-from lanewise.cli.terminal import printable, shape_text
+from lanewise.cli.terminal import printable, shape_text, shortened
 from lanewise.graph.graph import Value
 
 _COLOURS = {"native": "#bfe3c6", "reference": "#fbc98e"}
@@ -47,7 +47,7 @@ def _dot(runtime: lw.Runtime) -> str:
         makers[value] = f"input{number}"
         lines.append(f"input{number} [shape=ellipse label={_text(_short(name))}]")
     for number, (node, backend, refusals) in enumerate(runtime.placements):
-        label, tip = _text(f"{node.op} ({backend.name})", _short(node.name)), _text(node.name[:500], *refusals)
+        label, tip = _text(f"{node.op} ({backend.name})", _short(node.name)), _tooltip(node.name[:500], *refusals)
         lines.append(f'node{number} [label={label} tooltip={tip} fillcolor="{colours[backend.name]}"]')
         for value in dict.fromkeys(node.inputs):
             edge(value, f"node{number}")
@@ -59,7 +59,12 @@ def _dot(runtime: lw.Runtime) -> str:
 
 
 def _short(name: str) -> str:
-    return name if len(name) <= _NAME_WIDTH else f"...{name[3 - _NAME_WIDTH :]}"
+    return shortened(name, _NAME_WIDTH)
+
+
+def _tooltip(*lines: str) -> str:
+    """Graphviz reads a tooltip's backslashes twice."""
+    return _text(*(printable(line).replace("\\", "\\\\") for line in lines))
 
 
 def _text(*lines: str) -> str:

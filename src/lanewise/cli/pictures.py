@@ -14,6 +14,7 @@ import numpy as np
 
 import lanewise as lw
 from lanewise import settings
+from lanewise.cli.layouts import readings, rearranged
 from lanewise.cli.terminal import shape_text
 from lanewise.graph.dtypes import Array
 from lanewise.graph.quantization import quantize
@@ -43,20 +44,13 @@ def read_picture(path: Path, type: lw.TensorType, normalization: Normalization |
     """The picture in the layout and type of an input. Where the height or width varies, the picture's own is kept."""
     layout, sizes = _layout(type.shape)
     pixels = _pixels(path, _MODES[sizes.get("C", 1)], sizes.get("H"), sizes.get("W"))
-    image = _encode(pixels, type, normalization)[np.newaxis]
-    absent = tuple(index for index, axis in enumerate("NHWC") if axis not in layout)
-    present = [axis for axis in "NHWC" if axis in layout]
-    return np.ascontiguousarray(image.squeeze(absent).transpose([present.index(axis) for axis in layout]))
+    return np.ascontiguousarray(rearranged(_encode(pixels, type, normalization)[np.newaxis], "NHWC", layout))
 
 
 def _layout(shape: DeclaredShape | None) -> tuple[str, dict[str, int]]:
-    """The axes of an input by letter, and the sizes of those that are fixed."""
-    for layout in _LAYOUTS:
-        if shape is None or len(shape) != len(layout):
-            continue
-        sizes = {axis: size for axis, size in zip(layout, shape, strict=True) if isinstance(size, int)}
+    for layout, sizes in readings(_LAYOUTS, shape):
         has_area = sizes.get("H", 2) > 1 and sizes.get("W", 2) > 1
-        if has_area and sizes.get("N", 1) == 1 and ("C" not in layout or sizes.get("C") in _MODES):
+        if has_area and ("C" not in layout or sizes.get("C") in _MODES):
             return layout, sizes
     raise lw.InvalidParameterError(
         f"{shape_text(shape)} is not the shape of one picture (NHWC or NCHW, with 1, 3 or 4 channels); "
@@ -71,6 +65,8 @@ def _pixels(path: Path, mode: str, height: int | None, width: int | None) -> Arr
     with path.open("rb") as file:
         try:
             image: Any = ImageOps.exif_transpose(Image.open(file))
+            if image.mode == "F":
+                raise ValueError("its pixels are floats, whose range it does not state; give a .npy")
             if image.mode in ("I", "I;16", "I;16L", "I;16B"):  # Pillow's own conversion clips these at 255
                 image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
             image = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)

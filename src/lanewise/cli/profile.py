@@ -11,7 +11,7 @@ import click
 from lanewise.cli import options
 from lanewise.cli.feeds import given_or_random_feeds
 from lanewise.cli.files import write_file
-from lanewise.cli.terminal import duration_text, json_text, say, say_json, say_table
+from lanewise.cli.terminal import duration_text, json_text, say, say_json, say_table, shortened
 
 _NAME_WIDTH = 40
 
@@ -73,7 +73,7 @@ def profile(
             *(f"{amount / (p.seconds or 1) / 1e9:6.1f}" for amount in (p.flops, p.bytes)),
             "" if p.share_of_limit is None else f"{p.share_of_limit:5.0%} of {p.limit}",
             p.operators if p.backend == "native" else f"{p.operators} ({p.backend})",
-            p.name if len(p.name) <= _NAME_WIDTH else f"...{p.name[3 - _NAME_WIDTH :]}",
+            shortened(p.name, _NAME_WIDTH),
         )
         for p in listed
     ]

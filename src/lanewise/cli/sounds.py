@@ -10,6 +10,7 @@ import numpy as np
 import lanewise as lw
 from lanewise.cli.arrays import fit_array
 from lanewise.cli.extras import require
+from lanewise.cli.layouts import readings, rearranged
 from lanewise.cli.terminal import shape_text
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import DeclaredShape
@@ -40,9 +41,7 @@ def read_sound(path: Path, type: lw.TensorType) -> Array:
         warnings.warn(f"{path} has {len(samples):,} samples at {rate} Hz, and was {fate} to {length:,}", stacklevel=1)
     sound = np.zeros((1, length, channels))
     sound[0, : len(samples)] = samples[:length]
-    present = [axis for axis in "NTC" if axis in layout]
-    sound = sound.squeeze(tuple(index for index, axis in enumerate("NTC") if axis not in layout))
-    sound = sound.transpose([present.index(axis) for axis in layout])
+    sound = rearranged(sound, "NTC", layout)
     if type.dtype.is_integer and not type.quantization:
         if type.dtype != "int16":
             raise lw.InvalidParameterError(f"a sound cannot be given as plain {type.dtype}")
@@ -51,12 +50,10 @@ def read_sound(path: Path, type: lw.TensorType) -> Array:
 
 
 def _layout(shape: DeclaredShape | None) -> tuple[str, dict[str, int]]:
-    for layout in _LAYOUTS:
-        if shape is not None and len(shape) == len(layout):
-            sizes = {axis: size for axis, size in zip(layout, shape, strict=True) if isinstance(size, int)}
-            has_channels = "C" not in layout or 1 <= sizes.get("C", 0) <= _MOST_CHANNELS
-            if has_channels and sizes.get("N", 1) == 1 and sizes.get("T", np.inf) > _MOST_CHANNELS:
-                return layout, sizes
+    for layout, sizes in readings(_LAYOUTS, shape):
+        has_channels = "C" not in layout or 1 <= sizes.get("C", 0) <= _MOST_CHANNELS
+        if has_channels and sizes.get("T", np.inf) > _MOST_CHANNELS:
+            return layout, sizes
     raise lw.InvalidParameterError(
         f"{shape_text(shape)} is not the shape of one waveform; give features such as a spectrogram as a .npy"
     )

@@ -21,6 +21,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text)
 
 
+def shortened(name: str, width: int) -> str:
+    """Names of nodes differ at their ends, so the start goes."""
+    return name if len(name) <= width else f"...{name[3 - width :]}"
+
+
 def say(line: str = "") -> None:
     click.echo(printable(line))
 
