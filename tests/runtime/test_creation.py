@@ -54,3 +54,10 @@ def test_a_tensor_larger_than_memory_is_refused_before_anything_runs(backend):
     graph = graph_of(lambda x: ops.sum(ops.pad(x, (2**25, 2**25), name="vast")), x=(1, 1))
     with pytest.raises(lw.OutOfMemoryError, match=r'"vast" of the shape \(67108865, 67108865\) needs'):
         lw.Runtime(graph, backends=[backend])
+
+
+@pytest.mark.filterwarnings("error")
+def test_weights_that_are_signalling_nan_give_no_warning():
+    weights = np.full((4, 1), 0x7FA00000, np.uint32).view(np.float32)
+    results = lw.Runtime(graph_of(lambda x: ops.lstm(x, weights, weights)[0], x=(2, 1, 1))).run(np.ones((2, 1, 1)))
+    assert np.isnan(results["y"]).all()

@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from lanewise import limits, passes, settings
 from lanewise.backends import Backend
 from lanewise.backends.host import HostBackend, Segment
@@ -56,7 +58,7 @@ class Prepared:
         results = node_results(source) if choices.watch and not optimized else []
         plain = source if optimized else exposed(source, find_tensors(source, choices.tensors) + results)
         self.choices = choices._replace(watched=tuple(value.name for value in results)) if results else choices
-        with limits.borrowed():
+        with limits.borrowed(), np.errstate(all="ignore"):  # weights may hold anything, such as signalling NaN
             self.graph = prune(plain) if optimized else passes.optimize(plain, choices.skip_passes, choices.weights)
         self.graph._file = source._file
         self.placements = place(self.graph.nodes, candidates)
@@ -71,7 +73,7 @@ class Prepared:
         self.whole = Segment(self.graph.nodes, list(self.graph.inputs.values()), list(self.graph.outputs.values()))
         homes = {placement.node: placement.backend for placement in self.placements}
         runs = itertools.groupby(self.whole.nodes, lambda node: node.attributes.is_dynamic and node)
-        with limits.borrowed() as budget:
+        with limits.borrowed() as budget, np.errstate(all="ignore"):
             before = budget.held
             self.parts: list[Stage | Node] = [
                 segment.nodes[0] if segment.nodes[0].attributes.is_dynamic else Stage(segment, homes)

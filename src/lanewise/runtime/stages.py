@@ -84,7 +84,7 @@ class Stage:
     ) -> Schedule:
         """Plan for these shapes of the stage's and the graph's inputs, with the open sizes marked `Varying`."""
         shapes = self.shapes(given, pitches)
-        with resources.budget():
+        with resources.budget(), np.errstate(all="ignore"):
             limits.charge(self._result_bytes(shapes), "the outputs")
             plans = [program.plan(shapes, resources) for program in self.programs]
         return Schedule(
