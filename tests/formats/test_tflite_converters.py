@@ -154,6 +154,20 @@ def test_reduction(m, backend, name, axes, keep):
     m.check(backend)
 
 
+@pytest.mark.parametrize("name", ["MEAN", "SUM", "REDUCE_MAX"])
+def test_a_scalar_is_reduced_along_any_axis(m, name):
+    m.operator(name, [m.input(()), m.constant([0])], options("Reducer"))
+    m.check()
+
+
+@pytest.mark.parametrize("signature", [None, [-1, -1, -1]])
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_mean_of_integers(m, backend, dtype, signature):
+    x = m.input((9, 3, 2), dtype, signature=signature)
+    m.operator("MEAN", [x, m.constant([1, 2])], options("Reducer", keepDims=True), dtype=dtype)
+    m.check(backend)
+
+
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_pad(m, backend, dtype):
     m.operator("PAD", [m.input((2, 3, 4)), m.constant([[0, 1], [2, 0], [1, 3]], dtype)])
@@ -185,12 +199,21 @@ def test_slice(m, backend):
         ([0, 1], [0, 4], [1, 2], {"ellipsisMask": 1}),
         ([1, 0, 1, 0], [3, 0, 3, 5], [1, 1, 1, 1], {"newAxisMask": 2}),
         ([1, 1, 2], [2, 2, 2], [1, 1, 1], {"offset": True}),
+        ([-2, -9, 9], [2, 2, -2], [1, 1, -1], {"offset": True}),
+        ([2, 2, 1], [2, -2, 2], [1, -1, 1], {"offset": True, "beginMask": 3}),
     ],
 )
 def test_strided_slice(m, backend, begin, end, strides, masks):
     bounds = map(m.constant, (begin, end, strides))
     m.operator("STRIDED_SLICE", [m.input((3, 4, 5)), *bounds], options("StridedSlice", **masks))
     m.check(backend)
+
+
+def test_offsets_after_an_ellipsis_and_a_new_axis(m):
+    table = options("StridedSlice", ellipsisMask=1, newAxisMask=4, offset=True)
+    bounds = map(m.constant, ([0, -3, 0, -2], [0, 2, 0, 2], [1, 1, 1, 1]))
+    m.operator("STRIDED_SLICE", [m.input((2, 3, 4, 5), signature=[-1] * 4), *bounds], table)
+    np.testing.assert_array_equal(m.run()[0], m.feeds[0][..., 1:3, None, 3:], strict=True)
 
 
 def test_strided_slice_with_every_kind_of_index(m, backend):

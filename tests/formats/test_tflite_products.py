@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
-from tests.formats.builder import SAME, litert_outputs, open_litert, options, schema
+from tests.formats.builder import SAME, VALID, litert_outputs, open_litert, options, schema
 
 SCALES = np.array([0.001, 0.002, 0.004, 0.003])
 WINDOW = {"padding": SAME, "strideH": 2, "strideW": 2}
@@ -60,6 +60,54 @@ def test_weights_under_a_byte(m, backend, name, bits):
     weights = m.packed(m.random(weight_shape, "int8") >> 8 - bits, bits, (SCALES, 0, axis))
     add_product(m, name, x, weights, m.weights((4,), "int32", (SCALES * 0.05, 0)), dtype="int8", quantization=(0.01, 3))
     m.check(backend, steps=1)
+
+
+@pytest.mark.parametrize("name", ["CONV_2D", "FULLY_CONNECTED"])
+@pytest.mark.parametrize("stored", [{}, {"dtype": "int8", "quantization": (0.05, -9)}], ids=["float", "int8"])
+def test_a_bias_may_have_any_rank(m, name, stored):
+    shape, weight_shape, axis, _ = PRODUCTS[name]
+    weights = m.weights(weight_shape, *("int8", (SCALES, 0, axis)) if stored else ())
+    bias = m.weights((1, 4), *("int32", (SCALES * 0.05, 0, 1)) if stored else ())
+    add_product(m, name, m.input(shape, **stored), weights, bias, **stored)
+    m.check(steps=1)
+
+
+@pytest.mark.parametrize(("shape", "keep"), [((2, 6), False), ((2, 4, 6), True)])
+@pytest.mark.parametrize("stored", [{}, {"dtype": "int8", "quantization": (0.02, 0)}], ids=["float", "int8"])
+def test_a_layer_whose_weights_are_activations(m, backend, stored, shape, keep):
+    inputs = [m.input(shape, **stored), m.input((3, 6), **stored, signature=[-1, 6]), -1 if stored else m.weights((3,))]
+    m.operator("FULLY_CONNECTED", inputs, options("FullyConnected", keepNumDims=keep), **stored)
+    assert lw.read(m.content()).nodes[0].op == "matmul"
+    m.check(backend, steps=1)
+
+
+def test_weights_whose_shape_varies(m):
+    x, weights = m.input((1, 2, 2, 6)), m.input((3, 1, 1, 6), signature=[-1, 1, 1, 6])
+    m.operator("CONV_2D", [x, weights, m.weights((3,))], options("Conv2D", **WINDOW))
+    m.check()
+
+
+def test_groups_of_channels_that_are_declared_to_vary(m):
+    x = m.input((1, 2, 2, 6), signature=[-1] * 4)
+    m.operator("CONV_2D", [x, m.weights((4, 1, 1, 3)), m.weights((4,))], options("Conv2D", **WINDOW))
+    m.check()
+
+
+@pytest.mark.parametrize(
+    ("padding", "taps", "margin"),
+    [(SAME, 3, 0), (SAME, 4, 0), (SAME, 1, 0), (SAME, 5, -1), (VALID, 3, 1), (VALID, 2, 1)],
+)
+@pytest.mark.parametrize("signature", [[-1, 3, 4, 2], [-1, -1, -1, 2]])
+def test_an_output_shape_as_keras_computes_it_needs_no_run(m, signature, padding, taps, margin):
+    x, integers = m.input((1, 3, 4, 2), signature=signature), {"dtype": "int32", "shape": (4,)}
+    shape = m.operator("SHAPE", [x], options("Shape", outType=schema.TensorType.INT32), **integers)
+    shape = m.operator("MUL", [shape, m.constant([1, 2, 2, 0])], **integers)
+    shape = m.operator("ADD", [shape, m.constant([0, margin, margin, 5])], **integers)
+    table = options("TransposeConv", **WINDOW | {"padding": padding})
+    m.operator("TRANSPOSE_CONV", [shape, m.weights((5, taps, taps, 2)), x], table)
+    assert [node.op for node in lw.read(m.content()).nodes] == ["conv_transpose2d"]
+    for size in [(2, 3, 4, 2), (1, 1, 7, 2)]:
+        m.check(feeds=[m.random(size)])
 
 
 @pytest.mark.parametrize("adj_y", [False, True])

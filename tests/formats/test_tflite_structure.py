@@ -58,8 +58,9 @@ def test_added_and_dropped_axes_let_every_size_change(m, backend, signature):
     m.check(backend, feeds=[m.random((2, 5, 3))])
 
 
-def test_split_v_of_a_varying_axis(m, backend):
-    inputs = [m.input((1, 2), signature=[-1, 2]), m.constant([2, -1, 1]), m.constant(0)]
+@pytest.mark.parametrize("sizes", [[2, -1, 1], [2, -1, 0]])
+def test_split_v_of_a_varying_axis(m, backend, sizes):
+    inputs = [m.input((1, 2), signature=[-1, 2]), m.constant(sizes), m.constant(0)]
     m.operator("SPLIT_V", inputs, options("SplitV", numSplits=3), count=3)
     m.check(backend, feeds=[m.random((7, 2))])
 

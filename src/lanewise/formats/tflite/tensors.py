@@ -21,6 +21,7 @@ from lanewise.graph.tensors import TensorType
 from lanewise.limits import MAX_RANK
 
 _MOST_STATE = 1 << 26
+_LEAST_SCALE = np.finfo(np.float32).tiny
 
 
 class Tensors:
@@ -30,6 +31,7 @@ class Tensors:
         self.scope, self.subgraph, self._is_called = scope, subgraph, is_called
         self._graph, self._tensors, self._buffers = scope.graph, subgraph.tensors, scope.reading.model.buffers
         self._values: dict[int, Value] = {}
+        self._types: dict[int, TensorType] = {}
         self._handles: dict[int, Handle] = {}
         self._variables: dict[int, Value] = {}
         self._bound: set[int] = set()
@@ -56,8 +58,10 @@ class Tensors:
 
     def type(self, index: int) -> TensorType:
         """The declared type, without a shape: those of results follow from the operators, and are often stale."""
-        with self._about(index) as tensor:
-            return TensorType(_dtype(tensor), self._quantization(tensor))
+        if index not in self._types:
+            with self._about(index) as tensor:
+                self._types[index] = TensorType(_dtype(tensor), self._quantization(tensor))
+        return self._types[index]
 
     def expected_type(self, index: int) -> TensorType:
         """The declared type of a result whose shape only a run can tell. `shape` may be that of one sample run."""
@@ -94,11 +98,13 @@ class Tensors:
         return self._values[index].data is not None if index in self._values else self.is_in_file(index)
 
     def stored_with(self, index: int, quantization: Quantization) -> Value:
-        """A stored tensor, with `quantization` in place of the one that it declares."""
+        """A stored tensor as a vector, with `quantization` in place of the one that it declares."""
         with self._about(index) as tensor:
             if (value := self._values.get(index)) is None or value.data is None:
-                return self._constant(tensor, quantization)
-            return self.scope.literal(value.data, TensorType(value.dtype, quantization), value.name)
+                if len(tensor.shape) == 1:
+                    return self._constant(tensor, quantization)
+                value = self._constant(tensor, None)
+            return self.scope.literal(np.ravel(value.data), TensorType(value.dtype, quantization), value.name)
 
     def add_input(self, index: int, name: str, shape: DeclaredShape | None = None) -> None:
         with self._about(index) as tensor:
@@ -112,7 +118,10 @@ class Tensors:
         self._bound.add(index)
 
     def write(self, index: int, value: Argument) -> None:
-        """Record an operator's result or a subgraph's argument, which must have the type that the file declares."""
+        """Record an operator's result or a subgraph's argument, which must have the type that the file declares.
+
+        LiteRT's operators that only move integers leave them as they are, whatever quantization is declared.
+        """
         if index in self._values or index in self._handles or self.is_in_file(index):
             with self._about(index):
                 raise ModelFormatError("is written, but is already an input, a constant or another result")
@@ -120,9 +129,13 @@ class Tensors:
             self._handles[index] = value
             return
         declared = self.type(index)
-        with self._about(index):
-            if (value.dtype, value.quantization) != (declared.dtype, declared.quantization):
-                raise ModelFormatError(f"is declared as {declared}, but the result is {value.type.with_shape(None)}")
+        if (value.dtype, value.quantization) != (declared.dtype, declared.quantization):
+            from lanewise.operators.quantized import relabel
+
+            with self._about(index):
+                if value.dtype != declared.dtype:
+                    raise ModelFormatError(f"is declared as {declared}, but the result is {value.dtype}")
+                value = relabel(value, declared.quantization)
         self.bind(index, value)
 
     def assign(self, index: int, value: Value) -> None:
@@ -178,18 +191,19 @@ class Tensors:
             raise UnsupportedError("multi-axis and custom quantization are not supported")
         scale, zero_point = parameters.scale, parameters.zero_point if parameters.zero_point.size else 0
         if scale.size > 1:
+            scale = scale if scale.min() >= _LEAST_SCALE else _normal(scale)
             # Some converters give a bias the axis of its depthwise weights.
             axis = 0 if len(tensor.shape) == 1 else parameters.quantized_dimension
             return Quantization(scale, zero_point, axis=axis)
         if not scale.size or scale[0] == 0:  # LiteRT spells "not quantized" as a scale of 0
             return None
+        scale = scale if scale[0] >= _LEAST_SCALE else _normal(scale)
         return Quantization(scale.item(), np.asarray(zero_point).item() if np.size(zero_point) == 1 else zero_point)
 
     def _blockwise(self, shape: Shape, blocks: schema.BlockwiseQuantization) -> Quantization:
         axis, size = _block_axis(shape, blocks)
         grid = (*shape[:axis], shape[axis] // size, *shape[axis + 1 :])
-        scale = self._per_block(blocks.scales, grid).astype(np.float32)
-        scale[scale == 0] = np.finfo(np.float32).tiny  # float16 underflows in a block of all but zero weights
+        scale = _normal(self._per_block(blocks.scales, grid).astype(np.float32))
         zero_point = 0 if blocks.zero_points == schema.OMITTED else self._per_block(blocks.zero_points, grid)
         return Quantization(scale, zero_point, axis=axis, block_size=size)
 
@@ -210,6 +224,11 @@ def _dtype(tensor: schema.Tensor) -> DType:
     if (name := name_of(tensor.type, TENSOR_TYPES, "tensor type")) not in DTYPES:
         raise UnsupportedError(f"{name} tensors are not supported")
     return DTYPES[name]
+
+
+def _normal(scale: Array) -> Array:
+    """Converters give a channel or block of all but zero weights a scale that is 0 or denormal."""
+    return np.where((scale >= 0) & (scale < _LEAST_SCALE), _LEAST_SCALE, scale)
 
 
 def _shape(tensor: schema.Tensor) -> Shape:

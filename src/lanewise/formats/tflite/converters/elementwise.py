@@ -9,8 +9,10 @@ from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.codes import ACTIVATIONS, name_of
+from lanewise.formats.tflite.converters.number_formats import as_stored, changes_type, in_floats
 from lanewise.graph.graph import Value
 from lanewise.operators import elementwise
+from lanewise.operators.calls import Result
 from lanewise.operators.conversion import cast, convert
 
 _UNARY: dict[str, Callable[..., Value]] = {
@@ -54,7 +56,14 @@ def _unary(function: Callable[..., Value], call: Call) -> Value:
 
 
 def _binary(function: Callable[..., Value], call: Call) -> Value:
-    return function(call.input(0), call.input(1), **call.result)
+    a, b = call.input(0), call.input(1)
+    if changes_type(call, a) or changes_type(call, b):
+        return in_floats(call, function, a, b)
+    return function(a, b, **call.result)
+
+
+def _extreme(function: Callable[..., Value], call: Call) -> Value:
+    return function(as_stored(call, 0), as_stored(call, 1), name=call.name)
 
 
 def _arithmetic(
@@ -72,10 +81,8 @@ def _gelu(call: Call) -> Value:
     return _unary(partial(elementwise.gelu, approximate=form), call)
 
 
-def _cast(call: Call) -> Value:
-    if call.output_type.quantization:
-        raise UnsupportedError(f"the output must be plain, not {call.output_type}")
-    return _unary(partial(cast, dtype=call.output_type.dtype), call)
+def _cast(call: Call) -> Result:
+    return cast(call.input(0), call.output_type.dtype, name=call.name)
 
 
 def _quantize(call: Call) -> Value:
@@ -107,8 +114,8 @@ CONVERTERS: dict[str, Converter] = {
     "ATAN2": partial(_binary, elementwise.arctan2),
     "FLOOR_DIV": partial(_binary, elementwise.floor_divide),
     "FLOOR_MOD": partial(_binary, elementwise.remainder),
-    "MAXIMUM": partial(_binary, elementwise.maximum),
-    "MINIMUM": partial(_binary, elementwise.minimum),
+    "MAXIMUM": partial(_extreme, elementwise.maximum),
+    "MINIMUM": partial(_extreme, elementwise.minimum),
     "POW": partial(_binary, elementwise.power),
     "PRELU": partial(_binary, elementwise.prelu),
     "SQUARED_DIFFERENCE": partial(_binary, elementwise.squared_difference),

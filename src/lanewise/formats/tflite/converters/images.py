@@ -9,6 +9,7 @@ from lanewise.errors import UnsupportedError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.converters.elementwise import activate
+from lanewise.formats.tflite.converters.number_formats import as_stored
 from lanewise.graph.graph import Value
 from lanewise.operators import pooling
 from lanewise.operators.calls import Result
@@ -21,7 +22,9 @@ _COORDINATES = {(False, False): "asymmetric", (False, True): "half_pixel", (True
 def _pool(function: Callable[..., Value], call: Call) -> Value:
     given = call.options(options.Pool2D)
     window = given.filter_height, given.filter_width
-    pooled = function(call.input(0), window, stride=given.stride, padding=given.padding, **call.result)
+    pooled = function(
+        as_stored(call, 0, blends=True), window, stride=given.stride, padding=given.padding, name=call.name
+    )
     return activate(pooled, given.activation)
 
 
@@ -29,7 +32,8 @@ def _resize(mode: str, kind: type[options.ResizeBilinear | options.ResizeNearest
     given = call.options(kind)
     if not (coordinates := _COORDINATES.get((given.align_corners, given.half_pixel_centers))):
         raise UnsupportedError("align_corners and half_pixel_centers cannot both be set")
-    return resize(call.input(0), call.sizes(1, "size", count=2), mode=mode, coordinates=coordinates, **call.result)
+    x = as_stored(call, 0, blends=mode != "nearest")
+    return resize(x, call.sizes(1, "size", count=2), mode=mode, coordinates=coordinates, name=call.name)
 
 
 CONVERTERS: dict[str, Converter] = {

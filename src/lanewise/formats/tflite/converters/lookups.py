@@ -10,10 +10,12 @@ import numpy as np
 from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
+from lanewise.formats.tflite.converters.number_formats import signed
 from lanewise.formats.tflite.converters.sources import arange
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import check_axis
 from lanewise.graph.symbols import same
+from lanewise.graph.tensors import TensorType
 from lanewise.operators import elementwise, indexing, layout, logic, regions, selection
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import cast
@@ -25,6 +27,8 @@ def _with_axes(x: Value, axes: Sequence[int]) -> Result:
 
 def _gather(call: Call) -> Result:
     x, indices, given = call.input(0), call.input(1), call.options(options.Gather)
+    if x.dtype.bits < 8 and x.data is not None:  # the result has a byte for each element
+        x = call.scope.literal(x.data, TensorType(x.data.dtype, x.quantization), x.name)
     axis, rank = check_axis(given.axis, x.shape), len(indices.shape)
     shared = given.batch_dims + (rank if given.batch_dims < 0 else 0)
     if not 0 <= shared <= min(axis, rank) or any(x.sizes[at] != indices.sizes[at] for at in range(shared)):
@@ -47,11 +51,10 @@ def _embedding_lookup(call: Call) -> Result:
         raise ModelFormatError(f"takes a vector of indices and a table, not the shapes {ids.shape} and {table.shape}")
     if not ((quantization := table.quantization) and call.output_type.dtype.is_float):
         return indexing.take(table, ids, 0, name=call.name)
-    stored, scale = call.constant(1, "table"), np.asarray(quantization.scale, np.float32)
-    if np.any(quantization.zero_point) or quantization.axis not in (None, stored.ndim - 1 if scale.ndim > 1 else 0):
+    rank, scale = call.constant(1, "table").ndim, np.asarray(quantization.scale, np.float32)
+    if np.any(quantization.zero_point) or quantization.axis not in (None, rank - 1 if scale.ndim > 1 else 0):
         raise UnsupportedError(f"a table needs symmetric scales for the whole, its rows or blocks, not {quantization}")
-    if table.dtype == "uint8":  # how old converters marked symmetric int8
-        stored = stored.view(np.int8)
+    stored = call.scope.numbers(signed(call, table))
     blocks = stored.reshape(*scale.shape, quantization.block_size) if quantization.block_size else stored
     rows = cast(indexing.take(call.scope.constant(blocks, name=table.name), ids, 0), "float32")
     scales = call.scope.constant(scale.reshape(*scale.shape, *[1] * (blocks.ndim - scale.ndim)))

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from lanewise.errors import ModelFormatError, UnsupportedError
+from lanewise.formats.deferred import Need, NeedsRun
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.converters.elementwise import activate
+from lanewise.formats.tflite.converters.number_formats import changes_type, in_floats, signed
 from lanewise.graph.graph import Value
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import is_complete
+from lanewise.graph.shapes import is_complete, is_fixed
 from lanewise.operators import checks, products
 from lanewise.operators.calls import Result
+from lanewise.operators.elementwise import add
 from lanewise.operators.layout import reshape, transpose
-from lanewise.operators.windows import Pair, sweeps
+from lanewise.operators.windows import Pair, Sweep, sweeps
 
 # MediaPipe's options are a C struct: the padding, then the strides across and down.
 _MEDIAPIPE_OPTIONS = struct.Struct("<3i")
@@ -25,12 +30,18 @@ _MEDIAPIPE_PADDINGS = {1: "same", 2: "valid"}
 
 
 def _operands(call: Call, x_rank: int | None, x_at: int = 0, bias_at: int = 2) -> tuple[Value, Value, Value | None]:
-    x, weights = call.input(x_at), call.input(1)
+    x = call.input(x_at)
+    weights = _weights(call, x)
     if x_rank not in (None, len(x.shape)) or len(weights.shape) != (x_rank or 2):
         raise ModelFormatError(f"an input of {x.shape} and weights of {weights.shape} do not have the right ranks")
     if not is_complete(weights.shape):
-        raise UnsupportedError(f"the weights must have a fixed shape, not {weights.shape}")
-    return x, weights, _bias(call, bias_at, x, weights) if call.has(bias_at) else None
+        raise NeedsRun(1, Need.SHAPE)
+    bias = _bias(call, bias_at, x, weights) if call.has(bias_at) else None
+    return x, weights, reshape(bias, (-1,)) if bias and len(bias.shape) != 1 else bias
+
+
+def _weights(call: Call, x: Value) -> Value:
+    return signed(call, call.input(1)) if x.dtype.is_float else call.input(1)
 
 
 def _bias(call: Call, position: int, x: Value, weights: Value) -> Value:
@@ -52,64 +63,81 @@ def _is_hybrid(x: Value, weights: Value) -> bool:
     return x.dtype.is_float and weights.quantization is not None and weights.dtype.bits <= 8
 
 
+def _product(call: Call, function: Callable[..., Value], x: Value, weights: Value, *bias: Value | None) -> Value:
+    if changes_type(call, x) or (x.quantization and weights.quantization and weights.dtype == "int16"):
+        return in_floats(call, function, x, weights, *bias)
+    return function(x, weights, *bias, quantize_input=_is_hybrid(x, weights), **call.result)
+
+
 def _batch_matmul(call: Call) -> Result:
-    given, a, b = call.options(options.BatchMatMul), call.input(0), call.input(1)
+    given, a = call.options(options.BatchMatMul), call.input(0)
+    if a.dtype == "int8" and call.output_type.dtype == "int32":
+        raise UnsupportedError("int32 results of int8 operands are not supported")
     if given.adj_x and (rank := len(a.shape)) >= 2:
         a = transpose(a, [*range(rank - 2), rank - 1, rank - 2], name=f"{call.name}/adjoint")
-    return products.matmul(a, b, transpose_b=given.adj_y, quantize_input=_is_hybrid(a, b), **call.result)
+    return _product(call, partial(products.matmul, transpose_b=given.adj_y), a, _weights(call, a))
 
 
 def _fully_connected(call: Call) -> Value:
     given = call.options(options.FullyConnected)
     if given.weights_format:
         raise UnsupportedError("shuffled weights are not supported")
+    if _multiplies_activations(call, keeps_rank=given.keep_num_dims):
+        y = products.matmul(call.input(0), call.input(1), transpose_b=True, **call.result)
+        return activate(add(y, reshape(call.input(2), (-1,))) if call.has(2) else y, given.activation)
     x, weights, bias = _operands(call, x_rank=None)
     depth = weights.shape[1]
     if not given.keep_num_dims and x.shape[1:] != (depth,):
         x = reshape(x, (-1, depth), name=f"{call.name}/flatten")
-    y = products.fully_connected(x, weights, bias, quantize_input=_is_hybrid(x, weights), **call.result)
-    return activate(y, given.activation)
+    return activate(_product(call, products.fully_connected, x, weights, bias), given.activation)
+
+
+def _multiplies_activations(call: Call, *, keeps_rank: bool) -> bool:
+    """Converters also write a product of two activations as a layer, which has no weights to pack."""
+    x, weights = call.input(0), call.input(1)
+    if call.scope.is_constant(weights) or len(weights.shape) != 2 or len(x.shape) < 2:
+        return False
+    if not keeps_rank and (len(x.shape) > 2 or x.shape[1] != weights.shape[1]):
+        return False
+    if x.dtype.is_float:
+        return weights.dtype == x.dtype
+    per_tensor = weights.quantization is not None and weights.quantization.axis is None
+    return per_tensor and not call.has(2) and x.dtype == weights.dtype == call.output_type.dtype != "int16"
 
 
 def _conv2d(call: Call) -> Value:
     given = call.options(options.Conv2D)
     x, weights, bias = _operands(call, x_rank=4)
-    groups = x.shape[3] // weights.shape[3] if x.shape[3] and weights.shape[3] else 1
-    y = products.conv2d(
-        x,
-        weights,
-        bias,
-        stride=given.stride,
-        dilation=(given.dilation_h, given.dilation_w),
-        groups=max(groups, 1),
-        padding=given.padding,
-        quantize_input=_is_hybrid(x, weights),
-        **call.result,
-    )
-    return activate(y, given.activation)
+    channels = x.shape[3] or (*call.tensors.declaration(call.index(0)).shape[3:], 0)[0]
+    groups = max(channels // (weights.shape[3] or 1), 1)
+    convolve = partial(products.conv2d, groups=groups, **_geometry(given))
+    return activate(_product(call, convolve, x, weights, bias), given.activation)
 
 
 def _depthwise_conv2d(call: Call) -> Value:
     given = call.options(options.DepthwiseConv2D)
-    x, weights, bias = _operands(call, x_rank=4)
-    y = products.depthwise_conv2d(
-        x,
-        weights,
-        bias,
-        stride=given.stride,
-        dilation=(given.dilation_h, given.dilation_w),
-        padding=given.padding,
-        quantize_input=_is_hybrid(x, weights),
-        **call.result,
-    )
-    return activate(y, given.activation)
+    convolve = partial(products.depthwise_conv2d, **_geometry(given))
+    return activate(_product(call, convolve, *_operands(call, x_rank=4)), given.activation)
+
+
+def _geometry(given: options.Conv2D | options.DepthwiseConv2D) -> dict[str, Any]:
+    return {"stride": given.stride, "dilation": (given.dilation_h, given.dilation_w), "padding": given.padding}
 
 
 def _transpose_conv(call: Call) -> Value:
     given = call.options(options.TransposeConv)
-    shape = call.integers(0, "output shape", count=4)
-    y = _transposed(call, *_operands(call, x_rank=4, x_at=2, bias_at=3), shape, given.stride, given.padding)
-    return activate(y, given.activation)
+    wanted = call.sizes(0, "output shape", count=4)[1:3]
+    x, weights, bias = _operands(call, x_rank=4, x_at=2, bias_at=3)
+    sizes = x.shape[1:3]
+    if not is_fixed(*wanted):
+        # A result that is the stride times the input, and a fixed margin, is cropped alike at every size.
+        margins = [want - step * size for want, step, size in zip(wanted, given.stride, x.sizes[1:3], strict=True)]
+        if not is_fixed(*margins):
+            raise NeedsRun(0, Need.NUMBERS, "output shape")
+        sizes = [abs(margin) + taps + 1 for margin, taps in zip(margins, weights.shape[1:3], strict=True)]
+        wanted = [step * size + margin for step, size, margin in zip(given.stride, sizes, margins, strict=True)]
+    convolve = _transposed(sizes, wanted, weights, given.stride, given.padding)
+    return activate(_product(call, convolve, x, weights, bias), given.activation)
 
 
 def _mediapipe_transpose_conv(call: Call) -> Result:
@@ -121,30 +149,28 @@ def _mediapipe_transpose_conv(call: Call) -> Result:
         raise ModelFormatError(f"{code} is not the code of any padding")
     if len(shape := call.tensors.declaration(call.outputs[0]).shape) != 4:
         raise ModelFormatError(f"the output must be declared with 4 dimensions, not {len(shape)}")
-    return _transposed(call, *_operands(call, x_rank=4), shape, (down, across), _MEDIAPIPE_PADDINGS[code])
+    x, weights, bias = _operands(call, x_rank=4)
+    convolve = _transposed(x.shape[1:3], shape[1:3], weights, (down, across), _MEDIAPIPE_PADDINGS[code])
+    return _product(call, convolve, x, weights, bias)
 
 
 def _transposed(
-    call: Call, x: Value, weights: Value, bias: Value | None, shape: Sequence[int], stride: Pair, padding: str
-) -> Result:
-    """TFLite gives the result's shape, and the padding of the convolution that goes from there back to `x`."""
-    checks.pair("the output's height and width", shape[1:3])
-    back = sweeps(tuple(shape), weights.shape[1:3], checks.pair("stride", stride), (1, 1), padding)
-    crops, extensions = [], []
-    for sweep, size in zip(back, x.shape[1:3], strict=True):
-        excess = (sweep if size is None else sweep._replace(outputs=size)).reach - sweep.before - sweep.size
-        crops.append((sweep.before, max(excess, 0)))
-        extensions.append(max(-excess, 0))
-    return products.conv_transpose2d(
-        x,
-        weights,
-        bias,
-        stride=stride,
-        padding=crops,
-        output_padding=extensions,
-        quantize_input=_is_hybrid(x, weights),
-        **call.result,
-    )
+    sizes: Sequence[int | None], wanted: Sequence[int], weights: Value, stride: Pair, padding: str
+) -> Callable[..., Value]:
+    """TFLite gives the result's height and width, and the padding of the convolution from there back to `sizes`."""
+    shape = (1, *checks.pair("the output's height and width", wanted), 1)
+    back = sweeps(shape, weights.shape[1:3], checks.pair("stride", stride), (1, 1), padding)
+    travel = [sweep if size is None else sweep._replace(outputs=size) for sweep, size in zip(back, sizes, strict=True)]
+    return partial(products.conv_transpose2d, stride=stride, **cropping(travel))
+
+
+def cropping(back: Sequence[Sweep]) -> dict[str, Any]:
+    """The keywords of the transposed convolution that undoes these sweeps."""
+    excess = [sweep.reach - sweep.before - sweep.size for sweep in back]
+    return {
+        "padding": [(sweep.before, max(over, 0)) for sweep, over in zip(back, excess, strict=True)],
+        "output_padding": [max(-over, 0) for over in excess],
+    }
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -18,6 +18,7 @@ from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.codes import ACTIVATIONS, name_of
 from lanewise.formats.tflite.converters.elementwise import activate
+from lanewise.formats.tflite.converters.number_formats import signed
 from lanewise.graph.graph import Value
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import is_complete
@@ -68,7 +69,7 @@ def _scale(value: Value) -> float:
 
 def _real(value: Value) -> Result:
     if value.quantization and value.dtype == "uint8":  # LiteRT reads these bytes as int8, whatever their zero point
-        raise UnsupportedError("uint8 weights are not supported")
+        raise UnsupportedError("uint8 weights with a zero point are not supported")
     return convert(value, "float32") if value.quantization else value
 
 
@@ -92,7 +93,7 @@ def _counted(value: Value, scale: float) -> Result:
 
 
 def _matrix(call: Call, position: int) -> Value:
-    matrix = call.input(position)
+    matrix = signed(call, call.input(position))
     if len(matrix.shape) != 2 or not is_complete(matrix.shape) or not all(matrix.shape):
         raise ModelFormatError(f"input {position} must be a matrix of a fixed shape, not {matrix.shape}")
     return matrix
@@ -130,7 +131,7 @@ def _lstm_layer(call: Call, x: Value, at: _Places, given: options.LSTM, batch_fi
     def optional(first: int | None, numbers: Sequence[int] = gates) -> list[Value]:
         if first is None or not [number for number in numbers if call.has(first + number)]:
             return []
-        return [call.input(first + number) for number in numbers]
+        return [signed(call, call.input(first + number)) for number in numbers]
 
     weights, recurrent = ([_matrix(call, first + gate) for gate in gates] for first in (at.weights, at.weights + 4))
     peepholes, norms = optional(at.weights + 8, range(coupled, 3)), optional(at.norm)

@@ -2,23 +2,42 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
+from lanewise.formats.tflite.converters.number_formats import as_stored, changes_type, in_floats
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import check_axis
-from lanewise.operators import indexing, reduction, scans
+from lanewise.operators import elementwise, indexing, reduction, scans
 from lanewise.operators.calls import Result
+from lanewise.operators.conversion import cast
 
 
-def reduced_axes(call: Call) -> list[int]:
-    return sorted({check_axis(axis, call.input(0).shape) for axis in call.integers(1, "axes")})  # TFLite allows repeats
+def _axes(call: Call) -> list[int]:
+    """TFLite allows repeats, and any axes of a scalar."""
+    shape, named = call.input(0).shape, call.integers(1, "axes")
+    return sorted({check_axis(axis, shape) for axis in named}) if shape else []
 
 
 def _reduce(function: Callable[..., Value], call: Call) -> Value:
-    return function(call.input(0), reduced_axes(call), keepdims=call.options(options.Reducer).keep_dims, **call.result)
+    return function(call.input(0), _axes(call), keepdims=call.options(options.Reducer).keep_dims, **call.result)
+
+
+def _extreme(function: Callable[..., Value], call: Call) -> Value:
+    return function(as_stored(call, 0), _axes(call), keepdims=call.options(options.Reducer).keep_dims, name=call.name)
+
+
+def _mean(call: Call) -> Result:
+    """That of plain integers is rounded towards zero."""
+    if not (x := call.input(0)).dtype.is_integer or x.quantization:
+        return _reduce(reduction.mean, call)
+    axes, sizes = _axes(call), call.shape(0)
+    total = reduction.sum(cast(x, "int64"), axes, keepdims=call.options(options.Reducer).keep_dims)
+    count = call.scope.tensor_of(math.prod(sizes[axis] for axis in axes), "int64")
+    return cast(elementwise.divide(total, count), x.dtype, name=call.name)
 
 
 def _cumsum(call: Call) -> Result:
@@ -31,7 +50,8 @@ def _arg_extreme(function: Callable[..., Value], call: Call) -> Value:
 
 
 def _softmax(call: Call) -> Result:
-    return reduction.softmax(call.input(0), beta=call.options(options.Softmax).beta, **call.result)
+    x, softmax = call.input(0), partial(reduction.softmax, beta=call.options(options.Softmax).beta)
+    return in_floats(call, softmax, x) if changes_type(call, x) else softmax(x, **call.result)
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -39,11 +59,11 @@ CONVERTERS: dict[str, Converter] = {
     "ARG_MIN": partial(_arg_extreme, indexing.argmin),
     "CUMSUM": _cumsum,
     "LOG_SOFTMAX": lambda call: reduction.log_softmax(call.input(0), **call.result),
-    "MEAN": partial(_reduce, reduction.mean),
+    "MEAN": _mean,
     "REDUCE_ALL": partial(_reduce, reduction.all),
     "REDUCE_ANY": partial(_reduce, reduction.any),
-    "REDUCE_MAX": partial(_reduce, reduction.max),
-    "REDUCE_MIN": partial(_reduce, reduction.min),
+    "REDUCE_MAX": partial(_extreme, reduction.max),
+    "REDUCE_MIN": partial(_extreme, reduction.min),
     "REDUCE_PROD": partial(_reduce, reduction.prod),
     "SUM": partial(_reduce, reduction.sum),
     "SOFTMAX": _softmax,

@@ -8,10 +8,11 @@ from lanewise.errors import ModelFormatError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.converters.elementwise import activate
+from lanewise.formats.tflite.converters.number_formats import as_stored
 from lanewise.graph.graph import Value
 from lanewise.graph.operation import to_real
 from lanewise.graph.shapes import check_axis, computed, is_fixed
-from lanewise.graph.symbols import size_function
+from lanewise.graph.symbols import SIZE_FUNCTIONS, size_function
 from lanewise.operators import regions
 from lanewise.operators.calls import Result
 from lanewise.operators.conversion import convert
@@ -22,7 +23,7 @@ _MASK_BITS = 32
 
 
 def _pad(call: Call) -> Result:
-    x = call.input(0)
+    x = as_stored(call, 0) if call.input(0).quantization else call.input(0)
     margins = call.sizes(1, "paddings", count=2 * len(x.shape))
     padding = list(zip(margins[::2], margins[1::2], strict=True))
     return regions.pad(x, padding, value=_filler(call, x) if call.has(2) else 0, name=call.name)
@@ -65,7 +66,7 @@ def _strided_slice(call: Call) -> Result:
     return strided_slice(
         call.input(0),
         begins,
-        [begin + end for begin, end in zip(begins, ends, strict=True)] if given.offset else ends,
+        _offset_ends(call, given, begins, ends, strides) if given.offset else ends,
         strides,
         begin_mask=given.begin_mask,
         end_mask=given.end_mask,
@@ -74,6 +75,22 @@ def _strided_slice(call: Call) -> Result:
         shrink_axis_mask=given.shrink_axis_mask,
         name=call.name,
     )
+
+
+def _offset_ends(
+    call: Call, given: options.StridedSlice, begins: list[int], offsets: list[int], strides: list[int]
+) -> list[int]:
+    """An offset counts from where its range really starts, which is from the front and within the axis."""
+    shape, ends, axis = call.shape(0), list(offsets), 0
+    ranges = [at for at in range(len(begins)) if not (given.ellipsis_mask | given.new_axis_mask) >> at & 1]
+    for at in range(len(begins)):
+        if given.ellipsis_mask >> at & 1:
+            axis += len(shape) - len(ranges)
+        elif at in ranges and 0 <= axis < len(shape):
+            begin = None if given.begin_mask >> at & 1 else begins[at]
+            ends[at] += computed(SIZE_FUNCTIONS["slice_first"], shape[axis], begin, None, strides[at] or 1)
+            axis += 1
+    return ends
 
 
 def _split(call: Call) -> Result:
@@ -86,6 +103,8 @@ def _split_v(call: Call) -> Result:
     whole, total = x.shape[axis], sum(sizes)
     if min(sizes) < -1 or sizes.count(-1) > 1 or (-1 not in sizes and whole not in (None, total)):
         raise ModelFormatError(f"the sizes {sizes} do not make up axis {axis} of the shape {x.shape}")
+    if whole is None and -1 in sizes and sizes[-1] == 0:  # no cut that is counted from the end lies at the end
+        whole = call.shape(0, fixed=True)[axis]
     rest = sizes.index(-1) if -1 in sizes else len(sizes)
     # Cuts after the -1 are counted from the end, so that the axis may vary.
     offsets = enumerate(itertools.accumulate(sizes[:-1]))

@@ -6,6 +6,7 @@ from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.converters.elementwise import activate
+from lanewise.formats.tflite.converters.products import cropping
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import is_complete
 from lanewise.operators import checks, volumes
@@ -37,16 +38,7 @@ def _conv3d_transpose(call: Call) -> Value:
     stride, dilation = checks.triple("stride", given.stride), checks.triple("dilation", given.dilation)
     back = all_sweeps(shape, weights.shape[1:4], stride, dilation, given.padding)
     checks.shape("the input", size, tuple(sweep.outputs for sweep in back))
-    excess = [sweep.reach - sweep.before - sweep.size for sweep in back]
-    y = volumes.conv_transpose3d(
-        x,
-        weights,
-        bias,
-        stride=stride,
-        dilation=dilation,
-        padding=[(sweep.before, max(over, 0)) for sweep, over in zip(back, excess, strict=True)],
-        output_padding=tuple(max(-over, 0) for over in excess),
-    )
+    y = volumes.conv_transpose3d(x, weights, bias, stride=stride, dilation=dilation, **cropping(back))
     return activate(y, given.activation)
 
 
