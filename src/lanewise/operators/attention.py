@@ -14,7 +14,7 @@ from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
-from lanewise.operators.calls import Operand, Options, Result, apply
+from lanewise.operators.calls import Operand, Options, Result, apply, supplied
 
 
 class Attention(Operation):
@@ -88,4 +88,4 @@ def attention(
     (batch, heads, queries, keys); a bool one is true for the keys to use. With `causal`, query i sees keys up to i.
     A query that sees no key gives zeros.
     """
-    return apply(Attention(scale, causal, heads_last), [q, k, v] if mask is None else [q, k, v, mask], options)
+    return apply(Attention(scale, causal, heads_last), [q, k, v, *supplied(mask)], options)

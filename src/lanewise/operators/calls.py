@@ -59,6 +59,11 @@ def apply(operation: Operation, operands: Sequence[Operand], options: Options) -
     return node.outputs[0] if len(node.outputs) == 1 else node.outputs
 
 
+def supplied(*operands: Operand | None) -> list[Operand]:
+    """Those of some optional operands that were given."""
+    return [operand for operand in operands if operand is not None]
+
+
 def _constant(graph: Graph, given: Quantized | ArrayLike, lead: Value) -> Value:
     if isinstance(given, Quantized):
         return graph.constant(given)

@@ -1,19 +1,21 @@
-"""Checks of attributes. Each takes the attribute's name and value, and gives the value in its one spelling."""
+"""Checks of attributes and operands. One of an attribute takes its name and value, and gives its one spelling."""
 
 from __future__ import annotations
 
 import math
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from lanewise import limits
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.shapes import Shape, Varying
+from lanewise.graph.dtypes import DType, as_dtype
+from lanewise.graph.shapes import Shape, Varying, check_axis
 from lanewise.graph.symbols import Unknown, is_computable
+from lanewise.graph.tensors import TensorType
 
 T = TypeVar("T")
 Check: TypeAlias = Callable[[str, Any], T]
@@ -60,9 +62,19 @@ def number(name: str, value: Any) -> float:
 
 
 def finite(name: str, value: Any) -> float:
-    if not math.isfinite(real := float(number(name, value))):
+    if not math.isfinite(given := float(number(name, value))):
         raise InvalidParameterError(f"{name} must be finite, not {value!r}")
-    return real
+    return given
+
+
+def not_negative(name: str, value: Any) -> float:
+    if (given := finite(name, value)) < 0:
+        raise InvalidParameterError(f"{name} must be at least 0, not {given}")
+    return given
+
+
+def dtype(_: str, value: Any) -> DType:
+    return as_dtype(value)
 
 
 def flag(name: str, value: Any) -> bool:
@@ -75,6 +87,19 @@ def shape(name: str, given: Shape, wanted: Shape) -> None:
     """Refuse an input of any other shape, as far as the sizes are known."""
     if len(given) != len(wanted) or any(map(operator.ne, given, wanted)):
         raise InvalidParameterError(f"{name} must have the shape {wanted}, not {given}")
+
+
+def real(name: str, given: TensorType) -> None:
+    """Refuse an input that holds plain integers or truth values."""
+    if not (given.dtype.is_float or given.quantization):
+        raise InvalidParameterError(f"{name} must be float or quantized, not plain {given.dtype}")
+
+
+def distinct_axes(axes: Sequence[int], x: Shape) -> tuple[int, ...]:
+    """These axes of a shape, counted from the front."""
+    if len(set(counted := tuple(check_axis(axis, x) for axis in axes))) != len(counted):
+        raise InvalidParameterError(f"axis {axes} names an axis of the shape {x} twice")
+    return counted
 
 
 def one_of(*choices: str) -> Check[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.operation import attribute
 from lanewise.graph.quantization import Quantization, quantize, round_to_integer, saturate
 from lanewise.graph.tensors import TensorType
@@ -20,7 +20,7 @@ from lanewise.operators.elementwise import Elementwise
 
 class Convert(Elementwise):
     op = "convert"
-    dtype: DType = attribute(lambda _, given: as_dtype(given))
+    dtype: DType = attribute(checks.dtype)
     rounding: str = attribute(checks.one_of("half_even", "half_away"), "half_even")
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
@@ -48,7 +48,7 @@ class Convert(Elementwise):
 
 class Cast(Elementwise):
     op = "cast"
-    dtype: DType = attribute(lambda _, given: as_dtype(given))
+    dtype: DType = attribute(checks.dtype)
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         if self.dtype.bits < 8:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.operation import Movement, attribute, result_type
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape
@@ -51,7 +51,7 @@ class OneHot(Movement):
     axis: int = attribute(checks.integer)
     on_value: float = attribute(checks.number)
     off_value: float = attribute(checks.number)
-    dtype: DType = attribute(lambda _, given: as_dtype(given))
+    dtype: DType = attribute(checks.dtype)
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         if not inputs[0].dtype.is_integer or inputs[0].quantization or inputs[0].dtype.bits < 8:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.operation import Movement, Operation, attribute
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, broadcast, check_axis
@@ -26,7 +26,7 @@ class ArgExtreme(Operation):
     op: str  # type: ignore[misc]
     axis: int | None = attribute(checks.optional(checks.integer))
     keepdims: bool = attribute(checks.flag)
-    dtype: DType = attribute(lambda _, given: as_dtype(given))
+    dtype: DType = attribute(checks.dtype)
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         if not self.dtype.is_integer or self.dtype.bits < 8 or quantization is not None:

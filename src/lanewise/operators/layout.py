@@ -63,9 +63,7 @@ class Squeeze(Copy):
     axis: tuple[int, ...] | None = attribute(checks.optional(checks.integers))
 
     def shapes(self, x: Shape) -> list[Shape]:
-        axes = _unit_axes(x) if self.axis is None else [check_axis(axis, x) for axis in self.axis]
-        if len(set(axes)) != len(axes):
-            raise InvalidParameterError(f"axis {self.axis} names an axis of the shape {x} twice")
+        axes = _unit_axes(x) if self.axis is None else checks.distinct_axes(self.axis, x)
         if wide := [axis for axis in axes if x[axis] != 1]:
             raise InvalidParameterError(f"axis {wide[0]} of the shape {x} must have the size 1 to be dropped")
         return [tuple(size for axis, size in enumerate(x) if axis not in axes)]
@@ -132,9 +130,7 @@ class BroadcastTo(Movement):
     shape: Shape = attribute(checks.several(checks.at_least(0)))
 
     def shapes(self, x: Shape) -> list[Shape]:
-        if len(self.shape) > MAX_RANK:
-            raise InvalidParameterError(f"a tensor has at most {MAX_RANK} dimensions, not the shape {self.shape}")
-        return [broadcast(x, self.shape)]
+        return [broadcast(x, within_rank(self.shape))]
 
     def evaluate(self, x: Array) -> Array:
         return np.broadcast_to(x, self.shapes(x.shape)[0])

@@ -16,7 +16,7 @@ from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, broadcast, check_axis, smaller
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
-from lanewise.operators.calls import Operand, Options, Result, Weights, apply
+from lanewise.operators.calls import Operand, Options, Result, Weights, apply, supplied
 from lanewise.operators.elementwise import Elementwise
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class Normalization(Operation):
     """The inputs are x and then the scale and the bias, where there are any. Their types need not be x's."""
 
     op: str  # type: ignore[misc]
-    epsilon: float = attribute(checks.finite)
+    epsilon: float = attribute(checks.not_negative)
     scaled: bool = attribute(checks.flag)
 
     def scale_and_bias(self, weights: Sequence[T]) -> tuple[T | None, T | None]:
@@ -35,11 +35,8 @@ class Normalization(Operation):
         return padded[0], padded[1]
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
-        if self.epsilon < 0:
-            raise InvalidParameterError(f"epsilon must be at least 0, not {self.epsilon}")
         for weights in inputs[1:]:
-            if not (weights.dtype.is_float or weights.quantization):
-                raise InvalidParameterError(f"the scale and bias must be float or quantized, not plain {weights.dtype}")
+            checks.real("the scale and bias", weights)
         return super().types(inputs[:1], quantization)
 
     def weights_shape(self, x: Shape) -> Shape:
@@ -99,16 +96,10 @@ class GroupNorm(Normalization):
         return self._standardized(grouped, (1, 3)).reshape(x.shape)
 
 
-def _not_negative(name: str, value: float) -> float:
-    if (number := checks.finite(name, value)) < 0:
-        raise InvalidParameterError(f"{name} must be at least 0, not {number}")
-    return number
-
-
 class L2Normalize(Operation):
     op = "l2_normalize"
     axis: int = attribute(checks.integer)
-    epsilon: float = attribute(_not_negative)
+    epsilon: float = attribute(checks.not_negative)
 
     def shapes(self, x: Shape) -> list[Shape]:
         check_axis(self.axis, x)
@@ -170,14 +161,14 @@ def layer_norm(
 
     The scale and the bias have the shape of those axes.
     """
-    return apply(LayerNorm("layer_norm", epsilon, scale is not None, axis), _operands(x, scale, bias), options)
+    return apply(LayerNorm("layer_norm", epsilon, scale is not None, axis), [x, *supplied(scale, bias)], options)
 
 
 def rms_norm(
     x: Operand, scale: Weights | None = None, *, axis: int = -1, epsilon: float = 1e-5, **options: Unpack[Options]
 ) -> Result:
     """`x / sqrt(mean(x * x) + epsilon) * scale`, over all the axes from `axis` on. The scale has their shape."""
-    return apply(LayerNorm("rms_norm", epsilon, scale is not None, axis), _operands(x, scale), options)
+    return apply(LayerNorm("rms_norm", epsilon, scale is not None, axis), [x, *supplied(scale)], options)
 
 
 def group_norm(
@@ -193,7 +184,7 @@ def group_norm(
 
     The scale and the bias have one entry per channel.
     """
-    return apply(GroupNorm("group_norm", epsilon, scale is not None, groups), _operands(x, scale, bias), options)
+    return apply(GroupNorm("group_norm", epsilon, scale is not None, groups), [x, *supplied(scale, bias)], options)
 
 
 def instance_norm(
@@ -205,7 +196,7 @@ def instance_norm(
     **options: Unpack[Options],
 ) -> Result:
     """`group_norm` with each channel in a group of its own."""
-    return apply(GroupNorm("instance_norm", epsilon, scale is not None, None), _operands(x, scale, bias), options)
+    return apply(GroupNorm("instance_norm", epsilon, scale is not None, None), [x, *supplied(scale, bias)], options)
 
 
 def l2_normalize(x: Operand, axis: int = -1, *, epsilon: float = 1e-12, **options: Unpack[Options]) -> Result:
@@ -251,7 +242,7 @@ def batch_norm(
         ]
         broadcast(*(term.shape for term in terms))
         with np.errstate(all="ignore"):
-            factor = terms[2] / np.sqrt(terms[1] + _not_negative("epsilon", epsilon))
+            factor = terms[2] / np.sqrt(terms[1] + checks.not_negative("epsilon", epsilon))
             dtype = np.float64 if isinstance(x, Value) and x.dtype == "float64" else np.float32
             folded = [np.asarray(term, dtype) for term in (factor, terms[3] - terms[0] * factor)]
     except Error as error:
@@ -264,7 +255,3 @@ def _numbers(given: Weights) -> Array:
     if value.data is None:
         raise UnsupportedError(f'"{value.name}" must be a constant')
     return to_real(value.data, value.type).astype(np.float64)
-
-
-def _operands(x: Operand, *weights: Weights | None) -> list[Operand]:
-    return [x, *(given for given in weights if given is not None)]

@@ -38,6 +38,7 @@ from lanewise.graph.dtypes import Array
 from lanewise.graph.operation import to_real
 from lanewise.graph.quantization import Quantization, saturate
 from lanewise.graph.tensors import TensorType
+from lanewise.operators import checks
 
 LEAST_RANGE = 2.0**-100
 """A dynamic row that spans less is treated as spanning this much, so that its inverse scale is finite."""
@@ -65,13 +66,12 @@ class ProductFormat(NamedTuple):
 
     def check(self, *, takes_blocks: bool) -> None:
         x, weights, bias = self[:3]
-        for role, type in ("the input", x), ("the weights", weights):
-            if not type.dtype.is_float and not type.quantization:
-                raise InvalidParameterError(f"{role} must be float or quantized, not plain {type.dtype}")
+        checks.real("the input", x)
+        checks.real("the weights", weights)
         if self.quantize_input and x.quantization:
             raise InvalidParameterError(f"quantize_input is for a float input, not {x}")
-        if bias and not (bias.dtype.is_float or bias.quantization or (x.quantization and bias.dtype.is_integer)):
-            raise InvalidParameterError(f"the bias must be float or quantized, not plain {bias.dtype}")
+        if bias and not (x.quantization and bias.dtype.is_integer):
+            checks.real("the bias", bias)
         if self.gives_sums and (self.kind == "real" or bias or self.block_size):
             raise InvalidParameterError("plain sums need a quantized input, and neither a bias nor blocks")
         if self.kind == "real":

@@ -15,9 +15,9 @@ from lanewise.graph.quantization import Quantization, saturate
 from lanewise.graph.shapes import Shape, broadcast, larger
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
-from lanewise.operators.calls import Operand, Options, Result, Weights, apply
+from lanewise.operators.calls import Operand, Options, Result, Weights, apply, supplied
 from lanewise.operators.product_formats import ProductFormat, centred, quantize_rows, quantize_whole
-from lanewise.operators.windows import Padding, PaddingLike, Pair, PairLike, Sweep, all_taps, check_padding, sweeps
+from lanewise.operators.windows import Padding, PaddingLike, Pair, PairLike, Sweep, all_sweeps, all_taps, check_padding
 
 
 class Product(Operation):
@@ -95,7 +95,7 @@ class Product(Operation):
         return [format.stored((sums(x, weights) + before).astype(np.float32) * multiplier)]
 
 
-def check_operands(layout: str, weights: Shape, channel_axis: int, bias: Shape | None) -> None:
+def _check_operands(layout: str, weights: Shape, channel_axis: int, bias: Shape | None) -> None:
     if len(weights) != len(layout) or any(size < 1 for size in weights[1:-1]):
         raise InvalidParameterError(f"the weights must be laid out as {layout}, not with the shape {weights}")
     if bias is not None and (len(bias) != 1 or bias[0] != weights[channel_axis]):
@@ -114,7 +114,7 @@ class FullyConnected(Product):
         return super().types(inputs, quantization)
 
     def shapes(self, x: Shape, weights: Shape, bias: Shape | None = None) -> list[Shape]:
-        check_operands("OI", weights, 0, bias)
+        _check_operands("OI", weights, 0, bias)
         if not x or x[-1] != weights[1]:
             raise InvalidParameterError(f"weights of {weights} need an input that ends in {weights[1]}, not {x}")
         return [(*x[:-1], weights[0])]
@@ -149,7 +149,7 @@ class Convolution(Product):
     padding: Padding = attribute(check_padding)
 
     def sweeps(self, x: Shape, weights: Shape) -> tuple[Sweep, ...]:
-        return sweeps(x, weights[1:3], self.stride, self.dilation, self.padding)
+        return all_sweeps(x, weights[1:-1], self.stride, self.dilation, self.padding)
 
 
 class DepthwiseConv2D(Convolution):
@@ -157,7 +157,7 @@ class DepthwiseConv2D(Convolution):
     channel_axis = -1
 
     def shapes(self, x: Shape, weights: Shape, bias: Shape | None = None) -> list[Shape]:
-        check_operands("1HWC", weights, 3, bias)
+        _check_operands("1HWC", weights, 3, bias)
         if weights[0] != 1 or x[3] == 0 or weights[3] == 0 or weights[3] % x[3] != 0:
             raise InvalidParameterError(f"the input {x} needs weights of (1, H, W, channels * M), not {weights}")
         down, across = self.sweeps(x, weights)
@@ -169,40 +169,44 @@ class DepthwiseConv2D(Convolution):
         return np.asarray(sum(tap * weights[0, row, column] for (row, column), tap in pixels))
 
 
-def group_pieces(groups: int, weights: TensorType) -> int:
-    """Each group is a product of its own, unless all have one input channel."""
-    return 1 if weights.shape and weights.shape[-1] == 1 and weights.shape[0] != 0 else groups
+class GroupedConvolution(Convolution):
+    """Each group of output channels reads its own group of input channels."""
 
-
-class Conv2D(Convolution):
-    op = "conv2d"
-    channel_axis = -4
+    weights_layout: ClassVar[str]
     groups: int = attribute(checks.at_least(1))
 
     def pieces(self, inputs: Sequence[TensorType]) -> int:
-        return group_pieces(self.groups, inputs[1])
+        """Each group is a product of its own, unless all have one input channel."""
+        weights = inputs[1].shape
+        return 1 if weights and weights[-1] == 1 and weights[0] != 0 else self.groups
 
     def shapes(self, x: Shape, weights: Shape, bias: Shape | None = None) -> list[Shape]:
-        check_operands("OHWI", weights, 0, bias)
-        if x[3] != weights[3] * self.groups:
+        _check_operands(self.weights_layout, weights, 0, bias)
+        if x[-1] != weights[-1] * self.groups:
             raise InvalidParameterError(
-                f"weights of {weights} in {self.groups} group(s) need {weights[3] * self.groups} input channels, "
+                f"weights of {weights} in {self.groups} group(s) need {weights[-1] * self.groups} input channels, "
                 f"not the shape {x}"
             )
         if weights[0] % self.groups != 0:
             raise InvalidParameterError(f"groups {self.groups} must divide the {weights[0]} output channels")
         return [(x[0], *self.output_size(x, weights), weights[0])]
 
-    def output_size(self, x: Shape, weights: Shape) -> Pair:
+    def output_size(self, x: Shape, weights: Shape) -> Shape:
         return tuple(sweep.outputs for sweep in self.sweeps(x, weights))
 
     def multiply(self, x: Array, weights: Array) -> Array:
         pixels = all_taps(x, self.sweeps(x.shape, weights.shape), fill=0)
-        return np.asarray(sum(self._mix(tap, weights[:, row, column]) for (row, column), tap in pixels))
+        return np.asarray(sum(self._mix(tap, weights[:, *place]) for place, tap in pixels))
 
     def _mix(self, pixels: Array, weights: Array) -> Array:
-        parts = zip(np.split(pixels, self.groups, axis=3), np.split(weights, self.groups), strict=True)
-        return np.concatenate([np.tensordot(part, matrix, (3, 1)) for part, matrix in parts], axis=3)
+        parts = zip(np.split(pixels, self.groups, axis=-1), np.split(weights, self.groups), strict=True)
+        return np.concatenate([np.tensordot(part, matrix, (-1, 1)) for part, matrix in parts], axis=-1)
+
+
+class Conv2D(GroupedConvolution):
+    op = "conv2d"
+    weights_layout = "OHWI"
+    channel_axis = -4
 
 
 class ConvTranspose2D(Conv2D):
@@ -253,7 +257,7 @@ def fully_connected(
 
     With quantized weights and a float x, `quantize_input` quantizes each row of x to 8 bits and multiplies integers.
     """
-    return apply(FullyConnected(quantize_input), _operands(x, weights, bias), options)
+    return apply(FullyConnected(quantize_input), [x, weights, *supplied(bias)], options)
 
 
 def matmul(
@@ -283,7 +287,7 @@ def conv2d(
     `padding` is "valid", "same" (any odd pixel goes after) or ((top, bottom), (left, right)). With quantized weights
     and a float x, `quantize_input` quantizes each image to 8 bits and multiplies integers.
     """
-    return apply(Conv2D.of(quantize_input, stride, dilation, padding, groups), _operands(x, weights, bias), options)
+    return apply(Conv2D.of(quantize_input, stride, dilation, padding, groups), [x, weights, *supplied(bias)], options)
 
 
 def depthwise_conv2d(
@@ -298,7 +302,7 @@ def depthwise_conv2d(
     **options: Unpack[Options],
 ) -> Result:
     """Convolve each channel alone, with weights of (1, H, W, C * M). Output channel c * M + m reads channel c."""
-    return apply(DepthwiseConv2D.of(quantize_input, stride, dilation, padding), _operands(x, weights, bias), options)
+    return apply(DepthwiseConv2D.of(quantize_input, stride, dilation, padding), [x, weights, *supplied(bias)], options)
 
 
 def conv_transpose2d(
@@ -319,8 +323,4 @@ def conv_transpose2d(
     `padding` crops the result ("same" leaves size * stride), and `output_padding` extends its bottom and right.
     """
     operation = ConvTranspose2D.of(quantize_input, stride, dilation, padding, groups, output_padding)
-    return apply(operation, _operands(x, weights, bias), options)
-
-
-def _operands(x: Operand, weights: Weights, bias: Weights | None) -> list[Operand]:
-    return [x, weights] if bias is None else [x, weights, bias]
+    return apply(operation, [x, weights, *supplied(bias)], options)

@@ -149,10 +149,10 @@ class Recurrence(Operation):
         self._check_attributes()
         given = self.named(inputs)
         for name, type in given.items():
-            if name == "lengths" and (type.quantization or not type.dtype.is_integer):
+            if name != "lengths":
+                checks.real(name, type)
+            elif type.quantization or not type.dtype.is_integer:
                 raise InvalidParameterError(f"lengths must be plain integers, not {type}")
-            if name != "lengths" and not (type.dtype.is_float or type.quantization):
-                raise InvalidParameterError(f"{name} must be float or quantized, not plain {type.dtype}")
         for name, needed in ("projection_bias", "projection_weights"), ("norm_bias", "norm_scale"):
             if name in given and needed not in given:
                 raise InvalidParameterError(f"{name} needs {needed}")

@@ -37,10 +37,7 @@ class Reduce(Operation):
         return self.kind != "mean"
 
     def axes(self, x: Shape) -> tuple[int, ...]:
-        axes = tuple(range(len(x))) if self.axis is None else tuple(check_axis(axis, x) for axis in self.axis)
-        if len(set(axes)) != len(axes):
-            raise InvalidParameterError(f"axis {self.axis} names an axis of the shape {x} twice")
-        return axes
+        return tuple(range(len(x))) if self.axis is None else checks.distinct_axes(self.axis, x)
 
     def shapes(self, x: Shape) -> list[Shape]:
         axes = self.axes(x)

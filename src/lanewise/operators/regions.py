@@ -267,7 +267,6 @@ class Pad(Movement):
 class Triangle(Movement):
     names = ("tril", "triu")
     op: str  # type: ignore[misc]
-    """It is "tril" or "triu"."""
     k: int = attribute(checks.integer)
 
     def shapes(self, x: Shape) -> list[Shape]:

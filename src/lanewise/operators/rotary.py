@@ -23,8 +23,7 @@ class Rope(Operation):
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         for table in inputs[1:]:
-            if not (table.dtype.is_float or table.quantization):
-                raise InvalidParameterError(f"cos and sin must be float or quantized, not plain {table.dtype}")
+            checks.real("cos and sin", table)
         return super().types(inputs[:1], quantization)
 
     def shapes(self, x: Shape, cos: Shape, sin: Shape) -> list[Shape]:

@@ -18,7 +18,6 @@ class Cumulative(Operation):
     names = ("cumsum", "cumprod")
     takes_integers = True
     op: str  # type: ignore[misc]
-    """It is "cumsum" or "cumprod"."""
     axis: int | None = attribute(checks.optional(checks.integer))
     exclusive: bool = attribute(checks.flag)
     reverse: bool = attribute(checks.flag)

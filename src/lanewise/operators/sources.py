@@ -9,7 +9,7 @@ import numpy as np
 
 from lanewise import limits
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, computed
@@ -19,7 +19,7 @@ from lanewise.operators import checks
 
 
 class Source(Movement):
-    dtype: DType = attribute(lambda _, given: as_dtype(given))
+    dtype: DType = attribute(checks.dtype)
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         return [TensorType(self.dtype)]

@@ -8,7 +8,7 @@ from typing import Unpack
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.operation import attribute
-from lanewise.graph.shapes import Shape, check_axis
+from lanewise.graph.shapes import Shape
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply
 from lanewise.operators.layout import within_rank
@@ -22,9 +22,7 @@ class Flip(Extraction):
     axis: tuple[int, ...] | None = attribute(checks.optional(checks.integers))
 
     def regions(self, x: Shape) -> list[Region]:
-        axes = range(len(x)) if self.axis is None else [check_axis(axis, x) for axis in self.axis]
-        if len(set(axes)) != len(axes):
-            raise InvalidParameterError(f"axis {self.axis} names an axis of the shape {x} twice")
+        axes = range(len(x)) if self.axis is None else checks.distinct_axes(self.axis, x)
         start = tuple(size - 1 if axis in axes else 0 for axis, size in enumerate(x))
         return [Region(start, x, tuple(-1 if axis in axes else 1 for axis in range(len(x))))]
 

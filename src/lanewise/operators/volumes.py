@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any, Unpack
 
-import numpy as np
-
-from lanewise.errors import InvalidParameterError, UnsupportedError
-from lanewise.graph.dtypes import Array
+from lanewise.errors import UnsupportedError
 from lanewise.graph.graph import Value
 from lanewise.graph.operation import attribute
 from lanewise.graph.shapes import Shape
-from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks, elementwise, layout, regions
-from lanewise.operators.calls import Operand, Options, Result, Weights, apply
+from lanewise.operators.calls import Operand, Options, Result, Weights, apply, supplied
 from lanewise.operators.pooling import AveragePool2D, L2Pool2D, MaxPool2D, Pool
-from lanewise.operators.products import Convolution, check_operands, conv_transpose2d, group_pieces
-from lanewise.operators.windows import Padding, PaddingLike, Sweep, all_sweeps, all_taps, check_padding
+from lanewise.operators.products import GroupedConvolution, conv_transpose2d
+from lanewise.operators.windows import Padding, PaddingLike, check_padding
 
 _MOST_PLANES = 256
 
@@ -47,39 +42,15 @@ class L2Pool3D(Pool3D, L2Pool2D):
     op = "l2_pool3d"
 
 
-class Conv3D(Convolution):
+class Conv3D(GroupedConvolution):
     op = "conv3d"
+    weights_layout = "ODHWI"
     rank = 5
     row_axes = (1, 2, 3, 4)
     channel_axis = -5
     stride: Shape = attribute(checks.triple)
     dilation: Shape = attribute(checks.triple)
     padding: Padding = attribute(_padding)
-    groups: int = attribute(checks.at_least(1))
-
-    def pieces(self, inputs: Sequence[TensorType]) -> int:
-        return group_pieces(self.groups, inputs[1])
-
-    def sweeps(self, x: Shape, weights: Shape) -> tuple[Sweep, ...]:
-        return all_sweeps(x, weights[1:4], self.stride, self.dilation, self.padding)
-
-    def shapes(self, x: Shape, weights: Shape, bias: Shape | None = None) -> list[Shape]:
-        check_operands("ODHWI", weights, 0, bias)
-        if x[4] != weights[4] * self.groups:
-            raise InvalidParameterError(
-                f"weights of {weights} in {self.groups} group(s) need {weights[4] * self.groups} input channels, "
-                f"not the shape {x}"
-            )
-        if weights[0] % self.groups != 0:
-            raise InvalidParameterError(f"groups {self.groups} must divide the {weights[0]} output channels")
-        return [(x[0], *(sweep.outputs for sweep in self.sweeps(x, weights)), weights[0])]
-
-    def multiply(self, x: Array, weights: Array) -> Array:
-        groups = []
-        for part, own in zip(np.split(x, self.groups, axis=4), np.split(weights, self.groups), strict=True):
-            voxels = all_taps(part, self.sweeps(x.shape, weights.shape), fill=0)
-            groups.append(reduce(np.add, (np.tensordot(tap, own[:, z, y, w], (4, 1)) for (z, y, w), tap in voxels)))
-        return np.concatenate(groups, axis=4)
 
 
 def conv3d(
@@ -99,7 +70,7 @@ def conv3d(
     `padding` is "valid", "same" or ((front, back), (top, bottom), (left, right)). The rest is as in `conv2d`.
     """
     operation = Conv3D.of(quantize_input, stride, dilation, padding, groups)
-    return apply(operation, [x, weights] if bias is None else [x, weights, bias], options)
+    return apply(operation, [x, weights, *supplied(bias)], options)
 
 
 def max_pool3d(
