@@ -38,7 +38,7 @@ def _pass(module: str, name: str, *needs: str, **options: object) -> Pass:
 PASSES: dict[str, Pass] = {
     name: _pass(module, name, *needs)
     for module, name, *needs in (
-        ("quantized", "sink_dequantization", "convert", "relabel"),
+        ("dequantization", "sink_dequantization", "convert", "relabel"),
         ("quantized", "fuse_quantization", "convert"),
         ("constants", "fold_constants"),
         ("quantized_sums", "fuse_dynamic_products", "dynamic_quantize"),
