@@ -15,6 +15,8 @@ def spelled_out(variation):
         q, k, v = (ops.transpose(x, (0, 2, 1, 3)) for x in (q, k, v))
     if variation == "scaled operands":
         q, k = ops.multiply(q, 0.5), ops.multiply(0.7, k)
+    if variation == "extreme scales":
+        q, k = ops.multiply(q, 1e-25), ops.multiply(k, 1e-25)
     scores = ops.divide(ops.matmul(q, k, transpose_b=True), 3.0)
     if variation in ("mask first", "mask widens"):
         mask = np.float32([[[0.5]], [[-2.0]]])
@@ -22,15 +24,18 @@ def spelled_out(variation):
     weights = ops.softmax(scores, -2 if variation == "other axis" else -1)
     if variation == "weights wanted":
         graph.output("weights", weights)
+    if variation in ("guard", "guard widens"):
+        weights = ops.where(ops.isnan(weights), np.zeros([1] * (4 if variation == "guard" else 5)), weights)
     result = ops.matmul(weights, v)
     graph.output("y", ops.transpose(result, (0, 2, 1, 3)) if variation == "heads last" else result)
     return graph
 
 
-FIRES = ["plain", "heads last", "rank 3", "scaled operands", "mask first"]
+FIRES = ["plain", "heads last", "rank 3", "scaled operands", "mask first", "guard"]
+STAYS = ["shared keys", "mask widens", "other axis", "weights wanted", "guard widens", "extreme scales"]
 
 
-@pytest.mark.parametrize("variation", [*FIRES, "shared keys", "mask widens", "other axis", "weights wanted"])
+@pytest.mark.parametrize("variation", FIRES + STAYS)
 def test_attention_is_recognized_only_where_it_means_the_same(variation, rng):
     graph = spelled_out(variation)
     feeds = {name: rng.standard_normal((3, 5, *x.shape[2:])).astype("f") for name, x in graph.inputs.items()}

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
+import lanewise as lw
 from lanewise import ops
-from tests.passes.checking import names, optimized
+from tests.passes.checking import graph_of, names, optimized
 from tests.samples import numbers, weights
+from tests.tolerances import SUMMED, assert_close
 
 IMAGE = ("n", 7, 8, 3)
 PADDING = ((2, 3), (3, 4))
@@ -64,3 +66,12 @@ def test_an_empty_image():
         return ops.batch_to_space(conv(ops.space_to_batch(x, (2, 2)), padding="same"), (2, 2))
 
     assert optimized(compute, (1, "height", 4, 3), sizes={"height": 0})[0].op == "space_to_batch"
+
+
+def test_same_padding_follows_weights_that_are_reshaped():
+    graph = graph_of(lambda x, w: around(lambda x: ops.conv2d(x, w, padding="same"))(x), (1, 7, 8, 3), (4, 3, 3, 3))
+    feeds = {"x0": numbers((1, 7, 8, 3)), "x1": weights(4, 1, 2, 3)}
+    runtimes = [lw.Runtime(graph, backends=["reference"], skip_passes=skip) for skip in ((), ["recognize_dilation"])]
+    for runtime in runtimes:
+        runtime.reshape({name: array.shape for name, array in feeds.items()})
+    assert_close(*(runtime.run(feeds)["y0"] for runtime in runtimes), SUMMED)

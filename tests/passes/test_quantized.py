@@ -119,6 +119,13 @@ def test_a_result_that_is_quantized_for_each_reader_is_computed_once():
     assert [(node.op, node.outputs[0].dtype) for node in rewritten(build)] == [("tanh", "uint8"), ("add", "uint8")]
 
 
+def test_a_part_that_is_joined_to_itself_is_computed_once():
+    nodes = rewritten(lambda x: stored(ops.concat([ops.concat([ops.tanh(real(x))] * 3)] * 3)))
+    assert [(node.op, node.outputs[0].dtype) for node in nodes] == [
+        (op, "uint8") for op in ("tanh", "concat", "concat")
+    ]
+
+
 def also_an_output(x):
     y = ops.tanh(real(x))
     return stored(y), y
@@ -132,6 +139,8 @@ KEPT = {
     "float weights": ("conv2d", lambda x: stored(ops.conv2d(real(x), numbers(3, 1, 1, 4)))),
     "scales along the inputs": ("conv2d", lambda x: stored(ops.conv2d(real(x), weights(x, 3, 1, 1, 4, axis=3)))),
     "16-bit weights": ("conv2d", lambda x: stored(ops.conv2d(real(x), weights(x, 3, 1, 1, 4, dtype="int16")))),
+    "NaN before a clamp": ("sqrt", lambda x: stored(ops.clamp(ops.sqrt(real(x)), 1, 2))),
+    "NaN before a max pool": ("log", lambda x: stored(ops.max_pool2d(ops.copy(ops.log(real(x))), 2))),
     "a bias finer than the sums": (
         "conv2d",
         lambda x: stored(ops.conv2d(real(x), weights(x, 3, 1, 1, 4), numbers(3)), lw.Quantization(1e-5, 9)),

@@ -259,3 +259,7 @@ def test_random_graphs(varying, batch):
         graph = graph_of(compute, shape, rng.sample(shape, len(shape)))
         assert_same_results(graph, SIZES, tolerance=TRANSFORMED)
         assert varying or moved(optimize(graph).nodes) <= moved(optimize(graph, ["push_transposes"]).nodes), seed
+
+
+def test_transposes_cancel_across_a_slice_of_no_ranges():
+    assert names(optimized(lambda x: ops.transpose(ops.slice(ops.transpose(x), (), (), ())), (2, 3))) == "slice"

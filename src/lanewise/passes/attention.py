@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from lanewise.graph.graph import Graph, Node, Value, consumers, sizes_of
+from lanewise.graph.patterns import scalar
 from lanewise.graph.shapes import Shape, is_one
 from lanewise.graph.symbols import same
 from lanewise.operators import attention, layout
 from lanewise.passes.rewriting import rewrite
 
 _SWAP_HEADS = (0, 2, 1, 3)
+_MOST_SCALE = 2.0**32
+"""Far beyond this, the product may be within float32's range only because its operands were scaled first."""
 
 
 def recognize_attention(source: Graph) -> Graph:
@@ -67,12 +69,9 @@ class _Scores:
         if not (node and node.op == "where"):
             return node
         test, zero, kept = node.inputs
-        if (
-            _number(zero) != 0
-            or not test.producer
-            or test.producer.op != "isnan"
-            or test.producer.inputs[0] is not kept
-        ):
+        if scalar(zero) != 0 or kept.shape is None or len(zero.shape) > len(kept.shape):
+            return None
+        if not test.producer or test.producer.op != "isnan" or test.producer.inputs[0] is not kept:
             return None
         self.between += (test, 1), (kept, 2)
         return kept.producer
@@ -85,7 +84,11 @@ def _attend(scores: _Scores, product: Node, v: Value, heads_last: bool, name: st
     while scaled := _scaled(k):
         k, scale = scaled[0], scale * scaled[1]
     shapes = [sizes_of(value) for value in (q, k, v, product.outputs[0], *scores.masks)]
-    if not math.isfinite(scale) or not _go_together(*shapes) or len({q.dtype, k.dtype, v.dtype}) > 1:
+    if (
+        not 1 / _MOST_SCALE < abs(scale) < _MOST_SCALE
+        or not _go_together(*shapes)
+        or len({q.dtype, k.dtype, v.dtype}) > 1
+    ):
         return None
     rank = len(q.shape)
     if not product.attributes.transpose_b:
@@ -128,11 +131,6 @@ def _scaled(value: Value) -> tuple[Value, float] | None:
     if node is None or node.op not in ("multiply", "divide"):
         return None
     for x, constant in (node.inputs, node.inputs[::-1])[: 2 if node.op == "multiply" else 1]:
-        if (factor := _number(constant)) and x.shape is not None and len(constant.shape) <= len(x.shape):
+        if (factor := scalar(constant)) and x.shape is not None and len(constant.shape) <= len(x.shape):
             return x, factor if node.op == "multiply" else 1 / factor
     return None
-
-
-def _number(value: Value) -> float | None:
-    known = value.data is not None and value.data.size == 1 and value.dtype.is_float
-    return float(value.data.item()) if known and value.data is not None else None

@@ -23,7 +23,7 @@ from lanewise.operators.products import FullyConnected
 from lanewise.operators.quantized import relabel
 from lanewise.operators.regions import Concat, Extraction, Pad
 from lanewise.passes.duplicates import merge_duplicates
-from lanewise.passes.quantized import MAX_POOLS, applied, dequantizes, has_one_scale, only_moves, stored
+from lanewise.passes.quantized import MAX_POOLS, dequantizes, emit, has_one_scale, only_moves, stored
 from lanewise.passes.rewriting import in_turn, replay, rewrite
 
 _LOOKUPS = {"take", "take_along_axis", "gather_nd"}
@@ -67,7 +67,7 @@ def _sink(graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | No
         return [rows]
     else:
         return None
-    return [applied(first.attributes, [result], f"{result.name}/dequantize") for result in results]
+    return [emit(first.attributes, [result], f"{result.name}/dequantize") for result in results]
 
 
 def _rearranged(kind: Operation, x: Value) -> Value | None:
@@ -103,10 +103,10 @@ def _take_rows(node: Node, table: Value, indices: Value) -> Value | None:
 
     def term(numbers: Array) -> Value:
         constant = table.graph.constant(numbers.astype(np.float32).reshape((-1, 1) if by_row else -1))
-        return applied(node.attributes, [constant, indices], f"{node.name}/scales") if by_row else constant
+        return emit(node.attributes, [constant, indices], f"{node.name}/scales") if by_row else constant
 
     by_row = own.axis % 2 == 0
-    rows = convert(applied(node.attributes, [relabel(table, None), indices], node.name), "float32")
+    rows = convert(emit(node.attributes, [relabel(table, None), indices], node.name), "float32")
     result: Value = multiply(subtract(rows, term(own.zero_point)) if own.zero_point.any() else rows, term(own.scale))
     return result
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lanewise.graph.graph import Graph, Node, Value
+from lanewise.graph.graph import Graph, Node, Value, sizes_of
 from lanewise.graph.patterns import Readers
 from lanewise.graph.shapes import is_fixed
 from lanewise.operators import regions
@@ -71,7 +71,8 @@ def _only_image(node: Node) -> Value | None:
 def _may_dilate(layer: Node) -> bool:
     """An input that is quantized during the run has a scale for each image, and so depends on the split."""
     weights, given = layer.inputs[1], layer.attributes
-    known = weights.sizes is not None and is_fixed(*weights.sizes) and not given.is_symbolic
+    sizes = sizes_of(weights) if weights.data is None else weights.sizes
+    known = sizes is not None and is_fixed(*sizes) and not given.is_symbolic
     return known and given.stride == (1, 1) and not given.quantize_input
 
 

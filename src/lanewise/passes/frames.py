@@ -52,7 +52,8 @@ def _without(axes: Sequence[int], frame: Frame, keepdims: bool) -> Frame:
 
 def _slice(operation: Any, frame: Frame, rank: int) -> Reframed:
     start, stop = (_spread(bounds, frame, None) for bounds in (operation.start, operation.stop))
-    return replace(operation, start=start, stop=stop, step=operation.step and _spread(operation.step, frame, 1)), frame
+    step = _spread(operation.step, frame, 1) if operation.step else None
+    return replace(operation, start=start, stop=stop, step=step), frame
 
 
 def _flip(operation: Any, frame: Frame, rank: int) -> Reframed:

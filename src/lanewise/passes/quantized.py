@@ -6,7 +6,7 @@ replaces what it finds there. Quantized operators round differently, so a result
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ _QUANTIZED_FORMS = {
     *("average_pool2d", "global_average_pool2d", "global_max_pool2d", "mean", "softmax"),
     *("resize", "scaled_resize"),
 }
+_MAY_GIVE_NAN = {"sqrt", "rsqrt", "log"}
 _DEEPEST = 16
 """How many nodes a quantization is moved past."""
 
@@ -61,9 +62,7 @@ def has_one_scale(value: Value | TensorType) -> bool:
     return value.quantization is not None and value.quantization.axis is None and value.dtype.bits in (8, 16)
 
 
-def applied(
-    operation: Operation, inputs: Sequence[Value], name: str, quantization: Quantization | None = None
-) -> Value:
+def emit(operation: Operation, inputs: Sequence[Value], name: str, quantization: Quantization | None = None) -> Value:
     return add_node(inputs[0].graph, operation, inputs, name=name, quantization=quantization).outputs[0]
 
 
@@ -105,20 +104,28 @@ def _quantizes(node: Node) -> bool:
     return node.inputs[0].dtype == "float32" and has_one_scale(node.outputs[0])
 
 
-def _quantized(real: Value, type: TensorType, readers: Readers, depth: int) -> Replacement | None:
-    """How to get `real` in a quantized type without computing it in floats, if there is a way."""
+def _quantized(
+    real: Value, type: TensorType, readers: Readers, depth: int, compared: bool = False
+) -> Replacement | None:
+    """How to get `real` in a quantized type without computing it in floats, if there is a way.
+
+    If it is then `compared`, by a clamp or a max pool, it must not be NaN: that would pass, and the zero point may not.
+    """
     node = real.producer
     if integers := stored(real):
         return _converted(integers, type)
-    if node is None or readers.only(real) is None or not depth:
+    if node is None or readers.only(real) is None or not depth or (compared and node.op in _MAY_GIVE_NAN):
         return None
-    if node.op in ("clamp", "relu") and (inner := _quantized(node.inputs[0], type, readers, depth - 1)):
-        return _joined(node, [inner], type) if _narrows(node, type) else inner
+    if node.op in ("clamp", "relu"):
+        narrows = _narrows(node, type)
+        inner = _quantized(node.inputs[0], type, readers, depth - 1, compared or narrows)
+        return _joined(node, {node.inputs[0]: inner}, type) if inner and narrows else inner
     if only_moves(node) or node.op in MAX_POOLS:
-        parts = [_quantized(part, type, readers, depth - 1) for part in node.inputs]
-        if not any(parts):
+        compared = compared or node.op in MAX_POOLS
+        parts = {x: _quantized(x, type, readers, depth - 1, compared) for x in dict.fromkeys(node.inputs)}
+        if not (all if compared else any)(parts.values()):
             return None
-        return _joined(node, [part or _converted(x, type) for part, x in zip(parts, node.inputs, strict=True)], type)
+        return _joined(node, {x: part or _converted(x, type) for x, part in parts.items()}, type)
     operands = [stored(operand) or operand for operand in node.inputs]
     if isinstance(node.attributes, Product):
         fits = _is_static_product(node.attributes, operands, type)
@@ -126,24 +133,24 @@ def _quantized(real: Value, type: TensorType, readers: Readers, depth: int) -> R
         fits = node.op in _QUANTIZED_FORMS and all(has_one_scale(x) and x.dtype == type.dtype for x in operands)
     if not fits:
         return None
-    return Replacement(operands, lambda *inputs: applied(node.attributes, inputs, node.name, type.quantization))
+    return Replacement(operands, lambda *inputs: emit(node.attributes, inputs, node.name, type.quantization))
 
 
 def _converted(x: Value, type: TensorType) -> Replacement:
     if x.type.with_shape(None) == type:
         return Replacement([x], lambda same: same)
-    return Replacement([x], lambda new: applied(Convert(type.dtype), [new], f"{x.name}/quantize", type.quantization))
+    return Replacement([x], lambda new: emit(Convert(type.dtype), [new], f"{x.name}/quantize", type.quantization))
 
 
-def _joined(node: Node, parts: Sequence[Replacement], type: TensorType) -> Replacement:
-    """A node like `node`, on what each part builds."""
+def _joined(node: Node, parts: Mapping[Value, Replacement], type: TensorType) -> Replacement:
+    """A node like `node`, on what the part for each of its inputs builds."""
 
     def build(*inputs: Value) -> Value:
         given = iter(inputs)
-        operands: list[Any] = [part.build(*[next(given) for _ in part.inputs]) for part in parts]
-        return applied(node.attributes, operands, node.name, type.quantization)
+        built: dict[Value, Any] = {x: part.build(*[next(given) for _ in part.inputs]) for x, part in parts.items()}
+        return emit(node.attributes, [built[x] for x in node.inputs], node.name, type.quantization)
 
-    return Replacement([value for part in parts for value in part.inputs], build)
+    return Replacement([value for part in parts.values() for value in part.inputs], build)
 
 
 def _narrows(clamp: Node, type: TensorType) -> bool:
