@@ -45,9 +45,7 @@ class Options(TypedDict, total=False):
 
 def apply(operation: Operation, operands: Sequence[Operand], options: Options) -> Result:
     """Add a node to the operands' graph. Gives its one result, or a tuple of several."""
-    if extra := [name for name in options if name not in ("name", "quantization")]:
-        reason = "is for eager calls only" if extra[0] in Options.__annotations__ else "is not one of its arguments"
-        raise InvalidParameterError(f"{operation.op}: {extra[0]} {reason}")
+    check_options(operation.op, options)
     lead = next((operand for operand in operands if isinstance(operand, Value)), None)
     if lead is None:
         raise InvalidParameterError(f"{operation.op}: needs at least one tensor")
@@ -57,6 +55,15 @@ def apply(operation: Operation, operands: Sequence[Operand], options: Options) -
         raise error.within(operation.op) from None
     node = add_node(lead.graph, operation, inputs, name=options.get("name"), quantization=options.get("quantization"))
     return node.outputs[0] if len(node.outputs) == 1 else node.outputs
+
+
+def check_options(op: str, options: Options) -> None:
+    if extra := [name for name in options if name not in ("name", "quantization")]:
+        reason = "is for eager calls only" if extra[0] in Options.__annotations__ else "is not one of its arguments"
+        raise InvalidParameterError(f"{op}: {extra[0]} {reason}")
+    for name, kind, wanted in ("name", str, "text"), ("quantization", Quantization, "an lw.Quantization"):
+        if (given := options.get(name)) is not None and not isinstance(given, kind):
+            raise InvalidParameterError(f"{op}: {name} must be {wanted}, not {given!r}")
 
 
 def supplied(*operands: Operand | None) -> list[Operand]:

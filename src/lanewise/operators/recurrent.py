@@ -21,7 +21,7 @@ from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape
 from lanewise.graph.tensors import Quantized, TensorType
 from lanewise.operators import checks
-from lanewise.operators.calls import Operand, Options, Result, Weights, apply
+from lanewise.operators.calls import Operand, Options, Result, Weights, apply, check_options
 from lanewise.operators.conversion import convert
 from lanewise.operators.products import fully_connected
 
@@ -332,6 +332,7 @@ def lstm(
         coupled, bound = checks.flag("coupled_gates", coupled_gates), _bound("projection_clip", projection_clip)
     except Error as error:
         raise error.within("lstm") from None
+    check_options("lstm", options)
     quantized_as = None
     if isinstance(x, Value) and x.quantization:
         quantized_as = str(x.dtype)

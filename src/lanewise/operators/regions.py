@@ -16,10 +16,10 @@ from lanewise.graph.graph import Graph, Value
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization, quantize
 from lanewise.graph.shapes import Shape, check_axis, computed, larger, smaller, surest
-from lanewise.graph.symbols import size_function
+from lanewise.graph.symbols import Unknown, size_function
 from lanewise.graph.tensors import Quantized, TensorType
 from lanewise.operators import checks
-from lanewise.operators.calls import Operand, Options, Result, ShapedOperand, apply
+from lanewise.operators.calls import Operand, Options, Result, ShapedOperand, apply, check_options
 from lanewise.operators.conversion import convert
 from lanewise.operators.layout import expanded
 from lanewise.operators.windows import Pair, PairLike
@@ -109,6 +109,8 @@ def _count(size: int, start: int | None, stop: int | None, step: int) -> int:
 
 
 def _sections(name: str, value: Any) -> int | tuple[int, ...]:
+    if type(value) is Unknown:
+        raise InvalidParameterError("the number of results must be fixed")
     return checks.integers(name, value) if np.iterable(value) else checks.at_least(1)(name, value)
 
 
@@ -327,6 +329,7 @@ def unstack(x: ShapedOperand, axis: int = 0, *, count: int | None = None, **opti
 
 
 def _join(operation: Concat, tensors: Sequence[Operand], options: Options) -> Result:
+    check_options(operation.op, options)
     parts = [part for part in tensors if isinstance(part, (Value, Quantized)) and part.quantization]
     graph = next((part.graph for part in parts if isinstance(part, Value)), None)
     if graph is None or len(parts) < len(tensors):
