@@ -5,10 +5,11 @@ place within its pages as it does here, between guard pages, so the odd addresse
 over. The table, the constants and the arena end at a guard page.
 """
 
+import contextlib
+import functools
 import itertools
 import struct
 import subprocess
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from lanewise.errors import InvalidParameterError
 from lanewise.simd import llvm
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import CACHE_LINE, Pointer
+from lanewise.simd.targets import TARGETS
 from lanewise.simd.types import address, i64
 from tests.emulation import tools
 
@@ -83,7 +85,9 @@ class Machine:
 
     def run(self, steps, layout, *arrays):
         kernels = [
-            self.address_of(kernel.__name__, (kernel, key), partial(arguments.generate, kernel, tree, self.target))
+            self.address_of(
+                kernel.__name__, (kernel, key), functools.partial(arguments.generate, kernel, tree, self.target)
+            )
             for kernel, tree, key in (step.code for step in steps)
         ]
         constants = bytearray()
@@ -127,4 +131,19 @@ class _EmulatedProgram(NativeProgram):
 
     def plan(self, shapes, resources):
         steps = self.lower(shapes, resources.threads)[0].steps
-        return Plan(partial(self._machine.run, steps, Layout(steps, self._arrays)))
+        return Plan(functools.partial(self._machine.run, steps, Layout(steps, self._arrays)))
+
+
+@contextlib.contextmanager
+def emulated_backends(folder):
+    """Gives the back end that runs the target of some name under qemu."""
+    program = Machine.build(folder)
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def backend(name):
+            (folder / name).mkdir()
+            stack.callback((machine := Machine(TARGETS[name], program, folder / name)).stop)
+            return EmulatedBackend(machine)
+
+        yield backend

@@ -105,12 +105,12 @@ def at_any_size(tile=4):
         yield
 
 
-def check(trial, passes_only=False):
-    """With `passes_only` the reference runs the optimized graph too, which is far quicker as it compiles nothing."""
+def check(trial, backend=None):
+    """`backend` takes the place of the trial's own target between guard pages."""
     with at_any_size(trial.tile), warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
         reference = lw.Runtime(trial.graph, backends=["reference"], skip_passes=list(passes.PASSES))
-        backends = ["reference"] if passes_only else [guarded(trial.target), "reference"]
+        backends = [backend or guarded(trial.target), "reference"]
         graph, _, variable, assigned = trial.disguised
         native = lw.Runtime(graph, backends=backends, threads=trial.threads)
         for number, inputs in enumerate(trial.runs):
@@ -123,7 +123,7 @@ def check(trial, passes_only=False):
             assert_right(trial.graph, inputs, actual, expected)
             if variable:
                 assert native.state[variable].tobytes() == (actual[assigned] if assigned else state[variable]).tobytes()
-            if trial.threads > 1 and not (number or passes_only):
+            if trial.threads > 1 and not (number or backend):
                 for name, alone in lw.Runtime(graph, backends=backends, threads=1).run(fed).items():
                     assert alone.tobytes() == actual[name].tobytes(), f"{name} has other bits on one thread"
 
