@@ -1,1 +1,1 @@
-"""Lanewise beside its peers: `python -m benchmarks.models` and `python -m benchmarks.eager`."""
+"""Lanewise beside its peers. A module with a `main` is a benchmark, run as `python -m benchmarks.models`."""

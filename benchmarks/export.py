@@ -20,7 +20,7 @@ import numpy as np
 import lanewise as lw
 from benchmarks.engines import LANEWISE, Arrays, Engine, Run
 from benchmarks.models import make_inputs
-from benchmarks.networks import NETWORKS
+from benchmarks.networks import NETWORKS, write_networks
 from benchmarks.report import print_header, print_machine, print_row
 from benchmarks.workers import Worker, time_in_turns
 from lanewise.backends.workspace import aligned_bytes
@@ -86,10 +86,7 @@ def main(files: Sequence[Path], networks: Sequence[str], rounds: int, seconds: f
     print_machine(1, [LANEWISE.package])
     print_header("Model", "Weights, KB", "Code, KB", "Python, ms", "Exported, ms", "Speed-up")
     with tempfile.TemporaryDirectory() as folder:
-        generated = [Path(folder, f"{name}.tflite") for name in networks or NETWORKS if name != "none"]
-        for path in generated:
-            path.write_bytes(NETWORKS[path.stem]())
-        for model in (*generated, *files):
+        for model in (*write_networks(networks, folder), *files):
             try:
                 weights, code, python, exported = compare(model, Path(folder), rounds, seconds, length)
             except (lw.Error, RuntimeError) as error:

@@ -18,7 +18,7 @@ import numpy as np
 
 import lanewise as lw
 from benchmarks.engines import LANEWISE, LITERT, ONNXRUNTIME, OPENVINO, Arrays, Engine, open_onnxruntime
-from benchmarks.networks import NETWORKS
+from benchmarks.networks import NETWORKS, write_networks
 from benchmarks.report import print_header, print_machine, print_row
 from benchmarks.workers import Worker, time_in_turns
 
@@ -106,10 +106,7 @@ def main(
     print_machine(threads, [engine.package for engine in engines])
     print_header("Model", *(f"{e.title}, ms" for e in engines), *(f"Speed-up over {peer.title}" for peer in peers))
     with tempfile.TemporaryDirectory() as folder:
-        generated = [Path(folder, f"{name}.tflite") for name in networks or NETWORKS if name != "none"]
-        for path in generated:
-            path.write_bytes(NETWORKS[path.stem]())
-        for model in (*generated, *files):
+        for model in (*write_networks(networks, folder), *files):
             times = compare(model, engines, threads, rounds, seconds, length)
             failed |= LANEWISE not in times
             ratios = {peer: times[peer] / times[LANEWISE] for peer in peers if peer in times and LANEWISE in times}

@@ -7,7 +7,8 @@ slowed by denormals, and a wrong layer shows in the output.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -120,3 +121,11 @@ NETWORKS: dict[str, Callable[[], bytes]] = {
     network.__name__: network
     for network in (mobilenet_v1, mobilenet_v1_sparse, mobilenet_v2, mobilenet_v3_small, resnet18)
 }
+
+
+def write_networks(names: Sequence[str], folder: str) -> list[Path]:
+    """The files of these networks: all for no names, and none for "none"."""
+    paths = [Path(folder, f"{name}.tflite") for name in names or NETWORKS if name != "none"]
+    for path in paths:
+        path.write_bytes(NETWORKS[path.stem]())
+    return paths

@@ -19,7 +19,7 @@ import click
 import lanewise as lw
 from benchmarks.engines import LANEWISE, Engine
 from benchmarks.models import make_inputs, own_runtime
-from benchmarks.networks import NETWORKS
+from benchmarks.networks import write_networks
 from benchmarks.report import print_header, print_machine, print_row
 
 _FIRST_RESULT = """
@@ -68,8 +68,7 @@ def main(files: Sequence[Path], rounds: int, length: int) -> None:
     print_machine(1, ["lanewise", "llvmlite"])
     print_header("Model", "Cold, s", "Warm, s", "Its runtime, s", "Memory, MB", "Its runtime's, MB")
     with tempfile.TemporaryDirectory() as folder:
-        (generated := Path(folder, "mobilenet_v2.tflite")).write_bytes(NETWORKS["mobilenet_v2"]())
-        for number, model in enumerate((generated, *files)):
+        for number, model in enumerate((*write_networks(["mobilenet_v2"], folder), *files)):
             Path(folder, "inputs").write_bytes(pickle.dumps(make_inputs(lw.read(model), length)))
             engines = LANEWISE, own_runtime(model)
             runs = [[first_result(engine, model, folder) for engine in engines] for _ in range(rounds + 1)][1:]
