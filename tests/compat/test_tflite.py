@@ -390,6 +390,12 @@ def test_a_delegate_is_ignored_with_a_warning(chain):
     assert litert_outputs(interpreter, [ROW])[0].tolist() == [[-1.5, 0, -2]]
 
 
+@pytest.mark.parametrize("caught", [ValueError, OSError, lw.Error])
+def test_a_program_that_looks_for_an_edge_tpu_finds_none(caught):
+    with pytest.raises(caught, match="Failed to load delegate"):
+        tflite.load_delegate("libedgetpu.so.1", {"device": "usb"})
+
+
 def test_an_edge_tpu_model_is_refused(m):
     m.operator("edgetpu-custom-op", [m.input((1,))], b"?")
     pair = both(m, allocate=False)

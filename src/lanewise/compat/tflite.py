@@ -39,10 +39,16 @@ class OpResolverType(enum.Enum):
     BUILTIN_WITHOUT_DEFAULT_DELEGATES = 3
 
 
+class _NoDeviceError(InvalidParameterError, OSError):
+    """LiteRT raises OSError for a delegate whose library is absent, and ValueError for one whose device is."""
+
+
 class Delegate:
     """A delegate's name. Its library is never opened."""
 
     def __init__(self, library: str, options: Mapping[str, Any] | None = None) -> None:
+        if "edgetpu" in os.path.basename(os.fsdecode(library)):  # programs then choose their model for the CPU
+            raise _NoDeviceError(f"Failed to load delegate from {library}: Lanewise cannot use an Edge TPU")
         self._library = library
 
     def __repr__(self) -> str:
@@ -50,7 +56,7 @@ class Delegate:
 
 
 def load_delegate(library: str, options: Mapping[str, Any] | None = None) -> Delegate:
-    """A delegate, which an `Interpreter` accepts and ignores with a warning."""
+    """A delegate, which an `Interpreter` accepts and ignores with a warning. The Edge TPU's fails to load."""
     return Delegate(library, options)
 
 
