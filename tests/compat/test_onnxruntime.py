@@ -175,6 +175,13 @@ def subclassed(ort):
     return named._model_path, named.run(None, {"x": np.array(1, np.float32)})
 
 
+def edited_descriptions(ort):
+    own = session(ort, described())
+    own.get_inputs()[0].shape.append(1)
+    own.get_modelmeta().custom_metadata_map.clear()
+    return own._inputs_meta, own._outputs_meta, own.get_modelmeta(), str(main(ort).get_inputs()[0])
+
+
 CALLS = {
     "every output": run,
     "an empty list of outputs": lambda ort: run(ort, []),
@@ -202,6 +209,8 @@ CALLS = {
     "sizes of one name that differ": lambda ort: in_turn(session(ort), FEED, {**FEED, "y": X[:1]}, FEED),
     "shape arithmetic on such sizes": lambda ort: in_turn(session(ort, TIED), {"x": X, "y": X}, {"x": X, "y": X[:1]}),
     "a fed initializer": lambda ort: in_turn(session(ort), {**FEED, "w": X[2]}, FEED, {**FEED, "w": X}),
+    "None for an initializer": lambda ort: run(ort, w=None),
+    "edited descriptions": edited_descriptions,
     "an initializer of the old format": lambda ort: ports(session(ort, old_format())),
     "scalars": lambda ort: in_turn(
         session(ort, SCALAR),
@@ -337,3 +346,15 @@ def test_threads_whose_feeds_need_different_graphs():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda feed: shared.run(None, feed), feeds))
     assert plain(results) == plain([main(theirs).run(None, feed) for feed in feeds])
+
+
+def test_a_failed_write_of_the_optimized_model_keeps_the_old_file(tmp_path, monkeypatch):
+    def fill_the_disk(_):
+        raise OSError(28, "No space left on device")
+
+    session(ours, SCALAR)  # so that no kernel is cached meanwhile
+    (path := tmp_path / "model.onnx").write_bytes(b"old")
+    monkeypatch.setattr("os.fsync", fill_the_disk)
+    with pytest.raises(ours.capi.onnxruntime_pybind11_state.Fail, match="No space left"):
+        ours.InferenceSession(content(SCALAR), options(ours, optimized_model_filepath=str(path)))
+    assert path.read_bytes() == b"old"

@@ -2,6 +2,7 @@
 
 from lanewise.compat.onnxruntime import capi
 from lanewise.compat.onnxruntime._binding import IOBinding
+from lanewise.compat.onnxruntime._descriptions import ModelMetadata, NodeArg
 from lanewise.compat.onnxruntime._environment import (
     disable_telemetry_events,
     enable_telemetry_events,
@@ -16,7 +17,6 @@ from lanewise.compat.onnxruntime._environment import (
     set_default_logger_verbosity,
     set_seed,
 )
-from lanewise.compat.onnxruntime._model import ModelMetadata, NodeArg
 from lanewise.compat.onnxruntime._options import (
     ExecutionMode,
     ExecutionOrder,

@@ -9,16 +9,17 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from lanewise.compat.onnxruntime import _errors as errors
+from lanewise.compat.onnxruntime._descriptions import ModelMetadata, node_argument
 from lanewise.compat.onnxruntime._options import SessionOptions
 from lanewise.compat.onnxruntime._values import OrtValue, type_name
 from lanewise.errors import Error, InvalidParameterError, ModelFormatError, OutOfMemoryError, UnsupportedError
 from lanewise.formats.detection import describe, is_onnx
+from lanewise.formats.files import write_atomically
 from lanewise.formats.onnx import interface, schema
 from lanewise.formats.onnx.reader import convert_model, parse_onnx
 from lanewise.formats.onnx.tensors import Tensors
@@ -34,29 +35,6 @@ _STATUSES: dict[type[Error], type[errors.Status]] = {
     UnsupportedError: errors.NotImplemented,
     OutOfMemoryError: errors.RuntimeException,
 }
-
-
-@dataclass(frozen=True)
-class NodeArg:
-    """An input or output. A size that varies is a name or None, and the shape is [] if even the rank does."""
-
-    name: str
-    type: str
-    shape: list[Any]
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    producer_name: str
-    domain: str
-    version: int
-    description: str
-    graph_name: str
-    graph_description: str
-    custom_metadata_map: dict[str, str]
 
 
 class Model:
@@ -78,9 +56,9 @@ class Model:
             self._required = [name for name in self._shapes if name not in graph.initializers]
             self.runtime, inferred = self._variant({name: self._shapes[name] for name in self._required})
             self._dtypes = {entry.name: entry.dtype.numpy for entry in entries if entry.dtype}
-            feedable = [_argument(e, self._dtypes[e.name], self._shapes[e.name]) for e in entries if e.dtype]
+            feedable = [node_argument(e, self._dtypes[e.name], self._shapes[e.name]) for e in entries if e.dtype]
             results = zip(graph.outputs, self.runtime.outputs.values(), inferred, strict=True)
-            self.outputs = [_argument(entry, type.dtype.numpy, shape) for entry, type, shape in results]
+            self.outputs = [node_argument(entry, type.dtype.numpy, shape) for entry, type, shape in results]
         self.inputs = [entry for entry in feedable if entry.name not in graph.initializers]
         self.overridable = [entry for entry in feedable if entry.name in graph.initializers]
         if options.optimized_model_filepath:
@@ -109,7 +87,8 @@ class Model:
         self.check_complete(feed)
         if unknown := [name for name in feed if name not in self._dtypes]:
             raise errors.InvalidArgument.saying(f"Invalid input name: {unknown[0]}; the names are {list(self._dtypes)}")
-        return {name: _as_array(name, feed[name], dtype) for name, dtype in self._dtypes.items() if name in feed}
+        fed = [name for name in self._dtypes if name in self._required or feed.get(name) is not None]
+        return {name: _as_array(name, feed[name], self._dtypes[name]) for name in fed}
 
     def _run_variant(self, arrays: dict[str, Array]) -> list[Array]:
         shapes = _fitted({name: self._shapes[name] for name in arrays}, arrays)
@@ -156,10 +135,9 @@ def _read(path: str) -> bytes:
 
 def _write(path: str, content: bytes) -> None:
     try:
-        with open(path, "wb") as file:
-            file.write(content)
-    except OSError as error:
-        raise errors.Fail.saying(f"cannot write the model to {path}: {error.strerror}") from None
+        write_atomically(path, [content])
+    except Error as error:
+        raise errors.Fail.saying(error.within(path)) from None
 
 
 def _parse(content: bytes) -> tuple[interface.Header, schema.Model]:
@@ -184,20 +162,6 @@ def _tensors(graph: schema.Graph, source: str | bytes, options: SessionOptions) 
         if name in graph.initializers:
             tensors.replace(graph.initializers[name], array)
     return tensors
-
-
-def _argument(entry: schema.Declaration, dtype: np.dtype[Any], known: DeclaredShape | None) -> NodeArg:
-    """The written shape, completed by the `known` one. Where they conflict, only what they agree on is left."""
-    written = interface.written_shape(entry)
-    if written is None or known is None:
-        shape = list(written or known or ())
-    elif len(written) != len(known):
-        shape = []
-    elif any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(written, known, strict=True)):
-        shape = [a if a == b else None for a, b in zip(written, known, strict=True)]
-    else:
-        shape = [b if isinstance(b, int) or a is None else a for a, b in zip(written, known, strict=True)]
-    return NodeArg(entry.name, type_name(dtype), shape)
 
 
 def _as_array(name: str, given: Any, dtype: np.dtype[Any]) -> Array:

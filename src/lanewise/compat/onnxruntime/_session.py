@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 import warnings
@@ -9,9 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lanewise.compat.onnxruntime._binding import IOBinding
+from lanewise.compat.onnxruntime._descriptions import ModelMetadata, NodeArg
 from lanewise.compat.onnxruntime._environment import CPU, ProviderOptions, Providers, check_providers
 from lanewise.compat.onnxruntime._errors import Fail, InvalidArgument, Status
-from lanewise.compat.onnxruntime._model import Model, ModelMetadata, NodeArg
+from lanewise.compat.onnxruntime._model import Model
 from lanewise.compat.onnxruntime._options import RunOptions, SessionOptions
 from lanewise.compat.onnxruntime._profile import Profile
 from lanewise.compat.onnxruntime._values import OrtValue
@@ -39,11 +41,11 @@ class InferenceSession:
         except ValueError as error:
             warnings.warn(f"{error}; using {CPU}", stacklevel=2)
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
-        # Libraries read these three of the original's private attributes.
+        self._loaded = model = Model(source, options)
+        # Libraries read these five of the original's private attributes.
         self._model_path = source if isinstance(source, str) else None
         self._model_bytes = source if isinstance(source, bytes) else None
-        self._sess_options = options
-        self._loaded = model = Model(source, options)
+        self._sess_options, self._inputs_meta, self._outputs_meta = options, list(model.inputs), list(model.outputs)
         self._positions = {entry.name: position for position, entry in enumerate(model.outputs)}
         self._profile = Profile(model, options.profile_file_prefix) if options.enable_profiling else None
         self._profile_start = self._profile.started_ns if self._profile else 0
@@ -101,17 +103,17 @@ class InferenceSession:
         iobinding._run(self, run_options)
 
     def get_inputs(self) -> list[NodeArg]:
-        return self._loaded.inputs
+        return self._inputs_meta
 
     def get_outputs(self) -> list[NodeArg]:
-        return self._loaded.outputs
+        return self._outputs_meta
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default."""
         return self._loaded.overridable
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._loaded.metadata
+        return copy.deepcopy(self._loaded.metadata)
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options

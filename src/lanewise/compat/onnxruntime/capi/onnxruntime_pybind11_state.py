@@ -1,5 +1,6 @@
 """The exceptions, and the other names that programs take from the original's compiled module."""
 
+from lanewise.compat.onnxruntime._descriptions import ModelMetadata, NodeArg
 from lanewise.compat.onnxruntime._environment import get_all_providers, get_available_providers, get_device
 from lanewise.compat.onnxruntime._errors import (
     DeviceReset,
@@ -18,7 +19,6 @@ from lanewise.compat.onnxruntime._errors import (
     NotImplemented,
     RuntimeException,
 )
-from lanewise.compat.onnxruntime._model import ModelMetadata, NodeArg
 from lanewise.compat.onnxruntime._options import (
     ExecutionMode,
     ExecutionOrder,
