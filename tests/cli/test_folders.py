@@ -45,3 +45,8 @@ def test_refusals(command):
     assert "give their folder" in command.fails("run", "in/a.txt", "in/c.txt")
     assert "names no file" in command.fails("run", "")
     assert "there is no folder absent" in command.fails("run", "in", "-o", "absent/out.npz")
+
+
+def test_a_process_without_stderr(command, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", None)
+    assert "c.txt" in command.succeeds("run", "in")

@@ -45,3 +45,8 @@ def test_gives_the_reasons_for_a_fallback_instead_of_a_warning(command):
     status, out, err = command("info", "model")
     assert (status, err) == (0, "")
     assert "1  exp  reference  refused by native: " in out
+
+
+def test_an_input_that_still_needs_a_shape_is_named(command):
+    command.use_copy((None, None), names=("a", "b"))
+    assert '"b" is (?, ?); give its sizes with --shape' in command.fails("info", "--shape", "1,2")

@@ -43,8 +43,16 @@ def given_or_random_feeds(arguments: Sequence[str], runtime: lw.Runtime, shapes:
         feeds = read_feeds(named_files(arguments, types), types, None)
         runtime.reshape({name: array.shape for name, array in feeds.items()})
         return feeds
-    runtime.reshape({name: _whole_shape(name, type) for name, type in types.items()})
+    runtime.reshape(whole_shapes(types))
     return {name: _noise(type, random) for name, type in runtime.inputs.items()}
+
+
+def whole_shapes(types: Mapping[str, lw.TensorType]) -> dict[str, Shape]:
+    """A batch size that varies is taken as 1."""
+    for name, type in types.items():
+        if type.shape is None or not is_complete(type.shape[1:]):
+            raise click.UsageError(f'the input "{name}" is {shape_text(type.shape)}; give its sizes with --shape')
+    return {name: tuple(size if isinstance(size, int) else 1 for size in t.shape) for name, t in types.items()}
 
 
 def read_feeds(
@@ -96,12 +104,6 @@ def _sources(name: str | None, path: Path, names: Collection[str]) -> list[tuple
         return [(key if key in names else None, (path, array)) for key, array in arrays.items()]
     wanted = list(names) if name is None else [name]
     raise click.ClickException(f"{path} holds the arrays {list(arrays)}; name them after the input(s) {wanted}")
-
-
-def _whole_shape(name: str, type: lw.TensorType) -> Shape:
-    if type.shape is None or not is_complete(type.shape[1:]):
-        raise click.UsageError(f'the input "{name}" is {shape_text(type.shape)}; give its sizes with --shape')
-    return tuple(size if isinstance(size, int) else 1 for size in type.shape)
 
 
 def _noise(type: lw.TensorType, random: np.random.Generator) -> Array:

@@ -12,6 +12,7 @@ import click
 import lanewise as lw
 from lanewise.cli import options
 from lanewise.cli.drawing import draw_graph
+from lanewise.cli.feeds import whole_shapes
 from lanewise.cli.terminal import say, say_json, say_table, shape_text
 from lanewise.graph.shapes import is_complete
 
@@ -28,7 +29,7 @@ def info(model: options.Model, graph: Path | None, as_json: bool) -> None:
     with warnings.catch_warnings(action="ignore", category=lw.FallbackWarning):
         runtime = model.load()
     if model.shapes:
-        runtime.reshape({name: type.shape for name, type in options.input_types(runtime.inputs, model.shapes).items()})
+        runtime.reshape(whole_shapes(options.input_types(runtime.inputs, model.shapes)))
     if graph:
         draw_graph(runtime, graph)
     kinds = Counter((p.node.op, p.backend.name, p.refusals) for p in runtime.placements)

@@ -83,6 +83,6 @@ def json_text(document: object) -> str:
 
 def progress(items: Sequence[T], label: str) -> AbstractContextManager[Iterable[T]]:
     """The items, with a bar on stderr if that is a terminal."""
-    if not (items and sys.stderr.isatty()):
+    if not (items and sys.stderr and sys.stderr.isatty()):
         return nullcontext(items)
     return click.progressbar(items, label=label, show_pos=True, file=sys.stderr)
