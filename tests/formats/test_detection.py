@@ -22,6 +22,8 @@ FILES = {
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n",
     "HTML page": b"\n\n<!DOCTYPE html>\n<html></html>",
     "zip archive": archive("model.tflite"),
+    "MediaPipe task": b"\0\0" + archive("model.tflite"),
+    "ONNX Runtime's own": b"\x14\0\0\0ORTM",
     "PyTorch checkpoint": archive("archive/data.pkl"),
     "gzip archive": gzip.compress(b"content"),
     "pickle": pickle.dumps({}),

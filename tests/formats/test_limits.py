@@ -6,7 +6,6 @@ import pytest
 import lanewise as lw
 from lanewise import limits
 from lanewise.formats.onnx import schema
-from tests.formats.builder import ModelBuilder
 from tests.formats.onnx.models import load, onnx, parse
 
 
@@ -71,12 +70,3 @@ def test_too_many_onnx_nodes_are_refused_before_they_are_read(monkeypatch):
     monkeypatch.setattr(schema, "_node", pytest.fail)
     with pytest.raises(lw.UnsupportedError, match="11 nodes"):
         load(model)
-
-
-def test_too_many_tflite_operators_are_refused_before_they_are_read(monkeypatch):
-    m = ModelBuilder()
-    m.operator("NEG", [m.input((1,))])
-    m.operators *= 11
-    monkeypatch.setattr(limits, "MAX_NODES", 10)
-    with pytest.raises(lw.UnsupportedError, match=r"^11 nodes"):
-        lw.read(m.content())

@@ -3,7 +3,6 @@
 import contextlib
 import struct
 
-import flatbuffers
 import pytest
 
 import lanewise as lw
@@ -118,15 +117,3 @@ def test_changed_bytes_raise_only_our_errors(rng):
         damaged[position] ^= int(rng.choice([1, 4, 0x80, 0xFF]))
         with contextlib.suppress(lw.ModelFormatError, lw.UnsupportedError):
             lw.read(damaged)
-
-
-def test_a_small_file_cannot_describe_quadratic_work(m):
-    m.operator("NEG", [m.input((1,))])
-    m.tensors[0].name, m.subgraph.outputs = "long" * 2000, list(range(2000))
-    builder = flatbuffers.Builder()
-    offset = m.tensors[0].Pack(builder)
-    m.tensors[0].Pack = lambda _: offset
-    m.tensors[:] = m.tensors[:1] * 2000
-    builder.Finish(m.model.Pack(builder), b"TFL3")
-    with pytest.raises(lw.ModelFormatError, match="cannot be read"):
-        lw.read(builder.Output())

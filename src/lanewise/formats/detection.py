@@ -15,6 +15,8 @@ _OTHER_FILES = {
     rb"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the file that it stands for",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)": "an HTML page; download the raw file that it shows",
     rb"PK\x03\x04.*data\.pkl|\x80\x02\x8a\x0al\xfc\x9cF": "a PyTorch checkpoint; export the model first",
+    rb"\x00\x00PK\x03\x04": "a MediaPipe task bundle; unpack it as a zip archive to get its .tflite models",
+    rb".{4}ORTM": "a model in ONNX Runtime's own format; use the .onnx file that it was made from",
     rb"PK(\x03\x04|\x05\x06)": "a zip archive; if the model is inside, unpack it first",
     rb"\x1f\x8b": "a gzip archive; if the model is inside, unpack it first",
     rb".{257}ustar": "a tar archive; if the model is inside, unpack it first",

@@ -14,6 +14,7 @@ from lanewise import ops
 from lanewise.formats.saved import names
 from lanewise.graph.graph import add_node, adopt_constant
 from lanewise.operators.layout import Copy
+from tests.formats.builder import ModelBuilder
 from tests.formats.saved import graphs
 
 GOLDEN = (graphs.FOLDER / "version_1.onnx").read_bytes()
@@ -61,6 +62,16 @@ def test_a_newer_version():
 def test_unknown_names(changes):
     with pytest.raises(lw.UnsupportedError, match="is unknown; a later Lanewise"):
         lw.read(edited("softmax", **changes))
+
+
+def test_an_unknown_tflite_operator_that_waits_for_a_run(tmp_path):
+    m = ModelBuilder()
+    m.operator("TRANSPOSE", [m.input((2, 3)), m.input((2,), "int32")])
+    lw.save(lw.read(m.content()), path := tmp_path / "model.onnx")
+    model, m.model.operatorCodes[0].builtinCode = onnx.load(path), 9000
+    model.graph.initializer[0].raw_data = m.content()
+    with pytest.raises(lw.UnsupportedError, match="builtin 9000 is not supported"):
+        lw.read(sealed(model))
 
 
 def test_a_missing_attribute_takes_its_default():

@@ -128,6 +128,14 @@ def test_a_tflite_operator_that_waits_for_a_run(reread):
     np.testing.assert_array_equal(*lw.Runtime(graph, backends=["reference"]).run([1, 0]).values(), *builder.run())
 
 
+def test_tflite_operators_that_wait_share_one_reading_of_their_file(reread):
+    builder = ModelBuilder()
+    permutation = builder.input((2,), "int32", feed=[1, 0])
+    builder.operator("TRANSPOSE", [builder.operator("TRANSPOSE", [builder.input((2, 3)), permutation]), permutation])
+    first, second = (node.attributes.recipe for node in reread(lw.read(builder.content())).nodes)
+    assert first._model is second._model
+
+
 @pytest.mark.sweep
 def test_the_onnx_node_cases_with_fixed_and_open_sizes(reread):
     seen = set()

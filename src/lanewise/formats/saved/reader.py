@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import json
 import typing
@@ -50,7 +51,7 @@ def read_saved(content: bytes) -> Graph:
         raise ModelFormatError("the saved model is damaged, cut short or edited: its checksum does not match")
     body, decoder = model.message(7), Tensors(None)
     tensors = {tensor.name: tensor for tensor in map(schema.Tensor, body.messages(5))}
-    graph = _GraphReader(lambda name: decoder.decode(tensors[name])).read(body)
+    graph = _GraphReader(functools.cache(lambda name: decoder.decode(tensors[name]))).read(body)
     graph.metadata.update(schema.string_pairs(model, 14))
     return graph
 

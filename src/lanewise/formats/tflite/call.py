@@ -46,9 +46,9 @@ class Call:
             raise ModelFormatError(f"takes {self._inputs_known} input(s), not {len(inputs)}")
         if len(results) != len(outputs):
             raise ModelFormatError(f"gives {len(results)} output(s), not {len(outputs)}")
-        folded = self.scope.folded(nodes[first:], results)
+        folded, added = self.scope.folded(nodes[first:], results), set(nodes[first:])
         for index, value in zip(outputs, folded, strict=True):
-            if isinstance(value, Value) and value.producer in nodes[first:]:
+            if isinstance(value, Value) and value.producer in added:
                 value.name = self.tensors.declaration(index).name or value.name
             self.tensors.write(index, value)
 

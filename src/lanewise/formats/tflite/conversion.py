@@ -10,7 +10,6 @@ from lanewise.errors import Error, ModelFormatError, UnsupportedError
 from lanewise.formats.deferred import NeedsRun
 from lanewise.formats.tflite import converters, schema
 from lanewise.formats.tflite.call import Call, Converter
-from lanewise.formats.tflite.codes import TENSOR_TYPES
 from lanewise.formats.tflite.deferred import defer
 from lanewise.formats.tflite.scope import Argument, Scope
 from lanewise.formats.tflite.tensors import Tensors
@@ -31,13 +30,12 @@ def inline(scope: Scope, index: int, arguments: Sequence[Argument]) -> list[Argu
 
 
 def convert_operators(tensors: Tensors, kinds: Sequence[str]) -> None:
-    is_complex = any(tensor.type == TENSOR_TYPES.index("complex64") for tensor in tensors.subgraph.tensors)
     # Operators are stored in the order that they run, so a cycle shows as a tensor that is read before it is written.
     for number, (kind, operator) in enumerate(zip(kinds, tensors.subgraph.operators, strict=True)):
         try:
             call = Call(tensors, operator, f"{kind.lower()}_{number}")
             converter = converter_of(tensors.scope.reading.model, operator)
-            if is_complex or kind == "RFFT2D":
+            if tensors.subgraph.has_complex_tensors or kind == "RFFT2D":
                 from lanewise.formats.tflite.converters.spectra import convert_complex
 
                 if convert_complex(call, kind, converter):
@@ -51,10 +49,9 @@ def convert_operators(tensors: Tensors, kinds: Sequence[str]) -> None:
 
 
 def converter_of(model: schema.Model, operator: schema.Operator) -> Converter:
-    """For an operator that is supported."""
     code = schema.entry(model.operator_codes, operator.opcode_index, "operator code")
-    converter = _find(code.name)
-    assert converter is not None
+    if (converter := _find(code.name)) is None:
+        raise UnsupportedError(f"the TFLite operator {code.name} is not supported")
     return converter
 
 

@@ -26,7 +26,7 @@ def _convert(definition: Definition, call: Call) -> tuple[Value, ...]:
     if not all(map(call.has, range(count))):
         raise UnsupportedError("omitting any but the last inputs of a custom operator is not supported")
     inputs = [call.tensors.value(call.index(index)) for index in range(count)]
-    return add_custom(definition, inputs, _options(bytes(call.operator.custom_options)), name=call.name)
+    return add_custom(definition, inputs, _options(call.operator.custom_options), name=call.name)
 
 
 def _options(content: bytes) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,9 @@ from lanewise.formats.tflite.tensors import Tensors
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Value, add_node
 from lanewise.graph.tensors import cast_within_kind
+
+_opened: weakref.WeakValueDictionary[int, schema.Model] = weakref.WeakValueDictionary()
+"""The files that saved recipes share, by the `id` of the array, which each model keeps alive."""
 
 
 class _Recipe(Recipe):
@@ -39,7 +43,8 @@ class _Recipe(Recipe):
     def restore(self, content: Array, place: tuple[int, int], name: str, constants: Sequence[Any]) -> None:
         from lanewise.formats.tflite.conversion import converter_of  # which imports this module
 
-        self._model, self._name = schema.Model.root(content.data), name
+        self._model = _opened.get(id(content)) or _opened.setdefault(id(content), schema.Model.root(content.data))
+        self._name = name
         self._subgraph = schema.entry(self._model.subgraphs, place[0], "subgraph")
         self._operator = schema.entry(self._subgraph.operators, place[1], "operator")
         self._converter = converter_of(self._model, self._operator)

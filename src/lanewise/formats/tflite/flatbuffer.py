@@ -24,6 +24,8 @@ INT8, UINT8, UINT16, INT32, UINT32, INT64, UINT64, FLOAT32 = (struct.Struct(f"<{
 
 # Tables may share a vector, so a small file can describe work that is quadratic in its size.
 _READS_PER_BYTE = 16
+_READS_PER_TABLE = 64
+"""A table that is not shared takes 8 bytes or more, with its entry in a vector."""
 
 
 class Source:
@@ -48,7 +50,7 @@ class Source:
         position = table - self.number(INT32, table)
         if position not in self._layouts:
             size = self.number(UINT16, position)
-            self._spend(size)
+            self.spend(size)
             entries = struct.unpack_from(f"<{size // 2}H", self.content, position)
             self._layouts[position] = list(entries[2:])  # after the sizes of the vtable and of the table
         return self._layouts[position]
@@ -64,13 +66,13 @@ class Source:
 
     def vector(self, field: int, kind: NumberType) -> Array:
         start, stop = self.span(field, kind.size)
-        self._spend(stop - start)
+        self.spend(stop - start)
         return np.frombuffer(self.content[start:stop], kind.format)
 
-    def _spend(self, size: int) -> None:
+    def spend(self, size: int) -> None:
         self._allowance -= size
         if self._allowance < 0:
-            raise ValueError("the tables describe far more than the file holds")
+            raise ModelFormatError("the tables describe far more than the file holds")
 
 
 class Table:
@@ -93,6 +95,11 @@ class Table:
     def content(self) -> memoryview:
         """The whole file."""
         return self._source.content if self._source else memoryview(b"")
+
+    def spend(self, size: int) -> None:
+        """Count work on so many bytes of the file, which other tables may share."""
+        if self._source:
+            self._source.spend(size)
 
     def outside(self, offset: int, size: int) -> memoryview | None:
         """Bytes that are stored after the FlatBuffer. An offset of 0, or a writer's placeholder of 1, means none."""
@@ -170,6 +177,7 @@ def tables(slot: int, kind: type[Child], *, are_nodes: bool = False) -> Field[tu
     def decode(source: Source, at: int) -> tuple[Child, ...]:
         entries = range(*source.span(at, UINT32.size), UINT32.size)
         limits.check_count(len(entries) if are_nodes else 0, limits.MAX_NODES, "nodes")
+        source.spend(_READS_PER_TABLE * len(entries))
         return tuple(kind(source, source.indirect(entry)) for entry in entries)
 
     return Field(slot, decode, ())

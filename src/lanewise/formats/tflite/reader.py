@@ -121,6 +121,7 @@ def _ports(subgraph: schema.SubGraph, signature: schema.Signature | None) -> tup
         names = [[port.name for port in side] for side in sides]
     else:
         names = [[schema.entry(subgraph.tensors, index, "tensor").name for index in side] for side in (inputs, outputs)]
+        subgraph.spend(sum(map(len, names[1])))  # each repeat gets a name of its own
     if not outputs:
         raise ModelFormatError("the model has no outputs")
     input_names, output_names = unique_names(*names)

@@ -10,7 +10,7 @@ import numpy as np
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.tflite import flatbuffer as fb
-from lanewise.formats.tflite.codes import BUILTINS, name_of
+from lanewise.formats.tflite.codes import BUILTINS, TENSOR_TYPES, name_of
 from lanewise.graph.dtypes import Array
 
 T = TypeVar("T")
@@ -18,6 +18,7 @@ T = TypeVar("T")
 VERSION = 3
 OMITTED = -1
 """The tensor index of an optional input that is left out."""
+_OPERANDS_PER_NODE = 8
 
 
 class BlockwiseQuantization(fb.Table):
@@ -100,7 +101,7 @@ class OperatorCode(fb.Table):
     custom_code = fb.text(1)
     builtin_code = fb.integer(3)
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """A builtin's name in the schema, or "custom" and a custom operator's own."""
         code = max(self.deprecated_builtin_code, self.builtin_code)  # old files set only the first, which ends at 127
@@ -123,9 +124,11 @@ class Operator(fb.Table):
     builtin_options_2_type = fb.integer(11, fb.UINT8)
     builtin_options_2 = fb.table(12, fb.Table)
 
-    @property
-    def custom_options(self) -> memoryview:
-        return self.outside(self.options_offset, self.options_size) or self.inline_options
+    @functools.cached_property
+    def custom_options(self) -> bytes:
+        stored = self.outside(self.options_offset, self.options_size) or self.inline_options
+        self.spend(len(stored))
+        return bytes(stored)
 
 
 class SubGraph(fb.Table):
@@ -133,6 +136,16 @@ class SubGraph(fb.Table):
     inputs = fb.integers(1)
     outputs = fb.integers(2)
     operators = fb.tables(3, Operator, are_nodes=True)
+
+    @functools.cached_property
+    def work(self) -> int:
+        """Of converting it once, in nodes."""
+        operands = sum(len(operator.inputs) + len(operator.outputs) for operator in self.operators)
+        return 1 + len(self.inputs) + len(self.outputs) + len(self.operators) + operands // _OPERANDS_PER_NODE
+
+    @functools.cached_property
+    def has_complex_tensors(self) -> bool:
+        return TENSOR_TYPES.index("complex64") in (tensor.type for tensor in self.tensors)
 
 
 class Port(fb.Table):
@@ -155,8 +168,8 @@ class Model(fb.Table):
     signatures = fb.tables(7, Signature)
 
     @functools.cached_property
-    def operator_count(self) -> int:
-        return sum(len(subgraph.operators) for subgraph in self.subgraphs)
+    def work(self) -> int:
+        return sum(subgraph.work for subgraph in self.subgraphs)
 
 
 def entry(entries: Sequence[T], index: int, role: str) -> T:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
@@ -42,10 +43,14 @@ class Reading:
         self.relies_on_sizes = False
         """Whether fixed sizes went into a graph, which then has to be read again if they change."""
         self._active: list[int] = []
-        self._conversions = limits.Conversions(lambda: model.operator_count)
+        self._conversions = limits.Conversions(lambda: model.work)
 
     def subgraph(self, index: int) -> schema.SubGraph:
         return schema.entry(self.model.subgraphs, index, "subgraph")
+
+    def count_work(self, nodes: int) -> None:
+        with self._conversions.entering(nodes):
+            pass
 
     @contextmanager
     def entering(self, index: int) -> Iterator[schema.SubGraph]:
@@ -53,7 +58,7 @@ class Reading:
         subgraph = self.subgraph(index)
         if index in self._active:
             raise UnsupportedError(f"subgraph {index} calls itself")
-        with self._conversions.entering(len(subgraph.operators) + len(subgraph.inputs) + 1):
+        with self._conversions.entering(subgraph.work):
             self._active.append(index)
             try:
                 yield subgraph
@@ -74,14 +79,16 @@ class Scope(Knowledge):
         self.kept: dict[Handle, Value] = {}
         """The graph's variable for each resource that has a first value."""
         self.initializers: set[int] = set()
+        self._repeats: Counter[str] = Counter()
         self._symbolic: dict[Value, Array] = {}
 
     def variable(self, name: str, initial: Array, type: TensorType) -> Value:
         if self._reserved is None:
             raise UnsupportedError("state that starts inside control flow is not supported")
-        stem, count = name or "variable", 0
+        stem = name or "variable"
         while not name or name in self._reserved or name in self.graph.variables:
-            name = f"{stem}_{(count := count + 1)}"
+            self._repeats[stem] += 1
+            name = f"{stem}_{self._repeats[stem]}"
         return self.graph.variable(name, Quantized(initial, type.quantization) if type.quantization else initial)
 
     def resource(self, handle: Argument) -> Value:

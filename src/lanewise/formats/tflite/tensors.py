@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from lanewise import limits
 from lanewise.errors import Error, ModelFormatError, UnsupportedError
 from lanewise.formats.tflite import schema
 from lanewise.formats.tflite.codes import TENSOR_TYPES, name_of
@@ -18,7 +19,6 @@ from lanewise.graph.graph import Value, adopt_constant
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import DeclaredShape, Shape
 from lanewise.graph.tensors import TensorType
-from lanewise.limits import MAX_RANK
 
 _MOST_STATE = 1 << 26
 _LEAST_SCALE = np.finfo(np.float32).tiny
@@ -161,6 +161,7 @@ class Tensors:
         type, stored = TensorType(_dtype(tensor), quantization, shape=_shape(tensor)), self._stored_bytes(tensor)
         if tensor.sparsity:
             positions = stored_positions(type.shape, tensor.sparsity, len(stored))
+            limits.charge(math.prod(type.shape) * type.dtype.itemsize, "making it dense")
             data = np.zeros(type.shape, type.dtype.numpy)
             data.reshape(-1)[positions] = _elements(stored, type.dtype, positions.shape)
         elif stored or not math.prod(type.shape):
@@ -178,6 +179,7 @@ class Tensors:
             raise UnsupportedError("a variable must have one scale")
         if math.prod(max(size, 1) for size in type.shape) > _MOST_STATE:
             raise UnsupportedError(f"a variable has at most {_MOST_STATE} elements, not the shape {type.shape}")
+        limits.charge(math.prod(type.shape) * type.dtype.itemsize, "the variable")
         zeros = np.full(type.shape, type.quantization.zero_point if type.quantization else 0, type.dtype.numpy)
         self._variables[index] = variable = self.scope.variable(tensor.name, zeros, type)
         return variable
@@ -232,8 +234,8 @@ def _normal(scale: Array) -> Array:
 
 
 def _shape(tensor: schema.Tensor) -> Shape:
-    if len(tensor.shape) > MAX_RANK:
-        raise UnsupportedError(f"a tensor has at most {MAX_RANK} dimensions, not {len(tensor.shape)}")
+    if len(tensor.shape) > limits.MAX_RANK:
+        raise UnsupportedError(f"a tensor has at most {limits.MAX_RANK} dimensions, not {len(tensor.shape)}")
     return tensor.shape
 
 
@@ -263,6 +265,8 @@ def _elements(stored: memoryview, dtype: DType, shape: Shape) -> Array:
     if len(stored) != (needed := (count * dtype.bits + 7) // 8):
         raise ModelFormatError(f"{dtype} {shape} takes {needed} bytes, but its buffer holds {len(stored)}")
     elements = np.frombuffer(stored, dtype.numpy)
+    if dtype.bits < 8 or dtype == "bool" or not elements.flags.aligned:  # tensors may share a buffer, but not its copy
+        limits.charge(count * dtype.itemsize, "unpacking it")
     if dtype.bits < 8:  # the first element is in a byte's lowest bits; the right shift extends a sign
         lifts = np.arange(8 - dtype.bits, -1, -dtype.bits, dtype=elements.dtype)
         elements = ((elements[:, None] << lifts) >> (8 - dtype.bits)).ravel()[:count]

@@ -35,6 +35,7 @@ def _enter(
     outer: Scope, inner: Scope, arguments: Sequence[Argument], fed: Sequence[int], types: Sequence[TensorType]
 ) -> list[Argument]:
     """The arguments as `inner` sees them. `types` are those of the ones that are `fed`, and then of the resources."""
+    outer.reading.count_work(len(outer.resources))
     inputs = [inner.graph.input(f"input {n}", t.shape, t.dtype, t.quantization) for n, t in enumerate(types)]
     inner.resources = dict(zip(outer.resources, inputs[len(fed) :], strict=True))
     inner.initializers, given = outer.initializers, dict(zip(fed, inputs, strict=False))

@@ -21,7 +21,7 @@ def _option(call: Call, name: str, kind: type, default: Any = None) -> Any:
     from flatbuffers import flexbuffers
 
     try:
-        entry = flexbuffers.GetRoot(bytes(call.operator.custom_options)).AsMap[name]
+        entry = flexbuffers.GetRoot(call.operator.custom_options).AsMap[name]
         if not (entry.IsNumeric or entry.IsBool):
             raise ModelFormatError("not a number")
         return kind(entry.Value)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lanewise import limits
 from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
@@ -81,6 +82,7 @@ def _joined(parts: Sequence[Value]) -> Result:
     given = [part.quantization for part in parts if part.quantization and part.quantization.axis is None]
     if not len(stored) == len(given) == len(parts) or not stored[0].size or any(each.zero_point for each in given):
         return regions.concat(list(map(_real, parts)))
+    limits.charge(sum(matrix.nbytes for matrix in stored), "joining the gates")
     scales = np.repeat([each.scale for each in given], len(stored[0]))
     return parts[0].graph.constant(Quantized(np.concatenate(stored), Quantization(scales, axis=0)))
 
@@ -208,14 +210,14 @@ def _fixed_point(
     if not (projects or alike):
         raise UnsupportedError(f"with no projection, intermediate 4 must be quantized as the output is, not by {gated}")
     scales = [float(intermediate(gate).scale) if normalized else _GATE_SCALE for gate in range(4 - operation.gates, 4)]
-    limits = tuple((end - zero_point) * _scale(hidden) for end in (-hidden_steps, hidden_steps))
+    ends = tuple((end - zero_point) * _scale(hidden) for end in (-hidden_steps, hidden_steps))
     return replace(
         operation,
         quantized_as="int8",
         activations=(),
         clip=2**15 * _GATE_SCALE if normalized else None,
         cell_clip=cell_steps * _scale(cell) or None,
-        projection_limits=limits if hidden_steps else None,
+        projection_limits=ends if hidden_steps else None,
         saturation=tuple(2**15 * scale for scale in scales),
         gated_quantization=gated if projects else None,
     )

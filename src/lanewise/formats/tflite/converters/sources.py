@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from lanewise import limits
 from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.graph.graph import Value, add_node
@@ -69,6 +70,7 @@ def _range(call: Call) -> Value:
         raise ModelFormatError(f"steps of {step} do not lead from {start} to {limit}")
     if count > _MOST_FLOATS:
         raise UnsupportedError(f"a range has at most {_MOST_FLOATS} floats, not {count:.0f}")
+    limits.charge(math.ceil(count) * step.itemsize, "the range")
     steps = np.full(math.ceil(count), step)
     steps[:1] = start
     return call.scope.constant(steps.cumsum(), name=call.name)  # LiteRT adds up the steps, and so their errors
