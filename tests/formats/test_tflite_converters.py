@@ -216,6 +216,13 @@ def test_offsets_after_an_ellipsis_and_a_new_axis(m):
     np.testing.assert_array_equal(m.run()[0], m.feeds[0][..., 1:3, None, 3:], strict=True)
 
 
+def test_an_offset_may_run_back_past_the_front(m):
+    m.operator(
+        "STRIDED_SLICE", [m.input((5,)), *map(m.constant, ([2], [-3], [-1]))], options("StridedSlice", offset=True)
+    )
+    np.testing.assert_array_equal(m.run()[0], m.feeds[0][2::-1], strict=True)
+
+
 def test_strided_slice_with_every_kind_of_index(m, backend):
     table = options("StridedSlice", shrinkAxisMask=1, newAxisMask=2 | 16, ellipsisMask=4)
     bounds = map(m.constant, ([1, 0, 0, 1, 0], [2, 0, 0, 4, 0], [1, 1, 1, 2, 1]))
@@ -254,7 +261,9 @@ def test_unpack(m, backend, axis, count):
     m.check(backend)
 
 
-@pytest.mark.parametrize(("shape", "new"), [((2, 3, 4), [2, -1]), ((2, 3, 4), [4, 6]), ((1, 1), [])])
+@pytest.mark.parametrize(
+    ("shape", "new"), [((2, 3, 4), [2, -1]), ((2, 3, 4), [4, 6]), ((1, 1), []), ((0, 4, 3), [0, -1, 2])]
+)
 @pytest.mark.parametrize("where", ["tensor", "options"])
 def test_reshape(m, backend, shape, new, where):
     if where == "tensor":

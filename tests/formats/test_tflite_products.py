@@ -72,12 +72,12 @@ def test_a_bias_may_have_any_rank(m, name, stored):
     m.check(steps=1)
 
 
-@pytest.mark.parametrize(("shape", "keep"), [((2, 6), False), ((2, 4, 6), True)])
+@pytest.mark.parametrize(("shape", "keep"), [((2, 2, 3), False), ((2, 4, 6), True)])
 @pytest.mark.parametrize("stored", [{}, {"dtype": "int8", "quantization": (0.02, 0)}], ids=["float", "int8"])
 def test_a_layer_whose_weights_are_activations(m, backend, stored, shape, keep):
     inputs = [m.input(shape, **stored), m.input((3, 6), **stored, signature=[-1, 6]), -1 if stored else m.weights((3,))]
     m.operator("FULLY_CONNECTED", inputs, options("FullyConnected", keepNumDims=keep), **stored)
-    assert lw.read(m.content()).nodes[0].op == "matmul"
+    assert "matmul" in [node.op for node in lw.read(m.content()).nodes]
     m.check(backend, steps=1)
 
 

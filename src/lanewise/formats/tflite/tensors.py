@@ -104,7 +104,7 @@ class Tensors:
                 if len(tensor.shape) == 1:
                     return self._constant(tensor, quantization)
                 value = self._constant(tensor, None)
-            return self.scope.literal(np.ravel(value.data), TensorType(value.dtype, quantization), value.name)
+            return self.scope.literal(self.scope.numbers(value).ravel(), TensorType(value.dtype, quantization), value.name)
 
     def add_input(self, index: int, name: str, shape: DeclaredShape | None = None) -> None:
         with self._about(index) as tensor:

@@ -22,13 +22,13 @@ def _reshape(call: Call) -> Result:
     listed = call.has(1) and 1 in (len(call.tensors.declaration(call.index(1)).shape), len(call.input(1).shape))
     if listed and not call.tensors.is_in_file(call.index(1)):
         return layout.reshape(x, _computed_shape(call, x), name=call.name)
-    shape = call.integers(1, "shape") if listed else _shape_option(call)
+    shape = _even_if_empty(call, call.integers(1, "shape") if listed else _shape_option(call))
     return layout.reshape(x, [None, *shape[1:]] if _keeps_batch(call, x, shape) else shape, name=call.name)
 
 
 def _computed_shape(call: Call, x: Value) -> list[int | None]:
     """A symbolic size may turn out to be -1, and later shapes need what that stands for."""
-    wanted = call.sizes(1, "shape")
+    wanted = _even_if_empty(call, call.sizes(1, "shape"))
     shape: list[int | None] = list(wanted)
     for axis, size in enumerate(wanted):
         if not is_fixed(size) and axis < len(x.sizes) and same(size, x.sizes[axis]):
@@ -37,6 +37,14 @@ def _computed_shape(call: Call, x: Value) -> list[int | None]:
             rest = math.prod(wanted[:axis] + wanted[axis + 1 :])
             shape[axis] = computed(or_inferred, size, math.prod(call.shape(0)), rest)
     return shape
+
+
+def _even_if_empty(call: Call, shape: Sequence[int]) -> list[int]:
+    """TFLite works out a -1 beside a 0 from the sizes that are not 0, as for a detector that finds nothing."""
+    if not (is_fixed(*shape) and 0 in shape and shape.count(-1) == 1):
+        return list(shape)
+    inferred = math.prod(filter(None, call.shape(0, fixed=True))) // abs(math.prod(filter(None, shape)))
+    return [inferred if size == -1 else size for size in shape]
 
 
 def _shape_option(call: Call) -> Sequence[int]:

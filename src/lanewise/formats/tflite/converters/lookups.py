@@ -10,7 +10,7 @@ import numpy as np
 from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
-from lanewise.formats.tflite.converters.number_formats import signed
+from lanewise.formats.tflite.converters.number_formats import as_stored, signed
 from lanewise.formats.tflite.converters.sources import arange
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import check_axis
@@ -84,7 +84,7 @@ def _scatter(call: Call, x: Value, indices: Value, updates: Value, reduction: st
 
 def _dynamic_update_slice(call: Call) -> Result:
     """Each start is moved as far as needed for the update to fit. Last axes that it fills need no index."""
-    x, update, starts = (call.input(position) for position in range(3))
+    x, update, starts = as_stored(call, 0), as_stored(call, 1), call.input(2)
     whole, part = call.shape(0), call.shape(1)
     if len(part) != len(whole) or starts.sizes != (len(whole),) or any(p > w for p, w in zip(part, whole, strict=True)):
         raise ModelFormatError(f"an update of {part} with starts of {starts.shape} does not fit the shape {whole}")

@@ -82,27 +82,27 @@ def _fully_connected(call: Call) -> Value:
     given = call.options(options.FullyConnected)
     if given.weights_format:
         raise UnsupportedError("shuffled weights are not supported")
-    if _multiplies_activations(call, keeps_rank=given.keep_num_dims):
-        y = products.matmul(call.input(0), call.input(1), transpose_b=True, **call.result)
-        return activate(add(y, reshape(call.input(2), (-1,))) if call.has(2) else y, given.activation)
-    x, weights, bias = _operands(call, x_rank=None)
-    depth = weights.shape[1]
-    if not given.keep_num_dims and x.shape[1:] != (depth,):
-        x = reshape(x, (-1, depth), name=f"{call.name}/flatten")
-    return activate(_product(call, products.fully_connected, x, weights, bias), given.activation)
+    if not _multiplies_activations(call):
+        x, weights, bias = _operands(call, x_rank=None)
+        x = x if given.keep_num_dims else _rows(call, x, weights.shape[1])
+        return activate(_product(call, products.fully_connected, x, weights, bias), given.activation)
+    x, weights = call.input(0), call.input(1)
+    x = x if given.keep_num_dims else _rows(call, x, weights.shape[1] or call.shape(1, fixed=True)[1])
+    y = products.matmul(x, weights, transpose_b=True, **call.result)
+    return activate(add(y, reshape(call.input(2), (-1,))) if call.has(2) else y, given.activation)
 
 
-def _multiplies_activations(call: Call, *, keeps_rank: bool) -> bool:
+def _rows(call: Call, x: Value, depth: int) -> Result:
+    return x if x.shape[1:] == (depth,) else reshape(x, (-1, depth), name=f"{call.name}/flatten")
+
+
+def _multiplies_activations(call: Call) -> bool:
     """Converters also write a product of two activations as a layer, which has no weights to pack."""
     x, weights = call.input(0), call.input(1)
-    if call.scope.is_constant(weights) or len(weights.shape) != 2 or len(x.shape) < 2:
+    if call.scope.is_constant(weights) or len(weights.shape) != 2 or len(x.shape) < 2 or x.dtype != weights.dtype:
         return False
-    if not keeps_rank and (len(x.shape) > 2 or x.shape[1] != weights.shape[1]):
-        return False
-    if x.dtype.is_float:
-        return weights.dtype == x.dtype
     per_tensor = weights.quantization is not None and weights.quantization.axis is None
-    return per_tensor and not call.has(2) and x.dtype == weights.dtype == call.output_type.dtype != "int16"
+    return x.dtype.is_float or (per_tensor and not call.has(2) and x.dtype == call.output_type.dtype != "int16")
 
 
 def _conv2d(call: Call) -> Value:

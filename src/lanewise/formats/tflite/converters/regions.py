@@ -89,6 +89,7 @@ def _offset_ends(
         elif at in ranges and 0 <= axis < len(shape):
             begin = None if given.begin_mask >> at & 1 else begins[at]
             ends[at] += computed(SIZE_FUNCTIONS["slice_first"], shape[axis], begin, None, strides[at] or 1)
+            ends[at] -= shape[axis] if is_fixed(offsets[at]) and offsets[at] < 0 else 0  # so it may pass the front
             axis += 1
     return ends
 
