@@ -1,4 +1,7 @@
-"""Quantizing a whole tensor with one scale: a step that finds its range, and then one that divides by the scale."""
+"""Quantizing with scales that follow from the values.
+
+A scale for each row takes one step. One for a whole tensor takes a step that finds its range, and one that divides.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,35 @@ from lanewise.simd.values import Size
 
 RANGE_PARTS = 16
 """The tasks that search a whole tensor for its range."""
+
+
+class Rows(NamedTuple):
+    source: Operand
+    integers: Pointer
+    scales: Pointer
+    zero_points: Pointer | None
+    """Where to store them, if the integers are bytes. Otherwise they are int16, and have none."""
+
+
+def quantize_rows(k: Kernel, work: Work, r: Rows) -> None:
+    """The input of a dynamic product, with a scale to each row. A task is one row."""
+    lanes, length = k.target.lanes(f32), r.source.pitch
+    for row in k.loop(work.first, work.stop):
+        lows, highs = (k.variable(k.constant(0, f32, lanes)) for _ in range(2))
+        for span in spans(k, length, lanes):
+            x = widened(r.source.load(row, span), lanes)
+            lows.value, highs.value = minimum(lows.value, x), maximum(highs.value, x)
+        low = fold(lows.value, minimum)
+        extent = at_least(fold(highs.value, maximum) - low, LEAST_RANGE)
+        inverse = 255.0 / extent
+        least = round_even(low * inverse)
+        r.scales[row] = select(extent < math.inf, extent / 255.0, math.nan)
+        offset = k.constant(0, i32)
+        if r.zero_points:
+            r.zero_points[row] = offset = cast(select(extent < math.inf, -least, 0.0), i32) + r.integers.type.limits[0]
+        for span in spans(k, length, lanes):
+            steps = r.source.load(row, span) * inverse
+            (r.integers + row * length)[span] = round_and_offset(steps, least, least + 255.0, offset, r.integers.type)
 
 
 class Ranges(NamedTuple):

@@ -8,6 +8,7 @@ from lanewise.backends.native.kernels.attention import Attending, Heads, attenti
 from lanewise.backends.native.lowering.base import Lowering, number_refusal
 from lanewise.backends.native.lowering.expressions import operand_of
 from lanewise.backends.native.lowering.movement import add_gather
+from lanewise.backends.native.lowering.nests import stretching_strides
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node
 from lanewise.graph.shapes import Shape, Varying, ceil_divide, dense_strides, is_one, round_up
@@ -72,7 +73,5 @@ def _heads(tensor: Tensor, strides: Shape) -> Heads:
 
 def _mask(mask: Tensor, keys: int) -> Heads:
     shape = (1,) * (4 - len(mask.shape)) + mask.shape
-    heads = _heads(
-        mask, tuple(0 if size == 1 else stride for size, stride in zip(shape, dense_strides(shape), strict=True))
-    )
+    heads = _heads(mask, stretching_strides(shape))
     return heads._replace(rows=heads.rows._replace(step=int(shape[3] == keys and not is_one(shape[3]))))

@@ -52,6 +52,15 @@ class Geometry(NamedTuple):
         return cls(source, pitch, batch, Sweep(rows, 1, 1, 1, 0, rows), Sweep(1, 1, 1, 1, 0, 1))
 
     @property
+    def overhangs(self) -> bool:
+        """Whether a window reaches past the image, at the sizes in hand."""
+        return any(sweep.before or sweep.reach > sweep.size for sweep in (self.down, self.across))
+
+    @property
+    def is_pointwise(self) -> bool:
+        return not self.padded and all(sweep.taps == sweep.stride == 1 for sweep in (self.down, self.across))
+
+    @property
     def is_matrix(self) -> bool:
         narrow = is_fixed(*self.across) and self.across.size == self.across.outputs == 1
         return narrow and self.down.taps == self.down.stride == 1 and not self.padded

@@ -9,31 +9,11 @@ from lanewise.backends.native.fusion import Group, follows
 from lanewise.backends.native.kernels.elementwise import Pace
 from lanewise.backends.native.kernels.expressions import Expression, Formula, Instruction, Lookup, Operand
 from lanewise.backends.native.lowering.base import COSTLY_FORMULAS
-from lanewise.backends.native.lowering.instructions import (
-    Selection,
-    compute_type,
-    format_of,
-    only_clamps,
-    quantized_limits,
-)
+from lanewise.backends.native.lowering.instructions import Selection, compute_type, format_of
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Value
 from lanewise.operators.elementwise import Elementwise
 from lanewise.simd.targets import Target
-
-__all__ = [
-    "compute_type",
-    "cycles_per_vector",
-    "epilogue",
-    "expression_of",
-    "format_of",
-    "in_place",
-    "is_long",
-    "only_clamps",
-    "operand_of",
-    "pace_of",
-    "quantized_limits",
-]
 
 
 def operand_of(tensor: Tensor, pitch: int | None = None) -> Operand:

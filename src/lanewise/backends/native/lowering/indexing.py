@@ -19,7 +19,7 @@ from lanewise.backends.native.kernels.gather import (
 )
 from lanewise.backends.native.kernels.top_k import ENTRY_BYTES, Ranking, top_k
 from lanewise.backends.native.lowering.base import Lowering
-from lanewise.backends.native.lowering.nests import Axis, add_copy, cut, merged_axes, nest_of
+from lanewise.backends.native.lowering.nests import Axis, add_copy, cut, merged_axes, nest_of, stretching_strides
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node
 from lanewise.graph.shapes import Varying, as_declared, ceil_divide, dense_strides, derived
@@ -127,12 +127,9 @@ def _add_elements(
     if not dense.size:
         return
     axis = gather.axis % len(x.shape)
-    within, of_indices = (
-        [0 if size == 1 else stride for size, stride in zip(shape, dense_strides(shape), strict=True)]
-        for shape in (x.shape, indices.shape)
-    )
+    within = list(stretching_strides(x.shape))
     stride, within[axis] = within[axis], 0
-    axes = merged_axes(dense.shape, [tuple(within), tuple(of_indices), dense_strides(dense.shape)])
+    axes = merged_axes(dense.shape, [tuple(within), stretching_strides(indices.shape), dense_strides(dense.shape)])
     *outer, rows, columns = [Axis(1, (0, 0, 0))] * (2 - len(axes)) + axes
     block = _TASK_CYCLES // 4
     nest, tasks = nest_of(steps, cut(rows.size, max(block // int(columns.size), 1)), cut(columns.size, block), outer)

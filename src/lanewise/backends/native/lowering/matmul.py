@@ -10,7 +10,7 @@ from lanewise import limits
 from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.arithmetic import Arithmetic
-from lanewise.backends.native.kernels.preparation import Matrices, pack_matrices
+from lanewise.backends.native.kernels.packing import Matrices, pack_matrices
 from lanewise.backends.native.kernels.product import Depth, Weights
 from lanewise.backends.native.lowering.bands import Geometry, add_product
 from lanewise.backends.native.lowering.base import number_refusal

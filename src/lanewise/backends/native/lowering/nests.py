@@ -12,7 +12,7 @@ from lanewise.backends.native.kernels.expressions import Expression, Format, Ope
 from lanewise.backends.native.kernels.nests import Cut, Nest
 from lanewise.backends.native.lowering.expressions import cycles_per_vector, pace_of
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.shapes import Shape, Varying, ceil_divide, is_fixed, is_one, round_up
+from lanewise.graph.shapes import Shape, Varying, ceil_divide, dense_strides, is_fixed, is_one, round_up
 from lanewise.simd.memory import CACHE_LINE, Pointer
 
 _TASK_BYTES = 16 << 10
@@ -41,6 +41,11 @@ def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[Axis]:
             size *= axes.pop().size
         axes.append(Axis(size, own))
     return axes
+
+
+def stretching_strides(shape: Shape) -> Shape:
+    """Those of a dense tensor, but 0 along each axis whose size is 1 in this run."""
+    return tuple(0 if size == 1 else stride for size, stride in zip(shape, dense_strides(shape), strict=True))
 
 
 def cut(size: int, block: int) -> Cut:

@@ -72,11 +72,8 @@ class Convolution(Weighted):
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:
         super().__init__(node, constants, target)
         weights = weights_of(node)
-        self._shape, terms, outputs = (
-            weights.shape,
-            terms_of(node, len(weights)),
-            len(weights) // self.attributes.groups,
-        )
+        self._shape = weights.shape
+        terms, outputs = terms_of(node, len(weights)), len(weights) // self.attributes.groups
         bits = 16 if weights.size <= _WIDENED_WEIGHTS else self.format.weights.dtype.bits
         joined = self.attributes.dilation[1] == 1
         self._parts = [
@@ -102,13 +99,14 @@ class Convolution(Weighted):
         """For each of `windows`: its geometry, and the first pixel that it writes."""
         (source, pitch, batch, down, across), padding = whole[:5], self.attributes.padding
         if is_fixed(*down, *across):
-            padded = any(sweep.before or sweep.reach > sweep.size for sweep in (down, across))
+            padded = whole.overhangs
         else:
             padded = down.taps * across.taps > 1 if padding == "same" else padding not in ("valid", ((0, 0), (0, 0)))
-        if not padded and all(sweep.taps == sweep.stride == 1 for sweep in (down, across)):
+        whole = whole._replace(padded=padded)
+        if whole.is_pointwise:
             rows = (across.size, batch * down.size) if by_lines else (batch * down.size * across.size, 1)
             return [(Geometry.of_matrices(source, pitch, *rows)._replace(matrices_are_lines=by_lines), 0)]
-        return [(whole._replace(padded=padded), 0)]
+        return [(whole, 0)]
 
     def lower(self, steps: Steps, group: Group) -> None:
         (x, scales), expression, channels = self.source(steps), self.expression(steps, group), self._shape[3]
@@ -137,9 +135,9 @@ class TransposedConvolution(Convolution):
         whole = whole._replace(landing=(down.size * across.size, across.size * down.stride, across.stride))
         geometries = []
         for y, x in _phases(down, across):
-            sweeps = _phase(down, y), _phase(across, x)
-            padded = any(s.before or s.reach > s.size or not is_fixed(*s) for s in sweeps)
-            geometries.append((whole._replace(down=sweeps[0], across=sweeps[1], padded=padded), y * across.size + x))
+            phase = whole._replace(down=_phase(down, y), across=_phase(across, x))
+            padded = phase.overhangs or not is_fixed(*phase.down, *phase.across)
+            geometries.append((phase._replace(padded=padded), y * across.size + x))
         return geometries
 
 

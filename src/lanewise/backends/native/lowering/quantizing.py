@@ -6,8 +6,15 @@ import math
 
 from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.preparation import Rows, quantize_rows
-from lanewise.backends.native.kernels.quantizing import RANGE_PARTS, Ranges, Whole, find_ranges, quantize_whole
+from lanewise.backends.native.kernels.quantizing import (
+    RANGE_PARTS,
+    Ranges,
+    Rows,
+    Whole,
+    find_ranges,
+    quantize_rows,
+    quantize_whole,
+)
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.expressions import operand_of
 from lanewise.backends.native.steps import Steps

@@ -11,7 +11,8 @@ from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels import recurrent as kernels
 from lanewise.backends.native.kernels.expressions import Operand
 from lanewise.backends.native.lowering.base import Lowering, number_refusal
-from lanewise.backends.native.lowering.expressions import format_of, operand_of
+from lanewise.backends.native.lowering.expressions import operand_of
+from lanewise.backends.native.lowering.instructions import format_of
 from lanewise.backends.native.lowering.nests import cut, whole
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dtypes import Array

@@ -11,7 +11,8 @@ from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.reduction import STRIP_VECTORS, Lines, reduce, softmax
 from lanewise.backends.native.lowering.base import Lowering
-from lanewise.backends.native.lowering.expressions import compute_type, operand_of
+from lanewise.backends.native.lowering.expressions import operand_of
+from lanewise.backends.native.lowering.instructions import compute_type
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node
 from lanewise.graph.shapes import Varying, ceil_divide, check_axis, is_fixed, is_one

@@ -6,10 +6,10 @@ from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.scan import Scan, scan
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.expressions import operand_of
+from lanewise.backends.native.lowering.instructions import compute_type
 from lanewise.backends.native.lowering.nests import cut, whole
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.shapes import Varying, ceil_divide, is_one
-from lanewise.simd.types import f32
 
 _STRIP = 64
 
@@ -20,9 +20,7 @@ class Cumulative(Lowering):
         outer, length, inner = how.lines(x.shape)
         columns, pitch = (whole(1), 1) if is_one(inner) else (cut(inner, _STRIP), Varying(inner))
         source, destination = (operand_of(tensor, pitch) for tensor in (x, result))
-        compute = x.pointer.type if x.pointer.type.kind in "iu" and not x.quantization else f32
-        tree = Scan(
-            source, destination, compute, Varying(length), columns, how.op == "cumprod", how.exclusive, how.reverse
-        )
+        compute, multiplies = compute_type(self.node), how.op == "cumprod"
+        tree = Scan(source, destination, compute, Varying(length), columns, multiplies, how.exclusive, how.reverse)
         cycles = outer * length * ceil_divide(inner, self.lanes) * 4
         steps.add(scan, tree, tasks=outer * ceil_divide(inner, _STRIP), cycles=cycles)

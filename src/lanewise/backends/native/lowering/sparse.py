@@ -11,7 +11,7 @@ from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.sparse import Sparse, SparseWeights, sparse_product
 from lanewise.backends.native.lowering.costs import fetching_cycles, typical_sizes
 from lanewise.backends.native.lowering.expressions import cycles_per_vector, in_place
-from lanewise.backends.native.lowering.terms import format_of_product, keeps_integers, terms_of, weights_of
+from lanewise.backends.native.lowering.terms import float_bias, format_of_product, keeps_integers, weights_of
 from lanewise.backends.native.lowering.weighted import Weighted
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dtypes import Array
@@ -32,25 +32,6 @@ _SAMPLE = 4096
 _WEIGHT_CYCLES, _CHANNEL_CYCLES = 1.4, 12.0
 
 
-def _pays(node: Node, target: Target) -> bool:
-    """Whether this product is quicker sparse."""
-    x, weights = node.inputs[:2]
-    if weights.data is None or x.dtype != "float32" or not weights.dtype.is_float or not _is_pointwise(node):
-        return False
-    sample = weights.data.reshape(-1)[:: weights.data.size // _SAMPLE | 1]
-    if np.count_nonzero(sample) > 2 * _MOST_DENSITY * sample.size or keeps_integers(node):
-        return False
-    outputs = weights.shape[format_of_product(node).channel_axis]
-    inputs, kept, lanes = weights.data.size // max(outputs, 1), int(np.count_nonzero(weights.data)), target.lanes(f32)
-    if not (lanes <= inputs <= _MOST_INPUTS and kept <= _MOST_DENSITY * weights.data.size):
-        return False
-    pixels = math.prod(typical_sizes(x))
-    vectors = ceil_divide(pixels, lanes)
-    dense = max(pixels * inputs * ceil_divide(outputs, lanes) / 2, fetching_cycles(inputs * outputs * 4))
-    sparse = max(vectors, 2) * kept * _WEIGHT_CYCLES + vectors * (inputs + outputs) * _CHANNEL_CYCLES
-    return bool(max(sparse, fetching_cycles(kept * 8)) < dense)
-
-
 def _is_pointwise(node: Node) -> bool:
     if node.op != "conv2d":
         return True
@@ -62,7 +43,21 @@ def _is_pointwise(node: Node) -> bool:
 class SparseProduct(Weighted):
     @classmethod
     def pays(cls, node: Node, target: Target) -> bool:
-        return _pays(node, target)
+        x, weights = node.inputs[:2]
+        if weights.data is None or x.dtype != "float32" or not weights.dtype.is_float or not _is_pointwise(node):
+            return False
+        sample = weights.data.reshape(-1)[:: weights.data.size // _SAMPLE | 1]
+        if np.count_nonzero(sample) > 2 * _MOST_DENSITY * sample.size or keeps_integers(node):
+            return False
+        outputs, lanes = weights.shape[format_of_product(node).channel_axis], target.lanes(f32)
+        inputs, kept = weights.data.size // max(outputs, 1), int(np.count_nonzero(weights.data))
+        if not (lanes <= inputs <= _MOST_INPUTS and kept <= _MOST_DENSITY * weights.data.size):
+            return False
+        pixels = math.prod(typical_sizes(x))
+        vectors = ceil_divide(pixels, lanes)
+        dense = max(pixels * inputs * ceil_divide(outputs, lanes) / 2, fetching_cycles(inputs * outputs * 4))
+        sparse = max(vectors, 2) * kept * _WEIGHT_CYCLES + vectors * (inputs + outputs) * _CHANNEL_CYCLES
+        return bool(max(sparse, fetching_cycles(kept * 8)) < dense)
 
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:
         super().__init__(node, constants, target)
@@ -73,10 +68,8 @@ class SparseProduct(Weighted):
         group, row_length = 4 if target.registers >= 32 else 2, (_VECTORS + 1) * self.lanes
         block = _BLOCK_BYTES // (_VECTORS * target.vector_bytes)
         streams = [_stream(matrix[at : at + panel], block, group, row_length) for at in range(0, outputs, panel)]
-        bias, given = np.zeros(round_up(outputs, panel), np.float32), terms_of(node, outputs).bias
-        bias[:outputs] = 0 if given is None else given
         starts = constants.add(np.cumsum([0, *map(len, streams)], dtype=np.int64), i64)
-        stored = constants.add(np.concatenate(streams), i32), starts, constants.add(bias, f32)
+        stored = constants.add(np.concatenate(streams), i32), starts, float_bias(node, outputs, constants.add, panel)
         self._weights = SparseWeights(*stored, inputs, outputs, panel, group, _VECTORS, row_length)
         self._kept, self.packed = int(np.count_nonzero(matrix)), (self._weights,)
 

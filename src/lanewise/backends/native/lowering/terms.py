@@ -56,6 +56,14 @@ def by_channel(term: Array | None, store: Store, lanes: int) -> Pointer | None:
     return store(np.concatenate([term, np.zeros(-len(term) % lanes, term.dtype)]), BY_NAME[term.dtype.name])
 
 
+def float_bias(node: Node, channels: int, store: Store, multiple: int) -> Pointer:
+    """For a kernel that always adds one: zeros if the node has none."""
+    given = terms_of(node, channels).bias
+    stored = by_channel(np.zeros(channels, np.float32) if given is None else given, store, multiple)
+    assert stored
+    return stored
+
+
 def format_of_product(node: Node) -> ProductFormat:
     format: ProductFormat = node.attributes.format([value.type for value in node.inputs], node.outputs[0].type)
     return format

@@ -41,9 +41,8 @@ class Convolution3D(Weighted):
         deep, down, across = self.attributes.sweeps(x.shape, self._shape)
         images, pitch = x.shape[0] * deep.outputs, x.pitch or channels * len(self._parts)
         border = Varying(self.inputs.centre + self.inputs.zero)
-        padded = self._pads(1) or self._pads(2)
-        if is_fixed(*down, *across):
-            padded = any(sweep.before or sweep.reach > sweep.size for sweep in (down, across))
+        whole = Geometry(x.pointer, pitch, images, down, across)
+        whole = whole._replace(padded=whole.overhangs if is_fixed(*down, *across) else self._pads(1) or self._pads(2))
         for index, packed in enumerate(self._parts):
             source, step = x.pointer + index * channels, pitch
             if deep.taps > 1 or deep.stride > 1 or self._pads(0):
@@ -52,8 +51,8 @@ class Convolution3D(Weighted):
                 tasks = images * down.size if stacked.size else 0
                 steps.add(stack_planes, tree, tasks=tasks, cycles=stacked.size * 2 / self.lanes)
                 source, step = stacked.pointer, packed.shape[3]
-            geometry = Geometry(source, step, images, down, across, padded)
-            if not padded and all(sweep.taps == sweep.stride == 1 for sweep in (down, across)):
+            geometry = whole._replace(source=source, pitch=step)
+            if geometry.is_pointwise:
                 geometry = Geometry.of_matrices(source, step, images * down.size * across.size)
             scaled = with_row_scales(packed, scales, math.prod(sweep.outputs for sweep in (deep, down, across)))
             add_product(steps, geometry, scaled, expression.moved(0, index * packed.shape[0]), ())

@@ -9,7 +9,8 @@ from lanewise.backends.native.buffers import Constants, Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.expressions import Expression, Format, Operand, Scaling
 from lanewise.backends.native.lowering.base import Lowering, number_refusal
-from lanewise.backends.native.lowering.expressions import epilogue, only_clamps, operand_of, quantized_limits
+from lanewise.backends.native.lowering.expressions import epilogue, operand_of
+from lanewise.backends.native.lowering.instructions import only_clamps, quantized_limits
 from lanewise.backends.native.lowering.quantizing import quantized_input
 from lanewise.backends.native.lowering.terms import byte_inputs, format_of_product, inputs_of
 from lanewise.backends.native.steps import Steps

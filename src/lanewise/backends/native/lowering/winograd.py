@@ -14,7 +14,7 @@ from lanewise.backends.native.kernels.winograd import POINTS, Filters, Winograd,
 from lanewise.backends.native.lowering.costs import fetching_cycles, typical_sizes
 from lanewise.backends.native.lowering.expressions import in_place
 from lanewise.backends.native.lowering.panels import most_pixels, panel_columns
-from lanewise.backends.native.lowering.terms import terms_of, weights_of
+from lanewise.backends.native.lowering.terms import float_bias, weights_of
 from lanewise.backends.native.lowering.weighted import Weighted
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dtypes import Array
@@ -52,15 +52,13 @@ class WinogradConvolution(Weighted):
         super().__init__(node, constants, target)
         weights, side = weights_of(node), min(POINTS, key=lambda side: _cycles(node, side, target))
         outputs, inputs, panel = len(weights), weights.shape[3], _panel(len(weights), target)
-        bias, given = np.zeros(round_up(outputs, panel), np.float32), terms_of(node, outputs).bias
-        bias[:outputs] = 0 if given is None else given
-        stored_bias, evaluation = constants.add(bias, f32), _evaluation(side)
-        panels, packed = constants.reserve((len(bias) // panel, len(evaluation), inputs * panel), f32)
+        bias, evaluation = float_bias(node, outputs, constants.add, panel), _evaluation(side)
+        panels, packed = constants.reserve((ceil_divide(outputs, panel), len(evaluation), inputs * panel), f32)
         for index, first in enumerate(range(0, outputs, panel)):
             taps = np.zeros((9, inputs, panel), np.float32)
             taps[..., : outputs - first] = np.moveaxis(weights[first : first + panel].reshape(-1, 9, inputs), 0, 2)
             np.matmul(evaluation, taps.reshape(9, -1), out=packed[index])
-        self._filters = Filters(panels, stored_bias, side, inputs, outputs, panel)
+        self._filters = Filters(panels, bias, side, inputs, outputs, panel)
         self.packed = (self._filters,)
 
     def lower(self, steps: Steps, group: Group) -> None:
@@ -86,7 +84,7 @@ class WinogradConvolution(Weighted):
             winograd,
             Winograd(x.pointer, pitch, down, across, f, bands, counts, rows, strides[0], strides[1], expression),
             tasks=int(ceil_divide(tiles, band)) * panels,
-            cycles=int(tiles) * positions * _position_cycles(f.inputs, f.outputs) / self.lanes,
+            cycles=int(tiles) * positions * sum(_position_cycles(f.inputs, f.outputs)) / self.lanes,
             scratch_bytes=positions * (sum(strides) + f.inputs) * f32.size,
             in_place=in_place(steps, group),
         )
@@ -97,8 +95,9 @@ def _panel(outputs: int, target: Target) -> int:
     return round_up(ceil_divide(outputs, ceil_divide(outputs, panel_columns(outputs, target)) or 1), target.lanes(f32))
 
 
-def _position_cycles(inputs: int, outputs: int) -> float:
-    return inputs * outputs / 2 + (inputs + outputs) * _TRANSFORM_CYCLES
+def _position_cycles(inputs: int, outputs: int) -> tuple[float, float]:
+    """For the products, and for the transforms, of as many positions as a vector has lanes."""
+    return inputs * outputs / 2, (inputs + outputs) * _TRANSFORM_CYCLES
 
 
 def _cycles(node: Node, side: int, target: Target) -> float:
@@ -106,8 +105,8 @@ def _cycles(node: Node, side: int, target: Target) -> float:
     positions, lanes = (side + 2) ** 2, target.lanes(f32)
     outputs = round_up(outputs, _panel(outputs, target) or 1)
     each = batch * ceil_divide(height, side) * ceil_divide(width, side) * positions / lanes
-    products = max(each * inputs * outputs / 2, fetching_cycles(positions * inputs * outputs * f32.size))
-    return float(products + each * (inputs + outputs) * _TRANSFORM_CYCLES)
+    products, transforms = (each * cycles for cycles in _position_cycles(inputs, outputs))
+    return float(max(products, fetching_cycles(positions * inputs * outputs * f32.size)) + transforms)
 
 
 def _evaluation(side: int) -> Array:
