@@ -9,23 +9,18 @@ each channel of each chunk of pixels, `group_moments` to combine those, and `nor
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
 from lanewise.backends.native.kernels.expressions import Expression, Operand
+from lanewise.backends.native.kernels.folds import STRIP_VECTORS, SUM
 from lanewise.backends.native.kernels.nests import Cut
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Span, spans
-from lanewise.simd.primitives import at_least, at_most, cast, fma, select, sqrt
-from lanewise.simd.shuffles import fold
+from lanewise.simd.primitives import at_least, cast, fma, sqrt
 from lanewise.simd.types import f32
 from lanewise.simd.values import Number, Size, Value
-
-_CHAINS = 4
-"""Independent sums, which hide the latency of an addition."""
-_BLOCK = 256
-"""Turns of a loop whose terms are summed apart, so that the error grows slowly with the length."""
 
 
 class Affine(NamedTuple):
@@ -60,11 +55,11 @@ def layer_norm(k: Kernel, work: Work, lines: Lines) -> None:
             return [distance, distance * distance]
 
         if lines.centred:
-            centre = _line_sums(k, length, 1, lambda span: [source.load(first, span)])[0] / count
-            rest, square = (total / count for total in _line_sums(k, length, 2, moments))
+            centre = SUM.row(k, length, lambda span: source.load(first, span)) / count
+            rest, square = (total / count for total in SUM.rows(k, length, 2, moments))
             factor = _factor(square - rest * rest, lines.epsilon)
         else:
-            (total,) = _line_sums(k, length, 1, lambda span: [_square(source.load(first, span))])
+            total = SUM.row(k, length, lambda span: _square(source.load(first, span)))
             factor = _factor(total / count, lines.epsilon)
         for row in k.loop(0, lines.rows):
             for span in spans(k, lines.channels, k.target.lanes(f32)):
@@ -87,6 +82,7 @@ class Chunks(NamedTuple):
 
 def channel_moments(k: Kernel, work: Work, chunks: Chunks) -> None:
     lanes = k.target.lanes(f32)
+    width = lanes * STRIP_VECTORS
 
     def measure(task: Size, first: Size, count: Size, strip: list[Span]) -> None:
         def load(pixel: Size) -> list[Value]:
@@ -97,15 +93,15 @@ def channel_moments(k: Kernel, work: Work, chunks: Chunks) -> None:
             return [*distances, *map(_square, distances)]
 
         widths = [span.lanes for span in strip]
-        centres = [total / _real(k, count) for total in _sums(k, 0, count, widths, load)]
-        for index, value in enumerate([*centres, *_sums(k, 0, count, widths * 2, moments)]):
+        centres = [total / _real(k, count) for total in SUM.block(k, 0, count, widths, load)]
+        for index, value in enumerate([*centres, *SUM.block(k, 0, count, widths * 2, moments)]):
             chunks.moments.store(task * 3 + index // len(strip), strip[index % len(strip)], value)
 
     for task in k.loop(work.first, work.stop):
         first, count = _chunk(chunks.pixels, task)
-        whole = chunks.channels // (lanes * _CHAINS) * (lanes * _CHAINS)
-        for start in k.loop(0, whole, lanes * _CHAINS):
-            measure(task, first, count, [Span(start + chain * lanes, lanes) for chain in range(_CHAINS)])
+        whole = chunks.channels // width * width
+        for start in k.loop(0, whole, width):
+            measure(task, first, count, [Span(start + at, lanes) for at in range(0, width, lanes)])
         for span in spans(k, chunks.channels - whole, lanes, start=whole):
             measure(task, first, count, [span])
 
@@ -135,9 +131,9 @@ def group_moments(k: Kernel, work: Work, groups: Groups) -> None:
                 def of_channel(channel: Size) -> list[Value]:
                     return terms(size, *(groups.moments.load(row + each, Span(channel, 1)) for each in range(3)))
 
-                return _sums(k, first, first + groups.width, [1] * count, of_channel)
+                return SUM.block(k, first, first + groups.width, [1] * count, of_channel)
 
-            return [total / total_count for total in _long_sums(k, pixels.blocks, [1] * count, of_chunk)]
+            return [total / total_count for total in SUM.strip(k, pixels.blocks, [1] * count, of_chunk)]
 
         def moved(size: Value, own_centre: Value, total: Value, squares: Value) -> list[Value]:
             shift = own_centre - centre
@@ -191,39 +187,3 @@ def _square(x: Value) -> Value:
 
 def _factor(variance: Value, epsilon: Number) -> Value:
     return 1.0 / sqrt(at_least(variance, 0.0) + epsilon)
-
-
-def _sums(
-    k: Kernel, start: Size, stop: Size, widths: Sequence[int], terms: Callable[[Size], list[Value]]
-) -> list[Value]:
-    """The sums of `terms(start)` up to `terms(stop - 1)`, which are vectors of these widths."""
-    totals = [k.variable(k.constant(0, f32, lanes)) for lanes in widths]
-    for index in k.loop(start, stop):
-        for total, term in zip(totals, terms(index), strict=True):
-            total.value += term
-    return [total.value for total in totals]
-
-
-def _long_sums(k: Kernel, count: Size, widths: Sequence[int], terms: Callable[[Size], list[Value]]) -> list[Value]:
-    def of_block(block: Size) -> list[Value]:
-        return _sums(k, block * _BLOCK, at_most(block * _BLOCK + _BLOCK, count), widths, terms)
-
-    return _sums(k, 0, (count + (_BLOCK - 1)) // _BLOCK, widths, of_block)
-
-
-def _line_sums(k: Kernel, length: Size, count: int, terms: Callable[[Span], list[Value]]) -> list[Value]:
-    """`count` scalars: the sums of each of the `terms` along a line."""
-    lanes = k.target.lanes(f32)
-    strips = length // (lanes * _CHAINS)
-
-    def of_strip(strip: Size) -> list[Value]:
-        starts = (strip * (lanes * _CHAINS) + chain * lanes for chain in range(_CHAINS))
-        return [term for start in starts for term in terms(Span(start, lanes))]
-
-    chains = _long_sums(k, strips, [lanes] * (count * _CHAINS), of_strip)
-    totals = [k.variable(sum(chains[index + count :: count], chains[index])) for index in range(count)]
-    for span in spans(k, length % (lanes * _CHAINS), lanes, start=strips * (lanes * _CHAINS)):
-        full = Span(span.start, lanes, span.lanes if span.used is None and span.lanes < lanes else span.used)
-        for total, term in zip(totals, terms(full), strict=True):
-            total.value += term if full.used is None else select(full.mask(k), term, 0.0)
-    return [fold(total.value, Value.__add__) for total in totals]

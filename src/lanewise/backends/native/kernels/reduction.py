@@ -2,7 +2,7 @@
 
 Where `inner` is 1 a task is one row, and the lanes lie along it. Otherwise the lanes lie across, and a task is a
 strip of a few vectors. Rows too short to fill a vector are taken a block at a time, and shuffled so that each lane
-holds one. Sums are taken in two levels, so that the error grows slowly with the length.
+holds one.
 """
 
 from __future__ import annotations
@@ -10,21 +10,19 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
 from lanewise.backends.native.kernels.expressions import Operand
+from lanewise.backends.native.kernels.folds import STRIP_VECTORS, SUM, Fold
 from lanewise.simd import maths
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Span, spans
-from lanewise.simd.primitives import at_least, at_most, maximum, minimum, select
-from lanewise.simd.shuffles import deinterleave, fold, interleave
+from lanewise.simd.primitives import at_least, at_most, maximum, minimum
+from lanewise.simd.shuffles import deinterleave, interleave
 from lanewise.simd.types import Type, f32
 from lanewise.simd.values import Number, Size, Value
-
-STRIP_VECTORS = 4
-_SUM_BLOCK = 256
 
 
 class Lines(NamedTuple):
@@ -36,54 +34,21 @@ class Lines(NamedTuple):
     length: Size
     inner: Size
     factor: Number | None
-    """What a reduction multiplies its result by, and softmax its input."""
+    """What a reduction multiplies its result by, and softmax each distance from its leading element."""
     compute: Type = f32
     short_rows: Size | None = None
     """How many rows there are, if a task is a block of them. Their length is then an int."""
     squared: bool = False
     """Whether a reduction combines the squares of the elements."""
+    least_leads: bool = False
+    """Whether the factor of a softmax is negative."""
 
 
-class _Fold(NamedTuple):
-    combine: Callable[[Value, Value], Value]
-    identity: float
-    type: Type = f32
-
-    def strip(self, k: Kernel, count: Size, lanes: Sequence[int], load: Callable[[Size], list[Value]]) -> list[Value]:
-        """Combine `load(0)` up to `load(count - 1)`, vector by vector."""
-        totals = [k.variable(k.constant(self.identity, self.type, width)) for width in lanes]
-        for start in k.loop(0, count, _SUM_BLOCK):
-            partials = [k.variable(k.constant(self.identity, self.type, width)) for width in lanes]
-            for index in k.loop(start, at_most(start + _SUM_BLOCK, count)):
-                for partial, value in zip(partials, load(index), strict=True):
-                    partial.value = self.combine(partial.value, value)
-            for total, partial in zip(totals, partials, strict=True):
-                total.value = self.combine(total.value, partial.value)
-        return [total.value for total in totals]
-
-    def row(self, k: Kernel, length: Size, load: Callable[[Span], Value]) -> Value:
-        """Combine all the elements of a row into a scalar."""
-        lanes = k.target.lanes(self.type)
-        strips, width = length // (lanes * STRIP_VECTORS), lanes * STRIP_VECTORS
-        a, b, c, d = self.strip(
-            k,
-            strips,
-            [lanes] * STRIP_VECTORS,
-            lambda i: [load(Span(i * width + at, lanes)) for at in range(0, width, lanes)],
-        )
-        total = k.variable(self.combine(self.combine(a, b), self.combine(c, d)))
-        for span in spans(k, length - strips * width, lanes, start=strips * width):
-            full = Span(span.start, lanes, span.lanes if span.used is None and span.lanes < lanes else span.used)
-            value = load(full) if full.used is None else select(full.mask(k), load(full), self.identity)
-            total.value = self.combine(total.value, value)
-        return fold(total.value, self.combine)
-
-
-def _fold_for(kind: str, type: Type) -> _Fold:
+def _fold_for(kind: str, type: Type) -> Fold:
     low, high = (-math.inf, math.inf) if type is f32 else type.limits
     folds = {"max": (maximum, low), "min": (minimum, high), "any": (maximum, 0), "all": (minimum, 1)}
     combine, identity = {**folds, "prod": (operator.mul, 1)}.get(kind, (operator.add, 0))
-    return _Fold(combine, identity, type)
+    return Fold(combine, identity, type)
 
 
 def _blocks(k: Kernel, work: Work, lines: Lines, count: Size) -> Iterator[tuple[Span, list[Span]]]:
@@ -135,9 +100,8 @@ def reduce(k: Kernel, work: Work, lines: Lines) -> None:
         def load(index: Size) -> list[Value]:
             return [term(outer * lines.length + index, span) for span in strip]
 
-        for span, total in zip(
-            strip, folding.strip(k, lines.length, [span.lanes for span in strip], load), strict=True
-        ):
+        totals = folding.strip(k, lines.length, [span.lanes for span in strip], load)
+        for span, total in zip(strip, totals, strict=True):
             store(outer, span, total)
 
     def reduce_block(rows: Span, vectors: list[Span]) -> None:
@@ -151,16 +115,16 @@ def softmax(k: Kernel, work: Work, lines: Lines) -> None:
 
     For log_softmax, `reciprocal` is the logarithm of the reciprocal, and is added.
     """
-    peak, total = _Fold(at_least, -math.inf), _Fold(operator.add, 0)
+    peak = Fold(at_most, math.inf) if lines.least_leads else Fold(at_least, -math.inf)
     logarithmic = lines.kind == "log_softmax"
     keeps = lines.result.format.type is f32 and not logarithmic
+    load = lines.source.load
 
-    def load(row: Size, span: Span) -> Value:
-        x = lines.source.load(row, span)
-        return x if lines.factor is None else x * lines.factor
+    def exponent(x: Value, top: Value) -> Value:
+        return x - top if lines.factor is None else (x - top) * lines.factor
 
     def power(row: Size, span: Span, top: Value) -> Value:
-        value = maths.exp_nonpositive(load(row, span) - top)
+        value = maths.exp_nonpositive(exponent(load(row, span), top))
         if keeps:
             lines.result.store(row, span, value)
         return value
@@ -170,16 +134,15 @@ def softmax(k: Kernel, work: Work, lines: Lines) -> None:
 
     def divide(row: Size, span: Span, top: Value, reciprocal: Value) -> None:
         if logarithmic:
-            lines.result.store(row, span, load(row, span) - top + reciprocal)
+            lines.result.store(row, span, exponent(load(row, span), top) + reciprocal)
         else:
-            lines.result.store(
-                row, span, (lines.result.load(row, span) if keeps else power(row, span, top)) * reciprocal
-            )
+            own = lines.result.load(row, span) if keeps else power(row, span, top)
+            lines.result.store(row, span, own * reciprocal)
 
     def softmax_row(outer: Size) -> None:
         row = outer * lines.length
         top = peak.row(k, lines.length, lambda span: load(row, span))
-        reciprocal = inverse(total.row(k, lines.length, lambda span: power(row, span, top)))
+        reciprocal = inverse(SUM.row(k, lines.length, lambda span: power(row, span, top)))
         for span in spans(k, lines.length, k.target.lanes(f32)):
             divide(row, span, top, reciprocal)
 
@@ -187,7 +150,7 @@ def softmax(k: Kernel, work: Work, lines: Lines) -> None:
         first, lanes = outer * lines.length, [span.lanes for span in strip]
         tops = peak.strip(k, lines.length, lanes, lambda index: [load(first + index, span) for span in strip])
         columns = list(zip(strip, tops, strict=True))
-        sums = total.strip(k, lines.length, lanes, lambda index: [power(first + index, *each) for each in columns])
+        sums = SUM.strip(k, lines.length, lanes, lambda index: [power(first + index, *each) for each in columns])
         reciprocals = list(map(inverse, sums))
         for index in k.loop(0, lines.length):
             for (span, top), reciprocal in zip(columns, reciprocals, strict=True):
@@ -196,9 +159,9 @@ def softmax(k: Kernel, work: Work, lines: Lines) -> None:
     def softmax_block(_: Span, vectors: list[Span]) -> None:
         columns = deinterleave([load(0, span) for span in vectors])
         top = functools.reduce(peak.combine, columns)
-        powers = [maths.exp_nonpositive(column - top) for column in columns]
-        reciprocal = inverse(functools.reduce(total.combine, powers))
-        results = [x - top + reciprocal for x in columns] if logarithmic else [x * reciprocal for x in powers]
+        powers = [maths.exp_nonpositive(exponent(column, top)) for column in columns]
+        reciprocal = inverse(functools.reduce(SUM.combine, powers))
+        results = [exponent(x, top) + reciprocal for x in columns] if logarithmic else [x * reciprocal for x in powers]
         for span, vector in zip(vectors, interleave(results), strict=True):
             lines.result.store(0, span, vector)
 

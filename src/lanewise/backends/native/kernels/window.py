@@ -25,6 +25,8 @@ from lanewise.simd.values import Size, Value
 
 _UNROLLED_TAPS = 7
 _UNROLLED_EDGE_TILES = 4
+_LONGEST_SUM = 4096
+"""A pool of more taps sums each row of its window apart, or the later pixels would be rounded away."""
 
 
 class Taps(NamedTuple):
@@ -136,13 +138,15 @@ def _sum_tile(k: Kernel, w: Window, top: Size, rows: _Rows, tile: _Tile, span: S
     left = tile.first * across.stride - across.before
     unrolled = across.taps <= _UNROLLED_TAPS and (not tile.at_edge or isinstance(left, int))
     columns = _taps_inside(across, tile.first) if tile.at_edge and not unrolled else (0, 1 if unrolled else across.taps)
+    by_rows = not w.taps and w.kind != "max" and w.size > _LONGEST_SUM
     for row, below in rows.walk(k, w):
+        sums = [k.variable(initial) for _ in totals] if by_rows else totals
         for first_tap in k.loop(*columns):
             taps = range(across.taps if unrolled else 1)
             row_weights = weights + (1 + row * across.taps + first_tap) * lanes if weights else None
             factors = [row_weights[Span(tap * lanes, span.lanes)] for tap in taps] if row_weights else []
             users = defaultdict(list)
-            for pixel, total in enumerate(totals):
+            for pixel, total in enumerate(sums):
                 for tap in taps:
                     users[pixel * across.stride + tap * across.dilation].append((total, tap))
             corner = (top + below) * across.size + left + first_tap * across.dilation
@@ -157,6 +161,9 @@ def _sum_tile(k: Kernel, w: Window, top: Size, rows: _Rows, tile: _Tile, span: S
                         total.value = fma(x, x, total.value)
                     else:
                         total.value = maximum(total.value, x) if w.kind == "max" else total.value + x
+        if by_rows:
+            for total, of_row in zip(totals, sums, strict=True):
+                total.value += of_row.value
     return [total.value for total in totals]
 
 

@@ -1,0 +1,72 @@
+"""Combining many values into one, as reductions, softmax and normalization do.
+
+Terms are combined a block at a time, and then the blocks, so that the error of a sum grows slowly with its length.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Span, spans
+from lanewise.simd.primitives import at_least, at_most, select
+from lanewise.simd.shuffles import fold
+from lanewise.simd.types import Type, f32
+from lanewise.simd.values import Size, Value
+
+STRIP_VECTORS = 4
+"""Independent totals, which hide the latency of an addition."""
+_LEAST_BLOCK, _MOST_BLOCKS = 256, 4096
+
+Terms: TypeAlias = Callable[[Size], list[Value]]
+"""From an index to a term for each of several totals."""
+
+
+class Fold(NamedTuple):
+    combine: Callable[[Value, Value], Value]
+    identity: float
+    type: Type = f32
+
+    def block(self, k: Kernel, start: Size, stop: Size, widths: Sequence[int], terms: Terms) -> list[Value]:
+        """Combine `terms(start)` up to `terms(stop - 1)` in turn. They are vectors of these widths."""
+        totals = [k.variable(k.constant(self.identity, self.type, lanes)) for lanes in widths]
+        for index in k.loop(start, stop):
+            for total, term in zip(totals, terms(index), strict=True):
+                total.value = self.combine(total.value, term)
+        return [total.value for total in totals]
+
+    def strip(self, k: Kernel, count: Size, widths: Sequence[int], terms: Terms) -> list[Value]:
+        """The same for any `count` of terms, in blocks."""
+        blocks = at_most((count + (_LEAST_BLOCK - 1)) // _LEAST_BLOCK, _MOST_BLOCKS)
+        size = at_least((count + (_MOST_BLOCKS - 1)) // _MOST_BLOCKS, _LEAST_BLOCK)
+
+        def of_block(number: Size) -> list[Value]:
+            return self.block(k, number * size, at_most(number * size + size, count), widths, terms)
+
+        return self.block(k, 0, blocks, widths, of_block)
+
+    def rows(self, k: Kernel, length: Size, count: int, terms: Callable[[Span], list[Value]]) -> list[Value]:
+        """`count` scalars: each of the `terms`, combined along a row."""
+        lanes = k.target.lanes(self.type)
+        strips, width = length // (lanes * STRIP_VECTORS), lanes * STRIP_VECTORS
+
+        def of_strip(strip: Size) -> list[Value]:
+            return [term for at in range(0, width, lanes) for term in terms(Span(strip * width + at, lanes))]
+
+        vectors, totals = self.strip(k, strips, [lanes] * (count * STRIP_VECTORS), of_strip), []
+        for a, b, c, d in (vectors[index::count] for index in range(count)):
+            totals.append(k.variable(self.combine(self.combine(a, b), self.combine(c, d))))
+        for span in spans(k, length % width, lanes, start=strips * width):
+            full = Span(span.start, lanes, span.lanes if span.used is None and span.lanes < lanes else span.used)
+            for total, term in zip(totals, terms(full), strict=True):
+                kept = term if full.used is None else select(full.mask(k), term, self.identity)
+                total.value = self.combine(total.value, kept)
+        return [fold(total.value, self.combine) for total in totals]
+
+    def row(self, k: Kernel, length: Size, term: Callable[[Span], Value]) -> Value:
+        return self.rows(k, length, 1, lambda span: [term(span)])[0]
+
+
+SUM = Fold(operator.add, 0)
