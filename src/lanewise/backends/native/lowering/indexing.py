@@ -21,6 +21,7 @@ from lanewise.backends.native.kernels.top_k import ENTRY_BYTES, Ranking, top_k
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.nests import Axis, add_copy, cut, merged_axes, nest_of, stretching_strides
 from lanewise.backends.native.steps import Steps
+from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Node
 from lanewise.graph.shapes import Varying, as_declared, ceil_divide, dense_strides, derived
 from lanewise.operators import indexing
@@ -35,7 +36,12 @@ _IN_ORDER = 0
 class Indexing(Lowering):
     @classmethod
     def refusal(cls, node: Node) -> str:
-        return ""
+        narrow = [indices.dtype for indices in node.inputs[1:2] if indices.dtype.bits < 8]
+        return f"kernels do not follow {narrow[0]} indices" if narrow else ""
+
+
+def _order(dtype: DType, *, least_wins: bool) -> Order:
+    return Order(least_wins, dtype.kind == "u", _INFINITIES.get(dtype))
 
 
 class ArgExtreme(Indexing):
@@ -48,7 +54,7 @@ class ArgExtreme(Indexing):
         source = x.pointer.to(BY_NAME[f"int{dtype.itemsize * 8}"])
         lanes = steps.target.lanes(source.type)
         rows = derived(lanes if length <= lanes * SHORT_ROW_VECTORS else 1, length)
-        order = Order(self.node.op == "argmin", dtype.kind == "u", _INFINITIES.get(dtype))
+        order = _order(dtype, least_wins=self.node.op == "argmin")
         tasks = ceil_divide(outer, rows) if inner == 1 else outer * ceil_divide(inner, lanes * STRIP_VECTORS)
         search = Search(order, source, result.pointer, Varying(outer), length, inner, rows)
         steps.add(argmax, search, tasks=tasks, cycles=x.size * 3 / lanes + result.size + tasks * 30)
@@ -59,7 +65,7 @@ class TopK(Indexing):
         x, values, indices = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
         axis, dtype, count = self.attributes.axis % len(x.shape), self.node.inputs[0].dtype, self.attributes.k
         length, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
-        order = Order(not self.attributes.largest, dtype.kind == "u", _INFINITIES.get(dtype))
+        order = _order(dtype, least_wins=not self.attributes.largest)
         tree = Ranking(order, x.raw, values.raw, indices.pointer, Varying(length), Varying(inner), Varying(count))
         lines = values.size // count if count else 0
         cycles = x.size * 3 + values.size * 30 * int(length).bit_length()
@@ -88,12 +94,12 @@ class Gather(Indexing):
         _WALKS[type(self.attributes)](steps, self.attributes, x, indices, result, None)
 
 
-class Scatter(Lowering):
+class Scatter(Indexing):
     @classmethod
     def refusal(cls, node: Node) -> str:
         reduction, dtype = node.attributes.reduction, node.inputs[0].dtype
-        if reduction is None or dtype == "float32" or dtype.is_integer:
-            return ""
+        if reduction is None or dtype == "float32" or (dtype.is_integer and dtype.bits >= 8):
+            return super().refusal(node)
         return f"there is no kernel for the reduction {reduction} in {dtype}"
 
     def lower(self, steps: Steps, group: Group) -> None:

@@ -28,7 +28,11 @@ from lanewise.simd.types import Type, f32
 LARGEST_TAME_SCALE = 2.0**64
 """Up to here, sums of dequantized numbers are finite and a scale's reciprocal is a normal float."""
 
-_MAY_GIVE_NAN = frozenset({"sqrt", "rsqrt", "log", "divide", "floor_divide", "power", "remainder", "fmod"})
+_MAY_GIVE_NAN = frozenset(
+    {"sqrt", "rsqrt", "log", "divide", "floor_divide", "power", "remainder", "fmod"}
+    | {"log1p", "arcsin", "arccos", "arccosh", "arctanh"}
+)
+_LEAST_NORMAL = 2.0**-126
 
 
 def format_of(type: Type, quantization: Quantization | None) -> Format:
@@ -137,4 +141,5 @@ def _may_skip_division(node: Node) -> bool:
     exact = node.op == "convert" or (node.op in ("add", "subtract") and node.outputs[0].dtype.bits == 8)
     given = [value.quantization for value in (*node.inputs, *node.outputs)]
     tame = all(each and each.axis is None and each.scale <= LARGEST_TAME_SCALE for each in given)
-    return tame and not exact and node.op not in _MAY_GIVE_NAN
+    divides_by_zero = getattr(node.attributes, "epsilon", 1.0) < _LEAST_NORMAL
+    return tame and not exact and not divides_by_zero and node.op not in _MAY_GIVE_NAN
