@@ -84,11 +84,28 @@ def test_tensors_may_be_bound_by_value_to_any_result(device, nodes):
         (lambda new: ([new(), new()], [new((0,))]), r"needs a tensor of \(2,\), not \(1,\)"),
         (lambda new: ([new(), twice := new()], [twice]), "a tensor of its own"),
         (lambda new: ({}, [new()]), "which no tensor or earlier node provides"),
+        (lambda new: (None, [new()]), "a list of tensors or a dict"),
+        (lambda new: ({"a": new()}, [new()]), "must be a graph's values"),
     ],
 )
 def test_bad_bindings_are_refused(device, nodes, bind, rule):
     with pytest.raises(lw.InvalidParameterError, match=rule):
         device.create_workload(nodes, *bind(lambda *args, **kwargs: tensor(device, *args, **kwargs)))
+
+
+def test_a_result_cannot_be_bound_as_an_input(device, nodes):
+    """Its tensor would be written, whatever its size."""
+    inputs = {value: tensor(device) for value in nodes[0].inputs} | {nodes[0].outputs[0]: tensor(device, [0])}
+    with pytest.raises(lw.InvalidParameterError, match="cannot be an input"):
+        device.create_workload(nodes, inputs, [tensor(device)])
+
+
+def test_bad_lists_of_nodes_are_refused(device, nodes):
+    for given in (None, [], ["abs"], [nodes[0], *nodes]):
+        with pytest.raises(lw.InvalidParameterError, match=r"one or more|twice"):
+            device.create_workload(given, [tensor(device), tensor(device)], [tensor(device)])
+    with pytest.raises(lw.UnsupportedError, match="depends on the data"):
+        device.create_workload([ops.nonzero(nodes[0].inputs[0])[0].producer], [tensor(device)], [tensor(device)])
 
 
 def test_native_refuses_a_workload_that_it_does_not_support():

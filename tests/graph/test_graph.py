@@ -70,3 +70,11 @@ def test_a_refused_call_leaves_the_graph_as_it_was(graph, action, rule):
     with pytest.raises(lw.InvalidParameterError, match=rule):
         action(graph, x)
     assert (graph.nodes, dict(graph.inputs), dict(graph.outputs)) == ((), {"x": x}, {})
+
+
+def test_names_are_strings():
+    graph = lw.Graph()
+    with pytest.raises(lw.InvalidParameterError, match="name must be text"):
+        ops.abs(graph.input("x", (1,)), name=np.ones(2))
+    with pytest.raises(lw.InvalidParameterError, match="name must be text"):
+        graph.constant([1], name=1)

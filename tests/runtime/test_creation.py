@@ -39,6 +39,7 @@ def test_threads_default_to_the_setting(monkeypatch):
         ({"graph": lw.Graph()}, "the graph has no outputs"),
         ({"threads": 0}, "threads must be a whole number of at least 1, not 0"),
         ({"threads": 1.5}, "not 1.5"),
+        ({"winograd": "no"}, "winograd must be True or False, not 'no'"),
         ({"backends": "reference"}, "backends must be a list"),
         ({"backends": []}, "backends must be a list"),
         ({"backends": ["gpu"]}, "there is no back end 'gpu'"),

@@ -65,9 +65,9 @@ def build(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         raise
     except Error as error:
         op, _, rule = str(error).partition(": ")
-        if op != function.__name__ or not arguments.get("name"):
+        if op != function.__name__ or not (isinstance(name := arguments.get("name"), str) and name):
             raise
-        raise type(error)(rule).within(f'{op} "{arguments["name"]}"') from None
+        raise type(error)(rule).within(f'{op} "{name}"') from None
 
 
 def check_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

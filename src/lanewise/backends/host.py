@@ -129,13 +129,21 @@ class HostBackend(Backend):
         return HostTensor(type, array)
 
     def create_workload(self, nodes: Sequence[Node], inputs: Bindings, outputs: Bindings) -> Workload:
+        if not (isinstance(nodes, Sequence) and nodes and all(isinstance(node, Node) for node in nodes)):
+            raise InvalidParameterError(f"a workload needs a list of one or more of a graph's nodes, not {nodes!r}")
+        if dynamic := [node for node in nodes if node.attributes.is_dynamic]:
+            raise UnsupportedError(f"{dynamic[0]}: the shape of its result depends on the data, so it has no tensor")
         if refusals := [f"{node}: {support.reason}" for node in nodes if not (support := self.supports(node))]:
             raise UnsupportedError(f"the {self.name} back end refuses {'; '.join(refusals)}")
-        readers, produced = consumers(nodes), [value for node in nodes for value in node.outputs]
+        readers, produced = consumers(nodes), dict.fromkeys(value for node in nodes for value in node.outputs)
         reads = _bind("input", inputs, free_inputs(nodes))
         writes = _bind("output", outputs, [value for value in produced if value not in readers])
+        if surplus := [value for value in reads if value.data is not None or value in produced]:
+            raise InvalidParameterError(f"{surplus[0]!r} is a constant or a node's result, so it cannot be an input")
         known = set(reads)
         for node in nodes:
+            if node.outputs[0] in known:
+                raise InvalidParameterError(f"{node} is listed twice")
             if missing := [value for value in node.inputs if value.data is None and value not in known]:
                 raise InvalidParameterError(f"{node} reads {missing[0]!r}, which no tensor or earlier node provides")
             known.update(node.outputs)
@@ -151,12 +159,16 @@ class HostBackend(Backend):
 
 
 def _bind(role: str, given: Bindings, expected: list[Value]) -> dict[Value, HostTensor]:
+    if not isinstance(given, (Mapping, Sequence)):
+        raise InvalidParameterError(f"the {role}s are a list of tensors or a dict of them by value, not {given!r}")
     if not isinstance(given, Mapping):
         if len(given) != len(expected):
             raise InvalidParameterError(f"the nodes have {len(expected)} {role}(s), not {len(given)}")
         given = dict(zip(expected, given, strict=True))
     bound = {}
     for value, tensor in given.items():
+        if not isinstance(value, Value):
+            raise InvalidParameterError(f"the keys of the {role}s must be a graph's values, not {value!r}")
         if not isinstance(tensor, HostTensor) or tensor.type.with_shape(None) != value.type.with_shape(None):
             found = getattr(tensor, "type", type(tensor).__name__)
             raise InvalidParameterError(

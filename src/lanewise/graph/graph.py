@@ -162,6 +162,8 @@ class Graph:
     ) -> Value:
         """Add a snapshot of an array. Operators do this themselves for any array among their operands."""
         try:
+            if not isinstance(name, str):
+                raise InvalidParameterError(f"name must be text, not {name!r}")
             if isinstance(data, Quantized):
                 array, type = data.data, TensorType(data.dtype, data.quantization, shape=data.shape)
                 if quantization is not None and quantization != data.quantization:

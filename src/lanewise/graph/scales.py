@@ -35,6 +35,7 @@ def choose_scales(
         raise InvalidParameterError(f"axis and block_size must be integers, not {axis!r}, {block_size!r}")
     if axis is not None or block_size is not None:
         axis = check_axis(-1 if axis is None else int(axis), real.shape)
+    block_size = None if block_size is None else int(block_size)
     grouped, within, scale_shape = _grouping(real.shape, axis, block_size)
     with np.errstate(over="ignore"):
         groups = real.astype(np.float32, copy=False).reshape(grouped)

@@ -74,6 +74,8 @@ class Runtime:
         skipped, extra = listed_names("skip_passes", skip_passes), listed_names("extra_outputs", extra_outputs)
         if watch is not None and not callable(watch):
             raise InvalidParameterError(f"watch must be a function of a name and an array, not {watch!r}")
+        if not isinstance(winograd, (bool, np.bool_)):
+            raise InvalidParameterError(f"winograd must be True or False, not {winograd!r}")
         extra = tuple(name for name in extra if isinstance(graph, Graph) and name not in graph.outputs)
         choices = Choices(backends, skipped, passes.weight_types(precision, quantize_weights), extra, watch is not None)
         choices = choices._replace(winograd=bool(winograd))

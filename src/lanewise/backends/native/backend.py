@@ -17,6 +17,7 @@ from lanewise.backends.native.steps import Steps
 from lanewise.backends.native.table import Table
 from lanewise.backends.native.timing import timed_plan
 from lanewise.backends.protocol import Support
+from lanewise.errors import InvalidParameterError
 from lanewise.graph.graph import Node, Value, consumers
 from lanewise.graph.inference import Shapes
 from lanewise.simd import host, targets
@@ -44,6 +45,8 @@ class NativeBackend(HostBackend):
         return host.obstacle()
 
     def supports(self, node: Node) -> Support:
+        if not isinstance(node, Node):
+            raise InvalidParameterError(f"expected one of a graph's nodes, not {node!r}")
         if self.obstacle:
             return Support(self.obstacle)
         if node.op == "custom":
