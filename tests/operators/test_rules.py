@@ -94,6 +94,7 @@ REFUSALS = [
     (ops.max, ones(2, 0), {"axis": 1}, "an empty axis of the shape (2, 0) has no max"),
     (ops.argmax, ones(2, 0), {"axis": 1}, "an empty axis of the shape (2, 0) has no argmax"),
     (ops.argmax, X, {"dtype": "float32"}, "indices are plain integers, not float32"),
+    (ops.argmax, lw.Quantized(QUANTIZED.data, BY_CHANNEL), {}, "which need one scale"),
     (ops.argmin, X, {"dtype": "int8"}, "int8 cannot hold an index into 192 elements"),
     (ops.argmin, X, {"axis": (1, 2)}, "axis must be an integer, not (1, 2)"),
     (ops.gather_nd, X, {"indices": [0.5]}, "the indices must be plain signed integers, not float32"),
@@ -137,6 +138,14 @@ def test_refusal_gives_the_node_the_rule_and_the_values(function, x, arguments, 
 def test_concat_refuses_parts_that_do_not_match(others, rule):
     with pytest.raises(lw.InvalidParameterError, match=re.escape(rule)):
         ops.concat([lw.Graph().input("x", (2, 3)), *others])
+
+
+def test_numbers_follow_the_data_where_only_the_condition_or_the_indices_are_values():
+    graph = lw.Graph()
+    condition, indices = graph.input("condition", (2,), "bool"), graph.input("indices", (1, 1), "int32")
+    assert ops.where(condition, 0, -1e9).dtype == ops.where(condition, -1e9, 0).dtype == "float32"
+    assert ops.where(condition, 0.5, ones(2, dtype="float16")).dtype == "float16"
+    assert ops.scatter_nd(ones(2, dtype="float16"), indices, [5]).dtype == "float16"
 
 
 def test_declared_shapes_never_contradict_the_results():

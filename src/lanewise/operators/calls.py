@@ -12,11 +12,11 @@ from typing import Any, TypeAlias, TypedDict
 from numpy.typing import ArrayLike
 
 from lanewise.errors import Error, InvalidParameterError
-from lanewise.graph.dtypes import DType
+from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.graph import Graph, Value, add_node
 from lanewise.graph.operation import Operation
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.tensors import Quantized, as_array, is_untyped, natural_dtype
+from lanewise.graph.tensors import Quantized, as_array, cast_within_kind, is_untyped, natural_dtype
 
 Operand: TypeAlias = Value | Quantized | ArrayLike
 IndexOperand: TypeAlias = Operand
@@ -75,6 +75,11 @@ def _constant(graph: Graph, given: Quantized | ArrayLike, lead: Value) -> Value:
     if isinstance(given, Quantized):
         return graph.constant(given)
     return graph.constant(given, dtype=operand_dtype(given, None if lead.quantization else lead.dtype))
+
+
+def typed(given: Operand, partner: DType | None = None) -> Value | Quantized | Array:
+    """An operand in its `operand_dtype`, for an operator whose operands do not all follow the first `Value`."""
+    return given if isinstance(given, (Value, Quantized)) else cast_within_kind(given, operand_dtype(given, partner))
 
 
 def operand_dtype(given: Any, partner: DType | None) -> DType:

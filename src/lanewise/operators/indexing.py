@@ -9,15 +9,15 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lanewise.errors import InvalidParameterError
-from lanewise.graph.dtypes import Array, DType
+from lanewise.errors import Error, InvalidParameterError
+from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.operation import Movement, Operation, attribute
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, broadcast, check_axis
 from lanewise.graph.symbols import Unknown
-from lanewise.graph.tensors import TensorType, cast_within_kind, is_untyped
+from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
-from lanewise.operators.calls import IndexOperand, Operand, Options, Result, apply, operand_dtype
+from lanewise.operators.calls import IndexOperand, Operand, Options, Result, apply, typed
 from lanewise.operators.layout import within_rank
 
 
@@ -31,6 +31,8 @@ class ArgExtreme(Operation):
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         if not self.dtype.is_integer or self.dtype.bits < 8 or quantization is not None:
             raise InvalidParameterError(f"indices are plain integers, not {TensorType(self.dtype, quantization)}")
+        if inputs[0].quantization and inputs[0].quantization.axis is not None:
+            raise InvalidParameterError(f"compares stored integers, which need one scale, not {inputs[0].quantization}")
         return [TensorType(self.dtype)]
 
     def axes(self, x: Shape) -> range:
@@ -223,7 +225,7 @@ def argmax(
 ) -> Result:
     """The index of the greatest value along `axis`, or in the flattened tensor by default.
 
-    The lowest index wins a tie, and the first NaN wins over any number. Quantized values are compared as stored.
+    The lowest index wins a tie, and the first NaN wins over any number. A quantized x has one scale.
     """
     return apply(ArgExtreme.of("argmax", axis, keepdims, dtype), [x], options)
 
@@ -277,8 +279,12 @@ def scatter_nd(
 
 
 def _follow(operation: Indexed, x: Operand, indices: Operand, options: Options, *others: Operand) -> Result:
-    operands = [cast_within_kind(one, operand_dtype(one, None)) if is_untyped(one) else one for one in (x, indices)]
-    return apply(operation, [*operands, *others], options)
+    try:
+        x = typed(x)
+        operands = [x, typed(indices), *(typed(other, as_dtype(x.dtype)) for other in others)]
+    except Error as error:
+        raise error.within(operation.op) from None
+    return apply(operation, operands, options)
 
 
 def top_k(x: Operand, k: int, axis: int = -1, *, largest: bool = True, **options: Unpack[Options]) -> Result:

@@ -8,12 +8,12 @@ from typing import Unpack
 import numpy as np
 
 from lanewise.errors import Error, InvalidParameterError
-from lanewise.graph.dtypes import DTYPES, Array, DType
+from lanewise.graph.dtypes import DTYPES, Array, as_dtype
 from lanewise.graph.graph import Value
 from lanewise.graph.operation import result_type
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.tensors import Quantized, TensorType, cast_within_kind, is_untyped
-from lanewise.operators.calls import IndexOperand, Operand, Options, Result, apply, operand_dtype
+from lanewise.graph.tensors import TensorType, is_untyped
+from lanewise.operators.calls import IndexOperand, Operand, Options, Result, apply, typed
 from lanewise.operators.elementwise import Elementwise, Unary
 from lanewise.operators.formulas import BITWISE, PREDICATES
 
@@ -184,13 +184,9 @@ def count_leading_zeros(x: Operand, **options: Unpack[Options]) -> Result:
 def where(condition: IndexOperand, a: Operand, b: Operand, **options: Unpack[Options]) -> Result:
     """a where the bool `condition` is true, otherwise b. All three broadcast."""
     try:
-        lead = b if (is_untyped(a) and not is_untyped(b)) or isinstance(b, Value) else a
-        dtype = lead.dtype if isinstance(lead, (Value, Quantized)) else operand_dtype(lead, None)
-        operands = [_constant(condition, DTYPES["bool"]), _constant(a, dtype), _constant(b, dtype)]
+        lead = min((a, b), key=lambda one: (not isinstance(one, Value), is_untyped(one), type(one) is not float))
+        dtype = as_dtype(typed(lead).dtype)
+        operands = [typed(condition, DTYPES["bool"]), typed(a, dtype), typed(b, dtype)]
     except Error as error:
         raise error.within("where") from None
     return apply(Where(), operands, options)
-
-
-def _constant(given: Operand, partner: DType) -> Operand:
-    return given if isinstance(given, (Value, Quantized)) else cast_within_kind(given, operand_dtype(given, partner))
