@@ -21,6 +21,7 @@ T = TypeVar("T")
 Check: TypeAlias = Callable[[str, Any], T]
 
 _LARGEST = 1 << 62
+LARGEST_FLOAT = (2 - 2.0**-23) * 2.0**127
 
 
 def integer(name: str, value: Any) -> int:
@@ -62,8 +63,9 @@ def number(name: str, value: Any) -> float:
 
 
 def finite(name: str, value: Any) -> float:
-    if not math.isfinite(given := float(number(name, value))):
-        raise InvalidParameterError(f"{name} must be finite, not {value!r}")
+    """Kernels hold such an attribute as a float32."""
+    if not abs(given := float(number(name, value))) <= LARGEST_FLOAT:
+        raise InvalidParameterError(f"{name} must be finite{' in float32' * math.isfinite(given)}, not {value!r}")
     return given
 
 

@@ -196,7 +196,8 @@ class GroupedConvolution(Convolution):
 
     def multiply(self, x: Array, weights: Array) -> Array:
         pixels = all_taps(x, self.sweeps(x.shape, weights.shape), fill=0)
-        return np.asarray(sum(self._mix(tap, weights[:, *place]) for place, tap in pixels))
+        by_tap = np.moveaxis(weights, 0, -2)
+        return np.asarray(sum(self._mix(tap, by_tap[place]) for place, tap in pixels))
 
     def _mix(self, pixels: Array, weights: Array) -> Array:
         parts = zip(np.split(pixels, self.groups, axis=-1), np.split(weights, self.groups), strict=True)

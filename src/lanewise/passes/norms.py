@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from lanewise.graph.graph import Graph, Node, Value, sizes_of
 from lanewise.graph.patterns import Constant, Either, Match, Op, Pattern, Readers, match, matches, scalar
 from lanewise.graph.symbols import same
-from lanewise.operators import elementwise
+from lanewise.operators import checks, elementwise
 from lanewise.operators.layout import transpose
 from lanewise.operators.normalization import group_norm, layer_norm, rms_norm
 from lanewise.passes.rewriting import Replacement, substitute
@@ -79,7 +78,7 @@ def _find(node: Node, readers: Readers) -> Replacement | None:
 
 def _layer_norm(node: Node, found: Match, norm: Callable[..., Value]) -> Replacement | None:
     x, epsilon, rank = found["x"], scalar(found["epsilon"]), len(node.outputs[0].sizes)
-    if len(x.sizes) != rank or epsilon is None or not 0 <= epsilon < math.inf:
+    if len(x.sizes) != rank or epsilon is None or not 0 <= epsilon <= checks.LARGEST_FLOAT:
         return None
     axes, *others = {tuple(sorted(n.attributes.axes(n.inputs[0].sizes))) for n in found.nodes if n.op == "mean"}
     is_trailing = axes == tuple(range(rank - len(axes), rank))
