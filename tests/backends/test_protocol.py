@@ -104,8 +104,9 @@ def test_bad_lists_of_nodes_are_refused(device, nodes):
     for given in (None, [], ["abs"], [nodes[0], *nodes]):
         with pytest.raises(lw.InvalidParameterError, match=r"one or more|twice"):
             device.create_workload(given, [tensor(device), tensor(device)], [tensor(device)])
+    ops.nonzero(x := nodes[0].inputs[0])
     with pytest.raises(lw.UnsupportedError, match="depends on the data"):
-        device.create_workload([ops.nonzero(nodes[0].inputs[0])[0].producer], [tensor(device)], [tensor(device)])
+        device.create_workload(x.graph.nodes[len(nodes) :], [tensor(device)], [tensor(device)])
 
 
 def test_native_refuses_a_workload_that_it_does_not_support():

@@ -8,7 +8,7 @@ import pytest
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.backends.native import limits
+from lanewise.backends.native import peaks
 from lanewise.simd import host, targets
 
 
@@ -20,8 +20,8 @@ def model(command):
 
 
 def pretend(monkeypatch, peak, bandwidth):
-    levels = limits.Level("L1", 100, 1e15), limits.Level("L2", 4096, bandwidth), limits.Level("memory", math.inf, 1)
-    monkeypatch.setattr(limits, "measure", lambda n: limits.Limits("any", n, {"float32": peak, "integer": 1}, levels))
+    levels = peaks.Level("L1", 100, 1e15), peaks.Level("L2", 4096, bandwidth), peaks.Level("memory", math.inf, 1)
+    monkeypatch.setattr(peaks, "measure", lambda n: peaks.Peaks("any", n, {"float32": peak, "integer": 1}, levels))
 
 
 @pytest.mark.parametrize(("peak", "bandwidth", "limit"), [(4096e6, 1e12, "float32"), (1e12, 2048e6, "L2")])
@@ -50,8 +50,8 @@ def test_every_limit_is_measured(monkeypatch, name):
     if name != "host":
         target = targets.TARGETS[name].expanded(host.current())
         monkeypatch.setattr(host, "current", lambda: target)
-    monkeypatch.setattr(limits, "_ROUNDS", 2)
-    monkeypatch.setattr(limits, "_cache_sizes", lambda: {1: 8192, 2: 65536, 3: 262144})
-    found = limits.measure(2)
+    monkeypatch.setattr(peaks, "_ROUNDS", 2)
+    monkeypatch.setattr(peaks, "_cache_sizes", lambda: {1: 8192, 2: 65536, 3: 262144})
+    found = peaks.measure(2)
     assert [found.level_for(size).name for size in (16384, 16385, 200_000, 1 << 30)] == ["L1", "L2", "L3", "memory"]
     assert min(*found.operations_per_second.values(), *(level.bytes_per_second for level in found.levels)) > 0

@@ -15,7 +15,7 @@ from lanewise.cli.files import write_file
 from lanewise.cli.terminal import shape_text
 from lanewise.graph.dtypes import Array
 from lanewise.graph.quantization import check_quantization, quantize
-from lanewise.graph.shapes import DeclaredShape
+from lanewise.graph.shapes import conforms
 from lanewise.graph.tensors import cast_within_kind
 
 _SIGNATURES = (b"\x93NUM", b"PK\x03\x04", b"PK\x05\x06")
@@ -37,8 +37,8 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 def fit_array(array: Array, type: lw.TensorType) -> Array:
     """An array in an input's type. It gains a batch axis if it lacks one, and floats are quantized if need be."""
-    if type.shape is not None and not _fits(array.shape, type.shape):
-        if not _fits((1, *array.shape), type.shape):
+    if not conforms(array.shape, type.shape):
+        if not conforms((1, *array.shape), type.shape):
             hint = "; --shape can change a size" if array.ndim == len(type.shape) else ""
             raise lw.InvalidParameterError(
                 f"expected the shape {shape_text(type.shape)}, not {shape_text(array.shape)}{hint}"
@@ -69,9 +69,3 @@ def _member_name(name: str) -> str:
     if len(encoded) > _LONGEST_NAME:
         raise click.ClickException(f'the name of the output "{name[:40]}..." is too long for a .npz')
     return encoded.decode()
-
-
-def _fits(shape: tuple[int, ...], declared: DeclaredShape) -> bool:
-    return len(shape) == len(declared) and all(
-        size == wanted for size, wanted in zip(shape, declared, strict=True) if isinstance(wanted, int)
-    )

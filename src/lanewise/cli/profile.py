@@ -37,7 +37,7 @@ def profile(
 
     The limits are measured on the spot. Without INPUT files the inputs are random.
     """
-    from lanewise.backends.native.limits import measure
+    from lanewise.backends.native.peaks import measure
     from lanewise.cli import roofline
     from lanewise.simd import host
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanewise.backends.native.limits import Limits
+from lanewise.backends.native.peaks import Peaks
 from lanewise.cli.extras import require
 from lanewise.cli.terminal import printable
 from lanewise.graph.graph import Node
@@ -37,7 +37,7 @@ class Point(NamedTuple):
     share_of_limit: float | None
 
 
-def place(profile: NodeProfile, limits: Limits) -> Point:
+def place(profile: NodeProfile, limits: Peaks) -> Point:
     nodes = profile.node, *profile.fused
     kind, level = "integer" if any(map(_multiplies_integers, nodes)) else "float32", limits.level_for(profile.bytes)
     least, limit = max(
@@ -58,7 +58,7 @@ def new_figure() -> Any:
     return require("matplotlib.figure", "--plot", "lanewise[plot]").Figure((10, 6), layout="constrained")
 
 
-def draw(figure: Any, points: Sequence[Point], limits: Limits, title: str) -> None:
+def draw(figure: Any, points: Sequence[Point], limits: Peaks, title: str) -> None:
     shown = [point for point in points if point.flops and point.bytes and point.seconds]
     total, peaks = sum(point.seconds for point in points), limits.operations_per_second
     intensities, top = [point.flops / point.bytes for point in shown], max(peaks.values())

@@ -1,4 +1,4 @@
-"""Check and time models that PyTorch exports, against ONNX Runtime: `python -m benchmarks.exported [NAME...]`.
+"""Check and time models that PyTorch exports, against ONNX Runtime: `python -m benchmarks.from_pytorch [NAME...]`.
 
 It needs torch, onnxscript and onnxruntime. Each model goes through both of PyTorch's exporters, with dynamic axes.
 The error is the largest difference, as a share of the largest result. The status is 1 if one is too large.

@@ -45,7 +45,7 @@ class Level(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Limits:
+class Peaks:
     target: str
     threads: int
     operations_per_second: dict[str, float]
@@ -57,7 +57,7 @@ class Limits:
         return next(level for level in self.levels if size <= level.capacity)
 
 
-def measure(threads: int) -> Limits:
+def measure(threads: int) -> Peaks:
     target = host.current()
     dot = target.byte_dot
     kinds = {"float32": Arithmetic(f32), "integer": Arithmetic(dot.inputs, 8, dot=dot) if dot else Arithmetic(i16, 16)}
@@ -72,7 +72,7 @@ def measure(threads: int) -> Limits:
             for probe in (*products.values(), *caches, *([] if number % 10 else [memory])):
                 probe.try_once(pool)
     levels = (Level(name, capacity, read.best) for (name, capacity, _), read in zip(footprints, reads, strict=True))
-    return Limits(target.name, threads, {name: probe.best for name, probe in products.items()}, tuple(levels))
+    return Peaks(target.name, threads, {name: probe.best for name, probe in products.items()}, tuple(levels))
 
 
 def multiply_tile(k: Kernel, memory: Pointer, size: Size, turns: Size, arithmetic: Arithmetic) -> None:
