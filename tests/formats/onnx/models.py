@@ -10,7 +10,8 @@ onnx = pytest.importorskip("onnx")
 
 def parse(text, opset=17, **weights):
     """`text` is a graph from its inputs on, and any functions, which are in the domain "local"."""
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}, "local": 1]> main {text}')
+    others = '"local": 1' + ', "com.microsoft": 1' * ("com.microsoft" in text)
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}, {others}]> main {text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
     return model
 

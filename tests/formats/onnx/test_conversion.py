@@ -17,6 +17,8 @@ ARITHMETIC = {
         ones = ConstantOfShape<value = int64[1] {1}>(r) keep = Mul(ones, last) e = Equal(t, keep)
         u = Where(e, ones, t) y = Expand(x, u)""",
     "range": "r = Range(zero, m, one) y = Cast<to = 1>(r)",
+    "range of floats": "f = Cast<to = 1>(m) y = Range(scale, f, half)",
+    "identity matrix": "t = Concat<axis = 0>(ms, ms) z = ConstantOfShape(t) y = EyeLike<k = 1>(z)",
     "floats": """f = Cast<to = 1>(ms) g = Mul(f, scale) h = Floor(g) t = Cast<to = 7>(h)
         y = ConstantOfShape<value = float[1] {3}>(t)""",
     "float as data": "f = Cast<to = 1>(m) g = Sqrt(f) y = Div(x, g)",
@@ -182,3 +184,26 @@ def test_bytes_are_interpolated_and_rounded(backend, dtype, low):
     runtime = load(parse(text, scales=np.float32([1, 1, 1, 2])), backend)
     result = runtime.run(np.array([[[[low, low + 255]]]], dtype))["y"]
     np.testing.assert_array_equal(result, (np.array([[[[0, 64, 191, 255]]]]) + low).astype(dtype), strict=True)
+
+
+def test_columns_are_added_into_an_image_of_a_size_that_varies(backend, rng):
+    text = """(float[N, 12, L] x, float[H, W] like) => (float[] y) <int64[2] window = {2, 3}> { s = Shape(like)
+        y = Col2Im<strides = [2, 1], dilations = [1, 2], pads = [1, 0, 0, 1]>(x, s, window) }"""
+    model = parse(text, 18)
+    assert "deferred" not in operators(model)
+    runs = ([normal(rng, 2, 12, count), normal(rng, *size)] for count, size in [(4, (4, 5)), (9, (5, 6))])
+    assert_agrees(model, *runs, backend=backend)
+
+
+def test_axes_that_are_a_fed_scalar_or_empty(rng):
+    text = "(float[N, M] x, int64 axis) => (float[] y, float[] z) { y = Unsqueeze(x, axis) z = Squeeze(x, none) }"
+    assert_agrees(parse(text, none=np.zeros(0, np.int64)), [normal(rng, 1, 3), 2])
+
+
+@pytest.mark.parametrize("body", ["r = Range(a, b, c)", "z = ConstantOfShape(s) r = EyeLike(z)"])
+def test_a_large_range_or_identity_matrix_counts_against_max_memory(body):
+    numbers = "<float a = {0}, float b = {1e8}, float c = {1}, int64[2] s = {10000, 10000}>"
+    model = parse(f"(float x) => (float[] y) {numbers} {{ {body} y = Add(r, x) }}")
+    assert all(v.data is None or v.data.size < 9 for n in lw.read(model.SerializeToString()).nodes for v in n.inputs)
+    with pytest.raises(lw.OutOfMemoryError, match="max_memory"):
+        lw.load(model.SerializeToString(), max_memory=1 << 20)

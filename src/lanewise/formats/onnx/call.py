@@ -6,6 +6,8 @@ raises `NeedsRun`, and the same converter is called again during the run, when i
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,9 +19,10 @@ from lanewise.formats.knowledge import Symbolic
 from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.scope import Scope
 from lanewise.graph.dtypes import Array, DType, as_dtype
-from lanewise.graph.graph import Value
+from lanewise.graph.graph import Value, add_node
 from lanewise.graph.shapes import Shape, is_fixed
 from lanewise.graph.symbols import is_computable
+from lanewise.operators.sources import Arange
 
 _REQUIRED: Any = object()
 _KINDS: dict[type, tuple[type, ...]] = {bool: (int,), int: (int,), float: (float, int), str: (str,), tuple: (tuple,)}
@@ -127,6 +130,11 @@ class Call:
             return tuple(entry.array.flat)
         return tuple(map(int, self.constant(index).ravel().tolist()))
 
+    def reals(self, index: int) -> tuple[Any, ...]:
+        """An input's floats, flat. Some may be symbolic, and those are fit only to be arguments of `computed`."""
+        entry = self.scope.entry(self._name(index))
+        return tuple(entry.array.flat if isinstance(entry, Symbolic) else map(float, self.constant(index).flat))
+
     def moved(self, name: str, index: int, *, since: int, default: Any = _REQUIRED, fixed: bool = True) -> Any:
         """Integers that were the attribute `name`, and are an input from the opset `since` on."""
         return self.integers(index, default, fixed=fixed) if self.opset >= since else self.attribute(name, default)
@@ -135,6 +143,30 @@ class Call:
         """A constant of the graph. An array is not copied, so it must not be changed later."""
         array = np.asarray(data, None if dtype is None else as_dtype(dtype).numpy, order="C")
         return self.scope.constant(array, dtype)
+
+    def arange(self, start: int, stop: int) -> Value:
+        """The int64 vector of the numbers between two sizes."""
+        return add_node(self.graph, Arange.of("int64", start, stop, 1), []).outputs[0]
+
+    def number(self, size: int) -> Value:
+        """A size as an int64 scalar."""
+        return self.scope.as_value(self.scope.sizes(size))
+
+    def replacing(self, inputs: Mapping[int, Value], **changes: Any) -> Call:
+        """For another converter: this node with some other inputs, which must have the ranks of those they replace."""
+        scope, names = self.scope.inner(), list(self.node.inputs)
+        for index, value in inputs.items():
+            names[index] = f"{self.node.label}/input {index}"
+            scope.define(names[index], value)
+        return Call(scope, replace(self.node, inputs=tuple(names), **changes))
+
+    def allow(self, inputs: int, *attributes: str) -> None:
+        """Refuse inputs after this many, and any other attribute that is set. ONNX Runtime's operators keep growing."""
+        if extra := [index for index in range(inputs, self.input_count) if self.has(index)]:
+            self.refuse(f"input {extra[0]}")
+        for name, value in self.node.attributes.items():
+            if name not in attributes and value not in (0, "NONE"):
+                self.refuse(f"the attribute {name}")
 
     def refuse(self, what: str) -> NoReturn:
         raise UnsupportedError(f"{what} is not supported")

@@ -1,6 +1,7 @@
-"""Sums of 16-bit floats stay in float32 through the arithmetic that follows them.
+"""The float types that converters compute in.
 
-A normalization or a softmax that a file spells out would otherwise round, or overflow, at its least forgiving step.
+Sums of 16-bit floats stay in float32 through the arithmetic that follows them. A normalization or a softmax that a file
+spells out would otherwise round, or overflow, at its least forgiving step.
 """
 
 from __future__ import annotations
@@ -19,6 +20,20 @@ _IN_BFLOAT16 = ("Softmax", "Where", "MatMul")  # with 8 bits of precision, a sof
 
 def _is_narrow(entry: Entry) -> bool:
     return entry.dtype.is_float and entry.dtype.bits == 16
+
+
+def as_type(x: Value, dtype: str) -> Value:
+    return x if x.dtype == dtype else cast(x, dtype)
+
+
+def widened(x: Value) -> Value:
+    """A 16-bit float as float32, where its square cannot overflow."""
+    return cast(x, "float32") if _is_narrow(x) else x
+
+
+def on_wide_floats(compose: Callable[[Value], Value], x: Value) -> Value:
+    """`compose(x)` in a float type that is wide enough for its steps, and rounded to that of x once."""
+    return as_type(compose(widened(x) if x.dtype.is_float else cast(x, "float64")), x.dtype)
 
 
 def keeping_sums_wide(call: Call, convert: Callable[[Call], Sequence[Entry | None]]) -> Sequence[Entry | None]:

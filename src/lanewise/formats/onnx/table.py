@@ -20,6 +20,8 @@ class Converter(NamedTuple):
     rank: Callable[[Call], int | None] | None
 
 
+MICROSOFT = "com.microsoft"
+"""The domain of ONNX Runtime's own operators."""
 CONVERTERS: dict[tuple[str, str], Converter] = {}
 
 

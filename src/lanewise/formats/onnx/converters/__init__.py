@@ -6,8 +6,10 @@ from lanewise.formats.onnx.converters import (
     control_flow,
     einsum,
     elementwise,
+    fused_attention,
     indexing,
     layout,
+    noise,
     normalization,
     products,
     quantization,
@@ -17,6 +19,7 @@ from lanewise.formats.onnx.converters import (
     reduction,
     resampling,
     rotary,
+    spectra,
     windows,
 )
 
@@ -26,8 +29,10 @@ __all__ = [
     "control_flow",
     "einsum",
     "elementwise",
+    "fused_attention",
     "indexing",
     "layout",
+    "noise",
     "normalization",
     "products",
     "quantization",
@@ -37,5 +42,6 @@ __all__ = [
     "reduction",
     "resampling",
     "rotary",
+    "spectra",
     "windows",
 ]

@@ -8,12 +8,11 @@ from functools import reduce
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.table import converter
-from lanewise.graph.dtypes import DTYPES
-from lanewise.graph.graph import Value, add_node
+from lanewise.graph.graph import Value
+from lanewise.graph.shapes import is_fixed
 from lanewise.graph.symbols import same
 from lanewise.operators import attention, conversion, elementwise, layout, logic, products, reduction, regions
 from lanewise.operators.calls import Result
-from lanewise.operators.sources import Arange
 
 _SWAP_HEADS = (0, 2, 1, 3)
 
@@ -29,15 +28,15 @@ def _attention(call: Call) -> list[Value | None]:
         k, v = regions.concat([call.input(4), k], 2), regions.concat([call.input(5), v], 2)
     lengths = layout.reshape(call.input(6), (-1, 1, 1, 1)) if call.has(6) else None
     if lengths is not None:
-        offset = elementwise.subtract(lengths, _positions(call, queries, queries + 1))
+        offset = elementwise.subtract(lengths, call.number(queries))
     windows = call.attribute("left_window_size", -1), call.attribute("right_window_size", -1)
     spelled_out = call.wants(3) or call.attribute("softcap", 0.0) != 0
     causal = bool(call.attribute("is_causal", 0))
     built_in = causal and not spelled_out and not isinstance(offset, Value) and same(offset, 0)
 
-    key = _positions(call, 0, keys)
-    query = layout.expand_dims(_positions(call, 0, queries), 1)
-    query = elementwise.add(query, offset if isinstance(offset, Value) else _positions(call, offset, offset + 1))
+    key = call.arange(0, keys)
+    query = layout.expand_dims(call.arange(0, queries), 1)
+    query = elementwise.add(query, offset if isinstance(offset, Value) else call.number(offset))
     tests = [logic.less(key, lengths)] if lengths is not None else []
     if (right := 0 if causal and not built_in else windows[1]) >= 0:
         tests.append(logic.less_equal(key, elementwise.add(query, right)))
@@ -47,7 +46,10 @@ def _attention(call: Call) -> list[Value | None]:
 
     scale, scores = call.attribute("scale", None), None
     if spelled_out:
-        result, scores = _spelled_out(call, q, k, v, mask, scale)
+        for index, axis in [(0, 2)] if flat else [(0, 1), (1, 1), (0, 3)]:
+            call.size(index, axis, fixed=True)
+        channels = call.size(0, 2) // q.sizes[1] if flat else q.sizes[3]
+        result, scores = spell_out(call, q, k, v, mask, max(channels, 1) ** -0.5 if scale is None else scale)
     elif flat and not call.has(4):
         tensors = [layout.transpose(x, _SWAP_HEADS) for x in (q, k, v)]
         own = attention.attention(
@@ -57,21 +59,27 @@ def _attention(call: Call) -> list[Value | None]:
     else:
         result = attention.attention(q, k, v, mask, scale=scale, causal=built_in)
     if flat:
-        result = layout.reshape(layout.transpose(result, _SWAP_HEADS), (None, None, -1))
+        result = by_position(result)
     return [result, k, v, scores][: call.output_count]
 
 
-def _heads(call: Call, index: int) -> Value:
+def _heads(call: Call, index: int) -> Result:
     """An input as (batch, heads, positions, channels)."""
     if call.rank(index) != 3:
         return call.input(index)
-    heads = call.attribute("kv_num_heads" if index else "q_num_heads")
-    result: Value = layout.transpose(layout.reshape(call.input(index), (None, None, heads, -1)), _SWAP_HEADS)
-    return result
+    return by_head(call.input(index), call.attribute("kv_num_heads" if index else "q_num_heads"))
 
 
-def _positions(call: Call, start: int, stop: int) -> Value:
-    return add_node(call.graph, Arange(DTYPES["int64"], start, stop, 1), []).outputs[0]
+def by_head(x: Value, heads: int) -> Result:
+    """From (batch, positions, channels) to (batch, heads, positions, channels)."""
+    channels = x.sizes[2] // heads if is_fixed(x.sizes[2]) else -1  # an empty tensor leaves -1 undecided
+    return layout.transpose(layout.reshape(x, (None, None, heads, channels)), _SWAP_HEADS)
+
+
+def by_position(x: Value) -> Result:
+    """Undo `by_head`."""
+    channels = x.sizes[1] * x.sizes[3] if x.sizes and is_fixed(x.sizes[1], x.sizes[3]) else -1
+    return layout.reshape(layout.transpose(x, _SWAP_HEADS), (None, None, channels))
 
 
 def _mask(call: Call, keys: int, allowed: Value | None) -> Value | None:
@@ -85,15 +93,9 @@ def _mask(call: Call, keys: int, allowed: Value | None) -> Value | None:
     return mask if allowed is None else logic.where(allowed, zero if mask is None else mask, never)
 
 
-def _spelled_out(
-    call: Call, q: Value, k: Value, v: Value, mask: Value | None, scale: float | None
-) -> tuple[Value, Value]:
-    """The result, and the scores at the stage that the model asks for."""
-    if call.rank(0) == 3:
-        heads, key_heads = call.attribute("q_num_heads"), call.attribute("kv_num_heads")
-        channels = call.size(0, 2, fixed=True) // heads
-    else:
-        heads, key_heads, channels = (call.size(*at, fixed=True) for at in ((0, 1), (1, 1), (0, 3)))
+def spell_out(call: Call, q: Value, k: Value, v: Value, mask: Value | None, scale: float) -> tuple[Value, Value]:
+    """The result, and the scores at the stage that the model asks for. The counts of heads must be fixed."""
+    heads, key_heads = q.sizes[1], k.sizes[1]
     if not key_heads or heads % key_heads:
         raise ModelFormatError(f"{heads} query heads cannot share {key_heads} key heads")
 
@@ -104,7 +106,6 @@ def _spelled_out(
         )
 
     k, v = (x if heads == key_heads else repeated(x) for x in (k, v))
-    scale = max(channels, 1) ** -0.5 if scale is None else scale
     stages = [elementwise.multiply(products.matmul(q, k, transpose_b=True), scale)]
     cap = call.attribute("softcap", 0.0)
     stages.append(elementwise.multiply(elementwise.tanh(elementwise.divide(stages[0], cap)), cap) if cap else stages[0])

@@ -11,11 +11,13 @@ from lanewise.errors import ModelFormatError
 from lanewise.formats.knowledge import Entry
 from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.precision import as_type, widened
 from lanewise.formats.onnx.table import converter
-from lanewise.graph.dtypes import Array, DType
+from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Value, add_node
-from lanewise.graph.symbols import is_computable
-from lanewise.operators import conversion, layout
+from lanewise.graph.shapes import computed
+from lanewise.graph.symbols import is_computable, size_function
+from lanewise.operators import conversion, elementwise, layout, logic
 from lanewise.operators.calls import Result
 from lanewise.operators.control_flow import ShapeOf
 from lanewise.operators.sources import Arange
@@ -61,22 +63,30 @@ def _constant_of_shape(call: Call) -> Result:
 
 
 @converter("Range", rank=lambda _: 1)
-def _range(call: Call) -> Value | Array:
+def _range(call: Call) -> Value:
     if (dtype := call.dtype(0)).is_integer:
         (start,), (stop,), (step,) = map(call.integers, range(3))
         return add_node(call.graph, Arange.of(dtype, start, stop, step), []).outputs[0]
-    first, limit, delta = (float(call.scalar(index)) for index in range(3))
+    (first,), (limit,), (delta,) = map(call.reals, range(3))
     if delta == 0:
         raise ModelFormatError("the step must not be 0")
-    precise = np.float64 if dtype == "float64" else np.float32
-    count = math.ceil(float(precise(limit) - precise(first)) / delta)
-    return (first + np.arange(max(count, 0)) * delta).astype(dtype.numpy)
+    count = computed(_steps_between, first, limit, delta, "float64" if dtype == "float64" else "float32")
+    origin, stride = (layout.reshape(widened(call.input(index)), ()) for index in (0, 2))
+    steps = conversion.cast(call.arange(0, count), origin.dtype)
+    return as_type(elementwise.add(elementwise.multiply(steps, stride), origin), dtype)
+
+
+@size_function("steps_between")
+def _steps_between(first: float, limit: float, delta: float, dtype: str) -> int:
+    with np.errstate(all="ignore"):
+        return max(math.ceil(float(np.array(limit, dtype) - np.array(first, dtype)) / delta), 0)
 
 
 @converter("EyeLike", dtypes=lambda call: [_eye_dtype(call)], rank=lambda _: 2)
-def _eye_like(call: Call) -> Array:
-    rows, columns = call.sizes(0, fixed=True)
-    return np.eye(rows, columns, call.attribute("k", 0), _eye_dtype(call).numpy)
+def _eye_like(call: Call) -> Value:
+    (rows, columns), shift = call.sizes(0), max(-(1 << 56), min(call.attribute("k", 0), 1 << 56))
+    diagonal = logic.equal(layout.expand_dims(call.arange(shift, shift + rows), 1), call.arange(0, columns))
+    return as_type(diagonal, _eye_dtype(call))
 
 
 def _eye_dtype(call: Call) -> DType:

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
-from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.formats.onnx.precision import as_type, on_wide_floats
+from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph.graph import Value
 from lanewise.operators import elementwise, logic
 from lanewise.operators.calls import Result, apply
-from lanewise.operators.conversion import cast
 from lanewise.operators.elementwise import add, clamp, divide, multiply, square
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
@@ -75,15 +75,6 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
     -1: lambda x: divide(1.0, x),
     -2: lambda x: square(divide(1.0, x)),
 }
-
-
-def as_type(x: Value, dtype: str) -> Result:
-    return x if x.dtype == dtype else cast(x, dtype)
-
-
-def on_wide_floats(compose: Callable[[Value], Value], x: Value) -> Result:
-    """`compose(x)` in a float type that is wide enough for its steps, and rounded to that of x once."""
-    return as_type(compose(as_type(x, "float32" if x.dtype.is_float and x.dtype.bits <= 32 else "float64")), x.dtype)
 
 
 def _number(call: Call, name: str, default: float) -> float:
@@ -203,8 +194,8 @@ def _shrink(call: Call, x: Value) -> Result:
     return logic.where(logic.greater(elementwise.abs(x), _number(call, "lambd", 0.5)), shrunk, 0.0)
 
 
-def _swish(call: Call, x: Value) -> Result:
-    alpha = _number(call, "alpha", 1.0)
+def _swish(call: Call, x: Value, default: float = 1.0) -> Result:
+    alpha = _number(call, "alpha", default)
     return multiply(x, elementwise.sigmoid(x if alpha == 1 else multiply(x, alpha)))
 
 
@@ -232,3 +223,14 @@ def _activation(call: Call) -> Result:
 @converter("SwiGLU")
 def _swiglu(call: Call) -> Result:
     return on_wide_floats(lambda x: multiply(_swish(call, x), as_type(call.input(1), x.dtype)), call.input(0))
+
+
+@converter("QuickGelu", domain=MICROSOFT)
+def _quick_gelu(call: Call) -> Result:
+    return on_wide_floats(lambda x: _swish(call, x, 1.702), call.input(0))
+
+
+@converter("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
+def _biased_gelu(call: Call) -> Result:
+    x = add(call.input(0), call.input(1)) if call.has(1) else call.input(0)
+    return elementwise.gelu(x, approximate="tanh" if call.op_type == "FastGelu" else "none")

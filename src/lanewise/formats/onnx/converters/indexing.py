@@ -9,7 +9,7 @@ import numpy as np
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.table import converter, same_rank
-from lanewise.graph.graph import Value, add_node
+from lanewise.graph.graph import Value
 from lanewise.graph.shapes import is_fixed
 from lanewise.operators import indexing, layout, logic, regions, selection
 from lanewise.operators.calls import Result, apply
@@ -17,7 +17,6 @@ from lanewise.operators.conversion import cast
 from lanewise.operators.elementwise import add, subtract
 from lanewise.operators.filling import one_hot
 from lanewise.operators.scans import Cumulative
-from lanewise.operators.sources import Arange, Sizes
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -91,11 +90,6 @@ def _along(vector: Value, axis: int, rank: int) -> Result:
     return layout.reshape(vector, [-1 if other == axis else 1 for other in range(rank)])
 
 
-def _counting(call: Call, count: int, axis: int, rank: int) -> Result:
-    """The integers below `count`, along one of `rank` axes."""
-    return _along(add_node(call.graph, Arange.of("int64", 0, count, 1), []).outputs[0], axis, rank)
-
-
 @converter("OneHot", dtypes=lambda call: [call.dtype(2)], rank=lambda call: call.rank(0) + 1)
 def _one_hot(call: Call) -> Result:
     if call.dtype(1).is_float and not np.isfinite(call.scalar(1)):
@@ -104,8 +98,7 @@ def _one_hot(call: Call) -> Result:
     axis = call.axis(call.attribute("axis", -1), rank)
     indices = cast(call.input(0), "int64")
     if call.opset >= 11:
-        (length,) = add_node(call.graph, Sizes.of("int64", [depth], ()), []).outputs
-        indices = logic.where(logic.less(indices, 0), add(indices, length), indices)
+        indices = logic.where(logic.less(indices, 0), add(indices, call.number(depth)), indices)
     hot = one_hot(indices, depth, axis=axis, dtype="bool")
     off, on = regions.unstack(layout.reshape(call.input(2), 2))
     return logic.where(hot, on, off)
@@ -115,7 +108,7 @@ def _one_hot(call: Call) -> Result:
 def _reverse_sequence(call: Call) -> Result:
     rank = call.rank(0)
     batch, time = call.axis(call.attribute("batch_axis", 1), rank), call.axis(call.attribute("time_axis", 0), rank)
-    steps, lengths = _counting(call, call.size(0, time), time, rank), _along(call.input(1), batch, rank)
+    steps, lengths = _along(call.arange(0, call.size(0, time)), time, rank), _along(call.input(1), batch, rank)
     mirrored = subtract(add(lengths, -1), steps)
     return indexing.take_along_axis(call.input(0), logic.where(logic.less(steps, lengths), mirrored, steps), time)
 
@@ -126,7 +119,7 @@ def _tensor_scatter(call: Call) -> Result:
         call.refuse("a circular cache")
     rank = call.rank(0)
     axis = call.axis(call.attribute("axis", -2), rank)
-    places = _counting(call, call.size(1, axis), axis, rank)
+    places = _along(call.arange(0, call.size(1, axis)), axis, rank)
     if call.has(2):
         places = add(places, _along(call.input(2), 0, rank))
     return apply(indexing.Scatter(indexing.TakeAlongAxis(axis)), [call.input(0), places, call.input(1)], {})

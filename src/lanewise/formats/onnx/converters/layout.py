@@ -19,7 +19,7 @@ from lanewise.operators.filling import tile
 
 
 def _length(call: Call, index: int) -> int:
-    return call.size(index, 0, fixed=True)
+    return math.prod(call.sizes(index, fixed=True))
 
 
 @converter("Reshape", rank=lambda call: _length(call, 1))
@@ -57,7 +57,7 @@ def _flatten(call: Call) -> Result:
     return layout.reshape(call.input(0), (None if axis == 1 else math.prod(sizes[:axis]), math.prod(sizes[axis:])))
 
 
-@converter("Squeeze", rank=lambda call: call.rank(0) - _length(call, 1) if call.has(1) else None)
+@converter("Squeeze", rank=lambda call: call.rank(0) - _length(call, 1) if call.has(1) and _length(call, 1) else None)
 def _squeeze(call: Call) -> Result:
     axes = call.moved("axes", 1, since=13, default=())
     if not axes:
@@ -153,33 +153,21 @@ def channels_first(x: Value, rank: int = 4) -> Result:
     return layout.transpose(x, (0, 4, 1, 2, 3) if rank == 5 else (0, 3, 1, 2))
 
 
-def _is_depth_major(call: Call) -> bool:
+@converter("DepthToSpace", "SpaceToDepth", rank=same_rank)
+def _move_blocks(call: Call) -> Result:
     if (mode := call.attribute("mode", "DCR")) not in ("DCR", "CRD"):
         raise ModelFormatError(f"the mode must be DCR or CRD, not {mode!r}")
-    return bool(mode == "DCR")
-
-
-@converter("DepthToSpace", rank=same_rank)
-def _depth_to_space(call: Call) -> Result:
     block, x = call.attribute("blocksize"), layout.transpose(call.input(0), (0, 2, 3, 1))
     if block == 1:
         return call.input(0)
-    if _is_depth_major(call):
-        return channels_first(layout.depth_to_space(x, block))
+    if mode == "DCR":
+        move = layout.depth_to_space if call.op_type == "DepthToSpace" else layout.space_to_depth
+        return channels_first(move(x, block))
     batch, channels, height, width = call.sizes(0)
-    cells = layout.reshape(x, (None, None, None, channels // (block * block), block, block))
-    rows = layout.transpose(cells, (0, 1, 4, 2, 5, 3))
-    return channels_first(layout.reshape(rows, (batch, height * block, width * block, channels // (block * block))))
-
-
-@converter("SpaceToDepth", rank=same_rank)
-def _space_to_depth(call: Call) -> Result:
-    block, x = call.attribute("blocksize"), layout.transpose(call.input(0), (0, 2, 3, 1))
-    if block == 1:
-        return call.input(0)
-    if _is_depth_major(call):
-        return channels_first(layout.space_to_depth(x, block))
-    batch, channels, height, width = call.sizes(0)
+    if call.op_type == "DepthToSpace":
+        cells = layout.reshape(x, (None, None, None, depth := channels // (block * block), block, block))
+        rows = layout.transpose(cells, (0, 1, 4, 2, 5, 3))
+        return channels_first(layout.reshape(rows, (batch, height * block, width * block, depth)))
     cells = layout.reshape(x, (batch, height // block, block, width // block, block, channels))
     pixels = layout.transpose(cells, (0, 1, 3, 5, 2, 4))
     return channels_first(layout.reshape(pixels, (None, None, None, channels * block * block)))

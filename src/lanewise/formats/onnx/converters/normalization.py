@@ -10,23 +10,13 @@ import numpy as np
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
-from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.formats.onnx.precision import as_type, widened
+from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import is_fixed
 from lanewise.graph.symbols import same
-from lanewise.operators import conversion, elementwise, layout, logic, normalization, reduction
-
-_MICROSOFT = "com.microsoft"
-
-
-def _as(x: Value, dtype: DType | str) -> Any:
-    return x if x.dtype == dtype else conversion.convert(x, dtype)
-
-
-def _widened(x: Value) -> Any:
-    """A 16-bit float as float32, where its square cannot overflow."""
-    return _as(x, "float32") if x.dtype.is_float and x.dtype.bits < 32 else x
+from lanewise.operators import conversion, elementwise, indexing, layout, logic, normalization, reduction
 
 
 def _layer_norm(x: Value, weights: Sequence[Value | None], axis: int, epsilon: float, *, centred: bool) -> Any:
@@ -39,19 +29,19 @@ def _layer_norm(x: Value, weights: Sequence[Value | None], axis: int, epsilon: f
 
     if all(given is None or fits(given) for given in weights):
         return function(x, *weights, axis=axis, epsilon=epsilon)
-    y = function(_widened(x), axis=axis, epsilon=epsilon)
+    y = function(widened(x), axis=axis, epsilon=epsilon)
     for combine, given in zip((elementwise.multiply, elementwise.add), weights, strict=False):
-        y = y if given is None else combine(y, _as(given, y.dtype))
-    return _as(y, x.dtype)
+        y = y if given is None else combine(y, as_type(given, y.dtype))
+    return as_type(y, x.dtype)
 
 
 def _statistics(call: Call, x: Value, axis: int, epsilon: float, *, centred: bool) -> list[Value]:
     """The mean and the reciprocal of the standard deviation."""
-    x, axes = _widened(x), range(call.axis(axis, call.rank(0)), call.rank(0))
+    x, axes = widened(x), range(call.axis(axis, call.rank(0)), call.rank(0))
     mean = reduction.mean(x, axes, keepdims=True)
     squares = elementwise.squared_difference(x, mean) if centred else elementwise.square(x)
     inverse = elementwise.rsqrt(elementwise.add(reduction.mean(squares, axes, keepdims=True), epsilon))
-    return [_as(each, _stash_type(call)) for each in (mean, inverse)]
+    return [as_type(each, _stash_type(call)) for each in (mean, inverse)]
 
 
 def _stash_type(call: Call) -> DType:
@@ -67,15 +57,15 @@ def _layer_normalization(call: Call) -> list[Value]:
     x, axis, epsilon = call.input(0), call.attribute("axis", -1), call.attribute("epsilon", 1e-5)
     y = _layer_norm(x, [call.input(1), call.optional(2)], axis, epsilon, centred=True)
     statistics = _statistics(call, x, axis, epsilon, centred=True) if call.output_count > 1 else []
-    return [_as(y, call.dtype(1)), *statistics][: call.output_count]
+    return [as_type(y, call.dtype(1)), *statistics][: call.output_count]
 
 
 @converter("RMSNormalization", "SimplifiedLayerNormalization", dtypes=_with_statistics, rank=same_rank)
 def _rms_normalization(call: Call) -> list[Value]:
     x, axis, epsilon = call.input(0), call.attribute("axis", -1), call.attribute("epsilon", 1e-5)
-    y = _layer_norm(_as(x, max(x.dtype, call.dtype(1), key=_bits)), [call.input(1)], axis, epsilon, centred=False)
+    y = _layer_norm(as_type(x, max(x.dtype, call.dtype(1), key=_bits)), [call.input(1)], axis, epsilon, centred=False)
     statistics = _statistics(call, x, axis, epsilon, centred=False) if call.output_count > 1 else []
-    return [_as(y, call.dtype(1)), *statistics[1:]]
+    return [as_type(y, call.dtype(1)), *statistics[1:]]
 
 
 def _bits(dtype: DType) -> int:
@@ -85,7 +75,7 @@ def _bits(dtype: DType) -> int:
 @converter(
     "SkipLayerNormalization",
     "SkipSimplifiedLayerNormalization",
-    domain=_MICROSOFT,
+    domain=MICROSOFT,
     dtypes=_with_statistics,
     rank=same_rank,
 )
@@ -100,10 +90,16 @@ def _skip_layer_normalization(call: Call) -> list[Value | None]:
     return [_layer_norm(total, weights, -1, epsilon, centred=centred), *statistics, total][: call.output_count]
 
 
-@converter("Gelu", "BiasGelu", "FastGelu", domain=_MICROSOFT, rank=same_rank)
-def _gelu(call: Call) -> Any:
-    x = elementwise.add(call.input(0), call.input(1)) if call.has(1) else call.input(0)
-    return elementwise.gelu(x, approximate="tanh" if call.op_type == "FastGelu" else "none")
+@converter("EmbedLayerNormalization", domain=MICROSOFT, dtypes=lambda call: [call.dtype(2), "int32", call.dtype(2)])
+def _embed_layer_normalization(call: Call) -> list[Value]:
+    """The second result counts each row's tokens, or is 0 if there is no mask."""
+    positions = call.optional(8) or call.arange(0, call.size(0, 1))
+    tables = [(2, call.input(0)), (3, positions), *([(4, call.input(1))] if call.has(1) else [])]
+    total = reduce(elementwise.add, [indexing.take(call.input(table), rows, 0) for table, rows in tables])
+    y = _layer_norm(total, [call.input(5), call.input(6)], -1, call.attribute("epsilon", 1e-12), centred=True)
+    if call.has(7):
+        return [y, reduction.sum(conversion.cast(logic.equal(call.input(7), 1), "int32"), 1), total]
+    return [y, layout.broadcast_to(call.literal(0, "int32"), (call.size(0, 0),)), total]
 
 
 def _with_channels_last(x: Value, function: Callable[[Value], Value]) -> Any:
@@ -161,7 +157,7 @@ def _group_normalization(call: Call) -> Any:
 
 @converter("LpNormalization", rank=same_rank)
 def _lp_normalization(call: Call) -> Any:
-    x, axis, order = _widened(call.input(0)), call.attribute("axis", -1), call.attribute("p", 2)
+    x, axis, order = widened(call.input(0)), call.attribute("axis", -1), call.attribute("p", 2)
     if order not in (1, 2):
         call.refuse(f"the order {order}")
     if call.size(0, axis) == 0:
@@ -172,18 +168,20 @@ def _lp_normalization(call: Call) -> Any:
 
     x = divided(x, reduction.max(elementwise.abs(x), axis, keepdims=True))  # so that no square overflows
     if order == 2:
-        return _as(normalization.l2_normalize(x, axis), call.dtype(0))
-    return _as(divided(x, reduction.sum(elementwise.abs(x), axis, keepdims=True)), call.dtype(0))
+        return as_type(normalization.l2_normalize(x, axis), call.dtype(0))
+    return as_type(divided(x, reduction.sum(elementwise.abs(x), axis, keepdims=True)), call.dtype(0))
 
 
 @converter("MeanVarianceNormalization", rank=same_rank)
 def _mean_variance_normalization(call: Call) -> Any:
-    x, axes = _widened(call.input(0)), call.attribute("axes", (0, 2, 3))
+    x, axes = widened(call.input(0)), call.attribute("axes", (0, 2, 3))
     if call.opset < 9:
         call.refuse("the experimental form of this operator")
     centred = elementwise.subtract(x, reduction.mean(x, axes, keepdims=True))
     deviation = elementwise.sqrt(reduction.mean_of_squares(centred, axes, keepdims=True))
-    return _as(elementwise.divide(centred, elementwise.add(deviation, call.attribute("epsilon", 1e-9))), call.dtype(0))
+    return as_type(
+        elementwise.divide(centred, elementwise.add(deviation, call.attribute("epsilon", 1e-9))), call.dtype(0)
+    )
 
 
 @converter("LRN", rank=same_rank)

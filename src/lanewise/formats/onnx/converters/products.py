@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.converters.windows import permuted
-from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph.graph import Value
 from lanewise.operators import elementwise, layout, normalization, products
 from lanewise.operators.calls import Result
@@ -31,6 +31,20 @@ def _matmul(call: Call) -> Result:
 def _scaled(call: Call, x: Value, name: str) -> Value:
     factor = call.attribute(name, 1.0)
     return x if factor == 1 else elementwise.multiply(x, call.literal(factor, x.dtype))
+
+
+@converter("FusedMatMul", domain=MICROSOFT)
+def _fused_matmul(call: Call) -> Result:
+    operands = {}
+    for index, name in enumerate("AB"):
+        order = list(range(rank := call.rank(index)))
+        if call.attribute(f"transBatch{name}", 0) and rank > 2:
+            order.insert(rank - 2, order.pop(0))
+        if call.attribute(f"trans{name}", 0):
+            order[-2:] = reversed(order[-2:])
+        if order != sorted(order):
+            operands[index] = permuted(call.input(index), order)
+    return _scaled(call, _matmul(call.replacing(operands)), "alpha")
 
 
 @converter("Gemm", rank=same_rank)

@@ -10,12 +10,14 @@ import numpy as np
 
 from lanewise.errors import InvalidParameterError, ModelFormatError
 from lanewise.formats.onnx.call import Call
-from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.formats.onnx.precision import as_type, widened
+from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.quantization import Quantization, saturate
 from lanewise.graph.shapes import Shape, ceil_divide, smaller
-from lanewise.operators import elementwise, layout, regions
+from lanewise.operators import elementwise, indexing, layout, logic, regions
+from lanewise.operators.calls import Result
 from lanewise.operators.conversion import cast, convert
 from lanewise.operators.quantized import DynamicQuantize, relabel
 
@@ -127,7 +129,7 @@ def dequantized(call: Call, first: int, dtype: str = "float32") -> Value:
     steps = cast(x, "float32")
     if call.has(first + 2):
         steps = elementwise.subtract(steps, _term(call, first + 2, first, axis, block))
-    return in_type(elementwise.multiply(steps, _term(call, first + 1, first, axis, block)), dtype)
+    return as_type(elementwise.multiply(steps, _term(call, first + 1, first, axis, block)), dtype)
 
 
 def quantized(
@@ -141,21 +143,17 @@ def quantized(
 ) -> Value:
     """`real` as plain integers, with the scales at input `scale` and the zero points after them."""
     if precision == "float32" and dtype.bits <= 16 and (quantization := _one_quantization(call, scale)):
-        return relabel(convert(in_type(real, "float32"), dtype, quantization=quantization), None)
+        return relabel(convert(as_type(real, "float32"), dtype, quantization=quantization), None)
     result: Value = convert(_steps(call, real, scale, axis, block, precision), dtype)
     return result
 
 
 def _steps(call: Call, real: Value, scale: int, axis: int | None, block: int | None, precision: str) -> Value:
-    ratio = elementwise.divide(in_type(real, precision), _term(call, scale, 0, axis, block, precision))
-    steps: Value = elementwise.round(in_type(ratio, "float32"))
+    ratio = elementwise.divide(as_type(real, precision), _term(call, scale, 0, axis, block, precision))
+    steps: Value = elementwise.round(as_type(ratio, "float32"))
     if call.has(scale + 1):
         steps = elementwise.add(steps, _term(call, scale + 1, 0, axis, block))
     return steps
-
-
-def in_type(x: Value, dtype: str) -> Value:
-    return x if x.dtype == dtype else cast(x, dtype)
 
 
 def _integer_type(call: Call) -> DType:
@@ -167,7 +165,7 @@ def _real_type(call: Call) -> DType:
 
 
 @converter("QuantizeLinear", dtypes=lambda call: [_integer_type(call)], rank=same_rank)
-@converter("QuantizeLinear", domain="com.microsoft", dtypes=lambda call: [_integer_type(call)], rank=same_rank)
+@converter("QuantizeLinear", domain=MICROSOFT, dtypes=lambda call: [_integer_type(call)], rank=same_rank)
 def _quantize(call: Call) -> Value:
     dtype, (axis, block) = _integer_type(call), _layout(call, 0)
     precision = call.dtype_attribute("precision", call.dtype(1))
@@ -182,7 +180,7 @@ def _quantize(call: Call) -> Value:
 
 
 @converter("DequantizeLinear", dtypes=lambda call: [_real_type(call)], rank=same_rank)
-@converter("DequantizeLinear", domain="com.microsoft", dtypes=lambda call: [_real_type(call)], rank=same_rank)
+@converter("DequantizeLinear", domain=MICROSOFT, dtypes=lambda call: [_real_type(call)], rank=same_rank)
 def _dequantize(call: Call) -> Value:
     return dequantized(call, 0, _real_type(call))
 
@@ -190,3 +188,31 @@ def _dequantize(call: Call) -> Value:
 @converter("DynamicQuantizeLinear", dtypes=lambda _: ["uint8", "float32", "uint8"])
 def _dynamic_quantize(call: Call) -> tuple[Value, ...]:
     return add_node(call.graph, DynamicQuantize(), [call.input(0)]).outputs
+
+
+@converter("GatherBlockQuantized", domain=MICROSOFT, dtypes=lambda call: [call.dtype(2)])
+def _gather_block_quantized(call: Call) -> Value:
+    """Rows of a matrix, which are unpacked and dequantized once they are taken."""
+    block, bits = call.attribute("block_size", 128), call.attribute("bits", 4)
+    axes = call.attribute("gather_axis", 0), call.attribute("quantize_axis", 1)
+    if call.rank(0) != 2 or [call.axis(axis, 2) for axis in axes] != [0, 1] or bits not in (2, 4, 8) or block < 1:
+        call.refuse("anything but whole rows of a matrix, with blocks of 2, 4 or 8 bits along them,")
+    packed, kept = call.dtype(0) == "uint8", (None,) * call.rank(1)
+    (count, blocks), depth = call.sizes(2, fixed=True), call.size(0, 1, fixed=True) * (8 // bits if packed else 1)
+    _check_sizes("scales", (count, blocks), (call.size(0, 0), ceil_divide(depth, block)))
+
+    def rows(index: int, columns: int) -> Result:
+        taken = indexing.take(call.literal(call.constant(index)), call.input(1), 0)
+        if packed and bits < 8:
+            fields = logic.right_shift(layout.expand_dims(taken, -1), np.arange(0, 8, bits, dtype=np.uint8))
+            taken = layout.reshape(logic.bitwise_and(fields, (1 << bits) - 1), (*kept, taken.sizes[-1] * 8 // bits))
+        return cast(regions.pad(taken, [*[0] * len(kept), (0, columns - taken.sizes[-1])]), "float32")
+
+    block = min(block, depth)
+    steps = layout.reshape(rows(0, blocks * block), (*kept, blocks, block))
+    zero_point = layout.expand_dims(rows(3, blocks), -1) if call.has(3) else float(packed << bits - 1)
+    scales = layout.expand_dims(widened(indexing.take(call.input(2), call.input(1), 0)), -1)
+    real = layout.reshape(
+        elementwise.multiply(elementwise.subtract(steps, zero_point), scales), (*kept, blocks * block)
+    )
+    return as_type(regions.slice(real, (*kept, 0), (*kept, depth)), call.dtype(2))

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.converters.quantization import dequantized, is_single, quantized
-from lanewise.formats.onnx.table import CONVERTERS, converter, same_rank
+from lanewise.formats.onnx.table import CONVERTERS, MICROSOFT, converter, same_rank
 from lanewise.graph.graph import Value
 from lanewise.operators import elementwise, layout, reduction, regions
-
-_MICROSOFT = "com.microsoft"
 
 
 def _result(call: Call, real: Value, scale: int, like: int = 0) -> Value:
@@ -21,23 +18,23 @@ def _result(call: Call, real: Value, scale: int, like: int = 0) -> Value:
     return quantized(call, real, scale, call.dtype(like))
 
 
-@converter("QLinearAdd", "QLinearMul", domain=_MICROSOFT)
+@converter("QLinearAdd", "QLinearMul", domain=MICROSOFT)
 def _binary(call: Call) -> Value:
     combine = elementwise.add if call.op_type == "QLinearAdd" else elementwise.multiply
     return _result(call, combine(dequantized(call, 0), dequantized(call, 3)), 6)
 
 
-@converter("QLinearSigmoid", domain=_MICROSOFT, rank=same_rank)
+@converter("QLinearSigmoid", domain=MICROSOFT, rank=same_rank)
 def _sigmoid(call: Call) -> Value:
     return _result(call, elementwise.sigmoid(dequantized(call, 0)), 3)
 
 
-@converter("QLinearLeakyRelu", domain=_MICROSOFT, rank=same_rank)
+@converter("QLinearLeakyRelu", domain=MICROSOFT, rank=same_rank)
 def _leaky_relu(call: Call) -> Value:
     return _result(call, elementwise.leaky_relu(dequantized(call, 0), call.attribute("alpha", 0.01)), 3)
 
 
-@converter("QLinearSoftmax", domain=_MICROSOFT, rank=same_rank)
+@converter("QLinearSoftmax", domain=MICROSOFT, rank=same_rank)
 def _softmax(call: Call) -> Value:
     x, axis = dequantized(call, 0), call.axis(call.attribute("axis", -1), call.rank(0))
     if call.attribute("opset", 13) >= 13 or axis == call.rank(0) - 1:
@@ -47,20 +44,16 @@ def _softmax(call: Call) -> Value:
     return _result(call, layout.reshape(reduction.softmax(rows), sizes), 3)
 
 
-@converter("QLinearConcat", domain=_MICROSOFT, dtypes=lambda call: [call.dtype(2)], rank=lambda call: call.rank(2))
+@converter("QLinearConcat", domain=MICROSOFT, dtypes=lambda call: [call.dtype(2)], rank=lambda call: call.rank(2))
 def _concat(call: Call) -> Value:
     parts = [dequantized(call, first) for first in range(2, max(call.input_count, 3), 3)]
     return _result(call, regions.concat(parts, call.attribute("axis")), 0, like=2)
 
 
-@converter("QLinearAveragePool", "QLinearGlobalAveragePool", domain=_MICROSOFT, rank=same_rank)
+@converter("QLinearAveragePool", "QLinearGlobalAveragePool", domain=MICROSOFT, rank=same_rank)
 def _pool(call: Call) -> Value:
     rank, x, last = call.rank(0), dequantized(call, 0), call.attribute("channels_last", 0)
-    scope = replace(
-        call.scope,
-        outer=call.scope,
-        names={"x": layout.transpose(x, (0, rank - 1, *range(1, rank - 1))) if last else x},
-    )
-    node = replace(call.node, op_type=call.op_type.removeprefix("QLinear"), inputs=("x",), domain="")
-    pooled = CONVERTERS["", node.op_type].convert(Call(scope, node))
+    image = layout.transpose(x, (0, rank - 1, *range(1, rank - 1))) if last else x
+    op_type = call.op_type.removeprefix("QLinear")
+    pooled = CONVERTERS["", op_type].convert(call.replacing({0: image}, op_type=op_type, domain=""))
     return _result(call, layout.transpose(pooled, (0, *range(2, rank), 1)) if last else pooled, 3)

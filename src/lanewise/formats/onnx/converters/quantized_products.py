@@ -11,9 +11,10 @@ import numpy as np
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.converters.layout import channels_first, channels_last
-from lanewise.formats.onnx.converters.quantization import in_type, is_single, stored_constant, zero_points
+from lanewise.formats.onnx.converters.quantization import is_single, stored_constant, zero_points
 from lanewise.formats.onnx.converters.windows import geometry
-from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.formats.onnx.precision import as_type
+from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph.dtypes import DTYPES, Array
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.quantization import Quantization
@@ -29,8 +30,6 @@ Multiply: TypeAlias = Callable[[Product, Value, Value], Value]
 """Adds a product of an input and weights that are both laid out as the operator wants them."""
 Label: TypeAlias = Callable[[Value, int], Value]
 """Gives plain weights their quantization, given their axis of output channels."""
-
-_MICROSOFT = "com.microsoft"
 
 
 def _matrix_product(
@@ -113,9 +112,7 @@ def _qlinear_conv(call: Call) -> Value:
     return relabel(_convolution(call, *_static_operands(call), _requantizing(call, 6, bias)), None)
 
 
-@converter(
-    "QGemm", domain=_MICROSOFT, dtypes=lambda call: [call.dtype(8) if call.has(8) else "float32"], rank=same_rank
-)
+@converter("QGemm", domain=MICROSOFT, dtypes=lambda call: [call.dtype(8) if call.has(8) else "float32"], rank=same_rank)
 def _qgemm(call: Call) -> Value:
     if (call.rank(0), call.rank(3)) != (2, 2):
         raise ModelFormatError(f"needs two matrices, not the shapes {call.input(0).shape} and {call.input(3).shape}")
@@ -196,18 +193,18 @@ def _conv_integer(call: Call) -> Value:
 
 def _rescaled(sums: Value, input_scale: Value, weight_scales: Value, bias: Value | None) -> Value:
     """Spelled as exporters do, for `passes.quantized_sums` to find."""
-    scales = elementwise.multiply(in_type(input_scale, "float32"), in_type(weight_scales, "float32"))
-    real = in_type(elementwise.multiply(cast(sums, "float32"), scales), weight_scales.dtype)
+    scales = elementwise.multiply(as_type(input_scale, "float32"), as_type(weight_scales, "float32"))
+    real = as_type(elementwise.multiply(cast(sums, "float32"), scales), weight_scales.dtype)
     return elementwise.add(real, bias) if bias else real
 
 
-@converter("DynamicQuantizeMatMul", domain=_MICROSOFT)
+@converter("DynamicQuantizeMatMul", domain=MICROSOFT)
 def _dynamic_quantize_matmul(call: Call) -> Value:
     x, scale, zero_point = add_node(call.graph, DynamicQuantize(), [call.input(0)]).outputs
     return _rescaled(_sums(call, _matrix_product, x, zero_point, 3), scale, call.input(2), call.optional(4))
 
 
-@converter("MatMulIntegerToFloat", domain=_MICROSOFT, dtypes=lambda call: [call.dtype(3)])
+@converter("MatMulIntegerToFloat", domain=MICROSOFT, dtypes=lambda call: [call.dtype(3)])
 def _matmul_integer_to_float(call: Call) -> Value:
     _check_bytes(call, 0)
     sums = _sums(call, _matrix_product, call.input(0), call.optional(4), 5)
@@ -223,7 +220,7 @@ def _fields(call: Call, index: int, bits: int, rows: int, count: int) -> Array:
     return fields.reshape(rows, pitch * 8 // bits)[:, :count]
 
 
-@converter("MatMulNBits", domain=_MICROSOFT, rank=same_rank)
+@converter("MatMulNBits", domain=MICROSOFT, rank=same_rank)
 def _matmul_nbits(call: Call) -> Value:
     depth, outputs, block, bits = (
         call.attribute(*entry) for entry in (("K", 0), ("N", 0), ("block_size", 0), ("bits", 4))

@@ -6,9 +6,10 @@ from typing import Any
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
-from lanewise.formats.onnx.table import converter
+from lanewise.formats.onnx.table import MICROSOFT, converter
 from lanewise.graph.graph import Value
 from lanewise.operators import checks, elementwise, layout, regions
+from lanewise.operators.conversion import cast
 from lanewise.operators.recurrent import CELLS, Activation, Recurrence, present, recur
 
 _GATE_ORDERS = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2), "rnn": (0,)}
@@ -81,6 +82,19 @@ def _recurrent(call: Call) -> list[Value]:
     y, *states = recur(operation, call.input(0), *weights, bias, optional, {})
     y = layout.reshape(y, (None, None, directions, units))
     return [y if batch_first else layout.transpose(y, (0, 2, 1, 3)), *map(swapped, states)][: call.output_count]
+
+
+@converter("DynamicQuantizeLSTM", domain=MICROSOFT)
+def _with_quantized_weights(call: Call) -> Any:
+    """Computed in floats, where ONNX Runtime would round the input and the state to bytes."""
+
+    def real(weights: int, scale: int) -> Any:
+        shape = call.size(weights, 0), -1, 1
+        steps, scales = cast(layout.transpose(call.input(weights), (0, 2, 1)), "float32"), call.input(scale)
+        steps = elementwise.subtract(steps, layout.reshape(cast(call.input(scale + 1), "float32"), shape))
+        return elementwise.multiply(steps, layout.reshape(scales, shape))
+
+    return _recurrent(call.replacing({1: real(1, 8), 2: real(2, 10)}, op_type="LSTM"))
 
 
 def _activations(call: Call, count: int, directions: int) -> tuple[tuple[Activation, ...], ...]:

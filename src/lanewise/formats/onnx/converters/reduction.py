@@ -7,14 +7,13 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from lanewise.formats.onnx.call import Call
-from lanewise.formats.onnx.converters.elementwise import on_wide_floats
+from lanewise.formats.onnx.precision import on_wide_floats
 from lanewise.formats.onnx.table import converter, same_rank
-from lanewise.graph.graph import Value, add_node
+from lanewise.graph.graph import Value
 from lanewise.operators import elementwise, indexing, layout, logic, reduction
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.filling import one_hot
 from lanewise.operators.reduction import Axes
-from lanewise.operators.sources import Sizes
 from lanewise.operators.subscripts import flip
 
 Reduction: TypeAlias = Callable[[Value, Axes, bool], Value]
@@ -83,9 +82,7 @@ def _arg_extreme(call: Call) -> Result:
     if not call.attribute("select_last_index", 0):
         return search(x, axis, keepdims=keep)
     axis = call.axis(axis, call.rank(0))
-    (last,) = add_node(call.graph, Sizes.of("int64", [call.size(0, axis) - 1], ()), []).outputs
-    backwards = flip(x, axis)
-    return elementwise.subtract(last, search(backwards, axis, keepdims=keep))
+    return elementwise.subtract(call.number(call.size(0, axis) - 1), search(flip(x, axis), axis, keepdims=keep))
 
 
 @converter("Softmax", "LogSoftmax", "Hardmax", rank=same_rank)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.converters.layout import channels_first, channels_last
+from lanewise.formats.onnx.precision import as_type, widened
 from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.graph import Value, adopt_constant
 from lanewise.graph.quantization import Quantization
@@ -28,6 +29,7 @@ from lanewise.operators import (
     volumes,
 )
 from lanewise.operators.calls import Result, apply
+from lanewise.operators.filling import one_hot
 from lanewise.operators.quantized import relabel
 
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -52,16 +54,18 @@ class Travel(NamedTuple):
         return (self.taps - 1) * self.dilation + 1
 
 
-def _stated_travels(call: Call, window: Shape) -> list[Travel]:
+def _stated_travels(call: Call, window: Shape, axes: int | None = None) -> list[Travel]:
+    """`axes` counts those of the image, if that is not the first input."""
+    axes = call.rank(0) - 2 if axes is None else axes
     count, mode = len(window), call.attribute("auto_pad", "NOTSET")
     strides, dilations = (call.attribute(name, ()) or (1,) * count for name in ("strides", "dilations"))
     pads = (mode in _AUTO_PADS[:2] and call.attribute("pads", ())) or (0,) * 2 * count
     if mode not in _AUTO_PADS:
         raise ModelFormatError(f"auto_pad cannot be {mode!r}")
-    if not call.rank(0) - 2 == count == len(strides) == len(dilations) == len(pads) / 2 > 0:
+    if not axes == count == len(strides) == len(dilations) == len(pads) / 2 > 0:
         raise ModelFormatError(
             f"the window {window}, strides {strides}, dilations {dilations} and pads {pads} "
-            f"do not fit an input of {call.rank(0)} dimensions"
+            f"do not fit an input of {axes + 2} dimensions"
         )
     return list(map(Travel, window, strides, dilations, pads[:count], pads[count:]))
 
@@ -118,12 +122,10 @@ def _with_one_row(weights: Value) -> Result:
     return replace(weights, data=data, type=weights.type.with_shape(data.shape), sizes=data.shape)
 
 
-def convolve(call: Call, x: Value, weights: Value, bias: Value | None, **options: Any) -> Result:
-    """The convolution that a node's attributes describe, on operands of any number format in ONNX's layouts.
-
-    `x` has the shape of the node's first input. `options` go to our operator.
-    """
-    options.update(geometry(call, weights.sizes[2:]))
+@converter("Conv", rank=same_rank)
+def _conv(call: Call) -> Result:
+    options = geometry(call, call.sizes(1, fixed=True)[2:])
+    x, weights, bias = call.input(0), call.weights(1), call.weights(2) if call.has(2) else None
     groups, image, weights = call.attribute("group", 1), channels_last(x), _with_one_row(weights)
     if len(weights.sizes) == 5:
         result = volumes.conv3d(image, permuted(weights, (0, 2, 3, 4, 1)), bias, groups=groups, **options)
@@ -133,12 +135,6 @@ def convolve(call: Call, x: Value, weights: Value, bias: Value | None, **options
     else:
         result = products.conv2d(image, permuted(weights, (0, 2, 3, 1)), bias, groups=groups, **options)
     return channels_first(result, call.rank(0))
-
-
-@converter("Conv", rank=same_rank)
-def _conv(call: Call) -> Result:
-    call.sizes(1, fixed=True)
-    return convolve(call, call.input(0), call.weights(1), call.weights(2) if call.has(2) else None)
 
 
 @converter("ConvTranspose", rank=same_rank)
@@ -177,6 +173,23 @@ def _conv_transpose(call: Call) -> Result:
         options["output_padding"] = [0, *extra][-2:]
         result = products.conv_transpose2d(image, weights, bias, groups=groups, **options)
     return channels_first(result, call.rank(0))
+
+
+@converter("Col2Im", rank=lambda call: 2 + call.size(1, 0, fixed=True))
+def _columns_to_image(call: Call) -> Result:
+    """A transposed convolution of each channel, whose weights put each tap in its place."""
+    sizes, window, (batch, rows, _) = call.integers(1), call.integers(2, fixed=True), call.sizes(0)
+    if len(window) > 2:
+        call.refuse(f"a window of {len(window)} dimensions")
+    travels, taps = _two_or_more(_stated_travels(call, window, len(sizes))), math.prod(window)
+    pairs = list(zip((1, *sizes)[-2:], travels, strict=True))
+    counts = [(size + t.before + t.after - t.extent) // t.stride + 1 for size, t in pairs]
+    columns = layout.reshape(call.input(0), (batch * (rows // taps), taps, *counts))
+    weights = layout.reshape(one_hot(call.arange(0, taps), taps, dtype=call.dtype(0)), (1, *(1, *window)[-2:], taps))
+    unpadded = _options([travel._replace(before=0, after=0) for travel in travels])
+    full = products.conv_transpose2d(channels_last(columns), weights, **unpadded)
+    margins = [(-t.before, size + t.before - own) for (size, t), own in zip(pairs, full.sizes[1:3], strict=True)]
+    return layout.reshape(regions.pad(full, [0, *margins, 0]), (batch, rows // taps, *sizes))
 
 
 def _rounded(call: Call, travels: list[Travel]) -> list[Travel]:
@@ -250,13 +263,12 @@ def _exponent(call: Call) -> float:
 
 def _norm(call: Call, total: Callable[[Value], Value]) -> Result:
     """The p-norm of the first input, given what adds up its powers. Those are too large for 16-bit floats."""
-    x, p = call.input(0), _exponent(call)
-    wide = conversion.cast(x, "float32") if x.dtype.is_float and x.dtype.bits < 32 else x
+    wide, p = widened(call.input(0)), _exponent(call)
     if p == 2:
         norm = elementwise.sqrt(total(elementwise.square(wide)))
     else:
         norm = elementwise.power(total(elementwise.power(elementwise.abs(wide), p)), 1 / p)
-    return norm if wide is x else conversion.cast(norm, x.dtype)
+    return as_type(norm, call.dtype(0))
 
 
 @converter("LpPool", rank=same_rank)

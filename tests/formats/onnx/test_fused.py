@@ -1,0 +1,163 @@
+"""The operators that ONNX Runtime's optimizer and model builders write, with sizes that vary."""
+
+import numpy as np
+import pytest
+
+import lanewise as lw
+from tests.formats.onnx.models import assert_agrees, load, normal, operators, parse
+
+BACKENDS = pytest.mark.parametrize("backend", ["reference", pytest.param("native", marks=pytest.mark.sweep)])
+PAST = "float[B, 2, P, 16] pk, float[B, 2, P, 16] pv"
+ANGLES = np.outer(np.arange(12), 0.7 ** np.arange(8)).astype(np.float32)
+TABLES = {"cos": np.cos(ANGLES), "sin": np.sin(ANGLES)}
+
+
+def fused(inputs, outputs, node, before="", **weights):
+    results = ", ".join(name if " " in name else f"float[] {name}" for name in outputs.split(", "))
+    names = ", ".join(name.split()[-1] for name in outputs.split(", "))
+    model = parse(f"({inputs}) => ({results}) {{ {before} {names} = com.microsoft.{node} }}", 21, **weights)
+    assert "deferred" not in operators(model)
+    return model
+
+
+def grouped(options="", rest="", more="", packed=False):
+    """As in real models, the total length is the width of a mask."""
+    qkv = "float[B, S, 128] q" if packed else "float[B, S, 64] q, float[B, S, 32] k, float[B, S, 32] v"
+    node = f"""GroupQueryAttention<num_heads = 4, kv_num_heads = 2 {options}>(
+        q, {"," if packed else "k, v"}, pk, pv, last, total {rest})"""
+    before = "width = Shape<start = 1>(mask) total = Cast<to = 6>(width)"
+    inputs = f"{qkv}, {PAST}, int32[B] last, float[B, T] mask {more}"
+    return fused(inputs, "y, ok, ov", node, before, **TABLES)
+
+
+def step(rng, batch, new, past, widths=(64, 32, 32), room=0):
+    caches = [np.pad(normal(rng, batch, 2, past, 16), [(0, 0), (0, 0), (0, room), (0, 0)]) for _ in "kv"]
+    tensors = [normal(rng, batch, new, width) for width in widths]
+    return [*tensors, *caches, np.full(batch, past + new - 1, np.int32), normal(rng, batch, past + new)]
+
+
+@BACKENDS
+@pytest.mark.parametrize(
+    ("options", "rest"),
+    [
+        ("", ""),
+        (", local_window_size = 2, scale = 0.5", ""),
+        (", softcap = 1.5", ""),
+        (", do_rotary = 1", ", cos, sin"),
+        (", do_rotary = 1, rotary_interleaved = 1", ", cos, sin"),
+    ],
+)
+def test_group_query_attention(options, rest, backend, rng):
+    runs = step(rng, 2, 4, 0), step(rng, 2, 1, 4), step(rng, 1, 3, 5), step(rng, 1, 1, 3, room=4)
+    assert_agrees(grouped(options, rest), *runs, backend=backend)
+
+
+@BACKENDS
+def test_group_query_attention_of_rows_of_different_lengths(backend, rng):
+    arrays = step(rng, 2, 1, 4, widths=[128])
+    arrays[3][1] = 2
+    arrays[1][1, :, 2:] = arrays[2][1, :, 2:] = 0
+    assert_agrees(grouped(", do_rotary = 1", ", cos, sin", packed=True), arrays, backend=backend)
+
+
+@BACKENDS
+def test_group_query_attention_with_positions_and_a_bias(backend, rng):
+    model = grouped(", do_rotary = 1", ", cos, sin, at, bias", ", int64[B, S] at, float[B, 1, S, T] bias")
+    runs = [
+        [*step(rng, 1, new, past), [[7, 2, 5][:new]], normal(rng, 1, 1, new, past + new)]
+        for new, past in [(3, 0), (1, 3), (2, 4)]
+    ]
+    assert_agrees(model, *runs, backend=backend)
+
+
+@pytest.mark.parametrize("form", [(", smooth_softmax = 1",), (", sliding_window_cache = 1",), ("", ", , , , , cos")])
+def test_an_option_that_would_change_the_answer_is_refused(form):
+    with pytest.raises(lw.UnsupportedError, match="is not supported"):
+        grouped(*form)
+
+
+MASKS = {"B": [5, 3], "B, T": [[1, 1, 0, 1, 1], [0, 1, 1, 1, 0]], "B, S, T": np.tri(6, 5, 1).reshape(2, 3, 5)}
+
+
+@BACKENDS
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("causal", [0, 1])
+def test_multi_head_attention(mask, causal, backend, rng):
+    inputs = f"float[B, S, 32] q, float[B, S, 32] k, float[B, S, 32] v, int32[{mask}] m, float[1, 2, S, T] a, {PAST}"
+    node = f"MultiHeadAttention<num_heads = 2, unidirectional = {causal}>(q, k, v, b, m, a, pk, pv)"
+    arrays = step(rng, 2, 3, 2, widths=[32] * 3)[:5]
+    arrays[3:3] = np.int32(MASKS[mask]), normal(rng, 1, 2, 3, 5)
+    assert_agrees(fused(inputs, "y, ok, ov", node, b=normal(rng, 96)), arrays, backend=backend)
+
+
+@BACKENDS
+def test_multi_head_attention_to_keys_that_were_kept(backend, rng):
+    model = fused(
+        f"float[B, S, 32] q, {PAST}", "y", "MultiHeadAttention<num_heads = 2>(q, pk, pv, b)", b=normal(rng, 96)
+    )
+    assert_agrees(model, step(rng, 2, 3, 4, widths=[32])[:3], backend=backend)
+
+
+@BACKENDS
+@pytest.mark.parametrize("mask", MASKS)
+def test_attention_with_its_projection_and_a_past(mask, backend, rng):
+    inputs, weights = f"float[B, S, 8] x, int32[{mask}] m, float[2, B, 2, P, 4] p", normal(rng, 8, 24) / 3
+    node = "Attention<num_heads = 2, unidirectional = 1>(x, w, b, m, p)"
+    arrays = normal(rng, 2, 3, 8), np.int32(MASKS[mask]), normal(rng, 2, 2, 2, 2, 4)
+    assert_agrees(fused(inputs, "y, now", node, w=weights, b=normal(rng, 24)), arrays, backend=backend)
+
+
+@BACKENDS
+def test_an_optimized_encoder(backend, rng):
+    before = "e, count = com.microsoft.EmbedLayerNormalization(ids, kinds, words, places, segments, g, g, mask)"
+    node = "Attention<num_heads = 2, qkv_hidden_sizes = [4, 4, 6]>(e, w, b, count)"
+    shapes = {"words": (9, 8), "places": (7, 8), "segments": (2, 8), "g": (8,), "w": (8, 14), "b": (14,)}
+    weights = {name: normal(rng, *shape) / 2 for name, shape in shapes.items()}
+    model = fused("int32[B, S] ids, int32[B, S] kinds, int32[B, S] mask", "y", node, before, **weights)
+    arrays = rng.integers(9, size=(2, 4)), rng.integers(2, size=(2, 4)), [[1, 1, 1, 1], [1, 1, 0, 0]]
+    assert_agrees(model, list(map(np.int32, arrays)), backend=backend)
+
+
+@BACKENDS
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ("B, S, 32", ""),
+        ("B, 2, S, 16", "<interleaved = 1>"),
+        ("B, S, 48", "<num_heads = 2, rotary_embedding_dim = 16>"),
+    ],
+)
+@pytest.mark.parametrize("at", [[4], [[0, 5, 2], [3, 3, 9]]])
+def test_rotary_embedding(shape, options, at, backend, rng):
+    inputs = f"float[{shape}] x, int64[{'1' if len(at) == 1 else 'B, S'}] at"
+    sizes = [int({"B": 2, "S": 3}.get(size, size)) for size in shape.split(", ")]
+    model = fused(inputs, "y", f"RotaryEmbedding{options}(x, at, cos, sin)", **TABLES)
+    assert_agrees(model, [normal(rng, *sizes), at], backend=backend)
+
+
+@pytest.mark.parametrize("options", ["alpha = 0.5", "transA = 1", "transB = 1, transBatchA = 1", "transBatchB = 1"])
+def test_fused_matmul_and_quick_gelu(options, rng):
+    before = "g = com.microsoft.QuickGelu(a)"
+    model = fused("float[N, N, N] a, float[N, N, N] b", "y", f"FusedMatMul<{options}>(g, b)", before)
+    assert_agrees(model, [normal(rng, 3, 3, 3), normal(rng, 3, 3, 3)])
+
+
+@BACKENDS
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("zero_points", ["", ", z"])
+def test_rows_of_a_table_that_is_quantized_in_blocks(bits, zero_points, backend, rng):
+    data, z = (rng.integers(256, size=(6, -(-count * bits // 8)), dtype=np.uint8) for count in (40, 3))
+    node = f"GatherBlockQuantized<bits = {bits}, block_size = 16>(t, ids, s {zero_points})"
+    model = fused("int64[B, S] ids", "y", node, t=data, s=normal(rng, 6, 3), z=z)
+    assert_agrees(model, [[[5, 0, -2], [1, 1, 3]]], backend=backend)
+
+
+@pytest.mark.parametrize("each", [(), (12,)])
+def test_an_lstm_with_quantized_weights_is_the_lstm_of_their_real_numbers(each, rng):
+    w, r, z = (rng.integers(-100, 100, shape, np.int8) for shape in [(2, 5, 12), (2, 3, 12), (2, *each)])
+    s, b, x = rng.uniform(0.002, 0.01, z.shape).astype(np.float32), normal(rng, 2, 24), normal(rng, 4, 2, 5)
+    node = 'LSTM<hidden_size = 3, direction = "bidirectional">(x, w, r, b'
+    model = fused("float[S, B, 5] x", "y", f"DynamicQuantize{node}, , , , , s, z, s, z)", w=w, r=r, b=b, s=s, z=z)
+    w, r = ((np.float32(q).transpose(0, 2, 1) - z.reshape(2, -1, 1)) * s.reshape(2, -1, 1) for q in (w, r))
+    plain = parse(f"(float[S, B, 5] x) => (float[] y) {{ y = {node}) }}", w=w, r=r, b=b)
+    np.testing.assert_array_equal(load(model).run(x)["y"], load(plain).run(x)["y"])
