@@ -207,3 +207,8 @@ def test_an_elementwise_out_may_not_overlap_in_part(on):
 def test_bad_calls_are_refused(call, rule):
     with pytest.raises(lw.InvalidParameterError, match=re.escape(rule)):
         call(backends=["reference"])
+
+
+def test_a_python_int_follows_a_python_float_on_either_side():
+    assert ops.add(1, 2.5) == ops.add(2.5, 1) == np.float32(3.5)
+    assert ops.where(np.array([True, False]), 0, -1e9).tolist() == [0, -1e9]

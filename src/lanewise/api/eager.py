@@ -150,7 +150,7 @@ class _Dispatcher:
 def _as_operands(given: Sequence[Any], indexed: Sequence[int], shaped: bool) -> tuple[list[Array], list[Any]]:
     """C-contiguous arrays, and the dtype, the quantization and the declared shape of each."""
     alike = [operand for position, operand in enumerate(given) if position not in indexed] or given
-    lead = next((operand for operand in alike if isinstance(operand, (ndarray, Quantized))), alike[0])
+    lead = min(alike, key=lambda given: (not isinstance(given, (ndarray, Quantized)), isinstance(given, int)))
     partner = None if isinstance(lead, Quantized) else operand_dtype(lead, None)
     arrays, types = [], []
     for position, operand in enumerate(given):

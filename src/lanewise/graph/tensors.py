@@ -101,6 +101,8 @@ def as_array(given: Any) -> Array:
         array = np.from_dlpack(given) if foreign else np.asarray(given)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise InvalidParameterError(f"a {type(given).__name__} cannot be read as an array: {error}") from None
+    except MemoryError:
+        raise OutOfMemoryError(f"a {type(given).__name__} is too large to be read as an array") from None
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise InvalidParameterError(f"expected an array of real numbers, not a {type(given).__name__} of {array.dtype}")
     return array
