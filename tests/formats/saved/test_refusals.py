@@ -74,6 +74,15 @@ def test_an_unknown_tflite_operator_that_waits_for_a_run(tmp_path):
         lw.read(sealed(model))
 
 
+def test_a_product_of_sizes_is_refused_as_soon_as_it_is_too_large():
+    model = onnx.load_from_string(GOLDEN)
+    for name, first in ("a", "4294967296"), ("b", '{"size":[[1,"a","a","a","missing"]]}'):
+        given = {"function": '{"function":"max"}', "arguments": f"[{first},1]"}
+        model.graph.node.append(onnx.helper.make_node("graph.size", [], [name], domain=names.DOMAIN, **given))
+    with pytest.raises(lw.ModelFormatError, match=str(1 << 64)):
+        lw.read(sealed(model))
+
+
 def test_a_missing_attribute_takes_its_default():
     (node,) = [node for node in lw.read(edited("matmul", gives_sums=None)).nodes if node.op == "matmul"][:1]
     assert node.attributes.gives_sums is False

@@ -143,7 +143,7 @@ class _GraphReader:
             return records.Fields(entries) if tag == "record" else entries
         match tag, self._decode(content, graphs):
             case "size", terms:
-                return sum(self._term(*term) for term in terms)
+                return _sum([self._term(*term) for term in terms])
             case "bytes", digits:
                 return bytes.fromhex(digits)
             case "tensor", identifier:
@@ -167,8 +167,14 @@ class _GraphReader:
     def _term(self, coefficient: int, *factors: str) -> int:
         product: int = records.conformed(coefficient, int, symbolic=False)
         for factor in factors:
-            product *= self._sizes[factor]
+            product = records.conformed(product * self._sizes[factor], int, symbolic=True)
         return product
+
+
+def _sum(terms: Sequence[int]) -> int:
+    """By halves, since each addition sorts the terms of both sides."""
+    half = len(terms) // 2
+    return _sum(terms[:half]) + _sum(terms[half:]) if half else sum(terms)
 
 
 def _operation(op: str, attributes: dict[str, Any]) -> Operation:
