@@ -104,7 +104,8 @@ class Tensors:
                 if len(tensor.shape) == 1:
                     return self._constant(tensor, quantization)
                 value = self._constant(tensor, None)
-            return self.scope.literal(self.scope.numbers(value).ravel(), TensorType(value.dtype, quantization), value.name)
+            vector = self.scope.numbers(value).ravel()
+            return self.scope.literal(vector, TensorType(value.dtype, quantization), value.name)
 
     def add_input(self, index: int, name: str, shape: DeclaredShape | None = None) -> None:
         with self._about(index) as tensor:
