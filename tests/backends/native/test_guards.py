@@ -19,6 +19,7 @@ from lanewise.operators.sampling import GridSample
 from tests import guards
 from tests.backends.native.networks import convolved, graph_of
 from tests.operators.cases import CASES
+from tests.random_graphs.disguises import Disguised
 from tests.random_graphs.trials import Trial, check, targets
 from tests.samples import numbers, weights
 
@@ -44,7 +45,8 @@ OTHERS = {
 def test_kernels_that_no_case_has(names, target):
     compute, *shapes = OTHERS[names]
     guards.met.clear()
-    check(Trial(graph_of(compute, *shapes), [{f"x{n}": numbers(s) for n, s in enumerate(shapes)}], target, 3, 4))
+    graph, inputs = graph_of(compute, *shapes), {f"x{n}": numbers(shape) for n, shape in enumerate(shapes)}
+    check(Trial(graph, [inputs], target, 3, 4, Disguised(graph)))
     assert set(names.split()) <= {generator.__name__ for generator in guards.met}
 
 
