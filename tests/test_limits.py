@@ -57,6 +57,7 @@ PAST_A_LIMIT = {
     "elements around an empty axis": (lambda x: ops.tile(x, (0, 2**30, 2**30, 1)), "at most 72,057"),
     "a loop over nothing": (lambda x: ops.softmax(ops.tile(x, (2**25, 2**25, 1, 0))), "more than there is"),
     "taps": (lambda x: ops.argmax_pool2d(x, 2**15, padding="same")[0], "taps"),
+    "cropped taps": (lambda x: ops.unpool2d(x, ops.cast(x, "uint32"), 2**15, padding=((0, 2**15 - 1),) * 2), "taps"),
     "dilation": (lambda x: ops.max_pool2d(x, 3, dilation=MOST, padding="same"), "pixels across a window"),
     "padding": (lambda x: ops.max_pool2d(x, 1, stride=MOST, padding=2**40), "at most 2147483647"),
     "padded input": (lambda x: ops.conv2d(x, ones(1, 2, 2, 1), dilation=2**30, padding="same"), "the padded input"),

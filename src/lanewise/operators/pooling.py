@@ -17,7 +17,7 @@ from lanewise.graph.shapes import Shape
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply
-from lanewise.operators.windows import (
+from lanewise.operators.windows import check_taps, (
     Padding,
     PaddingLike,
     Pair,
@@ -160,7 +160,8 @@ class Unpool2D(Operation):
         size = [x[1 + axis] * self.window[axis] - sum(self.padding[axis]) for axis in (0, 1)]
         if size[0] < 1 or size[1] < 1:
             raise InvalidParameterError(f"padding {self.padding} leaves nothing of {x} with the window {self.window}")
-        return [(x[0], *size, x[3])]
+        check_taps(result := (x[0], *size, x[3]), self.window)
+        return [result]
 
     @property
     def index_rule(self) -> str:

@@ -53,11 +53,16 @@ def sweeps(x: Shape, window: Pair, stride: Pair, dilation: Pair, padding: Paddin
     return down, across
 
 
+def check_taps(x: Shape, window: Shape) -> None:
+    """Nothing else would bound the work of a window that lies mostly outside its image."""
+    if (taps := math.prod(window)) > limits.MAX_TAPS and taps > math.prod(x[1 : 1 + len(window)]):
+        limits.check_count(taps, limits.MAX_TAPS, f"taps, in a window of {window} that is larger than {x},")
+
+
 def all_sweeps(x: Shape, window: Shape, stride: Shape, dilation: Shape, padding: Padding) -> tuple[Sweep, ...]:
     """The travel along each axis that the window has."""
     result = []
-    if (taps := math.prod(window)) > limits.MAX_TAPS and taps > math.prod(x[1 : 1 + len(window)]):
-        limits.check_count(taps, limits.MAX_TAPS, f"taps, in a window of {window} that is larger than {x},")
+    check_taps(x, window)
     for axis, size in enumerate(x[1 : 1 + len(window)]):
         extent = (window[axis] - 1) * dilation[axis] + 1
         limits.check_count(extent, limits.MAX_SPAN, "pixels across a window")
