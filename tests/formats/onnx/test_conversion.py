@@ -28,6 +28,7 @@ ARITHMETIC = {
     "choice": "c = Less(m, five) t = Where(c, ms, second) y = ConstantOfShape(t)",
     "slice": "e = Div(ms, two) y = Slice(x, e, ms, second)",
     "reversal": "y = Slice(x, far, far, second, last)",
+    "reversal to the largest end": "e = Constant<value_ints = [2147483647]>() y = Slice(x, last, e, second, last)",
     "tile": "t = Concat<axis = 0>(ms, second, ms) y = Tile(x, t)",
     "size": "c = Size(x) f = Cast<to = 1>(c) y = Mul(x, f)",
 }
@@ -207,3 +208,52 @@ def test_a_large_range_or_identity_matrix_counts_against_max_memory(body):
     assert all(v.data is None or v.data.size < 9 for n in lw.read(model.SerializeToString()).nodes for v in n.inputs)
     with pytest.raises(lw.OutOfMemoryError, match="max_memory"):
         lw.load(model.SerializeToString(), max_memory=1 << 20)
+
+
+def test_a_branch_for_other_sizes_fails_only_if_taken(rng):
+    text = """(bool c, float[4] x) => (float[] y) <int64[2] parts = {1, 1}> { y = If(c) <
+        then_branch = a () => (float[] p) { p, r = Split(x, parts) },
+        else_branch = b () => (float[] q) { q = Neg(x) }> }"""
+    runtime, x = load(parse(text)), normal(rng, 4)
+    np.testing.assert_array_equal(runtime.run(False, x)["y"], -x)
+    with pytest.raises(lw.InvalidParameterError, match="does not split"):
+        runtime.run(True, x)
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+def test_an_affine_grid_for_a_batch_of_one(corners, backend, rng):
+    body = f"s = Shape(x) y = AffineGrid<align_corners = {corners}>(theta, s)"
+    model = parse(f"(float[1, 2, 3] theta, float[1, 2, H, W] x) => (float[] y) {{ {body} }}", 20)
+    assert_agrees(model, *([normal(rng, 1, 2, 3), normal(rng, 1, 2, h, 4)] for h in (2, 5)), backend=backend)
+
+
+SEQUENCES = {
+    "unbind": "q = SplitToSequence<axis = 1, keepdims = 0>(x) k = Neg(one) y = SequenceAt(q, k)",
+    "chunks": "q = SplitToSequence<axis = 1>(x, two) y = SequenceAt(q, one)",
+    "halves": "h = Div(m, two) q = SplitToSequence<axis = 1>(x, h) y = SequenceAt(q, one)",
+    "lengths": """r = Sub(ms, one) t = Concat<axis = 0>(second, r) q = SplitToSequence<axis = 1>(x, t)
+        y = SequenceAt(q, one)""",
+    "count": "q = SplitToSequence<axis = 1>(x, two) c = SequenceLength(q) y = Cast<to = 1>(c)",
+    "stack": "q = SplitToSequence<axis = 2>(x, two) y = ConcatFromSequence<axis = -1, new_axis = 1>(q)",
+    "insert": """e = SequenceEmpty() f = SequenceInsert(e, x) r = Neg(x) q = SequenceInsert(f, r, zero)
+        y = ConcatFromSequence<axis = 1>(q)""",
+}
+
+
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_sequences_are_taken_apart_at_load(name, rng):
+    model = parse(f"(float[N, M, 4] x) => (float[] y) {NUMBERS} {{ {SIZES} {SEQUENCES[name]} }}")
+    assert "deferred" not in operators(model)
+    assert_agrees(model, [normal(rng, 2, 3, 4)], [normal(rng, 1, 6, 4)])
+
+
+@pytest.mark.parametrize("use", ["Identity(q)", "SequenceAt(q, i)", "ConcatFromSequence<axis = 0>(q)"])
+def test_a_sequence_that_a_run_would_need_is_refused(use):
+    with pytest.raises(lw.UnsupportedError, match="sequence"):
+        load(parse(f"(float[N] x, int64 i) => (float[] y) {{ q = SplitToSequence(x) y = {use} }}"))
+
+
+def test_the_remainder_of_sizes_as_floats_has_the_sign_of_the_divisor():
+    body = "d = Sub(ms, five) f = Cast<to = 1>(d) r = Mod(f, scale) c = Ceil(r) y = Cast<to = 7>(c)"
+    model = parse(f"(float[N, M] x) => (int64[] y) {NUMBERS} {{ {SIZES} {body} }}")
+    assert load(model).run(np.zeros((1, 4)))["y"] == [1]

@@ -161,3 +161,26 @@ def test_an_lstm_with_quantized_weights_is_the_lstm_of_their_real_numbers(each, 
     w, r = ((np.float32(q).transpose(0, 2, 1) - z.reshape(2, -1, 1)) * s.reshape(2, -1, 1) for q in (w, r))
     plain = parse(f"(float[S, B, 5] x) => (float[] y) {{ y = {node}) }}", w=w, r=r, b=b)
     np.testing.assert_array_equal(load(model).run(x)["y"], load(plain).run(x)["y"])
+
+
+@BACKENDS
+def test_attention_with_a_quantized_projection(backend, rng):
+    weights = {"w": rng.integers(-63, 64, (8, 24), np.int8), "b": normal(rng, 24), "t": np.full(24, 0.01, np.float32)}
+    node, before = "QAttention<num_heads = 2>(q, w, b, s, t, m, z)", "q, s, z = DynamicQuantizeLinear(x)"
+    model = fused("float[B, S, 8] x, int32[B] m", "y", node, before, **weights)
+    assert_agrees(model, [normal(rng, 2, 3, 8), np.int32([3, 2])], backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("node", "shape"),
+    [
+        ('FusedConv<activation = "Clip", activation_params = [-0.5, 0.25]>(x, w, b, x)', (2, 2, 1, 1)),
+        ('FusedConv<activation = "Relu", pads = [1, 1, 0, 0]>(x, w)', (2, 2, 2, 2)),
+        ('FusedGemm<activation = "LeakyRelu", activation_alpha = 0.3, alpha = 2.0>(x, w, b)', (2, 2)),
+        ('FusedGemm<activation = "Tanh", transB = 1>(x, w)', (2, 2)),
+    ],
+)
+def test_layers_with_their_activations(node, shape, rng):
+    x = normal(rng, *(3, 2, 4, 4)[: len(shape)])
+    model = fused(f"float{list(x.shape)} x", "y", node, w=normal(rng, *shape), b=normal(rng, 2))
+    assert_agrees(model, [x])

@@ -75,8 +75,9 @@ def _elementwise(op: str, call: Call, *arrays: Array) -> Any:
 
 
 def _binary(call: Call, *arrays: Array) -> Any:
-    truncating = call.op_type == "Mod" and (call.dtype(0).is_float or call.attribute("fmod", 0))
-    op = "fmod" if truncating else _BINARY[call.op_type]
+    op = "fmod" if call.attribute("fmod", 0) else _BINARY[call.op_type]
+    if op == "remainder" and call.dtype(0).is_float:
+        return None
     return functools.reduce(lambda a, b: np.array(_elementwise(op, call, a, b), object), arrays)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lanewise.errors import ModelFormatError
+from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.knowledge import Entry, Knowledge
 from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.tensors import Tensors
@@ -22,6 +22,16 @@ class Library(NamedTuple):
     functions: Mapping[tuple[str, str, str], schema.Function]
 
 
+@dataclass(frozen=True)
+class Items:
+    """A sequence of tensors. It exists at load only, so no node can take or give one."""
+
+    count: int
+    """It may be symbolic."""
+    at: Callable[[int], Value]
+    """Counted from the front."""
+
+
 @dataclass(eq=False)
 class Scope(Knowledge):
     library: Library
@@ -30,7 +40,7 @@ class Scope(Knowledge):
     outer: Scope | None = None
     """The scope whose names are visible too. It builds the same graph."""
     declared: Callable[[], Mapping[str, schema.Declaration]] = dict
-    names: dict[str, Entry | schema.Tensor] = field(default_factory=dict)
+    names: dict[str, Entry | Items | schema.Tensor] = field(default_factory=dict)
     conversions: Conversions = field(default_factory=Conversions)
 
     def __post_init__(self) -> None:
@@ -46,7 +56,7 @@ class Scope(Knowledge):
         scope.outer, scope.opsets = (self, self.opsets) if opsets is None else (None, {**self.opsets, **opsets})
         return scope
 
-    def define(self, name: str, entry: Entry | schema.Tensor) -> None:
+    def define(self, name: str, entry: Entry | Items | schema.Tensor) -> None:
         if name in self.names:
             raise ModelFormatError(f'the tensor "{name}" is defined twice')
         self.names[name] = entry
@@ -56,9 +66,18 @@ class Scope(Knowledge):
             if self.outer is None:
                 raise ModelFormatError(f'the tensor "{name}" is missing: it is no input, initializer or result')
             return self.outer.entry(name)
+        if isinstance(entry, Items):
+            raise UnsupportedError(f'the sequence "{name}" can only be indexed, measured, extended or joined')
         if isinstance(entry, schema.Tensor):
             entry = self.names[name] = self.constant(*self.library.tensors.decode(entry), name)
         return entry
+
+    def items(self, name: str) -> Items:
+        if name not in self.names and self.outer is not None:
+            return self.outer.items(name)
+        if not isinstance(items := self.names.get(name), Items):
+            raise ModelFormatError(f'"{name}" is not a sequence')
+        return items
 
     def value(self, name: str) -> Value:
         return self.as_value(self.entry(name))

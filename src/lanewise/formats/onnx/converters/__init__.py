@@ -7,6 +7,7 @@ from lanewise.formats.onnx.converters import (
     einsum,
     elementwise,
     fused_attention,
+    fused_layers,
     indexing,
     layout,
     noise,
@@ -19,6 +20,7 @@ from lanewise.formats.onnx.converters import (
     reduction,
     resampling,
     rotary,
+    sequences,
     spectra,
     windows,
 )
@@ -30,6 +32,7 @@ __all__ = [
     "einsum",
     "elementwise",
     "fused_attention",
+    "fused_layers",
     "indexing",
     "layout",
     "noise",
@@ -42,6 +45,7 @@ __all__ = [
     "reduction",
     "resampling",
     "rotary",
+    "sequences",
     "spectra",
     "windows",
 ]

@@ -65,7 +65,7 @@ def _if(call: Call) -> Sequence[Entry]:
     for source in sources:
         try:
             branches.append(_subgraph(call, source, []))
-        except InvalidParameterError as error:  # the condition may be what keeps these shapes from it
+        except (InvalidParameterError, ModelFormatError) as error:  # the condition may keep these shapes from it
             if branches and isinstance(branches[0], Error):
                 raise
             branches.append(InvalidParameterError(str(error)))

@@ -8,6 +8,7 @@ from functools import reduce
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.converters.attention import by_head, by_position, spell_out
+from lanewise.formats.onnx.converters.quantized_products import scaled_product
 from lanewise.formats.onnx.converters.windows import permuted
 from lanewise.formats.onnx.table import MICROSOFT, converter
 from lanewise.graph.graph import Value
@@ -29,46 +30,59 @@ def _ask_sizes(call: Call, *indices: int) -> None:
         call.sizes(index)
 
 
-def _padding(call: Call, index: int, keys: int) -> Result:
+def _padding(call: Call, index: int, k: Value) -> Result:
     """A bias of the scores, from a count of keys for each row of the batch, or else a flag for each key."""
     mask, rank = call.input(index), call.rank(index)
     if rank == 1:
         counts = layout.reshape(cast(mask, "int64"), (call.size(0, 0), 1, 1, 1))
-        kept = logic.less(call.arange(0, keys), counts)
+        kept = logic.less(call.arange(0, k.sizes[2]), counts)
     elif rank in (2, 3):
         kept = logic.greater(layout.expand_dims(mask, (1, 2) if rank == 2 else 1), 0)
     else:
         call.refuse(f"a mask of {rank} dimensions")
-    zero, hidden = (call.literal(number, call.dtype(0)) for number in (0, call.attribute("mask_filter_value", -1e4)))
+    zero, hidden = (call.literal(number, k.dtype) for number in (0, call.attribute("mask_filter_value", -1e4)))
     return logic.where(kept, zero, hidden)
 
 
 def _attend(call: Call, q: Value, k: Value, v: Value, past: int, mask: int, bias: int) -> Result:
     """The first `past` keys come before the queries. `mask` and `bias` are the places of those inputs."""
-    terms = [*([_padding(call, mask, k.sizes[2])] if call.has(mask) else []), *filter(None, [call.optional(bias)])]
+    terms = [*([_padding(call, mask, k)] if call.has(mask) else []), *filter(None, [call.optional(bias)])]
     total, causal = reduce(add, terms) if terms else None, bool(call.attribute("unidirectional", 0))
     if causal and not same(past, 0):
         seen = logic.less_equal(call.arange(0, k.sizes[2]), layout.expand_dims(call.arange(past, past + q.sizes[2]), 1))
-        total, causal = _hiding(call, seen, total), False
+        total, causal = _hiding(call, seen, total, q.dtype), False
     return by_position(attention(q, k, v, total, scale=call.attribute("scale", 0.0) or None, causal=causal))
 
 
-def _hiding(call: Call, seen: Value, bias: Value | None) -> Result:
-    return logic.where(seen, bias or call.literal(0, call.dtype(0)), call.literal(-math.inf, call.dtype(0)))
+def _hiding(call: Call, seen: Value, bias: Value | None, dtype: str) -> Result:
+    return logic.where(seen, bias or call.literal(0, dtype), call.literal(-math.inf, dtype))
 
 
 @converter("Attention", domain=MICROSOFT)
 def _projecting_attention(call: Call) -> list[Value]:
     call.allow(6, *_COMMON, "qkv_hidden_sizes")
     _ask_sizes(call, 0, 4)
-    widths = call.attribute("qkv_hidden_sizes", ()) or (call.size(1, 1, fixed=True) // 3,) * 3
     bias = call.weights(2) if call.has(2) else None
     packed = products.fully_connected(call.input(0), permuted(call.weights(1), (1, 0)), bias)
+    return _self_attention(call, packed, mask=3, past=4, bias=5)
+
+
+@converter("QAttention", domain=MICROSOFT, dtypes=lambda call: [call.dtype(3)] * 2)
+def _quantized_attention(call: Call) -> list[Value]:
+    call.allow(9, *_COMMON)
+    _ask_sizes(call, 0, 8)
+    packed = scaled_product(call, zero_points=(6, 7), scales=(3, 4), bias=2)
+    return _self_attention(call, packed, mask=5, past=8, bias=9)
+
+
+def _self_attention(call: Call, packed: Value, *, mask: int, past: int, bias: int) -> list[Value]:
+    """`packed` has the queries, keys and values side by side. The others are places of inputs."""
+    widths = call.attribute("qkv_hidden_sizes", ()) or (call.size(1, 1, fixed=True) // 3,) * 3
     parts = regions.split(packed, (widths[0], widths[0] + widths[1]), 2)
     q, k, v = (by_head(part, call.attribute("num_heads")) for part in parts)
-    if call.has(4):
-        k, v = (regions.concat(pair, 2) for pair in zip(regions.unstack(call.input(4)), (k, v), strict=True))
-    y = _attend(call, q, k, v, call.size(4, 3) if call.has(4) else 0, mask=3, bias=5)
+    if call.has(past):
+        k, v = (regions.concat(pair, 2) for pair in zip(regions.unstack(call.input(past)), (k, v), strict=True))
+    y = _attend(call, q, k, v, call.size(past, 3) if call.has(past) else 0, mask, bias)
     return [y, regions.stack([k, v])] if call.wants(1) else [y]
 
 
@@ -146,7 +160,7 @@ def _group_query_attention(call: Call) -> list[Value]:
     if (window := call.attribute("local_window_size", -1)) >= 0:
         seen = logic.logical_and(seen, logic.greater(call.arange(0, keys), subtract(places, window)))
     bias = regions.pad(call.input(10), [0, 0, 0, (0, keys - call.size(10, 3))]) if call.has(10) else None
-    mask, scale = _hiding(call, seen, bias), call.attribute("scale", 0.0) or q.sizes[3] ** -0.5
+    mask, scale = _hiding(call, seen, bias, q.dtype), call.attribute("scale", 0.0) or q.sizes[3] ** -0.5
     y = (
         spell_out(call, q, k, v, mask, scale)[0]
         if call.attribute("softcap", 0.0)

@@ -17,6 +17,8 @@ from lanewise.operators import layout, regions
 from lanewise.operators.calls import Result
 from lanewise.operators.filling import tile
 
+_LARGEST = (1 << 31) - 1, (1 << 63) - 1
+
 
 def _length(call: Call, index: int) -> int:
     return math.prod(call.sizes(index, fixed=True))
@@ -110,7 +112,8 @@ def slice_ranges(call: Call) -> list[tuple[int | None, int | None, int]]:
     for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
         if step < 0 and not (same(start, -1) or is_size(start)):
             start = computed(_from_front, start, call.size(0, axis))
-        ranges[axis] = start, stop, max(-(1 << 61), min(step, 1 << 61))
+        to_the_front = step < 0 and stop in _LARGEST  # as in ONNX Runtime; by the standard it would leave nothing
+        ranges[axis] = start, None if to_the_front else stop, max(-(1 << 61), min(step, 1 << 61))
     return ranges
 
 

@@ -206,9 +206,14 @@ def _dynamic_quantize_matmul(call: Call) -> Value:
 
 @converter("MatMulIntegerToFloat", domain=MICROSOFT, dtypes=lambda call: [call.dtype(3)])
 def _matmul_integer_to_float(call: Call) -> Value:
+    return scaled_product(call, zero_points=(4, 5), scales=(2, 3), bias=6)
+
+
+def scaled_product(call: Call, *, zero_points: tuple[int, int], scales: tuple[int, int], bias: int) -> Value:
+    """The real product of the first two inputs, given the places of the others."""
     _check_bytes(call, 0)
-    sums = _sums(call, _matrix_product, call.input(0), call.optional(4), 5)
-    return _rescaled(sums, call.input(2), call.input(3), call.optional(6))
+    sums = _sums(call, _matrix_product, call.input(0), call.optional(zero_points[0]), zero_points[1])
+    return _rescaled(sums, call.input(scales[0]), call.input(scales[1]), call.optional(bias))
 
 
 def _fields(call: Call, index: int, bits: int, rows: int, count: int) -> Array:

@@ -9,10 +9,12 @@ from typing import Any
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.converters.layout import channels_first, channels_last
+from lanewise.formats.onnx.precision import as_type, widened
 from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.graph import Value
+from lanewise.graph.shapes import larger
 from lanewise.graph.symbols import same
-from lanewise.operators import layout, regions
+from lanewise.operators import checks, elementwise, layout, regions
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import cast, convert
 from lanewise.operators.resizing import ScaledResize
@@ -137,3 +139,17 @@ def _grid_sample(call: Call) -> Result:
     operation = GridSample(mode, call.attribute("padding_mode", "zeros"), call.attribute("align_corners", 0))
     samples = apply(operation, [layout.transpose(call.input(0), (0, *spatial, 1)), call.input(1)], {})
     return layout.transpose(samples, (0, -1, *(axis - 1 for axis in spatial)))
+
+
+@converter("AffineGrid", rank=lambda call: call.size(1, 0, fixed=True))
+def _affine_grid(call: Call) -> Result:
+    """The standard's body fails on a batch of one."""
+    (batch, _, *sizes), theta, corners = call.integers(1), widened(call.input(0)), call.attribute("align_corners", 0)
+    checks.shape("theta", call.sizes(0), (batch, len(sizes), len(sizes) + 1))
+    *columns, grid = regions.unstack(layout.reshape(theta, (batch, *[1] * len(sizes), len(sizes), len(sizes) + 1)), -1)
+    for after, (size, column) in enumerate(zip(reversed(sizes), columns, strict=True), 1):
+        halves = cast(elementwise.add(elementwise.multiply(call.arange(0, size), 2), int(not corners)), theta.dtype)
+        along = elementwise.divide(halves, cast(call.number(larger(size - bool(corners), 1)), theta.dtype))
+        along = layout.reshape(elementwise.subtract(along, 1.0), (size, *[1] * after))
+        grid = elementwise.add(grid, elementwise.multiply(along, column))
+    return as_type(grid, call.dtype(0))

@@ -1,0 +1,33 @@
+"""Layers that ONNX Runtime's optimizer has joined to their activations. Each is taken apart again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.table import CONVERTERS, MICROSOFT, converter, same_rank
+from lanewise.operators.elementwise import add
+
+_PARAMETERS = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign"), ()),
+    **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+    "Clip": ("min", "max"),
+}
+
+
+@converter("FusedConv", "FusedGemm", domain=MICROSOFT, rank=same_rank)
+def _fused(call: Call) -> Any:
+    y = CONVERTERS["", call.op_type.removeprefix("Fused")].convert(call)
+    y = add(y, call.input(3)) if call.has(3) else y
+    if not (name := call.attribute("activation", "")):
+        return y
+    if name not in _PARAMETERS:
+        call.refuse(f"the activation {name}")
+    parameters = dict(zip(_PARAMETERS[name], call.attribute("activation_params", ()), strict=False))
+    parameters |= {
+        key.removeprefix("activation_"): v for key, v in call.node.attributes.items() if "activation_" in key
+    }
+    # The opset stays that of this domain, 1, in which Clip's bounds are attributes.
+    return CONVERTERS["", name].convert(call.replacing({0: y}, op_type=name, attributes=parameters))
