@@ -17,7 +17,7 @@ from lanewise.graph.shapes import Shape
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply
-from lanewise.operators.windows import check_taps, (
+from lanewise.operators.windows import (
     Padding,
     PaddingLike,
     Pair,
@@ -26,6 +26,7 @@ from lanewise.operators.windows import check_taps, (
     all_sweeps,
     all_taps,
     check_padding,
+    check_taps,
     sweeps,
 )
 
