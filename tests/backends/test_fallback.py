@@ -6,6 +6,8 @@ import pytest
 import lanewise as lw
 from examples.backend.lanewise_pocket import PocketBackend
 from lanewise import ops
+from lanewise.graph.graph import add_node
+from lanewise.operators.control_flow import ShapeOf
 
 
 def partly_float64():
@@ -41,3 +43,10 @@ def test_choosing_the_reference_is_no_fallback():
         warnings.simplefilter("always")
         lw.Runtime(partly_float64(), backends=["reference"])
     assert not caught
+
+
+@pytest.mark.filterwarnings("error")
+def test_reading_a_shape_at_run_time_is_no_fallback():
+    graph = lw.Graph()
+    graph.output("y", add_node(graph, ShapeOf(0, None), [graph.input("x", (None, 2))]).outputs[0])
+    assert lw.Runtime(graph, backends=["native"]).run(np.ones((3, 2)))["y"].tolist() == [3, 2]

@@ -37,8 +37,7 @@ def place(nodes: Sequence[Node], candidates: Sequence[Backend]) -> list[Placemen
     for node in nodes:
         refusals: list[str] = []
         for backend in candidates:
-            # Control flow goes anywhere, because the nodes of its own graphs are placed in their turn.
-            if support := Support() if isinstance(node.attributes, ControlFlow) else backend.supports(node):
+            if support := Support() if _computes_nothing(node) else backend.supports(node):
                 placements.append(Placement(node, backend, tuple(refusals)))
                 break
             refusals.append(f"{backend.name}: {support.reason}")
@@ -47,6 +46,11 @@ def place(nodes: Sequence[Node], candidates: Sequence[Backend]) -> list[Placemen
     if homeless:
         raise UnsupportedError(f"no listed back end runs {', '.join(homeless)}")
     return placements
+
+
+def _computes_nothing(node: Node) -> bool:
+    """Such a node goes anywhere. Those in the graphs of control flow are placed in their turn."""
+    return isinstance(node.attributes, ControlFlow) or node.op == "shape_of"
 
 
 def cut(whole: Segment, groups: Sequence[Sequence[Node]]) -> list[Segment]:
