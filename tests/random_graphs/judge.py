@@ -41,6 +41,8 @@ _OF_LARGEST = {
     "gru": 1e-6,
     "log_softmax": 2e-7,
     "winograd": 4e-6,
+    # Distances from the mean can all round the same way, which moves the mean by up to half a ULP of the largest.
+    **dict.fromkeys(("layer_norm", "group_norm", "instance_norm"), _ULP / 2),
 }
 """For operators whose error follows the largest number in sight."""
 
