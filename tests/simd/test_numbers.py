@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 
+from lanewise.simd.doubles import arccos
 from lanewise.simd.memory import Span
 from lanewise.simd.numbers import convert, round_and_offset
 from lanewise.simd.system import flushing_denormals
@@ -104,3 +105,8 @@ def test_float16_overflows_from_the_tie_above_its_largest_value(target):
 def test_round_and_offset_rounds_before_it_adds(target):
     function = elementwise(target, lambda x: round_and_offset(x, -131, 124, x.k.constant(3, i32), i8), output=i8)
     assert function([0.5, 1.5, -0.5, -2.5, 124.4, 1e30, -np.inf]).tolist() == [3, 5, 3, 1, 127, 127, -128]
+
+
+def test_a_scalar_from_float64_to_float16_needs_no_library(target):
+    function = elementwise(target, lambda x: convert(arccos(x), f16), output=f16, lanes=1)
+    assert function(np.float32([0.5, -1])).tolist() == np.float16([np.pi / 3, np.pi]).tolist()

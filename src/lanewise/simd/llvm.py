@@ -100,4 +100,7 @@ def _linker() -> Any:
 def load(code: bytes, symbol: str) -> int:
     """The address of a function of an object. It raises if the object needs any symbol from outside."""
     builder = binding.JITLibraryBuilder().add_object_img(code).export_symbol(symbol)
-    return int(keep_forever(builder.link(_linker(), f"lanewise{next(_library_numbers)}"))[symbol])
+    try:
+        return int(keep_forever(builder.link(_linker(), f"lanewise{next(_library_numbers)}"))[symbol])
+    except RuntimeError as error:
+        raise UnsupportedError(f"the kernel {symbol} cannot be linked: {error}") from None

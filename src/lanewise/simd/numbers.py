@@ -12,9 +12,11 @@ from lanewise.simd.primitives import (
     copysign,
     divide,
     floor,
+    instruction,
     round_even,
     select,
 )
+from lanewise.simd.shuffles import part, widened
 from lanewise.simd.types import Type, bf16, f16, f32, f64, i16, i32, u32
 from lanewise.simd.values import Number, Value, unify
 
@@ -91,6 +93,9 @@ def _to_float(x: Value) -> Value:
 
 
 def _to_float16(x: Value) -> Value:
+    if x.k.target.halves and x.lanes == 1 and x.k.target.has("f16c"):
+        # LLVM may join the plain conversion of a scalar with one from float64 before it, which is a library call.
+        return part(instruction("x86.vcvtps2ph.128", f16, 8, widened(x, 4), x.k.constant(0, i32)), 0, 1)
     if x.k.target.halves:
         half = _half_type(x)
         rounded = x.k.pure(f"fptrunc {x.llvm} {x.ref} to {half}")
