@@ -6,6 +6,8 @@ import pytest
 import lanewise as lw
 from lanewise import ops
 from lanewise.backends.native import backend, chains
+from lanewise.graph.graph import add_node
+from lanewise.operators.sources import Arange
 from tests.backends.native.networks import convolved, graph_of
 from tests.buffers import fenced
 from tests.samples import numbers, weights
@@ -103,3 +105,12 @@ def awkward_parts(x):
 def test_channels_are_joined_and_split_without_copies(compute, monkeypatch):
     kernels = compare(graph_of(compute, (2, 5, 6, 8)), (2, 5, 6, 8), 1, monkeypatch)
     assert "elementwise" not in kernels or compute is awkward_parts
+
+
+def test_a_node_with_no_inputs_is_no_layer():
+    def compute(x):
+        (numbers,) = add_node(x.graph, Arange.of("float32", 0, x.sizes[0], 1), []).outputs
+        return ops.add(ops.abs(x), ops.reshape(numbers, (-1, 1, 1, 1)))
+
+    runtime = lw.Runtime(graph_of(compute, (None, 256, 256, 8)), backends=["native"], threads=1)
+    assert runtime.run(np.ones((2, 256, 256, 8)))["y0"][:, 0, 0, 0].tolist() == [1, 2]

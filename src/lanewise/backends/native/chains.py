@@ -69,8 +69,7 @@ def _is_large(steps: Steps, value: Value) -> bool:
 
 
 def _as_layer(steps: Steps, group: Group, lowering: Lowering) -> _Layer | None:
-    x, result = group.nodes[0].inputs[0], group.nodes[-1].outputs[0]
-    shape = steps.shapes[result]
+    shape = steps.shapes[result := group.nodes[-1].outputs[0]]
     if len(shape) != 4 or not is_fixed(*shape[1:]) or 0 in shape or not (down := lowering.line_sweep(steps)):
         return None
     # Every window must touch the image, or else a reader could ask for fewer lines than none.
@@ -86,7 +85,8 @@ def _as_layer(steps: Steps, group: Group, lowering: Lowering) -> _Layer | None:
         (value, Sweep(shape[1], 1, int(steps.shapes[value][:3] == shape[:3]), 1, 0, shape[1])) for value in operands
     ]
     weights = sum(value.data.nbytes for value in group.nodes[0].inputs if value.data is not None)
-    return _Layer(group, result, shape[1], shape[2] * shape[3] * result.dtype.itemsize, weights, [(x, down), *reads])
+    line_bytes = shape[2] * shape[3] * result.dtype.itemsize
+    return _Layer(group, result, shape[1], line_bytes, weights, [(group.nodes[0].inputs[0], down), *reads])
 
 
 def _longest(steps: Steps, layers: Sequence[_Layer | None], start: int, last_read: Mapping[Value, int]) -> list[_Layer]:
