@@ -138,9 +138,7 @@ def centred(data: Array, type: TensorType) -> Array:
     quantization = _quantization(type)
     zero_point: Any = np.asarray(quantization.zero_point, np.int32)
     if quantization.axis is not None and quantization.block_size:
-        zero_point = (
-            zero_point.repeat(quantization.block_size, quantization.axis) if zero_point.any() else zero_point.flat[0]
-        )
+        zero_point = zero_point.repeat(quantization.block_size, quantization.axis) if zero_point.any() else 0
     elif quantization.axis is not None:
         zero_point = zero_point.reshape(-1, *[1] * (data.ndim - 1 - quantization.axis % data.ndim))
     return np.asarray(np.subtract(data, zero_point, dtype=np.int32))

@@ -45,3 +45,10 @@ def test_negative_int4_indices_count_from_the_end():
     with pytest.warns(lw.FallbackWarning, match="int4 indices"):
         runtime = lw.Runtime(graph)
     assert runtime.run(np.arange(300, dtype=np.float32))["y"].tolist() == [299, 2]
+
+
+def test_layers_with_no_channels():
+    graph = graph_of(lambda x: ops.conv2d(x, np.ones((0, 3, 3, 17), np.float32)), x=(1, 9, 9, 17))
+    assert lw.Runtime(graph, **NATIVE).run(numbers((1, 9, 9, 17)))["y"].shape == (1, 7, 7, 0)
+    blocks = lw.Quantized.from_float(np.ones((2, 0)), "uint4", block_size=1)
+    assert ops.fully_connected(numbers((1, 0)), blocks, np.float32([1, 2]), **NATIVE).tolist() == [[1, 2]]

@@ -38,7 +38,9 @@ class WinogradConvolution(Weighted):
         if node.op != "conv2d" or (given.stride, given.dilation, given.groups) != ((1, 1), (1, 1), 1):
             return False
         outputs, height, width, inputs = weights.shape
-        if (height, width) != (3, 3) or not x.dtype == weights.dtype == "float32" or inputs < _LEAST_CHANNELS:
+        if (height, width) != (3, 3) or not x.dtype == weights.dtype == "float32":
+            return False
+        if inputs < _LEAST_CHANNELS or not outputs:
             return False
         pixels = math.prod(typical_sizes(node.outputs[0]))
         direct = max(
