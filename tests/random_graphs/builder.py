@@ -9,6 +9,7 @@ import lanewise as lw
 from lanewise import ops
 from lanewise.backends.reference import evaluate
 from lanewise.graph.graph import apply_shape_rule
+from lanewise.graph.inference import Shapes
 from lanewise.graph.symbols import same
 from lanewise.testing._samples import INTEGERS, numpy_type
 
@@ -40,6 +41,13 @@ def need(condition):
         raise Unfit
 
 
+def with_numbers(node, arrays):
+    """The node, with any sizes among its attributes worked out from the arrays that are known so far."""
+    if not node.attributes.is_symbolic:
+        return node
+    return Shapes([node], {value: array.shape for value, array in arrays.items()}).bound(node)
+
+
 class Run(dict):
     """The array of each value for one set of inputs, by the reference."""
 
@@ -52,6 +60,7 @@ class Run(dict):
         if (node := value.producer) is None:
             return self.setdefault(value, self._builder.feeds[value](self))
         arrays = [self[operand] for operand in node.inputs]
+        node = with_numbers(node, self)
         if not node.attributes.is_dynamic:
             shapes = apply_shape_rule(node.attributes, [array.shape for array in arrays])
             need(all(np.prod(shape) <= _MOST_ELEMENTS for shape in shapes))
@@ -86,7 +95,7 @@ class Builder:
         return self.pick(*([kind for kind in kinds if kind in _PLAIN] if self.plain else kinds))
 
     def channels(self):
-        return self.pick(8, 17) if self.plain else self.pick(*CHANNELS)
+        return self.pick(8, 17) if self.plain else 0 if self.chance(0.02) else self.pick(*CHANNELS)
 
     def between(self, low, high):
         return self.random.randint(low, high)

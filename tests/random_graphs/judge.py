@@ -14,6 +14,7 @@ from lanewise.graph.operation import Movement, from_real, to_real
 from lanewise.graph.patterns import live_nodes
 from lanewise.operators.elementwise import Elementwise
 from lanewise.operators.products import Product
+from tests.random_graphs.builder import with_numbers
 
 _TRIALS = 150
 _ULP = 2.0**-23
@@ -160,7 +161,7 @@ def assert_right(graph, inputs, actual, expected):
             known, disturbed = {graph.inputs[name]: array for name, array in inputs.items()}, _Disturbed(trial)
             for node in live_nodes(graph, [graph.outputs[name] for name in wrong]):
                 arrays = [known.get(value, value.data) for value in node.inputs]
-                known.update(zip(node.outputs, disturbed.results(node, arrays), strict=True))
+                known.update(zip(node.outputs, disturbed.results(with_numbers(node, known), arrays), strict=True))
             for name in wrong:
                 moved = _distance(known.get(graph.outputs[name], expected[name]), expected[name])
                 allowed[name] = np.maximum(allowed[name], 2 * moved)

@@ -9,8 +9,11 @@ import numpy as np
 import lanewise as lw
 from lanewise import ops
 from lanewise.graph.graph import add_node
+from lanewise.graph.symbols import is_computable
+from lanewise.operators.elementwise import Unary
 from lanewise.operators.quantized import DynamicQuantize
 from lanewise.operators.sampling import GridSample
+from lanewise.operators.sources import Arange, Sizes
 from lanewise.testing._product_formats import FORMATS
 from tests.random_graphs.builder import ANY, FLOAT, NUMBER, REAL, WHOLE, kind_of, need
 
@@ -399,6 +402,25 @@ def for_importers(b, x):
     return add_node(
         b.graph, sampling, [x, b.fed_like(x, lambda shape: (shape[0], 3, 5, 2), "float32", size=1.3)]
     ).outputs
+
+
+@step(2, REAL)
+def function_for_importers(b, x):
+    name = b.pick("tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "arcsinh", "arccosh", "arctanh", "log1p")
+    return add_node(b.graph, Unary(name), [x], **b.rescaled(x)).outputs
+
+
+@step(2, NUMBER, RANKED)
+def from_sizes(b, x):
+    """Nodes with no inputs, and attributes that follow the inputs' sizes, as importers make of shape arithmetic."""
+    size = x.sizes[axis := b.axis(x)]
+    need(is_computable(size))
+    if b.chance(0.3):
+        return ops.slice(x, [0], [(x.sizes[0] + 1) // 2]) if is_computable(x.sizes[0]) else x
+    source = b.pick(Arange.of("int32", 0, size, 1), Sizes.of("int32", [size], (1,)))
+    (numbers,) = add_node(b.graph, source, []).outputs
+    numbers = ops.expand_dims(numbers, tuple(range(1, len(x.shape) - axis % len(x.shape))))
+    return ops.add(x, b.converted(numbers, kind_of(x)))
 
 
 @step(1, WHOLE)
