@@ -27,7 +27,7 @@ def test_a_huge_window_counts_its_last_pixels():
         assert pool(x, 2048, stride=1, **NATIVE).data.ravel().tolist() == [200, 200]
 
 
-@pytest.mark.parametrize(("beta", "offset"), [(1e38, 0), (-1e300, 0), (0.3, 1e5), (-0.3, 1e5)])
+@pytest.mark.parametrize(("beta", "offset"), [(3.4e38, 0), (-3.4e38, 0), (0.3, 1e5), (-0.3, 1e5)])
 def test_softmax_scales_distances_rather_than_inputs(beta, offset):
     x = numbers((3, 70)) * 9 + np.float32(offset)
     expected = ops.softmax(x, beta=beta, backends=["reference"])

@@ -21,8 +21,6 @@ from lanewise.operators.reduction import ReduceSquares, ReduceTruths
 from lanewise.simd.types import Type, f32
 
 _LONGEST_SHORT_ROW = 8
-_LARGEST_BETA = 2.0**127
-"""Finite in float32, so that the leading element's distance of 0 stays 0."""
 
 
 def add_reduction(
@@ -73,6 +71,6 @@ class Softmax(Lowering):
         x, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
         axis, beta = check_axis(self.attributes.axis, x.shape), self.attributes.beta
         outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-        factor = None if beta == 1 else min(max(beta, -_LARGEST_BETA), _LARGEST_BETA)
+        factor = None if beta == 1 else beta
         lines = Lines(self.node.op, operand_of(x, inner), operand_of(result, inner), length, inner, factor, f32)
         _add(steps, softmax, lines._replace(least_leads=beta < 0), outer, length, inner, 20)
