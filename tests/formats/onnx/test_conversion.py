@@ -171,6 +171,15 @@ def test_a_float16_sum_does_not_overflow_before_its_root():
     assert runtime.run(np.full(4, 40_000, np.float16))["y"] == 400
 
 
+@pytest.mark.parametrize("square", ["Pow(x, two)", "Mul(x, x)"])
+def test_a_float16_norm_does_not_overflow_in_its_squares(backend, square):
+    text = f"""(float16[N, 4] x) => (float16[] y) {{
+        s = {square} m = ReduceMean<axes = [-1]>(s) v = Add(m, epsilon) r = Sqrt(v) y = Div(x, r) }}"""
+    model = parse(text, two=np.float16([2]), epsilon=np.float16([1e-4]))
+    y = load(model, backend).run(np.float16([[9000, 0, 0, 0], [-300, 300, 300, 300]]))["y"]
+    assert y.tolist() == [[2, 0, 0, 0], [-1, 1, 1, 1]]
+
+
 @pytest.mark.parametrize("other", ["Min(ms, last)", "Identity(last)"])
 def test_a_reshape_may_have_several_computed_sizes_of_zero_or_minus_one(rng, other):
     body = f"a = {other} b = Sub(ms, two) t = Concat<axis = 0>(a, b) r = Reshape(x, t) y = Shape(r)"

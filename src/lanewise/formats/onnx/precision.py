@@ -1,7 +1,7 @@
 """The float types that converters compute in.
 
-Sums of 16-bit floats stay in float32 through the arithmetic that follows them. A normalization or a softmax that a file
-spells out would otherwise round, or overflow, at its least forgiving step.
+Sums of 16-bit floats are in float32 from the products that they add up through the arithmetic that follows them. A
+normalization or a softmax that a file spells out would otherwise round, or overflow, at its least forgiving step.
 """
 
 from __future__ import annotations
@@ -10,11 +10,14 @@ from collections.abc import Callable, Sequence
 
 from lanewise.formats.knowledge import Entry
 from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.scope import Scope
 from lanewise.graph.graph import Value
+from lanewise.operators import elementwise
 from lanewise.operators.conversion import cast
 
 _SUMS = ("ReduceSum", "ReduceMean")
 _ARITHMETIC = (*_SUMS, "Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Log")
+_PRODUCTS = {"square": elementwise.square, "multiply": elementwise.multiply}
 _IN_BFLOAT16 = ("Softmax", "Where", "MatMul")  # with 8 bits of precision, a softmax's weights are not rounded either
 
 
@@ -50,12 +53,24 @@ def keeping_sums_wide(call: Call, convert: Callable[[Call], Sequence[Entry | Non
     scope = call.scope.inner()
     for name, entry in entries.items():
         if isinstance(entry, Value) and _is_narrow(entry):
-            if entry not in scope.widened:
-                scope.widened[entry] = unrounded.get(entry) or cast(entry, "float32")
-            scope.define(name, scope.widened[entry])
+            scope.define(name, (_wide_terms if call.op_type in _SUMS else _wide)(scope, entry))
     results: list[Entry | None] = []
     for wide in convert(Call(scope, call.node)):
         results.append(wide and cast(scope.as_value(wide), first.dtype))
         if isinstance(wide, Value) and isinstance(rounded := results[-1], Value):
             unrounded[rounded] = wide
     return results
+
+
+def _wide(scope: Scope, x: Value) -> Value:
+    if x not in scope.widened:
+        scope.widened[x] = scope.unrounded.get(x) or cast(x, "float32")
+    return scope.widened[x]
+
+
+def _wide_terms(scope: Scope, x: Value) -> Value:
+    """The square of a float16 above 255 is infinite, so a product is taken again."""
+    if x.producer is None or x.producer.op not in _PRODUCTS:
+        return _wide(scope, x)
+    product: Value = _PRODUCTS[x.producer.op](*(_wide(scope, factor) for factor in x.producer.inputs))
+    return product
