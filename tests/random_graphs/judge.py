@@ -16,7 +16,8 @@ from lanewise.operators.elementwise import Elementwise
 from lanewise.operators.products import Product
 from tests.random_graphs.builder import with_numbers
 
-_TRIALS = 150
+_TRIALS = 1000
+"""An element may depend on which way each of several ties in a quantized pool falls, and few runs have them all."""
 _ULP = 2.0**-23
 _STORED_ULP = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 _FLUSHED = 2.0**-120
@@ -81,19 +82,24 @@ class _Disturbed:
             types.append(_WIDE.with_shape(array.shape) if widened else value.type)
         ulps = _ULPS.get(getattr(operation, "formula", node.op), 4)
         share = _OF_LARGEST.get("winograd" if _may_be_winograd(node) else node.op, 0)
-        if node.op == "cumsum":  # each addition rounds the running total, and those errors walk at random
-            share = (arrays[0].size if operation.axis is None else arrays[0].shape[operation.axis]) ** 0.5 * _ULP / 4
+        if isinstance(operation, Product) and inputs[1].size:  # the roundings of a running total walk at random
+            ulps = max(ulps, (inputs[1].size / inputs[1].shape[operation.channel_axis]) ** 0.5 / 2)
+        if node.op == "cumsum" and node.outputs[0].dtype != "float64":  # added in sequence, in float32
+            reals = [operation.evaluate(inputs[0].astype(np.float32)).astype(np.float64)]
+        else:
+            reals = operation.reference(inputs, types, [_WIDE] * len(node.outputs))
         results = []
-        for real, value in zip(
-            operation.reference(inputs, types, [_WIDE] * len(node.outputs)), node.outputs, strict=True
-        ):
+        for real, value in zip(reals, node.outputs, strict=True):
             real = np.asarray(real)
             rounds = to_real(np.asarray(from_real(real, value.type)), value.type) != real
             error = np.where(rounds | (node.op not in _CORRECTLY_ROUNDED), ulps * _ULP, 0)
             error = np.maximum(error, rounds * _STORED_ULP.get(value.dtype, 0))
+            error = np.maximum(error, 2.0**-52 * (value.dtype == "float64"))  # whose rounding cannot be seen here
             largest = max(1.0, _largest(real), _largest(inputs[0])) if share else 0
             real = real * (1 + self.noise(real.shape) * error) + self.noise(real.shape) * share * largest
-            real = np.where((np.abs(real) < _FLUSHED) & (self.noise(real.shape) > 0), real * 0, real)
+            # Terms that cancel to below their last bit may give exactly 0, which a cast to bool can tell.
+            least = max(_FLUSHED, _ULP / 4 * _largest(real) * isinstance(operation, Product))
+            real = np.where((np.abs(real) < least) & (self.noise(real.shape) > 0), real * 0, real)
             stored = np.asarray(from_real(real, value.type))
             results.append(stored if value.quantization else self._any_sign(stored))
         return results
