@@ -6,6 +6,8 @@ An element must be within twice as far from the reference as some such run has m
 no rounding, such as data movement, integers and quantized products, therefore has to be exact.
 """
 
+import math
+
 import numpy as np
 
 import lanewise as lw
@@ -82,8 +84,7 @@ class _Disturbed:
             types.append(_WIDE.with_shape(array.shape) if widened else value.type)
         ulps = _ULPS.get(getattr(operation, "formula", node.op), 4)
         share = _OF_LARGEST.get("winograd" if _may_be_winograd(node) else node.op, 0)
-        if isinstance(operation, Product) and inputs[1].size:  # the roundings of a running total walk at random
-            ulps = max(ulps, (inputs[1].size / inputs[1].shape[operation.channel_axis]) ** 0.5 / 2)
+        ulps = max(ulps, _terms(node) ** 0.5 / 2)  # the roundings of a running total walk at random
         if node.op == "cumsum" and node.outputs[0].dtype != "float64":  # added in sequence, in float32
             reals = [operation.evaluate(inputs[0].astype(np.float32)).astype(np.float64)]
         else:
@@ -114,6 +115,15 @@ class _Disturbed:
 
 def _largest(array):
     return np.abs(array[np.isfinite(array)]).max(initial=0)
+
+
+def _terms(node):
+    """Of the sum that it is, or that it may become the bias of, which starts the running total."""
+    if isinstance(node.attributes, Product):
+        weights = [size or 1 for size in node.inputs[1].shape]
+        return math.prod(weights) // weights[node.attributes.channel_axis]
+    folds = node.op in ("add", "subtract", "multiply", "divide", "batch_norm")
+    return max((_terms(x.producer) for x in node.inputs if folds and x.producer), default=0)
 
 
 def _is_exact(node):
