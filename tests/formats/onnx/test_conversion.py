@@ -266,3 +266,23 @@ def test_the_remainder_of_sizes_as_floats_has_the_sign_of_the_divisor():
     body = "d = Sub(ms, five) f = Cast<to = 1>(d) r = Mod(f, scale) c = Ceil(r) y = Cast<to = 7>(c)"
     model = parse(f"(float[N, M] x) => (int64[] y) {NUMBERS} {{ {SIZES} {body} }}")
     assert load(model).run(np.zeros((1, 4)))["y"] == [1]
+
+
+@pytest.mark.parametrize(("opset", "mode"), [(11, None), (16, None), (16, "output_half_pixel")])
+def test_boxes_are_aligned_within_and_beyond_their_images(backend, rng, opset, mode):
+    chosen = f', coordinate_transformation_mode = "{mode}"' if mode else ""
+    text = f"""(float[N, 5, H, W] x, float[R, 4] boxes, int64[R] images) => (float[] y) {{
+        y = RoiAlign<output_height = 3, output_width = 2, sampling_ratio = 2, spatial_scale = 0.5{chosen}>
+            (x, boxes, images) }}"""
+    runs = [
+        [normal(rng, *shape), normal(rng, count, 4) * 8 + 6, rng.integers(0, shape[0], count)]
+        for shape, count in [((3, 5, 7, 9), 40), ((1, 5, 1, 1), 9), ((2, 5, 4, 4), 0)]
+    ]
+    assert_agrees(parse(text, opset), *runs, backend=backend)
+
+
+def test_a_batch_norm_may_standardize_by_the_batch(backend, rng):
+    text = """(float[N, 3, L] x) => (float[] y, float[] mean, float[] variance) {
+        y, mean, variance = BatchNormalization<training_mode = 1, momentum = 0.75>(x, a, b, c, d) }"""
+    model = parse(text, **{name: np.abs(normal(rng, 3)) for name in "abcd"})
+    assert_agrees(model, [normal(rng, 1, 3, 9)], [normal(rng, 4, 3, 2)], backend=backend)

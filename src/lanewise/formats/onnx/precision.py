@@ -17,7 +17,7 @@ from lanewise.operators.conversion import cast
 
 _SUMS = ("ReduceSum", "ReduceMean")
 _ARITHMETIC = (*_SUMS, "Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Log")
-_PRODUCTS = {"square": elementwise.square, "multiply": elementwise.multiply}
+_PRODUCTS: dict[str, Callable[..., Value]] = {"square": elementwise.square, "multiply": elementwise.multiply}
 _IN_BFLOAT16 = ("Softmax", "Where", "MatMul")  # with 8 bits of precision, a softmax's weights are not rounded either
 
 
@@ -72,5 +72,4 @@ def _wide_terms(scope: Scope, x: Value) -> Value:
     """The square of a float16 above 255 is infinite, so a product is taken again."""
     if x.producer is None or x.producer.op not in _PRODUCTS:
         return _wide(scope, x)
-    product: Value = _PRODUCTS[x.producer.op](*(_wide(scope, factor) for factor in x.producer.inputs))
-    return product
+    return _PRODUCTS[x.producer.op](*(_wide(scope, factor) for factor in x.producer.inputs))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.converters.windows import permuted
+from lanewise.formats.onnx.precision import as_type, widened
 from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph.graph import Value
-from lanewise.operators import elementwise, layout, normalization, products
+from lanewise.operators import elementwise, layout, normalization, products, reduction
 from lanewise.operators.calls import Result
 
 
@@ -68,11 +69,32 @@ def _gemm(call: Call) -> Result:
     return product if c is None else elementwise.add(product, c)
 
 
-@converter("BatchNormalization", rank=same_rank)
-def _batch_normalization(call: Call) -> Result:
-    if call.attribute("training_mode", 0) or any(call.node.outputs[1:]):
-        call.refuse("training mode")
+@converter("BatchNormalization", rank=lambda call: None if call.output_count > 1 else call.rank(0))
+def _batch_normalization(call: Call) -> Result | list[Result]:
+    if call.attribute("training_mode", 0):
+        return _by_the_batch(call)
+    if any(call.node.outputs[1:]):
+        call.refuse("training mode before opset 14")
     x, rank = call.input(0), call.rank(0)
     terms = (call.constant(index) for index in range(1, 5))
     scale, bias, mean, variance = (term.reshape(term.shape + (1,) * (rank - 1 - term.ndim)) for term in terms)
     return normalization.batch_norm(x, mean, variance, scale, bias, epsilon=call.attribute("epsilon", 1e-5))
+
+
+def _by_the_batch(call: Call) -> list[Result]:
+    """The training mode, with which PyTorch exports networks that standardize their weights."""
+    x, momentum = widened(call.input(0)), call.attribute("momentum", 0.9)
+    others = [axis for axis in range(call.rank(0)) if axis != 1]
+    scale, bias, *running = (
+        layout.reshape(as_type(call.input(index), x.dtype), (call.size(0, 1), *[1] * len(others[1:])))
+        for index in range(1, 5)
+    )
+    centred = elementwise.subtract(x, mean := reduction.mean(x, others, keepdims=True))
+    variance = reduction.mean_of_squares(centred, others, keepdims=True)
+    deviation = elementwise.sqrt(elementwise.add(variance, call.attribute("epsilon", 1e-5)))
+    y = elementwise.add(elementwise.multiply(elementwise.divide(centred, deviation), scale), bias)
+    updated = (
+        elementwise.add(elementwise.multiply(old, momentum), elementwise.multiply(new, 1 - momentum))
+        for old, new in zip(running, (mean, variance), strict=True)
+    )
+    return [as_type(y, call.dtype(0)), *(as_type(layout.reshape(term, (-1,)), call.dtype(3)) for term in updated)]

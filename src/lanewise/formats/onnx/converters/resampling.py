@@ -14,7 +14,7 @@ from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import larger
 from lanewise.graph.symbols import same
-from lanewise.operators import checks, elementwise, layout, regions
+from lanewise.operators import checks, elementwise, layout, logic, pooling, regions
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import cast, convert
 from lanewise.operators.resizing import ScaledResize
@@ -153,3 +153,50 @@ def _affine_grid(call: Call) -> Result:
         along = layout.reshape(elementwise.subtract(along, 1.0), (size, *[1] * after))
         grid = elementwise.add(grid, elementwise.multiply(along, column))
     return as_type(grid, call.dtype(0))
+
+
+@converter("RoiAlign", rank=lambda call: 4)
+def _roi_align(call: Call) -> Result:
+    """The images are stacked into one, which is sampled at every bin's points; a pool then averages each bin."""
+    if call.attribute("mode", "avg") != "avg" or (points := call.attribute("sampling_ratio", 0)) < 1:
+        call.refuse("the max mode, or a sampling ratio of 0,")
+    if not call.dtype(0).is_float:
+        call.refuse(f"sampling {call.dtype(0)}")
+    if call.rank(0) != 4:
+        raise ModelFormatError(f"the images must have four axes, not the shape {call.sizes(0)}")
+    checks.shape("the boxes", call.sizes(1), (call.size(2, 0), 4))
+    (batch, channels, height, width), count = call.sizes(0), call.size(1, 0)
+    images = layout.reshape(
+        layout.transpose(widened(call.input(0)), (0, 2, 3, 1)), (1, batch * height, width, channels)
+    )
+    rows, columns = (checks.at_least(1)(name, call.attribute(name, 1)) for name in ("output_height", "output_width"))
+    above = layout.reshape(cast(elementwise.multiply(call.input(2), call.number(height)), images.dtype), (count, 1))
+    x = _box_points(call, 0, columns * points, 0.0, width)
+    y = _box_points(call, 1, rows * points, above, batch * height)
+    shape = count, rows * points, columns * points
+    grid = regions.stack([layout.broadcast_to(layout.expand_dims(*along), shape) for along in ((x, 1), (y, 2))], -1)
+    grid = layout.reshape(grid, (1, count * rows * points, columns * points, 2))
+    samples = layout.reshape(apply(GridSample("linear", "zeros", False), [images, grid], {}), (*shape, channels))
+    return as_type(layout.transpose(pooling.average_pool2d(samples, points), (0, 3, 1, 2)), call.dtype(0))
+
+
+def _box_points(call: Call, axis: int, count: int, offset: Value | float, extent: int) -> Result:
+    """So many grid coordinates across each box, in an image that lies `offset` pixels along an axis of `extent`.
+
+    A point up to a pixel outside the image takes its edge. One that is further out is sent to where there are zeros.
+    """
+    modes = checks.one_of("half_pixel", "output_half_pixel")
+    name = "coordinate_transformation_mode"
+    centred = (
+        modes(name, call.attribute(name, "half_pixel" if call.opset >= 16 else "output_half_pixel")) == "half_pixel"
+    )
+    corners = elementwise.multiply(widened(call.input(1)), call.attribute("spatial_scale", 1.0))
+    start, end = regions.split(elementwise.subtract(corners, 0.5 * centred), 4, axis=1)[axis::2]
+    span = elementwise.subtract(end, start)
+    shares = elementwise.divide(elementwise.add(cast(call.arange(0, count), start.dtype), 0.5), count)
+    pixel = elementwise.add(start, elementwise.multiply(span if centred else elementwise.maximum(span, 1.0), shares))
+    size, whole = (cast(call.number(number), start.dtype) for number in (call.size(0, 3 - axis), extent))
+    inside = logic.logical_and(logic.greater_equal(pixel, -1.0), logic.less_equal(pixel, size))
+    pixel = elementwise.minimum(elementwise.maximum(pixel, 0.0), elementwise.subtract(size, 1.0))
+    halves = elementwise.add(elementwise.multiply(elementwise.add(pixel, offset), 2.0), 1.0)
+    return logic.where(inside, elementwise.subtract(elementwise.divide(halves, whole), 1.0), -5.0)
