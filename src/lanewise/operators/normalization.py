@@ -35,6 +35,10 @@ class Normalization(Operation):
         return padded[0], padded[1]
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        if not self.scaled <= len(inputs) - 1 <= self.scaled + 1:
+            raise InvalidParameterError(
+                f"takes x, {'a scale, ' * self.scaled}and a bias or none, not {len(inputs)} inputs"
+            )
         for weights in inputs[1:]:
             checks.real("the scale and bias", weights)
         return super().types(inputs[:1], quantization)

@@ -61,7 +61,7 @@ class NonMaxSuppression(Selection):
     centred: bool = attribute(checks.flag)
     """Whether a box is its centre and its size, rather than two opposite corners."""
 
-    def shapes(self, *_: Shape | None) -> list[Shape]:
+    def shapes(self, boxes: Any, scores: Any, most: Any, overlap: Any, least: Any = None) -> list[Shape]:
         return [(Unknown(), 3)]
 
     def widen(self, array: Array, type: TensorType) -> Array:
@@ -75,6 +75,7 @@ class NonMaxSuppression(Selection):
         if any(limit.size != 1 for limit in limits):
             raise InvalidParameterError(f"each limit is one number, not the shapes {[one.shape for one in limits]}")
         most, overlap, *least = (limit.item() for limit in limits)
+        most = checks.integer("the most boxes", most)
         boxes = boxes.astype(np.float32)
         if self.centred:
             centres, sizes = np.split(boxes.swapaxes(1, 2), 2, 1)
@@ -85,7 +86,7 @@ class NonMaxSuppression(Selection):
         rows = [
             (image, kind, box)
             for image, own in enumerate(zip(corners, scores, passing, strict=True))
-            for kind, kept in enumerate(survivors_by_class(own[0], own[1], own[2], overlap, int(most)))
+            for kind, kept in enumerate(survivors_by_class(own[0], own[1], own[2], overlap, most))
             for box in kept
         ]
         return np.array(rows, np.int64).reshape(-1, 3)
