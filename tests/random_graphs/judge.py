@@ -54,15 +54,22 @@ _OF_LARGEST = {
 class _Disturbed:
     def __init__(self, seed):
         self._rng = np.random.default_rng(seed)
-        self._strength = (1.0, 1.0, 0.25)[seed % 3]
+        self._strength, self._consistent = (1.0, 1.0, 0.25)[seed % 3], seed % 2
 
     def noise(self, shape):
         return self._rng.choice([-1, -0.5, 0, 0.5, 1], shape) * self._strength
 
+    def noise_for(self, array):
+        """In every other run, equal numbers round alike, as they do in a kernel."""
+        noise = self.noise(array.shape)
+        if not self._consistent:
+            return noise
+        return np.ravel(noise)[np.unique(array, return_inverse=True)[1]].reshape(array.shape)
+
     def results(self, node, arrays):
         result = node.outputs[0]
         if _may_be_fused(node):
-            real = arrays[0] + self.noise(arrays[0].shape) * result.quantization.scale * 0.51
+            real = arrays[0] + self.noise_for(arrays[0]) * result.quantization.scale * 0.51
             return evaluate(node, [np.asarray(real, np.float32)])
         if _is_exact(node):
             return evaluate(node, arrays)
@@ -97,7 +104,7 @@ class _Disturbed:
             error = np.maximum(error, rounds * _STORED_ULP.get(value.dtype, 0))
             error = np.maximum(error, 2.0**-52 * (value.dtype == "float64"))  # whose rounding cannot be seen here
             largest = max(1.0, _largest(real), _largest(inputs[0])) if share else 0
-            real = real * (1 + self.noise(real.shape) * error) + self.noise(real.shape) * share * largest
+            real = real * (1 + self.noise_for(real) * error) + self.noise(real.shape) * share * largest
             # Terms that cancel to below their last bit may give exactly 0, which a cast to bool can tell.
             least = max(_FLUSHED, _ULP / 4 * _largest(real) * isinstance(operation, Product))
             real = np.where((np.abs(real) < least) & (self.noise(real.shape) > 0), real * 0, real)
