@@ -1,8 +1,12 @@
+import itertools
+
 import numpy as np
 import pytest
 
 import lanewise as lw
 from lanewise import ops
+from lanewise.simd import host
+from tests.guards import guarded
 
 
 def spelled_out(variation):
@@ -53,3 +57,20 @@ def test_an_empty_batch_of_rank_3_becomes_no_heads(backend):
     runtime = lw.Runtime(graph, backends=[backend])
     assert "attention" in [placement.node.op for placement in runtime.placements]
     assert runtime.run(np.zeros((0, 5, 3), np.float32))["y"].shape == (0, 5, 3)
+
+
+@pytest.mark.parametrize("heads_last", [False, True])
+def test_a_mask_may_widen_scores_whose_size_is_1_in_a_run(backend, rng, heads_last):
+    graph = lw.Graph()
+    q, k, v = (graph.input(name, ("batch", "heads", None, 5)) for name in "qkv")
+    scores = ops.add(ops.matmul(q, k, transpose_b=True), graph.input("mask", (None,) * 4))
+    y = ops.matmul(ops.softmax(scores), v)
+    graph.output("y", ops.transpose(y, (0, 2, 1, 3)) if heads_last else y)
+    runtime = lw.Runtime(graph, backends=[guarded(host.current()) if backend == "native" else backend])
+    plain = lw.Runtime(graph, backends=["reference"], skip_passes=["recognize_attention"])
+    assert "attention" in [placement.node.op for placement in runtime.placements]
+    for batch, heads, queries, keys in itertools.product((1, 2), (1, 3), (1, 29), (1, 11)):
+        counts = {"q": queries, "k": keys, "v": 11}
+        feeds = {name: rng.uniform(-1, 1, (batch, heads, count, 5)).astype("f") for name, count in counts.items()}
+        feeds["mask"] = rng.standard_normal((2, 3, 29, 11)).astype("f")
+        np.testing.assert_allclose(runtime.run(feeds)["y"], plain.run(feeds)["y"], 0, 2e-6, strict=True)

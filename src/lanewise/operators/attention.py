@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import field
 from typing import Unpack
 
 import numpy as np
@@ -11,7 +12,7 @@ from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.operation import Operation, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape
+from lanewise.graph.shapes import Shape, broadcast
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply, supplied
@@ -25,6 +26,8 @@ class Attention(Operation):
     scale: float | None = attribute(checks.optional(checks.finite))
     causal: bool = attribute(checks.flag)
     heads_last: bool = attribute(checks.flag)
+    mask_widens: bool = field(default=False, kw_only=True)
+    """Whether the mask may stretch the scores where their size is 1, as in attention that a model spells out."""
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -48,13 +51,14 @@ class Attention(Operation):
         if len(k) != 4 or len(v) != 4:
             raise InvalidParameterError(f"the keys and values must have 4 dimensions, not the shapes {k} and {v}")
         (batch, heads, queries, channels), keys, values = map(self.ordered, (q, k, v))
-        differ = keys[0] != batch or keys[3] != channels or any(a != b for a, b in zip(keys[:3], values, strict=False))
-        if differ or (heads != 0 if keys[1] == 0 else heads % keys[1] != 0):
+        scores: Shape = batch, heads, queries, keys[2]
+        scores = broadcast(scores, mask) if self.mask_widens else scores
+        pairs = zip((batch, channels, *keys[:2], scores[-1]), (keys[0], keys[3], *values[:3]), strict=True)
+        if any(a != b for a, b in pairs) or (heads != 0 if keys[1] == 0 else heads % keys[1] != 0):
             raise InvalidParameterError(f"the queries {q}, the keys {k} and the values {v} do not go together")
-        scores = batch, heads, queries, keys[2]
         if len(mask) > 4 or any(a != 1 and a != b for a, b in zip(mask[::-1], scores[::-1], strict=False)):
             raise InvalidParameterError(f"the mask {mask} must broadcast to the scores' shape {scores}")
-        return [self.ordered((batch, heads, queries, values[3]))]
+        return [self.ordered((*scores[:3], values[3]))]
 
     def evaluate(self, q: Array, k: Array, v: Array, mask: Array | None = None) -> Array:
         q, k, v = (x.transpose(self.order) for x in (q, k, v))

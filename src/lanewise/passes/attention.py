@@ -8,7 +8,9 @@ from lanewise.graph.graph import Graph, Node, Value, consumers, sizes_of
 from lanewise.graph.patterns import scalar
 from lanewise.graph.shapes import Shape, is_one
 from lanewise.graph.symbols import same
-from lanewise.operators import attention, layout
+from lanewise.operators import layout
+from lanewise.operators.attention import Attention
+from lanewise.operators.calls import apply
 from lanewise.passes.rewriting import rewrite
 
 _SWAP_HEADS = (0, 2, 1, 3)
@@ -98,14 +100,19 @@ def _attend(scores: _Scores, product: Node, v: Value, heads_last: bool, name: st
         tensors, heads_last = [layout.expand_dims(tensor, 0) for tensor in tensors], False
     if heads_last:
         tensors = [layout.transpose(tensor, _SWAP_HEADS) for tensor in tensors]
-    result = attention.attention(*tensors, *scores.masks, scale=scale, heads_last=heads_last, name=name)
+    pairs = (
+        pair for mask in scores.masks for pair in zip(mask.sizes[::-1], product.outputs[0].sizes[::-1], strict=False)
+    )
+    widens = not all(is_one(size) or same(size, other) for size, other in pairs)
+    operation = Attention(scale, False, heads_last, mask_widens=widens)
+    result = apply(operation, [*tensors, *scores.masks], {"name": name})
     return [layout.transpose(result, _SWAP_HEADS) if heads_last else layout.squeeze(result, 0) if rank == 3 else result]
 
 
 def _go_together(
     q: Shape | None, k: Shape | None, v: Shape | None, scores: Shape | None, mask: Shape | None = ()
 ) -> bool:
-    """Whether no matmul broadcasts, and the mask does not widen the scores."""
+    """Whether no matmul broadcasts, and the mask is not sure to widen the scores."""
     if q is None or k is None or v is None or scores is None or mask is None:
         return False
     if not len(mask) <= len(q) == len(k) == len(v) or len(q) not in (3, 4):

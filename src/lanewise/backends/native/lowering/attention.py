@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.attention import Attending, Heads, attention
@@ -27,21 +29,23 @@ class Attention(Lowering):
 
     def lower(self, steps: Steps, group: Group) -> None:
         q, k, v, *mask, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
-        batch, heads, queries, channels = map(int, self.attributes.ordered(q.shape))
-        _, key_heads, keys, value_channels = map(int, self.attributes.ordered(v.shape))
+        batch, heads, queries, _ = map(int, self.attributes.ordered(result.shape))
+        key_batch, key_heads, keys, value_channels = map(int, self.attributes.ordered(v.shape))
+        channels = int(q.shape[3])
         if not result.size:
             return
-        shape = tuple(map(Varying, (batch, key_heads, channels, keys)))
-        turned = steps.temporary((k.size + self.lanes,), k.pointer.type)
-        item, head, position, _ = map(Varying, self.attributes.ordered(dense_strides(k.shape)))
+        shape = tuple(map(Varying, (key_batch, key_heads, channels, keys)))
+        strides = stretching_strides if self.attributes.mask_widens else dense_strides
+        turned = steps.temporary((math.prod(map(int, shape)) + self.lanes,), k.pointer.type)
+        item, head, position, _ = map(Varying, self.attributes.ordered(strides(k.shape)))
         add_gather(steps, k.raw, turned.raw, shape, (item, head, 1, position))
 
         rows, vectors = (6, 4) if self.target.registers >= 32 else (6 if self.target.fma else 4, 2)
         block = rows * _TILES_PER_BLOCK
-        own_q, own_v, own_result = (_heads(t, self.attributes.ordered(dense_strides(t.shape))) for t in (q, v, result))
+        own_q, own_v, own_result = (_heads(t, self.attributes.ordered(strides(t.shape))) for t in (q, v, result))
         tree = Attending(
             queries=own_q,
-            transposed_keys=_heads(turned, dense_strides(shape)),
+            transposed_keys=_heads(turned, strides(shape)),
             values=own_v,
             mask=_mask(mask[0], keys) if mask else None,
             result=own_result,
