@@ -62,8 +62,7 @@ class Geometry(NamedTuple):
 
     @property
     def is_matrix(self) -> bool:
-        narrow = is_fixed(*self.across) and self.across.size == self.across.outputs == 1
-        return narrow and self.down.taps == self.down.stride == 1 and not self.padded
+        return is_fixed(*self.across) and self.across.size == self.across.outputs == 1 and self.is_pointwise
 
 
 def add_product(
