@@ -91,7 +91,10 @@ class _Disturbed:
             types.append(_WIDE.with_shape(array.shape) if widened else value.type)
         ulps = _ULPS.get(getattr(operation, "formula", node.op), 4)
         share = _OF_LARGEST.get("winograd" if _may_be_winograd(node) else node.op, 0)
-        ulps = max(ulps, _terms(node) ** 0.5 / 2)  # the roundings of a running total walk at random
+        # The roundings of a running total walk at random, but those of equal terms go the same way.
+        terms = _terms(node)
+        kinds = math.prod(np.unique(x).size or 1 for x in arrays[:2]) if isinstance(operation, Product) else terms
+        ulps = max(ulps, terms / max(min(terms, kinds), 1) ** 0.5 / 2)
         if node.op == "cumsum" and node.outputs[0].dtype != "float64":  # added in sequence, in float32
             reals = [operation.evaluate(inputs[0].astype(np.float32)).astype(np.float64)]
         else:
