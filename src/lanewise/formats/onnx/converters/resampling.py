@@ -166,9 +166,7 @@ def _roi_align(call: Call) -> Result:
         raise ModelFormatError(f"the images must have four axes, not the shape {call.sizes(0)}")
     checks.shape("the boxes", call.sizes(1), (call.size(2, 0), 4))
     (batch, channels, height, width), count = call.sizes(0), call.size(1, 0)
-    images = layout.reshape(
-        layout.transpose(widened(call.input(0)), (0, 2, 3, 1)), (1, batch * height, width, channels)
-    )
+    images = layout.reshape(channels_last(widened(call.input(0))), (1, batch * height, width, channels))
     rows, columns = (checks.at_least(1)(name, call.attribute(name, 1)) for name in ("output_height", "output_width"))
     above = layout.reshape(cast(elementwise.multiply(call.input(2), call.number(height)), images.dtype), (count, 1))
     x = _box_points(call, 0, columns * points, 0.0, width)
@@ -177,7 +175,7 @@ def _roi_align(call: Call) -> Result:
     grid = regions.stack([layout.broadcast_to(layout.expand_dims(*along), shape) for along in ((x, 1), (y, 2))], -1)
     grid = layout.reshape(grid, (1, count * rows * points, columns * points, 2))
     samples = layout.reshape(apply(GridSample("linear", "zeros", False), [images, grid], {}), (*shape, channels))
-    return as_type(layout.transpose(pooling.average_pool2d(samples, points), (0, 3, 1, 2)), call.dtype(0))
+    return as_type(channels_first(pooling.average_pool2d(samples, points)), call.dtype(0))
 
 
 def _box_points(call: Call, axis: int, count: int, offset: Value | float, extent: int) -> Result:
