@@ -55,7 +55,7 @@ def count_runs(graph, arrays, path):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[] if name == "instance_norm" else [pytest.mark.sweep])
+        pytest.param(name, marks=[] if name in ("instance_norm", "group_norm") else [pytest.mark.sweep])
         for name in dict.fromkeys(case.operator for case in CASES)
     ],
 )
