@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lanewise.backends.reference import fold
+from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant
 from lanewise.graph.operation import ControlFlow
 from lanewise.graph.shapes import is_fixed
 from lanewise.graph.symbols import Terms, Unknown, is_size
 from lanewise.graph.tensors import TensorType
+from lanewise.operators.assertions import require
 from lanewise.operators.sources import Sizes
 
 
@@ -104,3 +106,11 @@ class Knowledge:
     def numbers(self, value: Value) -> Array:
         """The numbers of a value that `is_constant`."""
         return self._constants.numbers(value)
+
+    def require(self, x: Value, condition: Value, message: str) -> Value:
+        """`x`, checked as by `assertions.require`. A condition on constants is settled now."""
+        if not self.is_constant(condition):
+            return require(x, condition, message)
+        if not self.numbers(condition).all():
+            raise InvalidParameterError(message)
+        return x

@@ -42,6 +42,8 @@ _LOWERINGS = {
     "recurrent.Recurrence": "recurrent.Recurrence",
     "rotary.Rope": "rotary.Rope",
     "layout.Copy": "movement.Reshape",
+    "assertions.Require": "assertions.Require",
+    "assertions.RequireSize": "movement.Reshape",
     "layout.BroadcastTo": "movement.Broadcast",
     "sources.Source": "movement.Source",
     "layout.Permutation": "movement.Permute",
