@@ -251,6 +251,30 @@ def test_intermediate_tensors(chain, preserve):
         assert pair.get_tensor_details()[2]["shape"].tolist() == list(feed.shape)
 
 
+@pytest.mark.parametrize("by_view", [False, True])
+def test_intermediate_tensors_are_those_of_the_last_invoke(chain, by_view):
+    chain.operator("ABS", [3])
+    pair = both(chain)
+    for feed, index in [(ROW, 2), (ROW + 1, 3), (ROWS, 2)]:
+        run(pair, feed)
+        for later in (feed + 5, feed + 9):
+            if by_view:
+                pair.ours.tensor(0)()[...] = pair.theirs.tensor(0)()[...] = later
+            else:
+                pair.set_tensor(0, later)
+        before = pair.get_tensor(index)
+        pair.invoke()
+        assert not np.array_equal(pair.get_tensor(index), before)
+
+
+@pytest.mark.parametrize("allocate", [False, True])
+def test_a_reshape_with_a_minus_one_keeps_its_first_size(m, allocate):
+    rows = m.operator("RESHAPE", [m.input((1, 3)), m.constant([1, -1])], shape=(1, 3))
+    m.operator("SOFTMAX", [rows], options("Softmax", beta=1), shape=(1, 3))
+    pair = both(m, allocate=allocate)
+    assert run(pair, ROWS)[0].shape == pair.get_tensor(rows).shape == (1, 6)
+
+
 @pytest.mark.filterwarnings("ignore::lanewise.FallbackWarning")
 @pytest.mark.parametrize("preserve", [False, True])
 def test_intermediate_sizes(m, preserve):

@@ -138,8 +138,9 @@ def add_blockwise(m, scales, /, **fields):
 BLOCK_SCALES = np.arange(1, 9).reshape(4, 2) / 16
 
 
-def test_weights_in_blocks(m, backend):
-    add_blockwise(m, BLOCK_SCALES)
+@pytest.mark.parametrize("zero_points", [-1, 0], ids=["omitted", "never set"])
+def test_weights_in_blocks(m, backend, zero_points):
+    add_blockwise(m, BLOCK_SCALES, zeroPoints=zero_points)
     check_hybrid(m, backend, "AUTO")
 
 

@@ -117,7 +117,7 @@ def test_shape_arithmetic_leaves_no_nodes(m):
 def test_a_stored_batch_is_followed_beside_computed_shapes(m):
     x = m.input((1, 3, 4, 2))
     zeros = m.operator("ZEROS_LIKE", [x])
-    m.subgraph.outputs = [m.operator("RESHAPE", [x, m.constant([1, -1, 2])]), zeros]
+    m.subgraph.outputs = [m.operator("RESHAPE", [x, m.constant([1, 12, 2])]), zeros]
     assert [y.shape for y in m.run(feeds=[m.random((5, 3, 4, 2))])] == [(5, 12, 2), (5, 3, 4, 2)]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
-from tests.formats.builder import Activation, options, schema
+from tests.formats.builder import Activation, litert_outputs, open_litert, options, schema
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,8 @@ def test_the_signature_opens_sizes(m, backend):
     [
         (None, [1, 12], (5, 12)),
         (None, [-1, 3], (20, 3)),
-        (None, [1, -1, 2], (5, 6, 2)),
+        (None, [1, -1, 2], (1, 30, 2)),
+        (None, [1, -1], (1, 60)),
         ([-1, 3, 4], [1, 12], (5, 12)),
         ([-1, 3, 4], [-1, 12], (5, 12)),
         ([-1, 3, 4], [1, -1], (1, 60)),
@@ -47,6 +48,18 @@ def test_reshape_follows_a_new_batch(m, backend, signature, new, expected):
     m.operator("RESHAPE", [m.input((1, 3, 4), signature=signature), m.constant(new)])
     x = m.random((5, 3, 4))
     np.testing.assert_array_equal(m.run(backend, [x])[0], x.reshape(expected), strict=True)
+
+
+@pytest.mark.parametrize("ending", ["RESHAPE", "ADD"])
+def test_a_minus_one_follows_a_batch_that_litert_refuses(m, backend, ending):
+    y = m.operator("RESHAPE", [m.input((1, 3, 4)), m.constant([1, -1, 2])], shape=(1, 6, 2))
+    y = m.operator("CUMSUM", [y, m.constant(1)], shape=(1, 6, 2))
+    m.operator(ending, [y, m.constant([1, 2, 6]) if ending == "RESHAPE" else m.weights((6, 2))])
+    x = m.random((5, 3, 4))
+    with pytest.raises(RuntimeError):
+        litert_outputs(open_litert(m.content()), [x])
+    one_by_one = np.concatenate([litert_outputs(open_litert(m.content()), [image[None]])[0] for image in x])
+    np.testing.assert_allclose(m.run(backend, [x])[0], one_by_one, atol=1e-5)
 
 
 @pytest.mark.parametrize("signature", [None, [-1, -1, -1]])

@@ -2,7 +2,8 @@
 
 An allocation is the input and output arrays for one set of input shapes, with the call that is bound to them. The
 last few are kept, so a return to known shapes is a look-up. Tensors between operators do not outlive a run, or never
-exist. Unless all are preserved as outputs, a second runtime computes them from the inputs when one is asked for.
+exist. Unless all are preserved as outputs, a second runtime computes them from the inputs of the last `invoke` when one
+is asked for. Those inputs are copied only just before they can change, so `invoke` itself copies nothing.
 """
 
 from __future__ import annotations
@@ -33,6 +34,8 @@ class Program:
 
     def __init__(self, source: IndexedGraph, threads: int) -> None:
         graph, self.inputs, self.outputs, self.variables, self.resources, _ = source
+        self.is_repeatable = not (self.variables or self.resources)
+        """Whether a second run on the same inputs gives the same tensors."""
         if not self.outputs:  # it only assigns to variables, or hands its inputs on
             graph.output(" ".join(["none of", *graph.inputs, *graph.variables]), graph.constant(np.float32(0)))
         self.runtime = Runtime(graph, threads=threads)
@@ -95,6 +98,9 @@ class Subgraph:
         self._inferred: tuple[dict[int, Shape], dict[int, DeclaredShape | None]] | None = None
         self._probe: Program | None = None
         self._probed: dict[int, Array] | None = None
+        self._invoked_inputs: dict[int, Array] = {}
+        """Copies of the inputs that may have changed since the last `invoke`."""
+        self._saves_inputs = False
 
     def resize(self, index: int, shape: Shape, strict: bool = False) -> None:
         if (current := self.shapes.get(index)) == shape and not strict:
@@ -104,6 +110,7 @@ class Subgraph:
         if current not in (None, shape):  # programs also resize outputs, which follow by themselves
             self.shapes[index], self._run, self.arrays = shape, None, self.arrays.copy()
             self.arrays.pop(index, None)
+            self.forget_invoke()
 
     def allocate(self) -> None:
         if self._run:
@@ -111,7 +118,7 @@ class Subgraph:
         key = tuple(self.shapes.values())
         allocation = self._allocations.pop(key, None) or self._new_allocation()
         self._allocations[key] = self.arrays, self._run = allocation
-        self._probed = None
+        self._probed, self._invoked_inputs, self._saves_inputs = None, {}, False
         self.reset_variable_tensors()
 
     def invoke(self) -> None:
@@ -119,7 +126,8 @@ class Subgraph:
             raise InvalidStateError("Invoke called on model that is not ready; call allocate_tensors() first")
         if self._resources.holder is not self._program:
             self._resources.hand_to(self._program)
-        self._probed = None
+        self._probed, self._invoked_inputs = None, {}
+        self._saves_inputs = self._program.is_repeatable and not self._preserve
         try:
             self._run()
         except Error as error:
@@ -145,11 +153,21 @@ class Subgraph:
         return array
 
     def write(self, index: int, value: Any) -> None:
+        self.save_input(index)
         array = self.arrays.get(index)
         if array is None or type(value) is not np.ndarray or value.dtype != array.dtype or value.shape != array.shape:
             self._write_checked(self._checked(index), np.asarray(value))
         else:
             array[...] = value
+
+    def save_input(self, index: int) -> None:
+        """Before a tensor's memory can be written: if it is an input, keep what the last `invoke` read there."""
+        if self._saves_inputs and index in self.shapes and index not in self._invoked_inputs:
+            self._invoked_inputs[index] = self.arrays[index].copy()
+
+    def forget_invoke(self) -> None:
+        """Spare the copies of `save_input`, when another `invoke` is sure to come before any `read`."""
+        self._saves_inputs = False
 
     def details(self, index: int) -> dict[str, Any]:
         shape: Any = self.shapes.get(index := self._checked(index))
@@ -230,7 +248,7 @@ class Subgraph:
     def _intermediate(self, program: Program, index: int) -> Array:
         if index not in self._results():
             raise InvalidParameterError(f"Tensor data is null: no operator gives tensor {index} any numbers")
-        if program.variables or program.resources:
+        if not program.is_repeatable:
             raise InvalidParameterError(
                 f"the model has state, so reading tensor {index} needs experimental_preserve_all_tensors=True"
             )
@@ -239,7 +257,7 @@ class Subgraph:
                 self._probe, self._probed = self._build(self._results() if self._probe else [index]), None
             if self._probed is None:
                 self._probe.reshape(self.shapes)
-                self._probe.run(arrays := self.arrays.copy())
+                self._probe.run(arrays := self.arrays | self._invoked_inputs)
                 self._probed = arrays
         return self._probed[index]
 

@@ -191,6 +191,7 @@ class Interpreter:
 
     def _view(self, index: int) -> Array:
         """A lender is an alias of a tensor that nothing else uses, so its references count the views and slices."""
+        self._main.save_input(index)
         array = self._main.arrays.get(index)
         if array is None or self._lent.get(index) is not array:
             self._lent[index] = array = self._main.read(index)
@@ -230,6 +231,7 @@ class SignatureRunner:
         for index, array in arrays:
             subgraph.resize(index, array.shape)
         subgraph.allocate()
+        subgraph.forget_invoke()
         for index, array in arrays:
             subgraph.write(index, array)
         subgraph.invoke()

@@ -15,7 +15,7 @@ from lanewise.formats.origin import with_origin
 from lanewise.formats.tflite import schema
 from lanewise.formats.tflite.call import Call
 from lanewise.formats.tflite.conversion import convert_operators, converter_of, supported_kinds
-from lanewise.formats.tflite.scope import Reading, Scope
+from lanewise.formats.tflite.scope import Batching, Reading, Scope
 from lanewise.formats.tflite.tensors import Tensors
 from lanewise.graph.graph import Graph
 from lanewise.graph.shapes import DeclaredShape
@@ -64,8 +64,28 @@ def import_entry(
     model: schema.Model, entry: Entry, shapes: Mapping[str, DeclaredShape | None], *, reopened: bool = False
 ) -> Imported:
     """`shapes` replace the file's for some inputs. `reopened` says that they differ in a size that it fixes."""
+    batching = Batching.ALL if reopened and _refuses_batch(model, entry, shapes) else Batching.COMPLETE_SHAPES
     with _blaming_the_file():
-        return _build(Reading(model, reopened=reopened), entry, shapes)
+        return _build(Reading(model, reopened=reopened, batching=batching), entry, shapes)
+
+
+def _refuses_batch(model: schema.Model, entry: Entry, shapes: Mapping[str, DeclaredShape | None]) -> bool:
+    """Whether `shapes` change a first size that the file fixes, and LiteRT's rules do not allow that."""
+    tensors = schema.entry(model.subgraphs, entry.subgraph, "subgraph").tensors
+    samples: dict[str, DeclaredShape | None] = {}
+    changes_batch = False
+    for name, index in entry.inputs.items():
+        tensor, shape = schema.entry(tensors, index, "tensor"), shapes.get(name)
+        samples[name] = shape
+        if shape and tensor.shape and tensor.shape_signature[:1] != (-1,) and shape[0] != tensor.shape[0]:
+            samples[name], changes_batch = (2 * tensor.shape[0] if shape[0] is None else shape[0], *shape[1:]), True
+    if changes_batch:
+        try:
+            with _blaming_the_file():
+                _build(Reading(model, reopened=True, batching=Batching.NONE), entry, samples)
+        except ModelFormatError:
+            return True
+    return False
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -33,11 +34,24 @@ class Handle(NamedTuple):
 Argument: TypeAlias = Value | Handle
 
 
+class Batching(enum.Enum):
+    """Which `RESHAPE` operators give up a stored first size, if it is the file's batch, to follow another batch."""
+
+    NONE = enum.auto()
+    """LiteRT's rule."""
+    COMPLETE_SHAPES = enum.auto()
+    """Those without a -1, at which LiteRT refuses another batch."""
+    ALL = enum.auto()
+    """For a model that LiteRT refuses to run with another batch, so that it defines no result."""
+
+
 class Reading:
     """What the graphs share that come from one pass over a file. It holds nothing of them."""
 
-    def __init__(self, model: schema.Model, *, reopened: bool = False) -> None:
-        self.model = model
+    def __init__(
+        self, model: schema.Model, *, reopened: bool = False, batching: Batching = Batching.COMPLETE_SHAPES
+    ) -> None:
+        self.model, self.batching = model, batching
         self.reopened = reopened
         """Whether sizes vary that the file declares as fixed."""
         self.relies_on_sizes = False

@@ -207,8 +207,17 @@ class Tensors:
         axis, size = _block_axis(shape, blocks)
         grid = (*shape[:axis], shape[axis] // size, *shape[axis + 1 :])
         scale = _normal(self._per_block(blocks.scales, grid).astype(np.float32))
-        zero_point = 0 if blocks.zero_points == schema.OMITTED else self._per_block(blocks.zero_points, grid)
+        # Quantizers that leave the field out give it the schema's default of 0, which is some other tensor's index.
+        has_zero_points = blocks.zero_points != schema.OMITTED and (blocks.zero_points or self._holds_integers(0, grid))
+        zero_point = self._per_block(blocks.zero_points, grid) if has_zero_points else 0
         return Quantization(scale, zero_point, axis=axis, block_size=size)
+
+    def _holds_integers(self, index: int, grid: Shape) -> bool:
+        """Whether a tensor is a plain integer constant with one element for each block."""
+        tensor = self.declaration(index)
+        is_plain = not (tensor.quantization and (tensor.quantization.scale.size or tensor.quantization.details_type))
+        fits = is_plain and self.is_in_file(index) and math.prod(_shape(tensor)) == math.prod(grid)
+        return fits and _dtype(tensor).is_integer
 
     def _per_block(self, index: int, grid: Shape) -> Array:
         with self._about(index) as tensor:

@@ -10,6 +10,7 @@ from lanewise.formats.arithmetic import or_inferred
 from lanewise.formats.deferred import Need, NeedsRun
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
+from lanewise.formats.tflite.scope import Batching
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import check_axis, computed, is_complete, is_fixed
 from lanewise.graph.symbols import same
@@ -54,16 +55,21 @@ def _shape_option(call: Call) -> Sequence[int]:
 
 def _keeps_batch(call: Call, x: Value, shape: Sequence[int]) -> bool:
     """Whether the first size is only the batch that the model was exported with, and so should follow `x`'s."""
-    if not shape or not x.shape or shape[0] < 1:
+    reading = call.scope.reading
+    if not shape or not x.shape or shape[0] < 1 or reading.batching is Batching.NONE or call.scope.is_constant(x):
+        return False
+    declared = call.tensors.declaration(call.index(0))
+    was_batch = len(declared.shape) == len(x.shape) and declared.shape[0] == shape[0]
+    was_fixed = was_batch and declared.shape_signature[:1] != (-1,)
+    if reading.batching is Batching.ALL and was_fixed:
+        return True
+    if -1 in shape:
+        # The -1 takes up another batch. Only reading the model again shows whether the other operators allow that.
+        reading.relies_on_sizes |= x.shape[0] == shape[0]
         return False
     if x.shape[0] is not None:
         return bool(shape[0] == x.shape[0])
-    # With a batch that the file lets vary, a -1 elsewhere already says where it goes.
-    declared = call.tensors.declaration(call.index(0))
-    if len(declared.shape) != len(x.shape) or declared.shape[0] != shape[0]:
-        return False
-    was_fixed = call.scope.reading.reopened and declared.shape_signature[:1] != (-1,)
-    return was_fixed or math.prod(declared.shape) == math.prod(shape)
+    return was_batch and ((was_fixed and reading.reopened) or math.prod(declared.shape) == math.prod(shape))
 
 
 def _squeeze(call: Call) -> Result:
