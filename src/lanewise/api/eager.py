@@ -20,7 +20,7 @@ from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, Varying, declared_shape
-from lanewise.graph.tensors import Quantized, TensorType, allocate, cast_within_kind, quantized_as
+from lanewise.graph.tensors import Quantized, TensorType, allocate, cast_within_kind, contiguous, quantized_as
 from lanewise.operators.calls import operand_dtype
 from lanewise.runtime.arrays import as_buffer, check_overlaps
 from lanewise.runtime.executable import Executable, checked_resources
@@ -159,7 +159,7 @@ def _as_operands(given: Sequence[Any], indexed: Sequence[int], shaped: bool) -> 
         else:
             dtype = operand_dtype(operand, None if position in indexed or operand is lead else partner)
             array, type = cast_within_kind(operand, dtype), (dtype, None)  # type: ignore[assignment]
-        arrays.append(np.asarray(array, order="C"))
+        arrays.append(contiguous(array))
         types.append((*type, array.shape if shaped else None))
     return arrays, types
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Number
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -22,12 +23,17 @@ from lanewise.graph.files import MappedFile
 from lanewise.graph.operation import ControlFlow, Operation
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import DeclaredShape, Shape, as_declared, conforms, with_unknowns
-from lanewise.graph.tensors import Quantized, TensorType, as_array, cast_within_kind, natural_dtype
+from lanewise.graph.tensors import Quantized, TensorType, as_array, cast_within_kind, copy_of, natural_dtype
+
+_NUMBERS = (Number, np.ndarray, np.generic, list, tuple, range, Quantized)
 
 
 @dataclass(eq=False, repr=False)
 class Value:
-    """A tensor of a graph: an input, a constant (which has `data`) or a node's result (which has a `producer`)."""
+    """A tensor of a graph: an input, a constant (which has `data`) or a node's result (which has a `producer`).
+
+    It has no elements until the graph runs, so comparing it with numbers raises.
+    """
 
     graph: Graph
     name: str
@@ -52,6 +58,34 @@ class Value:
     def __repr__(self) -> str:
         return f"<Value {self.name!r}: {self.type}>"
 
+    __hash__ = object.__hash__
+    __array_ufunc__ = None  # NumPy then leaves `array == value` to the methods below
+
+    def __eq__(self, other: object) -> Any:
+        if type(other) is not Value and isinstance(other, _NUMBERS):
+            raise self._comparison_error("equal")
+        return _TRUE if self is other else _FALSE
+
+    def __ne__(self, other: object) -> Any:
+        if type(other) is not Value and isinstance(other, _NUMBERS):
+            raise self._comparison_error("not_equal")
+        return _FALSE if self is other else _TRUE
+
+    def __lt__(self, other: object) -> NoReturn:
+        raise self._comparison_error("less")
+
+    def __le__(self, other: object) -> NoReturn:
+        raise self._comparison_error("less_equal")
+
+    def __gt__(self, other: object) -> NoReturn:
+        raise self._comparison_error("greater")
+
+    def __ge__(self, other: object) -> NoReturn:
+        raise self._comparison_error("greater_equal")
+
+    def _comparison_error(self, op: str) -> Error:
+        return InvalidParameterError(f"{self!r} has no elements to compare until its graph runs; use ops.{op}")
+
     def __reduce__(self) -> tuple[Any, ...]:
         """By its place in its graph, so that one that is pickled with the graph still belongs to it."""
         if self.data is not None:
@@ -59,6 +93,25 @@ class Value:
         if self.producer:
             return _result, (self.graph, self.graph._nodes.index(self.producer), self.producer.outputs.index(self))
         return _source, (self.graph, self.name)
+
+
+@dataclass(frozen=True)
+class _Identity:
+    """The result of `==` or `!=` on a value: whether both sides are one object.
+
+    Its truth lets a list find a value, but it is no operand.
+    """
+
+    truth: bool
+
+    def __bool__(self) -> bool:
+        return self.truth
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise InvalidParameterError("== and != only tell whether two values are one; use ops.equal or ops.not_equal")
+
+
+_TRUE, _FALSE = _Identity(True), _Identity(False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,9 +226,10 @@ class Graph:
                 element = natural_dtype(data, array) if dtype is None else dtype
                 type = TensorType(element, quantization, shape=array.shape)
                 array = cast_within_kind(data, type.dtype)
+            snapshot = copy_of(array)
         except Error as error:
             raise error.within(f'constant "{name}"') from None
-        return adopt_constant(self, np.array(array, order="C"), type, name)
+        return adopt_constant(self, snapshot, type, name)
 
     def variable(self, name: str, initial: ArrayLike | Quantized) -> Value:
         """Add a tensor that holds what the last run assigned to it, and `initial` before the first or after a reset."""
@@ -224,7 +278,7 @@ def _result(graph: Graph, node: int, index: int) -> Value:
 
 
 def _source(graph: Graph, name: str) -> Value:
-    return graph._inputs.get(name) or graph._variables[name].value
+    return graph._inputs[name] if name in graph._inputs else graph._variables[name].value
 
 
 def extent(graph: Graph) -> Hashable:

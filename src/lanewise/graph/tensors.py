@@ -75,7 +75,11 @@ class Quantized:
         if not isinstance(symmetric, (bool, np.bool_, type(None))):
             raise InvalidParameterError(f"symmetric must be True or False, not {symmetric!r}")
         symmetric = element.kind == "i" if symmetric is None else symmetric
-        data, quantization = choose_scales(as_array(array), element, axis, block_size, symmetric)
+        real = as_array(array)
+        try:
+            data, quantization = choose_scales(real, element, axis, block_size, symmetric)
+        except MemoryError:
+            raise OutOfMemoryError(f"cannot allocate the memory to quantize the shape {real.shape}") from None
         return quantized_as(TensorType(element, quantization, shape=data.shape), data)
 
     @property
@@ -84,7 +88,10 @@ class Quantized:
 
     def dequantize(self) -> Array:
         """The real numbers, in float32."""
-        return dequantize(self.data, self.quantization).astype(np.float32)
+        try:
+            return dequantize(self.data, self.quantization).astype(np.float32)
+        except MemoryError:
+            raise OutOfMemoryError(f"cannot allocate the memory to dequantize the shape {self.shape}") from None
 
 
 def quantized_as(type: TensorType, data: Array) -> Quantized:
@@ -129,6 +136,7 @@ def cast_within_kind(given: Any, dtype: DType) -> Array:
         return array
     have = as_dtype(array.dtype)
     untyped = is_untyped(given) and ((have.is_integer and dtype.is_float) or not array.size)
+    converted = allocate(array.shape, dtype.numpy)  # before the range check, which would read a huge array for long
     if have.is_integer and dtype.is_integer:
         low, high = dtype.limits
         if array.size and not low <= int(array.min()) <= int(array.max()) <= high:
@@ -137,7 +145,20 @@ def cast_within_kind(given: Any, dtype: DType) -> Array:
         hint = "quantize or round them first (ops.convert does both)" if have.is_float else "convert them first"
         raise InvalidParameterError(f"expected {dtype}, but the values are {have}; {hint}")
     with np.errstate(over="ignore"):
-        return array.astype(dtype.numpy)
+        np.copyto(converted, array, casting="unsafe")
+    return converted
+
+
+def copy_of(array: Array) -> Array:
+    """A C-contiguous copy."""
+    copy = allocate(array.shape, array.dtype)
+    np.copyto(copy, array)
+    return copy
+
+
+def contiguous(array: Array) -> Array:
+    """The array itself if it is C-contiguous, or else a copy that is."""
+    return array if array.flags.c_contiguous else copy_of(array)
 
 
 def allocate(shape: Shape, dtype: np.dtype[Any]) -> Array:

@@ -12,14 +12,14 @@ from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import Shape
-from lanewise.graph.tensors import Quantized, TensorType, cast_within_kind
+from lanewise.graph.tensors import Quantized, TensorType, cast_within_kind, contiguous
 from lanewise.operators.elementwise import Elementwise
 
 
 def as_input(name: str, given: Any, type: TensorType, role: str = "input") -> Array:
     """Any array-like as a C-contiguous array of an input's type."""
     try:
-        return np.asarray(cast_within_kind(_unwrapped(given, type), type.dtype), order="C")
+        return contiguous(cast_within_kind(_unwrapped(given, type), type.dtype))
     except Error as error:
         raise error.within(f'{role} "{name}"') from None
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lanewise.errors import InvalidStateError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import is_complete
-from lanewise.graph.tensors import TensorType
+from lanewise.graph.tensors import TensorType, allocate
 from lanewise.runtime.arguments import check_names
 from lanewise.runtime.arrays import as_buffer, check_overlaps, pitch_of
 from lanewise.runtime.executable import Executable
@@ -46,7 +44,7 @@ def bind(
     in_place = check_overlaps([*executable.inputs[: len(inputs)], *executable.outputs], arrays, len(inputs))
     if len(executable.outputs) > 1 or not executable.is_elementwise:
         for index in in_place:  # some other node may still need the input, so the result waits elsewhere
-            copies.append((np.empty(arrays[index].shape, arrays[index].dtype), arrays[index]))
+            copies.append((allocate(arrays[index].shape, arrays[index].dtype), arrays[index]))
             arrays[index] = copies[-1][0]
     pitches = tuple(map(pitch_of, arrays))
     return Binding((pitched(pitches) if any(pitches) else dense).run, arrays, copies)

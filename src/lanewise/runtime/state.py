@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import Shape, is_complete
-from lanewise.graph.tensors import TensorType
+from lanewise.graph.tensors import TensorType, allocate, copy_of
 from lanewise.process import Turn
 from lanewise.runtime.arrays import as_input
 from lanewise.runtime.stages import Schedule, filling
@@ -26,20 +24,20 @@ class State:
         self._initial = {name: initial for name, (_, initial) in variables.items()}
         self.shapes = [array.shape for array in self._initial.values()]
         self._sets = (
-            [array.copy() for array in self._initial.values()],
-            list(map(np.empty_like, self._initial.values())),
+            [copy_of(array) for array in self._initial.values()],
+            [allocate(array.shape, array.dtype) for array in self._initial.values()],
         )
         self._turn = Turn()
 
     def read(self) -> dict[str, Array]:
         with self._turn.lock:
-            return {name: array.copy() for name, array in zip(self._types, self._sets[0], strict=True)}
+            return {name: copy_of(array) for name, array in zip(self._types, self._sets[0], strict=True)}
 
     def reset(self, given: Mapping[str, Any]) -> None:
         arrays = [as_input(n, given.get(n, self._initial[n]), type, "variable") for n, type in self._types.items()]
         self._check([array.shape for array in arrays])
         with self._turn.lock:
-            self._sets = [array.copy() for array in arrays], self._sets[1]
+            self._sets = [copy_of(array) for array in arrays], self._sets[1]
 
     def around(self, schedule: Schedule) -> Schedule:
         """The same schedule, which feeds and keeps the variables by itself."""
