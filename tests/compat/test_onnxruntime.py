@@ -4,6 +4,7 @@ import enum
 import functools
 import json
 import queue
+import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import lanewise as lw
 from lanewise.compat import onnxruntime as ours
 from tests.formats.onnx.models import onnx, parse
 
@@ -26,6 +28,11 @@ GATHER = "(float[a, 2] x, int64[1] k) => (float[1, 2] y) { y = Gather(x, k) }"
 SHAPES = """(float[n, 2] x) => (float[n, 5] a, float[3, 2] b, float[p, q] c, float[] d, float[n] e, float[?, ?] f) {
     a = Identity(x) b = Identity(x) c = Identity(x) d = Concat<axis = 0>(x, x) e = Identity(x) f = Identity(x) }"""
 TIED = "(float[n, 2] x, float[n, 2] y) => (int64[2] s) { j = Concat<axis = 0>(x, y) s = Shape(j) }"
+NOISE = "(float[n, 2] x) => (float[n, 2] a, float[n, 2] b) { a = RandomNormalLike(x) b = RandomNormalLike(x) }"
+BRANCHING = """(float[n] x, bool c) => (float[600] y) {
+    t = If(c) <then_branch = a () => (float[600] p) { p = Add(w, inner) }, else_branch = b () => (float[600] q) {
+        q = Neg(w) }> u = Mul(t, small) v = LeakyRelu<alpha = 0.5>(x) y = Add(u, v) }"""
+BRANCHING_FEED = {"x": X[0, 1:], "c": np.array(True)}
 WRONG_RANK = "(float[n, 2] x, int64[k] s) => (float[1, 1, 1] y) { y = Reshape(x, s) }"
 
 
@@ -182,6 +189,92 @@ def edited_descriptions(ort):
     return own._inputs_meta, own._outputs_meta, own.get_modelmeta(), str(main(ort).get_inputs()[0])
 
 
+def seeded(ort):
+    """Which draws equal the first one."""
+    draws = []
+    for seed in 7, 7, 8:
+        ort.set_seed(seed)
+        own = session(ort, NOISE)
+        ort.set_seed(0)
+        draws += [*own.run(None, {"x": X}), *own.run(None, {"x": X})]
+    return [np.array_equal(draw, draws[0]) for draw in draws]
+
+
+def external_model():
+    """Has a large and a small initializer, and a large one in a branch, all in external data."""
+    large = np.arange(600, dtype=np.float32)
+    source = parse(BRANCHING, w=large, small=X[0, :1])
+    branch = source.graph.node[0].attribute[0].g
+    branch.initializer.append(onnx.numpy_helper.from_array(large * 2, "inner"))
+    Path("source").mkdir()
+    onnx.save(source, "source/model.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    return Path("source/model.onnx")
+
+
+def with_external(ort, name, array, model=None):
+    call = "add_external_initializers", [name], [value(ort, array)]
+    return session(ort, model or external_model(), call).run(None, BRANCHING_FEED)
+
+
+def entry(key, setting):
+    return "add_session_config_entry", f"session.{key}", setting
+
+
+def reloaded_with_data(ort, *calls):
+    """Both packages must read the optimized model once the original is gone."""
+    calls = *calls, entry("optimized_model_external_initializers_file_name", "new")
+    ort.InferenceSession(external_model(), options(ort, *calls, optimized_model_filepath="optimized.onnx"))
+    shutil.rmtree("source")
+    sessions = [session(reader, Path("optimized.onnx")) for reader in (theirs, ours)]
+    return Path("new").exists(), [(each.get_inputs(), each.run(None, BRANCHING_FEED)) for each in sessions]
+
+
+def from_another_data_folder(ort):
+    model = external_model()
+    Path("data").write_bytes(bytes(Path("source/data").stat().st_size))
+    return session(ort, model, entry("model_external_initializers_file_folder_path", ".")).run(None, BRANCHING_FEED)
+
+
+def changed_options(ort):
+    own = ort.InferenceSession(content(SCALAR), given := options(ort))
+    given.intra_op_num_threads = 1
+    return own.get_session_options().intra_op_num_threads
+
+
+def doubling(ort, x):
+    own = session(ort, "(float[n, 2] x) => (float[n, 2] y) { y = Add(x, x) }")
+    binding = own.io_binding()
+    binding.bind_cpu_input("x", x)
+    binding.bind_output("y")
+    return binding, functools.partial(own.run_with_iobinding, binding)
+
+
+def changed_after_binding(ort, x):
+    binding, invoke = doubling(ort, x)
+    invoke()
+    held, copies = binding.get_outputs(), binding.copy_outputs_to_cpu()
+    x[...] = 9
+    invoke()
+    return held, copies, binding.get_outputs()
+
+
+def fed_back(ort):
+    binding, invoke = doubling(ort, X)
+    invoke()
+    binding.bind_ortvalue_input("x", binding.get_outputs()[0])
+    return invoke(), invoke(), binding.copy_outputs_to_cpu()
+
+
+def rebound(ort, output):
+    binding, invoke = doubling(ort, X)
+    invoke()
+    held = binding.get_outputs()[0].numpy()
+    binding.bind_cpu_input("x", X[:1])
+    if output:
+        binding.bind_output("y")
+    return invoke(), held, binding.copy_outputs_to_cpu()
+
+
 CALLS = {
     "every output": run,
     "an empty list of outputs": lambda ort: run(ort, []),
@@ -291,6 +384,37 @@ CALLS = {
     "a profile": profiled,
     "no profile": lambda ort: main(ort).end_profiling(),
     "an optimized model": reloaded,
+    "an optimized model with external data": reloaded_with_data,
+    "an optimized model with overrides": lambda ort: reloaded_with_data(
+        ort,
+        ("add_free_dimension_override_by_name", "n", 1),
+        ("add_external_initializers", ["w"], [value(ort, np.ones(600, "f"))]),
+    ),
+    "seeds": seeded,
+    "an external initializer": lambda ort: with_external(ort, "small", X[1, :1]),
+    "a misspelt external initializer": lambda ort: with_external(ort, "absent", X[1, :1]),
+    "an external initializer of another shape": lambda ort: with_external(ort, "w", X[1, :1]),
+    "an external initializer of another type": lambda ort: with_external(ort, "small", np.ones(1)),
+    "an external initializer that is inline": lambda ort: with_external(ort, "w", X[0], MAIN),
+    "an initializer twice": lambda ort: options(ort, *[("add_initializer", "w", value(ort))] * 2),
+    "a folder of data for a path": from_another_data_folder,
+    "a size fixed twice": lambda ort: session(
+        ort, MAIN, *(("add_free_dimension_override_by_name", "n", size) for size in (3, 4))
+    ).get_inputs(),
+    "strict shapes": lambda ort: session(ort, SHAPES, entry("strict_shape_type_inference", "1")),
+    "strict shapes that hold": lambda ort: ports(session(ort, GATHER, entry("strict_shape_type_inference", "1"))),
+    "no fallback to the CPU": lambda ort: session(ort, SCALAR, entry("disable_cpu_ep_fallback", "1")),
+    "a wrong model format": lambda ort: session(ort, SCALAR, entry("load_model_format", "ORT")),
+    "options changed later": changed_options,
+    "a bound array that changes": lambda ort: changed_after_binding(ort, X.copy()),
+    "a bound strided array that changes": lambda ort: changed_after_binding(ort, X.copy()[::2]),
+    "a bound list": lambda ort: doubling(ort, [[1.0, 2.0]]),
+    "an output bound as the input": fed_back,
+    "a bound output that changes shape": lambda ort: rebound(ort, output=False),
+    "an output that is bound again": lambda ort: rebound(ort, output=True),
+    "another session's binding": lambda ort: main(ort).run_with_iobinding(doubling(ort, X)[0]),
+    "an update of another type": lambda ort: value(ort).update_inplace(value(ort, X.astype(np.int32))),
+    "an ONNX type of another size": lambda ort: ort.OrtValue.ortvalue_from_numpy_with_onnx_type(X, 10),
 }
 QUESTIONS = ["numpy", "shape", "data_type", "element_type", "device_name", "is_tensor", "tensor_size_in_bytes"]
 
@@ -323,6 +447,7 @@ def outcome(call, *arguments):
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_does_what_the_original_does(name, tmp_path, monkeypatch):
     outcomes = []
+    monkeypatch.setattr(ours._environment, "_seed", None)
     for ort in theirs, ours:
         (folder := tmp_path / ort.__name__).mkdir()
         monkeypatch.chdir(folder)
@@ -346,6 +471,27 @@ def test_threads_whose_feeds_need_different_graphs():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda feed: shared.run(None, feed), feeds))
     assert plain(results) == plain([main(theirs).run(None, feed) for feed in feeds])
+
+
+def test_the_optimized_model_spares_the_data_of_the_original(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, call = external_model(), entry("optimized_model_external_initializers_file_name", "data")
+    before = Path("source/data").read_bytes()
+    with pytest.raises(lw.Error, match="would replace"):
+        ours.InferenceSession(model, options(ours, call, optimized_model_filepath="source/optimized.onnx"))
+    assert Path("source/data").read_bytes() == before
+
+
+def test_the_ort_format_is_not_written(tmp_path):
+    with pytest.raises(lw.Error, match=r"\.ort format"):
+        ours.InferenceSession(content(SCALAR), options(ours, optimized_model_filepath=str(tmp_path / "model.ort")))
+
+
+def test_an_input_too_large_to_copy():
+    huge = np.broadcast_to(X[0], (1 << 48, 2))
+    for use in (lambda x: run(ours, x=x)), ours.OrtValue.ortvalue_from_numpy, functools.partial(doubling, ours):
+        with pytest.raises(lw.OutOfMemoryError):
+            use(huge)
 
 
 def test_a_failed_write_of_the_optimized_model_keeps_the_old_file(tmp_path, monkeypatch):

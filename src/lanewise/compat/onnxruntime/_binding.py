@@ -13,6 +13,7 @@ from lanewise.compat.onnxruntime._errors import Status
 from lanewise.compat.onnxruntime._options import RunOptions
 from lanewise.compat.onnxruntime._values import OrtValue, check_device, element_dtype
 from lanewise.graph.dtypes import Array
+from lanewise.graph.tensors import copy_of
 
 if TYPE_CHECKING:
     from lanewise.compat.onnxruntime._session import InferenceSession
@@ -22,14 +23,15 @@ class IOBinding:
     def __init__(self, session: InferenceSession) -> None:
         self._inputs: dict[str, Array] = {}
         self._buffers: dict[str, Array | None] = {}
-        """By output. None has each run allocate one."""
-        self._results: dict[str, Array] = {}
+        """By output. None has the next run allocate one, which later runs then write to."""
+        self._session = session
         self._input_names = [entry.name for entry in (*session.get_inputs(), *session.get_overridable_initializers())]
         self._output_names = [entry.name for entry in session.get_outputs()]
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
+        """A contiguous array is read in place by each run. Any other is copied now."""
         _check_name("input", name, self._input_names)
-        self._inputs[name] = arr_on_cpu
+        self._inputs[name] = OrtValue.ortvalue_from_numpy(arr_on_cpu).numpy()
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self.bind_cpu_input(name, ortvalue.numpy())
@@ -62,19 +64,18 @@ class IOBinding:
         self._bind_output(name, ortvalue.numpy())
 
     def get_outputs(self) -> list[OrtValue]:
-        if waiting := [name for name in self._buffers if name not in self._results]:
+        if waiting := [name for name, buffer in self._buffers.items() if buffer is None]:
             raise RuntimeError(f'the output "{waiting[0]}" has no value until run_with_iobinding')
-        return [OrtValue(self._results[name]) for name in self._buffers]
+        return [OrtValue(buffer) for buffer in self._buffers.values() if buffer is not None]
 
     def copy_outputs_to_cpu(self) -> list[Array]:
-        return [value.numpy().copy() for value in self.get_outputs()]
+        return [copy_of(value.numpy()) for value in self.get_outputs()]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
         self._buffers.clear()
-        self._results.clear()
 
     def synchronize_inputs(self) -> None:
         """Main memory is always up to date."""
@@ -84,11 +85,10 @@ class IOBinding:
     def _bind_output(self, name: str, buffer: Array | None) -> None:
         _check_name("output", name, self._output_names)
         self._buffers[name] = buffer
-        self._results.pop(name, None)
-        if buffer is not None:
-            self._results[name] = buffer
 
     def _run(self, session: InferenceSession, options: RunOptions | None) -> None:
+        if session is not self._session:
+            raise ValueError("an IOBinding serves only the session that it was created for")
         if not self._buffers:
             raise RuntimeError("no output is bound")
         try:
@@ -97,13 +97,13 @@ class IOBinding:
             raise RuntimeError(f"Error in execution: {error}") from None
         for (name, buffer), result in zip(self._buffers.items(), results, strict=True):
             if buffer is None:
-                self._results[name] = result
+                self._buffers[name] = result
             elif (buffer.dtype, buffer.shape) == (result.dtype, result.shape):
                 buffer[...] = result
             else:
                 raise RuntimeError(
                     f'the output "{name}" is {result.dtype} {result.shape}, '
-                    f"but its buffer is {buffer.dtype} {buffer.shape}"
+                    f"but its buffer is {buffer.dtype} {buffer.shape}; bind the output again"
                 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -12,6 +13,7 @@ from lanewise.compat._importing import VERSIONS
 CPU = "CPUExecutionProvider"
 Providers: TypeAlias = Sequence[str | tuple[str, dict[Any, Any]]] | None
 ProviderOptions: TypeAlias = Sequence[dict[Any, Any]] | None
+_seed: int | None = None
 
 
 def check_providers(providers: Providers, options: ProviderOptions) -> None:
@@ -76,7 +78,13 @@ def disable_telemetry_events() -> None:
 
 
 def set_seed(seed: int, /) -> None:
-    """Does nothing."""
+    """Make the random operators of the sessions that are created from now on repeat their series."""
+    global _seed
+    _seed = operator.index(seed) % (1 << 64)
+
+
+def default_seed() -> int | None:
+    return _seed
 
 
 def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None) -> None:

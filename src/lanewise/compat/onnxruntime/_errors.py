@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar, Self
 
-from lanewise.errors import Error
+from lanewise.errors import Error, OutOfMemoryError
 
 
 class Status(Error):
@@ -43,7 +43,7 @@ class EngineError(Status, code=5, label="ENGINE_ERROR"):
     pass
 
 
-class RuntimeException(Status, code=6, label="RUNTIME_EXCEPTION"):
+class RuntimeException(Status, OutOfMemoryError, code=6, label="RUNTIME_EXCEPTION"):
     """Memory ran out."""
 
 

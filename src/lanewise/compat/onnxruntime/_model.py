@@ -14,15 +14,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lanewise.compat.onnxruntime import _errors as errors
+from lanewise.compat.onnxruntime import _overrides as overrides
 from lanewise.compat.onnxruntime._descriptions import ModelMetadata, node_argument
+from lanewise.compat.onnxruntime._optimized import write_optimized
 from lanewise.compat.onnxruntime._options import SessionOptions
 from lanewise.compat.onnxruntime._values import OrtValue, type_name
 from lanewise.errors import Error, InvalidParameterError, ModelFormatError, OutOfMemoryError, UnsupportedError
 from lanewise.formats.detection import describe, is_onnx
-from lanewise.formats.files import write_atomically
 from lanewise.formats.onnx import interface, schema
 from lanewise.formats.onnx.reader import convert_model, parse_onnx
-from lanewise.formats.onnx.tensors import Tensors
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import discard
 from lanewise.graph.shapes import DeclaredShape
@@ -30,7 +30,6 @@ from lanewise.runtime.runtime import Runtime
 
 _Shapes: TypeAlias = dict[str, DeclaredShape | None]
 _KEPT_VARIANTS = 4
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _STATUSES: dict[type[Error], type[errors.Status]] = {
     UnsupportedError: errors.NotImplemented,
     OutOfMemoryError: errors.RuntimeException,
@@ -49,12 +48,14 @@ class Model:
         graph = parsed.graph
         with _translated():
             self._parsed = interface.without_output_shapes(parsed)
-            self._tensors = _tensors(graph, source, options)
+            overrides.seed_random_operators(graph)
+            self._tensors = overrides.tensors(graph, source, options)
             entries = [entry for entry in graph.inputs if header.has_defaults or entry.name not in graph.initializers]
             sizes = options._sizes_by_name, options._sizes_by_denotation
             self._shapes = {entry.name: interface.fixed_shape(entry, *sizes) for entry in entries}
             self._required = [name for name in self._shapes if name not in graph.initializers]
             self.runtime, inferred = self._variant({name: self._shapes[name] for name in self._required})
+            overrides.check_options(graph, inferred, options)
             self._dtypes = {entry.name: entry.dtype.numpy for entry in entries if entry.dtype}
             feedable = [node_argument(e, self._dtypes[e.name], self._shapes[e.name]) for e in entries if e.dtype]
             results = zip(graph.outputs, self.runtime.outputs.values(), inferred, strict=True)
@@ -62,7 +63,8 @@ class Model:
         self.inputs = [entry for entry in feedable if entry.name not in graph.initializers]
         self.overridable = [entry for entry in feedable if entry.name in graph.initializers]
         if options.optimized_model_filepath:
-            _write(options.optimized_model_filepath, content)
+            with _translated():
+                write_optimized(content, source if isinstance(source, str) else None, self._tensors, options)
 
     def run(self, feed: Mapping[str, Any]) -> list[Array]:
         """Try `runtime`, the variant that ran last. Names and shapes are only looked at if that refuses the feed."""
@@ -110,6 +112,8 @@ class Model:
 
 
 def _status(error: Error) -> errors.Status:
+    if isinstance(error, errors.Status):
+        return error
     is_index = isinstance(error, InvalidParameterError) and "index" in str(error)
     return _STATUSES.get(type(error), errors.InvalidArgument if is_index else errors.Fail).saying(error)
 
@@ -133,13 +137,6 @@ def _read(path: str) -> bytes:
         raise status.saying(f"cannot read the model {path}: {error.strerror}") from None
 
 
-def _write(path: str, content: bytes) -> None:
-    try:
-        write_atomically(path, [content])
-    except Error as error:
-        raise errors.Fail.saying(error.within(path)) from None
-
-
 def _parse(content: bytes) -> tuple[interface.Header, schema.Model]:
     if content[4:8] == b"ORTM":
         raise errors.NotImplemented.saying("the model is in the .ort format; give the .onnx file that it was made from")
@@ -152,23 +149,13 @@ def _parse(content: bytes) -> tuple[interface.Header, schema.Model]:
         raise errors.InvalidProtobuf.saying(reason) from None
 
 
-def _tensors(graph: schema.Graph, source: str | bytes, options: SessionOptions) -> Tensors:
-    if isinstance(source, str):
-        tensors = Tensors(os.path.abspath(source))
-    else:
-        folder = options._entries.get(_DATA_FOLDER)
-        tensors = Tensors(os.path.abspath(os.path.join(folder, "<bytes>")) if folder else None)
-    for name, array in options._initializers.items():
-        if name in graph.initializers:
-            tensors.replace(graph.initializers[name], array)
-    return tensors
-
-
 def _as_array(name: str, given: Any, dtype: np.dtype[Any]) -> Array:
     """A list is converted to the input's type, and an array must have it."""
     if isinstance(given, list):
         try:
             return np.array(given, dtype)
+        except MemoryError:
+            raise errors.RuntimeException.saying(f'the list for the input "{name}" is too large to copy') from None
         except (OverflowError, TypeError, ValueError) as error:
             raise RuntimeError(f'the list for the input "{name}" is not a tensor of {dtype}: {error}') from None
     if given is None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lanewise.compat.onnxruntime._errors import Fail
@@ -94,26 +95,41 @@ class SessionOptions(_Options):
     _sizes_by_name: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _sizes_by_denotation: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
+    _external_initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
 
     add_session_config_entry = _Options._add_entry
     get_session_config_entry = _Options._entry
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        self._sizes_by_name[name] = operator.index(size)
+        self._sizes_by_name.setdefault(name, operator.index(size))
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        self._sizes_by_denotation[denotation.lower()] = operator.index(size)
+        self._sizes_by_denotation.setdefault(denotation.lower(), operator.index(size))
 
     def add_initializer(self, name: str, value: OrtValue) -> None:
         """Use `value` instead of the model's initializer of this name."""
-        self._initializers[name] = value.numpy()
+        _add_once(self._initializers, name, value)
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        """Use `values` instead of the external data of these initializers, whose types and shapes they must have."""
         for name, value in zip(names, values, strict=True):
-            self.add_initializer(name, value)
+            _add_once(self._external_initializers, name, value)
 
     def has_providers(self) -> bool:
         return False
 
     def register_custom_ops_library(self, path: str) -> None:
         raise Fail.saying(f"Lanewise cannot load the operators in {path}; define them with lw.custom_operator")
+
+    def _snapshot(self) -> SessionOptions:
+        """A copy that later changes to these options do not reach."""
+        snapshot = SessionOptions()
+        for entry in fields(self):
+            setattr(snapshot, entry.name, copy.copy(getattr(self, entry.name)))
+        return snapshot
+
+
+def _add_once(initializers: dict[str, Array], name: str, value: OrtValue) -> None:
+    if name in initializers:
+        raise RuntimeError(f'the options already have a value for the initializer "{name}"')
+    initializers[name] = value.numpy()

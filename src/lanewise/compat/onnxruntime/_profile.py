@@ -12,6 +12,7 @@ from typing import Any
 
 from lanewise.compat.onnxruntime._model import Model
 from lanewise.graph.dtypes import Array
+from lanewise.graph.tensors import copy_of
 
 
 class Profile:
@@ -27,7 +28,7 @@ class Profile:
         arrays, start = self._model.arrays(feed), time.perf_counter()
         results = self._model.run(arrays)
         self._add("Session", "model_run", start, time.perf_counter() - start)
-        self._last = self._model.runtime, {name: array.copy() for name, array in arrays.items()}
+        self._last = self._model.runtime, {name: copy_of(array) for name, array in arrays.items()}
         return results
 
     def write(self) -> str:

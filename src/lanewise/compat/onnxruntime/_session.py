@@ -36,6 +36,7 @@ class InferenceSession:
         options = sess_options or SessionOptions()
         if not isinstance(options, SessionOptions):
             raise TypeError(f"sess_options must be this module's SessionOptions, not {options!r}")
+        options = options._snapshot()
         try:
             check_providers(providers, provider_options)
         except ValueError as error:

@@ -9,6 +9,7 @@ import numpy as np
 
 from lanewise.formats.onnx import schema
 from lanewise.graph.dtypes import Array
+from lanewise.graph.tensors import contiguous, copy_of
 
 _CODES = {name: code for code, name in schema.TYPE_NAMES.items()}
 _SPELLINGS = {"float32": "float", "float64": "double", "object": "string"}
@@ -25,7 +26,12 @@ def type_name(dtype: np.dtype[Any]) -> str:
 
 def element_dtype(element_type: Any) -> np.dtype[Any]:
     """Given NumPy's type, or ONNX's number for it."""
-    return schema.dtype_of(element_type).numpy if isinstance(element_type, int) else np.dtype(element_type)
+    if not isinstance(element_type, int):
+        dtype: np.dtype[Any] = np.dtype(element_type)
+        return dtype
+    if (element := schema.dtype_of(element_type)).bits < 8:
+        raise RuntimeError(f"an OrtValue cannot hold {element}, which is a type for weights only")
+    return element.numpy
 
 
 def check_device(device_type: str) -> None:
@@ -44,18 +50,23 @@ class OrtValue:
         cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
         check_device(device_type)
-        type_name((array := np.asarray(numpy_obj, order="C")).dtype)
-        return cls(array)
+        if not isinstance(numpy_obj, np.ndarray):
+            raise RuntimeError(f"an OrtValue is made from a NumPy array, not from a {type(numpy_obj).__name__}")
+        type_name(numpy_obj.dtype)
+        return cls(contiguous(np.asarray(numpy_obj)))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, onnx_element_type: int) -> OrtValue:
-        return cls(np.asarray(data, order="C").view(element_dtype(onnx_element_type)))
+        if (dtype := element_dtype(onnx_element_type)).itemsize != data.itemsize:
+            raise RuntimeError(f"an element of {dtype} has {dtype.itemsize} bytes, not {data.itemsize}")
+        return cls(contiguous(np.asarray(data)).view(dtype))
 
     @classmethod
     def ortvalue_from_shape_and_type(
         cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        return cls.ortvalue_from_numpy(np.zeros(shape, element_dtype(element_type)), device_type)
+        zeros = np.broadcast_to(np.zeros((), element_dtype(element_type)), shape)
+        return cls.ortvalue_from_numpy(copy_of(zeros), device_type)
 
     @classmethod
     def from_dlpack(cls, data: Any) -> OrtValue:
@@ -66,6 +77,8 @@ class OrtValue:
 
     def update_inplace(self, data: Array | OrtValue) -> None:
         array = np.asarray(data)
+        if isinstance(data, OrtValue) and array.dtype != self._array.dtype:
+            raise RuntimeError(f"the value is {self.data_type()}, so it cannot be updated from {data.data_type()}")
         if array.size != self._array.size:
             raise RuntimeError(f"the value has {self._array.size} elements, but the array has {array.size}")
         self._array[...] = array.reshape(self._array.shape)
@@ -101,7 +114,7 @@ class OrtValue:
         return False
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._array, dtype) if copy else np.asarray(self.numpy(), dtype)
+        return np.asarray(copy_of(self._array) if copy else self.numpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._array.__dlpack__(**options)
