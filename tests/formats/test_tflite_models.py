@@ -30,13 +30,28 @@ def test_float_model(shared, backend, name):
         assert distance(got, want) < 2e-4
 
 
-def test_a_model_exported_for_one_picture_takes_two(shared, backend):
-    runtime = lw.load(shared / "models/tflite/face_detection_f32.tflite", backends=[backend])
-    pair = np.concatenate([picture(shared, name, (1, 128, 128, 3)) / 255 for name in ("cat.bmp", "person.bmp")])
+def two_pictures(shared, shape):
+    return np.concatenate([picture(shared, name, shape) for name in ("cat.bmp", "person.bmp")])
+
+
+def test_a_model_exported_for_one_picture_takes_two(shared):
+    """LiteRT refuses it a second picture."""
+    runtime = lw.load(shared / "models/tflite/ssd_mobilenet_v3_int8.tflite")
+    ((name, type),) = runtime.inputs.items()
+    pair = two_pictures(shared, type.shape).astype(type.dtype.numpy)
     alone = runtime.run(pair[1:])
+    runtime.reshape({name: pair.shape})
+    for output, both in runtime.run(pair).items():
+        np.testing.assert_array_equal(both[1:], alone[output], strict=True)
+
+
+def test_two_pictures_share_a_row_where_they_do_in_litert(shared, backend):
+    path, pair = shared / "models/tflite/face_detection_f32.tflite", two_pictures(shared, (1, 128, 128, 3)) / 255
+    runtime = lw.load(path, backends=[backend])
     runtime.reshape({"input": pair.shape})
-    for name, both in runtime.run(pair).items():
-        assert distance(both[1:], alone[name]) < 1e-5
+    expected = litert_outputs(open_litert(path.read_bytes(), "BUILTIN_WITHOUT_DEFAULT_DELEGATES"), [pair])
+    for got, want in zip(runtime.run(pair).values(), expected, strict=True):
+        assert distance(got, want) < 2e-4
 
 
 @pytest.mark.parametrize("name", ["mobilenet_v1_025_uint8", "resnet8_int8", "wake_words_int8"])

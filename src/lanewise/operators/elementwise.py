@@ -23,6 +23,24 @@ _FOR_INTEGERS_TOO = {
     *("abs", "negative", "square", "clamp", "relu", "sign", "power", "remainder", "fmod"),
     *("add", "subtract", "multiply", "divide", "floor_divide", "minimum", "maximum", "squared_difference"),
 }
+_ROUNDED_BY_RECIPROCAL = {"add", "subtract", "multiply", "minimum", "maximum", "squared_difference", "prelu"}
+LARGEST_TAME_SCALE = 2.0**64
+"""Up to here, sums of dequantized numbers are finite and a scale's reciprocal is a normal float."""
+
+
+def multiplies_by_reciprocal(op: str, inputs: Sequence[TensorType], result: TensorType) -> bool:
+    """Whether a quantized result is computed in float32 and multiplied by 1 / scale, which is quicker than dividing.
+
+    The reference does the same, or a table that it makes would round other halves than the kernel does.
+    """
+    if (
+        op not in _ROUNDED_BY_RECIPROCAL
+        or result.dtype.bits > 16
+        or (op in ("add", "subtract") and result.dtype.bits == 8)
+    ):
+        return False
+    given = [type.quantization for type in (*inputs, result)]
+    return all(each and each.axis is None and each.scale <= LARGEST_TAME_SCALE for each in given)
 
 
 class Elementwise(Operation):
@@ -83,6 +101,10 @@ class Binary(Unary):
         (result,) = outputs
         if result.quantization and (terms := fixed_point_sum(self.op, inputs, result)):
             return [saturate(terms.steps(*arrays) + result.quantization.zero_point, result.dtype)]
+        if result.quantization and multiplies_by_reciprocal(self.op, inputs, result):
+            reals = (self.widen(array, type).astype(np.float32) for array, type in zip(arrays, inputs, strict=True))
+            steps = self.evaluate(*reals) * np.float32(1 / float(np.float32(result.quantization.scale)))
+            return [saturate(np.rint(steps).astype(np.float64) + result.quantization.zero_point, result.dtype)]
         return super().reference(arrays, inputs, outputs)
 
 

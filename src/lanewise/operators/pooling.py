@@ -15,7 +15,7 @@ from lanewise.graph.operation import Operation, attribute
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape
 from lanewise.graph.tensors import TensorType
-from lanewise.operators import checks
+from lanewise.operators import checks, integer_sums
 from lanewise.operators.calls import Operand, Options, Result, apply
 from lanewise.operators.windows import (
     Padding,
@@ -65,10 +65,22 @@ class AveragePool2D(Pool):
     op = "average_pool2d"
     kind = "average"
     count_padding: bool = attribute(checks.flag)
+    rounding: str = attribute(checks.one_of(*integer_sums.ROUNDINGS), "even")
+    """Of a quantized average."""
+
+    def _divisors(self, x: Array) -> Array | int:
+        return math.prod(self.window) if self.count_padding else np.maximum(self._counts(x), 1)
 
     def evaluate(self, x: Array) -> Array:
-        divisor = math.prod(self.window) if self.count_padding else np.maximum(self._counts(x), 1)
-        return np.asarray(self._fold(np.add, x, 0) / divisor)
+        return np.asarray(self._fold(np.add, x, 0) / self._divisors(x))
+
+    def reference(
+        self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
+    ) -> list[Array]:
+        if self.kind != "average" or not integer_sums.sums_integers(inputs[0]):
+            return super().reference(arrays, inputs, outputs)
+        totals = self._fold(np.add, integer_sums.steps_of(arrays[0], inputs[0]), 0)
+        return [integer_sums.requantize(totals, self._divisors(arrays[0]), inputs[0], outputs[0], self.rounding)]
 
 
 class L2Pool2D(AveragePool2D):

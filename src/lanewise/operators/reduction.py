@@ -15,7 +15,7 @@ from lanewise.graph.operation import Operation, attribute, result_type
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, check_axis
 from lanewise.graph.tensors import TensorType
-from lanewise.operators import checks
+from lanewise.operators import checks, integer_sums
 from lanewise.operators.calls import Operand, Options, Result, apply
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -26,6 +26,8 @@ class Reduce(Operation):
     op: str  # type: ignore[misc]
     axis: tuple[int, ...] | None = attribute(checks.optional(checks.integers))
     keepdims: bool = attribute(checks.flag)
+    rounding: str = attribute(checks.one_of(*integer_sums.ROUNDINGS), "even")
+    """Of a quantized sum or mean."""
 
     @property
     def kind(self) -> str:
@@ -54,6 +56,17 @@ class Reduce(Operation):
         combine: Any = {"min": np.minimum, "max": np.maximum, "prod": np.multiply}.get(self.kind, np.add)
         result = np.asarray(combine.reduce(x, axes, x.dtype, keepdims=self.keepdims))
         return result / np.float64(math.prod(x.shape[axis] for axis in axes)) if self.kind == "mean" else result
+
+    def reference(
+        self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
+    ) -> list[Array]:
+        (x,), adds = arrays, self.kind in ("sum", "mean") and not isinstance(self, ReduceSquares)
+        if not (adds and integer_sums.sums_integers(inputs[0])):
+            return super().reference(arrays, inputs, outputs)
+        axes = self.axes(x.shape)
+        totals = np.asarray(integer_sums.steps_of(x, inputs[0]).sum(axes, keepdims=self.keepdims))
+        divisor = math.prod(x.shape[axis] for axis in axes) if self.kind == "mean" else 1
+        return [integer_sums.requantize(totals, divisor, inputs[0], outputs[0], self.rounding)]
 
 
 class Extreme(Reduce):

@@ -15,9 +15,11 @@ from lanewise import limits
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.operation import Operation, attribute
+from lanewise.graph.quantization import round_to_integer, saturate
 from lanewise.graph.shapes import Shape, computed
 from lanewise.graph.symbols import size_function
-from lanewise.operators import checks
+from lanewise.graph.tensors import TensorType
+from lanewise.operators import checks, integer_sums
 from lanewise.operators.calls import Operand, Options, Result, apply
 from lanewise.operators.windows import Pair, PairLike
 
@@ -46,6 +48,10 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 _BYTES_PER_TAP = 48
 """While a table is worked out."""
+_LARGEST_RATIO = 2.0**64
+"""Of two scales. Any more would saturate just the same, and could overflow."""
+_UPWARD_NUDGE = 2.0**-16
+"""The least that float32 can add to every 8-bit number. It makes halves round up."""
 _FITS: dict[str, Callable[..., Any]] = {"not_larger": min, "not_smaller": max}
 
 
@@ -70,6 +76,9 @@ class Resize(Operation):
     cubic_a: float = attribute(checks.finite, -0.75)
     exclude_outside: bool = attribute(checks.flag, False)
     """Whether taps outside the image are dropped, and the rest made to sum to 1. Otherwise they read its edge."""
+    arithmetic: str = attribute(checks.one_of("exact", "float32", "8-bit", "16-bit"), "exact")
+    """All but "exact" are LiteRT's, whose positions are multiples of a float32 step. "8-bit" also rounds the weights to
+    11 bits, and halves up. "16-bit" has a step with 10 bits after the point, and rounds halves away from zero."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,12 +112,28 @@ class Resize(Operation):
         return int(self.new_size(x)[axis - 1]) / int(x[axis])
 
     def positions(self, x: Shape, axis: int) -> Array:
-        """Where each new pixel lies in the old image. Each is one quotient of integers, so that ties are exact."""
+        """Where each new pixel lies in the old image. An exact one is a quotient of integers, which keeps ties."""
         old, new = int(x[axis]), int(self.new_size(x)[axis - 1])
+        if self.arithmetic != "exact":
+            return self._stepped_positions(old, new)
         index = np.arange(new, dtype=np.float64)
         if self.coordinates == "half_pixel":
             return ((2 * index + 1) * old - new) / (2 * new)
         return index * old / new if self.coordinates == "asymmetric" else index * (old - 1) / max(new - 1, 1)
+
+    def _stepped_positions(self, old: int, new: int) -> Array:
+        index, is_centred = np.arange(new), self.coordinates == "half_pixel"
+        if self.coordinates == "align_corners" and new > 1:
+            old, new = old - 1, new - 1
+        if self.arithmetic == "16-bit":
+            step = (1024 * old + new // 2) // new
+            return (index * step + (step // 2 - 512 if is_centred else 0)) / 1024
+        offset = np.float32(0.5 * is_centred)
+        at: Array = (index.astype(np.float32) + offset) * (np.float32(old) / np.float32(new))
+        if self.mode == "nearest":
+            return np.floor(at.astype(np.float64) + 0.5 * (self.coordinates == "align_corners"))
+        at = (at - offset).astype(np.float64)
+        return np.rint(at * 2048) / 2048 if self.arithmetic == "8-bit" else at
 
     def rounding_along(self, x: Shape, axis: int) -> str:
         return "floor" if self.coordinates == "asymmetric" else "round_prefer_ceil"
@@ -155,8 +180,26 @@ class Resize(Operation):
                 continue
             first, second, weight = self.samples(shape, axis)
             a = x.take(first, axis)
-            x = a if self.mode == "nearest" else a + (x.take(second, axis) - a) * weight.reshape(column)
+            x = a if self.mode == "nearest" else a + (x.take(second, axis) - a) * weight.astype(x.dtype).reshape(column)
         return x
+
+    def decoding(self, x: TensorType, result: TensorType) -> tuple[float, float]:
+        """What to subtract from a stored integer, and then to multiply it by, to have it in steps of the result."""
+        assert x.quantization and result.quantization
+        ratio = float(np.float32(x.quantization.scale)) / float(np.float32(result.quantization.scale))
+        return x.quantization.zero_point - _UPWARD_NUDGE * (self.arithmetic == "8-bit"), min(ratio, _LARGEST_RATIO)
+
+    def reference(
+        self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
+    ) -> list[Array]:
+        """Quantized pixels are blended in float32 steps of the result, operation for operation as by the kernels."""
+        (result,) = outputs
+        if self.is_filter or not (result.quantization and integer_sums.sums_integers(inputs[0])):
+            return super().reference(arrays, inputs, outputs)
+        offset, factor = map(np.float32, self.decoding(inputs[0], result))
+        steps = self.evaluate((arrays[0].astype(np.float32) - offset) * factor).astype(np.float64)
+        whole = round_to_integer(steps, half_away=self.arithmetic == "16-bit")
+        return [saturate(whole + result.quantization.zero_point, result.dtype)]
 
 
 class ScaledResize(Resize):

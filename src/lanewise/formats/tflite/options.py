@@ -80,6 +80,7 @@ class FullyConnected(BuiltinOptions):
     activation = fb.integer(0, fb.INT8)
     weights_format = fb.integer(1, fb.INT8)
     keep_num_dims = fb.flag(2)
+    quant_spec = fb.array(5, fb.UINT8)
 
 
 class Conv2D(Window):

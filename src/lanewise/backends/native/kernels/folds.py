@@ -13,7 +13,7 @@ from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Span, spans
 from lanewise.simd.primitives import at_least, at_most, select
 from lanewise.simd.shuffles import fold
-from lanewise.simd.types import Type, f32
+from lanewise.simd.types import Type, f32, f64
 from lanewise.simd.values import Size, Value
 
 STRIP_VECTORS = 4
@@ -49,7 +49,7 @@ class Fold(NamedTuple):
 
     def rows(self, k: Kernel, length: Size, count: int, terms: Callable[[Span], list[Value]]) -> list[Value]:
         """`count` scalars: each of the `terms`, combined along a row."""
-        lanes = k.target.lanes(self.type)
+        lanes = k.target.lanes(f32 if self.type is f64 else self.type)  # float64 totals have float32 terms
         strips, width = length // (lanes * STRIP_VECTORS), lanes * STRIP_VECTORS
 
         def of_strip(strip: Size) -> list[Value]:

@@ -16,12 +16,13 @@ from typing import NamedTuple
 from lanewise.backends.native.arguments import Work
 from lanewise.backends.native.kernels.expressions import Operand
 from lanewise.backends.native.kernels.folds import STRIP_VECTORS, SUM, Fold
+from lanewise.backends.native.kernels.integer_sums import Requantization
 from lanewise.simd import maths
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Span, spans
-from lanewise.simd.primitives import at_least, at_most, maximum, minimum
+from lanewise.simd.primitives import at_least, at_most, cast, maximum, minimum
 from lanewise.simd.shuffles import deinterleave, interleave
-from lanewise.simd.types import Type, f32
+from lanewise.simd.types import Type, f32, f64
 from lanewise.simd.values import Number, Size, Value
 
 
@@ -42,6 +43,10 @@ class Lines(NamedTuple):
     """Whether a reduction combines the squares of the elements."""
     least_leads: bool = False
     """Whether the factor of a softmax is negative."""
+    requantization: Requantization | None = None
+    """Given for the last step of a sum or mean of stored integers."""
+    terms: Size = 1
+    """How many of those each result holds."""
 
 
 def _fold_for(kind: str, type: Type) -> Fold:
@@ -91,6 +96,8 @@ def reduce(k: Kernel, work: Work, lines: Lines) -> None:
         return x * x if lines.squared else at_most(x, 1) if lines.kind in ("any", "all") else x
 
     def store(outer: Size, span: Span, total: Value) -> None:
+        if lines.requantization:
+            total = lines.requantization.steps(total, lines.terms, lines.terms if lines.kind == "mean" else 1)
         lines.result.store(outer, span, total if lines.factor is None else total * lines.factor)
 
     def reduce_row(outer: Size) -> None:
@@ -113,12 +120,13 @@ def reduce(k: Kernel, work: Work, lines: Lines) -> None:
 def softmax(k: Kernel, work: Work, lines: Lines) -> None:
     """Three passes: the maximum, the sum of the powers, the division. A float32 result keeps the powers meanwhile.
 
-    For log_softmax, `reciprocal` is the logarithm of the reciprocal, and is added.
+    For log_softmax, `reciprocal` is the logarithm of the reciprocal, and is added. For a quantized result the powers
+    are added in float64, so that the order of the sum, which follows from the shape, does not move it by a step.
     """
     peak = Fold(at_most, math.inf) if lines.least_leads else Fold(at_least, -math.inf)
     logarithmic = lines.kind == "log_softmax"
     keeps = lines.result.format.type is f32 and not logarithmic
-    load = lines.source.load
+    load, adding = lines.source.load, SUM._replace(type=f64) if lines.result.format.scaling else SUM
 
     def exponent(x: Value, top: Value) -> Value:
         return x - top if lines.factor is None else (x - top) * lines.factor
@@ -129,8 +137,11 @@ def softmax(k: Kernel, work: Work, lines: Lines) -> None:
             lines.result.store(row, span, value)
         return value
 
-    def inverse(value: Value) -> Value:
-        return -maths.log(value) if logarithmic else 1.0 / value
+    def term(row: Size, span: Span, top: Value) -> Value:
+        return cast(power(row, span, top), adding.type)
+
+    def inverse(total: Value) -> Value:
+        return -maths.log(cast(total, f32)) if logarithmic else 1.0 / cast(total, f32)
 
     def divide(row: Size, span: Span, top: Value, reciprocal: Value) -> None:
         if logarithmic:
@@ -142,7 +153,7 @@ def softmax(k: Kernel, work: Work, lines: Lines) -> None:
     def softmax_row(outer: Size) -> None:
         row = outer * lines.length
         top = peak.row(k, lines.length, lambda span: load(row, span))
-        reciprocal = inverse(SUM.row(k, lines.length, lambda span: power(row, span, top)))
+        reciprocal = inverse(adding.row(k, lines.length, lambda span: term(row, span, top)))
         for span in spans(k, lines.length, k.target.lanes(f32)):
             divide(row, span, top, reciprocal)
 
@@ -150,7 +161,7 @@ def softmax(k: Kernel, work: Work, lines: Lines) -> None:
         first, lanes = outer * lines.length, [span.lanes for span in strip]
         tops = peak.strip(k, lines.length, lanes, lambda index: [load(first + index, span) for span in strip])
         columns = list(zip(strip, tops, strict=True))
-        sums = SUM.strip(k, lines.length, lanes, lambda index: [power(first + index, *each) for each in columns])
+        sums = adding.strip(k, lines.length, lanes, lambda index: [term(first + index, *each) for each in columns])
         reciprocals = list(map(inverse, sums))
         for index in k.loop(0, lines.length):
             for (span, top), reciprocal in zip(columns, reciprocals, strict=True):
@@ -160,7 +171,7 @@ def softmax(k: Kernel, work: Work, lines: Lines) -> None:
         columns = deinterleave([load(0, span) for span in vectors])
         top = functools.reduce(peak.combine, columns)
         powers = [maths.exp_nonpositive(exponent(column, top)) for column in columns]
-        reciprocal = inverse(functools.reduce(SUM.combine, powers))
+        reciprocal = inverse(functools.reduce(adding.combine, (cast(x, adding.type) for x in powers)))
         results = [exponent(x, top) + reciprocal for x in columns] if logarithmic else [x * reciprocal for x in powers]
         for span, vector in zip(vectors, interleave(results), strict=True):
             lines.result.store(0, span, vector)

@@ -40,6 +40,10 @@ class Resizing(NamedTuple):
     scratch_pitch: Size
     """The floats between the two stretched lines, with room for a vector past the end of each."""
 
+    def between(self, a: Value, b: Value, weight: Value) -> Value:
+        """Quantized pixels do without the fused multiply-add, so that a CPU that lacks it gives the same."""
+        return (b - a) * weight + a if self.source.format.scaling else fma(b - a, weight, a)
+
 
 def resize(k: Kernel, work: Work, r: Resizing) -> None:
     load_ahead(r)
@@ -53,10 +57,10 @@ def resize(k: Kernel, work: Work, r: Resizing) -> None:
             for span in r.pace.spans(k, r.channels):
                 if r.bilinear:
                     upper, lower = (
-                        _between(r.source.load(start + left, span), r.source.load(start + right, span), rightward)
+                        r.between(r.source.load(start + left, span), r.source.load(start + right, span), rightward)
                         for start in (above, below)
                     )
-                    along.finish(0, span, _between(upper, lower, downward))
+                    along.finish(0, span, r.between(upper, lower, downward))
                 else:
                     along.finish(0, span, r.source.load(above + left, span, along.compute))
 
@@ -83,7 +87,7 @@ def resize_by_lines(k: Kernel, work: Work, r: Resizing) -> None:
             upper, lower = (stretched(old_line) + x * r.channels for old_line in (above, below))
             along = r.expression.along(line * r.across.new + x)
             for span in r.pace.spans(k, columns):
-                along.finish(0, span, _between(upper[span], lower[span], weight))
+                along.finish(0, span, r.between(upper[span], lower[span], weight))
 
 
 class Filtering(NamedTuple):
@@ -112,9 +116,5 @@ def _stretch(k: Kernel, r: Resizing, start: Value, line: Pointer) -> None:
     for x in k.loop(0, r.across.new):
         left, right, weight = start + r.across.first[x], start + r.across.second[x], r.across.weight[x]
         for span in spans(k, r.channels, k.target.lanes(f32)):
-            value = _between(r.source.load(left, span), r.source.load(right, span), weight)
+            value = r.between(r.source.load(left, span), r.source.load(right, span), weight)
             (line + x * r.channels)[span._replace(used=None)] = value
-
-
-def _between(a: Value, b: Value, weight: Value) -> Value:
-    return fma(b - a, weight, a)

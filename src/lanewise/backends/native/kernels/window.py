@@ -16,6 +16,7 @@ from typing import NamedTuple
 from lanewise.backends.native.arguments import Work
 from lanewise.backends.native.kernels.arithmetic import Rescaling
 from lanewise.backends.native.kernels.expressions import Expression, Operand
+from lanewise.backends.native.kernels.integer_sums import Requantization
 from lanewise.operators.windows import Sweep
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
@@ -47,6 +48,10 @@ class Window(NamedTuple):
     taps: Taps | None
     tile: int
     expression: Expression
+    type: Type = f32
+    """That of the sums, or the maxima."""
+    requantization: Requantization | None = None
+    """Given if an average is taken of the integers as they are stored."""
     stored_zero: Size | None = None
     """Given if a maximum is taken of the integers as they are stored: what a window wholly in padding gives."""
     deep: Sweep | None = None
@@ -56,11 +61,6 @@ class Window(NamedTuple):
     def size(self) -> int:
         """The number of taps."""
         return (self.deep.taps if self.deep else 1) * self.down.taps * self.across.taps
-
-    @property
-    def type(self) -> Type:
-        """That of the sums, or the maxima."""
-        return self.taps.weights.type if self.taps else f32 if self.stored_zero is None else self.source.pointer.type
 
 
 class _Tile(NamedTuple):
@@ -175,9 +175,11 @@ def _load(k: Kernel, w: Window, pixel: Size, span: Span) -> Value:
 def _pooled(k: Kernel, w: Window, total: Value, rows: _Rows, columns: tuple[Size, Size]) -> Value:
     if w.kind.startswith("l2"):
         return sqrt(_pooled(k, w._replace(kind=w.kind.replace("l2", "average")), total, rows, columns))
+    count = k.as_value(math.prod(stop - first for first, stop in (*rows, columns)))
+    if w.requantization:
+        return w.requantization.steps(total, count, w.size if w.kind == "average_with_padding" else count)
     if w.kind == "average_with_padding":
         return total * (1 / w.size)
-    count = k.as_value(math.prod(stop - first for first, stop in (*rows, columns)))
     if w.stored_zero is not None:
         return select(count > 0, total, cast(k.as_value(w.stored_zero), w.type))
     return select(count > 0, total, 0.0) if w.kind == "max" else total * (1.0 / cast(at_least(count, 1), f32))

@@ -9,15 +9,18 @@ from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.argmax_pool import Cells, argmax_pool, unpool
 from lanewise.backends.native.kernels.expressions import Expression
+from lanewise.backends.native.kernels.integer_sums import Requantization
 from lanewise.backends.native.kernels.window import Taps, Window, window
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.expressions import cycles_per_vector, epilogue, in_place, operand_of
+from lanewise.backends.native.lowering.instructions import only_clamps
+from lanewise.backends.native.lowering.integer_sums import requantization, sum_type, taking_steps
 from lanewise.backends.native.lowering.reductions import add_reduction
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.shapes import Shape, Varying, ceil_divide, is_fixed
 from lanewise.operators.windows import Sweep
-from lanewise.simd.types import f32
+from lanewise.simd.types import Type, f32
 
 
 def _line_tasks(steps: Steps, shape: Shape, vector_cycles: float) -> tuple[int, float]:
@@ -35,6 +38,9 @@ def add_window(
     sweeps: Sequence[Sweep],
     expression: Expression,
     taps: Taps | None = None,
+    *,
+    type: Type = f32,
+    requantization: Requantization | None = None,
     stored_zero: int | None = None,
 ) -> None:
     deep, down, across = sweeps[0] if len(sweeps) == 3 else None, sweeps[-2], sweeps[-1]
@@ -43,7 +49,10 @@ def add_window(
     most = min(steps.target.registers - min(across.taps, 7) - spare, 12) if taps and taps.weights.type is f32 else 4
     tile = ceil_divide(across.outputs, ceil_divide(across.outputs, most) or 1) if is_fixed(*across) else min(most, 8)
     shape = steps.shapes[group.nodes[0].outputs[0]]
-    tree = Window(kind, operand_of(x), shape[-1], down, across, taps, tile, expression, stored_zero, deep)
+    source, type = operand_of(x), taps.weights.type if taps else type
+    tree = Window(
+        kind, source, shape[-1], down, across, taps, tile, expression, type, requantization, stored_zero, deep
+    )
     tasks, cycles = _line_tasks(steps, shape, tree.size * 0.7 + cycles_per_vector(expression))
     steps.add(window, tree, tasks=tasks, cycles=cycles, in_place=in_place(steps, group))
 
@@ -58,6 +67,8 @@ class Pool(Lowering):
         return all(is_fixed(*s) and (s.taps, s.dilation, s.before, s.outputs) == (s.size, 1, 0, 1) for s in sweeps)
 
     def takes(self, node: Node, shapes: Mapping[Value, Shape]) -> bool:
+        if self.node.outputs[0].quantization and not only_clamps(node):
+            return False
         return super().takes(node, shapes) and not self._is_global(shapes[self.node.inputs[0]])
 
     def takes_pitches(self, steps: Steps) -> bool:
@@ -78,14 +89,31 @@ class Pool(Lowering):
         sweeps = self.attributes.sweeps(x.shape)
         if self._is_global(x.shape):
             axes = tuple(range(1, 1 + len(sweeps)))
-            add_reduction(steps, "max" if is_max else "mean", x, axes, steps.tensor(self.node.outputs[0]), f32)
+            result, rounding = steps.tensor(self.node.outputs[0]), "even" if is_max else self.attributes.rounding
+            add_reduction(steps, "max" if is_max else "mean", x, axes, result, f32, rounding=rounding)
         elif is_max and (zero := self._stored_zero(steps, group)) is not None:
             x, result = (tensor._replace(quantization=None) for tensor in (x, steps.tensor(self.node.outputs[0])))
             copy = Expression((), (), operand_of(result), x.pointer.type)
-            add_window(steps, group, "max", x, sweeps, copy, stored_zero=Varying(zero))
+            add_window(steps, group, "max", x, sweeps, copy, type=x.pointer.type, stored_zero=Varying(zero))
         else:
-            kind = self.attributes.kind + ("_with_padding" if not is_max and self.attributes.count_padding else "")
-            add_window(steps, group, kind, x, sweeps, epilogue(steps, group))
+            self._add_pool(steps, group, x, sweeps)
+
+    def _add_pool(self, steps: Steps, group: Group, x: Tensor, sweeps: Sequence[Sweep]) -> None:
+        pool, wanted, expression = self.attributes, self.node.outputs[0].quantization, epilogue(steps, group)
+        kind = pool.kind + ("_with_padding" if pool.kind != "max" and pool.count_padding else "")
+        if pool.kind != "average" or not (x.quantization and wanted):
+            add_window(steps, group, kind, x, sweeps, expression)
+            return
+        add_window(
+            steps,
+            group,
+            kind,
+            x._replace(quantization=None),
+            sweeps,
+            expression._replace(result=taking_steps(expression.result)),
+            type=sum_type(x.pointer.type, math.prod(sweep.taps for sweep in sweeps)),
+            requantization=requantization(x.quantization, wanted, pool.rounding),
+        )
 
 
 class ArgmaxPool(Lowering):

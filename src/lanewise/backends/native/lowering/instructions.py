@@ -21,17 +21,11 @@ from lanewise.graph.graph import Node, Value
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Varying
 from lanewise.graph.tensors import TensorType
-from lanewise.operators.elementwise import Elementwise
+from lanewise.operators.elementwise import LARGEST_TAME_SCALE, Binary, Elementwise, multiplies_by_reciprocal
 from lanewise.operators.fixed_point import fixed_point_sum
 from lanewise.simd.types import Type, f32
 
-LARGEST_TAME_SCALE = 2.0**64
-"""Up to here, sums of dequantized numbers are finite and a scale's reciprocal is a normal float."""
-
-_MAY_GIVE_NAN = frozenset(
-    {"sqrt", "rsqrt", "log", "divide", "floor_divide", "power", "remainder", "fmod"}
-    | {"log1p", "arcsin", "arccos", "arccosh", "arctanh"}
-)
+_MAY_GIVE_NAN = frozenset({"sqrt", "rsqrt", "log", "log1p", "arcsin", "arccos", "arccosh", "arctanh"})
 _LEAST_NORMAL = 2.0**-126
 
 
@@ -138,7 +132,9 @@ def _result_format(node: Node, clamps: list[Node]) -> Format:
 
 def _may_skip_division(node: Node) -> bool:
     """Whether a result is never NaN, and is owed only to within one step."""
-    exact = node.op == "convert" or (node.op in ("add", "subtract") and node.outputs[0].dtype.bits == 8)
+    if isinstance(node.attributes, Binary):
+        return multiplies_by_reciprocal(node.op, [value.type for value in node.inputs], node.outputs[0].type)
+    exact = node.op in ("convert", "max_pool2d", "max_pool3d")
     given = [value.quantization for value in (*node.inputs, *node.outputs)]
     tame = all(each and each.axis is None and each.scale <= LARGEST_TAME_SCALE for each in given)
     divides_by_zero = getattr(node.attributes, "epsilon", 1.0) < _LEAST_NORMAL

@@ -14,6 +14,7 @@ from lanewise.backends.native.kernels.reduction import Lines, reduce, softmax
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.expressions import operand_of
 from lanewise.backends.native.lowering.instructions import compute_type
+from lanewise.backends.native.lowering.integer_sums import requantization, sum_type, taking_steps
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node
 from lanewise.graph.shapes import Varying, ceil_divide, check_axis, is_fixed, is_one
@@ -24,12 +25,23 @@ _LONGEST_SHORT_ROW = 8
 
 
 def add_reduction(
-    steps: Steps, kind: str, x: Tensor, axes: Collection[int], result: Tensor, compute: Type, *, squared: bool = False
+    steps: Steps,
+    kind: str,
+    x: Tensor,
+    axes: Collection[int],
+    result: Tensor,
+    compute: Type,
+    *,
+    squared: bool = False,
+    rounding: str = "even",
 ) -> None:
     """One step for each run of neighbouring axes, from the innermost."""
     sizes = [(axis in axes, size) for axis, size in enumerate(x.shape) if not is_one(size)]
     runs = [(key, math.prod(size for _, size in run)) for key, run in itertools.groupby(sizes, lambda pair: pair[0])]
-    count = math.prod(int(size) for reduced, size in runs if reduced)
+    count, scaling = math.prod(size for reduced, size in runs if reduced), None
+    if kind in ("sum", "mean") and not squared and x.quantization and result.quantization:
+        scaling = requantization(x.quantization, result.quantization, rounding)
+        x, compute = x._replace(quantization=None), sum_type(x.pointer.type, count)
     runs = runs if any(reduced for reduced, _ in runs) else [(True, 1), *runs]
     positions = [position for position, (reduced, _) in enumerate(runs) if reduced]
     for position in reversed(positions):
@@ -37,15 +49,20 @@ def add_reduction(
         inner = math.prod(size for reduced, size in runs[position + 1 :] if not reduced)
         last = position == positions[0]
         to = result if last else steps.temporary((outer, inner), compute)
-        factor = (1 / count if count else math.nan) if last and kind == "mean" else None
-        lines = Lines(kind, operand_of(x, inner), operand_of(to, inner), runs[position][1], inner, factor, compute)
+        lines = Lines(kind, operand_of(x, inner), operand_of(to, inner), runs[position][1], inner, None, compute)
+        if last and scaling:
+            lines = lines._replace(result=taking_steps(lines.result), requantization=scaling, terms=Varying(count))
+        elif last and kind == "mean":
+            lines = lines._replace(factor=1 / int(count) if int(count) else math.nan)
         _add(steps, reduce, lines._replace(squared=squared), outer, runs[position][1], inner, 3)
         x, squared = to, False
 
 
 def _add(steps: Steps, kernel: Generator, lines: Lines, outer: int, length: int, inner: int, cost: int) -> None:
     lanes = steps.target.lanes(lines.compute)
-    if is_one(inner) and is_fixed(length) and 1 < length <= _LONGEST_SHORT_ROW and not is_one(outer):
+    is_short = is_one(inner) and is_fixed(length) and 1 < length <= _LONGEST_SHORT_ROW and not is_one(outer)
+    # Short rows are combined in another order, which must not make a quantized result depend on the batch.
+    if is_short and not (lines.source.format.scaling and (lines.squared or lines.kind == "prod")):
         blocks = ceil_divide(outer, lanes)
         steps.add(
             kernel, lines._replace(short_rows=Varying(outer)), tasks=blocks, cycles=blocks * length * (cost + length)
@@ -63,7 +80,8 @@ class Reduce(Lowering):
     def lower(self, steps: Steps, group: Group) -> None:
         x, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
         axes, squared = self.attributes.axes(x.shape), isinstance(self.attributes, ReduceSquares)
-        add_reduction(steps, self.attributes.kind, x, axes, result, compute_type(self.node), squared=squared)
+        kind, rounding = self.attributes.kind, self.attributes.rounding
+        add_reduction(steps, kind, x, axes, result, compute_type(self.node), squared=squared, rounding=rounding)
 
 
 class Softmax(Lowering):

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.expressions import Expression, Format, Operand
 from lanewise.backends.native.kernels.resize import Filtering, Resizing, Samples, filter_axis, resize, resize_by_lines
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.expressions import cycles_per_vector, epilogue, in_place, operand_of, pace_of
-from lanewise.backends.native.lowering.instructions import LARGEST_TAME_SCALE
+from lanewise.backends.native.lowering.instructions import only_clamps
+from lanewise.backends.native.lowering.integer_sums import taking_steps
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.shapes import Varying, ceil_divide, is_fixed, round_up
+from lanewise.graph.graph import Node, Value
+from lanewise.graph.shapes import Shape, Varying, ceil_divide, is_fixed, round_up
 from lanewise.simd.types import f32
 
 
 class Resize(Lowering):
     fuses = True
+
+    def takes(self, node: Node, shapes: Mapping[Value, Shape]) -> bool:
+        return only_clamps(node) if self.node.outputs[0].quantization else super().takes(node, shapes)
+
+    def _in_result_steps(self, source: Operand, expression: Expression) -> tuple[Operand, Expression]:
+        """Have a quantized source decoded straight to steps of the result, which then needs no scaling of its own."""
+        assert source.format.scaling
+        offset, factor = self.attributes.decoding(self.node.inputs[0].type, self.node.outputs[0].type)
+        scaling = source.format.scaling._replace(scale=factor, zero_point=offset)
+        result = taking_steps(expression.result)
+        result = result._replace(format=result.format._replace(half_away=self.attributes.arithmetic == "16-bit"))
+        return source._replace(format=source.format._replace(scaling=scaling)), expression._replace(result=result)
 
     def lower(self, steps: Steps, group: Group) -> None:
         (source_value,), (result_value,) = self.node.inputs, self.node.outputs
@@ -32,8 +48,8 @@ class Resize(Lowering):
             bits = Format(source.format.type)
             source = source._replace(format=bits)
             expression = Expression((), (), expression.result._replace(format=bits), bits.type)
-        elif not expression.instructions:
-            source, expression = _in_result_steps(source, expression)
+        elif source_value.quantization:
+            source, expression = self._in_result_steps(source, expression)
 
         batch, height, width, channels = map(int, shape)
         whole_floats = source.format.type is f32 and is_fixed(shape[3]) and channels % self.lanes == 0
@@ -68,14 +84,3 @@ class Filter(Lowering):
             tasks = destination.size // columns
             cycles = tasks * ceil_divide(columns, self.lanes) * (2 * taps + 8)
             steps.add(filter_axis, Filtering(*ends, *tables, length, new, taps), tasks=tasks, cycles=cycles)
-
-
-def _in_result_steps(source: Operand, expression: Expression) -> tuple[Operand, Expression]:
-    """Have a quantized source decoded straight to steps of the result, which then needs no scaling of its own."""
-    result = expression.result
-    old, new = source.format.scaling, result.format.scaling
-    if not (old and new and isinstance(old.scale, float) and isinstance(new.scale, float)):
-        return source, expression
-    old, new = old._replace(scale=min(old.scale / new.scale, LARGEST_TAME_SCALE)), new._replace(scale=None)
-    result = result._replace(format=result.format._replace(scaling=new))
-    return source._replace(format=source.format._replace(scaling=old)), expression._replace(result=result)

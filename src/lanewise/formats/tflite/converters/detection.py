@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,30 +11,24 @@ import numpy as np
 
 from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite.call import Call, Converter
+from lanewise.formats.tflite.flexbuffer import read_map
 from lanewise.graph.graph import Value
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.detection import PaddedSuppression, detection_postprocess
 
 
-def _option(call: Call, name: str, kind: type, default: Any = None) -> Any:
-    """A number from the FlexBuffer map of a custom operator."""
-    from flatbuffers import flexbuffers
-
-    try:
-        entry = flexbuffers.GetRoot(call.operator.custom_options).AsMap[name]
-        if not (entry.IsNumeric or entry.IsBool):
-            raise ModelFormatError("not a number")
-        return kind(entry.Value)
-    except KeyError:
-        if default is None:
-            raise ModelFormatError(f"the option {name} is missing") from None
-        return default
-    except (ValueError, TypeError, IndexError, OverflowError, AssertionError, struct.error):
-        raise ModelFormatError(f"the options are damaged, or {name} is not a number") from None
+def _option(given: Mapping[str, Any], name: str, kind: type, default: Any = None) -> Any:
+    """A number among a custom operator's options."""
+    number = given.get(name, default)
+    if number is None:
+        raise ModelFormatError(f"the option {name} is missing")
+    if not isinstance(number, (int, float)) or not math.isfinite(number):
+        raise ModelFormatError(f"the option {name} is not a number, but {number!r}")
+    return kind(number)
 
 
 def _postprocess(call: Call) -> Result:
-    option, scores = partial(_option, call), call.input(1)
+    option, scores = partial(_option, read_map(call.operator.custom_options, "custom options")), call.input(1)
     classes, regular = option("num_classes", int), option("use_regular_nms", bool, False)
     if len(scores.shape) == 3 and not isinstance(scores.shape[2], int):
         raise UnsupportedError(f"the number of classes must be fixed, but the scores have the shape {scores.shape}")

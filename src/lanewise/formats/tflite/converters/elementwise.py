@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 
@@ -9,35 +10,30 @@ from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.codes import ACTIVATIONS, name_of
+from lanewise.formats.tflite.converters import byte_functions
+from lanewise.formats.tflite.converters.byte_functions import apply_like_litert
 from lanewise.formats.tflite.converters.number_formats import as_stored, changes_type, in_floats
 from lanewise.graph.graph import Value
 from lanewise.operators import elementwise
-from lanewise.operators.calls import Result
-from lanewise.operators.conversion import cast, convert
+from lanewise.operators.calls import Result, apply
+from lanewise.operators.conversion import Convert, cast, convert
 
 _UNARY: dict[str, Callable[..., Value]] = {
-    "ABS": elementwise.abs,
     "CEIL": elementwise.ceil,
     "COS": elementwise.cos,
-    "ELU": elementwise.elu,
     "EXP": elementwise.exp,
     "FLOOR": elementwise.floor,
-    "HARD_SWISH": elementwise.hardswish,
     "LOG": elementwise.log,
     "LOGISTIC": elementwise.sigmoid,
     "NEG": elementwise.negative,
-    "RELU": elementwise.relu,
-    "RELU6": partial(elementwise.clamp, min=0, max=6),
-    "RELU_0_TO_1": partial(elementwise.clamp, min=0, max=1),
-    "RELU_N1_TO_1": partial(elementwise.clamp, min=-1, max=1),
     "ROUND": elementwise.round,
     "RSQRT": elementwise.rsqrt,
     "SIGN": elementwise.sign,
     "SIN": elementwise.sin,
-    "SQRT": elementwise.sqrt,
     "SQUARE": elementwise.square,
     "TANH": elementwise.tanh,
 }
+_CLAMPS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_0_TO_1": (0, 1), "RELU_N1_TO_1": (-1, 1)}
 
 
 def activate(value: Value, code: int) -> Value:
@@ -46,9 +42,15 @@ def activate(value: Value, code: int) -> Value:
     if name == "NONE":
         return value
     # A clamp commutes with quantizing. Before tanh there would have to be a scale that the file does not give.
-    if name not in _UNARY or (name == "TANH" and value.quantization):
+    if name not in _CLAMPS and (name != "TANH" or value.quantization):
         raise UnsupportedError(f"the fused activation {name} is not supported on {value.dtype}")
-    return _UNARY[name](value, name=f"{value.name}/{name.lower()}")
+    operation = _clamping(*_CLAMPS[name]) if name in _CLAMPS else elementwise.Unary("tanh")
+    result: Value = apply(operation, [value], {"name": f"{value.name}/{name.lower()}"})
+    return result
+
+
+def _clamping(low: float, high: float) -> elementwise.Elementwise:
+    return elementwise.Unary("relu") if high == math.inf else elementwise.Clamp.of(low, high)
 
 
 def _unary(function: Callable[..., Value], call: Call) -> Value:
@@ -72,23 +74,33 @@ def _arithmetic(
     return activate(_binary(function, call), call.options(kind).activation)
 
 
-def _leaky_relu(call: Call) -> Value:
-    return _unary(partial(elementwise.leaky_relu, alpha=call.options(options.LeakyRelu).alpha), call)
+def _clamp(low: float, high: float, call: Call) -> Result:
+    return apply_like_litert(call, _clamping(low, high), partial(byte_functions.clamp, low=low, high=high))
 
 
-def _gelu(call: Call) -> Value:
+def _leaky_relu(call: Call) -> Result:
+    slope = elementwise.Sloped.of("leaky_relu", call.options(options.LeakyRelu).alpha)
+    return apply_like_litert(call, slope, partial(byte_functions.leaky_relu, alpha=slope.alpha))
+
+
+def _tabulated(operation: elementwise.Elementwise, call: Call) -> Result:
+    return apply_like_litert(call, operation, partial(byte_functions.rounding_away, operation=operation))
+
+
+def _gelu(call: Call) -> Result:
     form = "tanh" if call.options(options.Gelu).approximate else "none"
-    return _unary(partial(elementwise.gelu, approximate=form), call)
+    return _tabulated(elementwise.Gelu(form), call)
 
 
 def _cast(call: Call) -> Result:
     return cast(call.input(0), call.output_type.dtype, name=call.name)
 
 
-def _quantize(call: Call) -> Value:
+def _quantize(call: Call) -> Result:
     if not call.output_type.quantization:
         raise ModelFormatError(f"the output must be quantized, not plain {call.output_type}")
-    return _unary(partial(convert, dtype=call.output_type.dtype, rounding="half_away"), call)
+    requantize = partial(byte_functions.requantize, keeps_type=call.input(0).dtype == call.output_type.dtype)
+    return apply_like_litert(call, Convert.of(call.output_type.dtype, "half_away"), requantize)
 
 
 def _dequantize(call: Call) -> Value:
@@ -100,6 +112,11 @@ def _dequantize(call: Call) -> Value:
 
 CONVERTERS: dict[str, Converter] = {
     **{name: partial(_unary, function) for name, function in _UNARY.items()},
+    **{name: partial(_clamp, *limits) for name, limits in _CLAMPS.items()},
+    "ABS": lambda call: apply_like_litert(call, elementwise.Unary("abs"), byte_functions.absolute),
+    "HARD_SWISH": lambda call: apply_like_litert(call, elementwise.Unary("hardswish"), byte_functions.hardswish),
+    "SQRT": lambda call: apply_like_litert(call, elementwise.Unary("sqrt"), byte_functions.square_root),
+    "ELU": partial(_tabulated, elementwise.Sloped.of("elu", 1.0)),
     "GELU": _gelu,
     "LEAKY_RELU": _leaky_relu,
     "CAST": _cast,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from lanewise.errors import UnsupportedError
@@ -12,8 +13,9 @@ from lanewise.formats.tflite.converters.elementwise import activate
 from lanewise.formats.tflite.converters.number_formats import as_stored
 from lanewise.graph.graph import Value
 from lanewise.operators import pooling
-from lanewise.operators.calls import Result
-from lanewise.operators.resizing import resize
+from lanewise.operators.calls import Result, apply
+from lanewise.operators.resizing import Resize
+from lanewise.operators.windows import PairLike
 
 # By (align_corners, half_pixel_centers). TensorFlow refuses both at once, so no converter writes that.
 _COORDINATES = {(False, False): "asymmetric", (False, True): "half_pixel", (True, False): "align_corners"}
@@ -28,16 +30,22 @@ def _pool(function: Callable[..., Value], call: Call) -> Value:
     return activate(pooled, given.activation)
 
 
+def _average_pool(x: Value, window: PairLike, *, stride: PairLike, padding: str, name: str) -> Result:
+    return apply(pooling.AveragePool2D.of(window, stride, 1, padding, False, "stored_away"), [x], {"name": name})
+
+
 def _resize(mode: str, kind: type[options.ResizeBilinear | options.ResizeNearestNeighbor], call: Call) -> Result:
     given = call.options(kind)
     if not (coordinates := _COORDINATES.get((given.align_corners, given.half_pixel_centers))):
         raise UnsupportedError("align_corners and half_pixel_centers cannot both be set")
     x = as_stored(call, 0, blends=mode != "nearest")
-    return resize(x, call.sizes(1, "size", count=2), mode=mode, coordinates=coordinates, name=call.name)
+    arithmetic = f"{x.dtype.bits}-bit" if mode == "bilinear" and x.quantization and x.dtype.bits <= 16 else "float32"
+    resize = Resize.of(call.sizes(1, "size", count=2), None, mode, coordinates)
+    return apply(replace(resize, arithmetic=arithmetic), [x], {"name": call.name})
 
 
 CONVERTERS: dict[str, Converter] = {
-    "AVERAGE_POOL_2D": partial(_pool, pooling.average_pool2d),
+    "AVERAGE_POOL_2D": partial(_pool, _average_pool),
     "L2_POOL_2D": partial(_pool, pooling.l2_pool2d),
     "MAX_POOL_2D": partial(_pool, pooling.max_pool2d),
     "RESIZE_BILINEAR": partial(_resize, "bilinear", options.ResizeBilinear),

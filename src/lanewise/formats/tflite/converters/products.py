@@ -82,9 +82,13 @@ def _fully_connected(call: Call) -> Value:
     given = call.options(options.FullyConnected)
     if given.weights_format:
         raise UnsupportedError("shuffled weights are not supported")
-    if not _multiplies_activations(call):
+    if given.quant_spec.size or not _multiplies_activations(call):
         x, weights, bias = _operands(call, x_rank=None)
         x = x if given.keep_num_dims else _rows(call, x, weights.shape[1])
+        if given.quant_spec.size:
+            from lanewise.formats.tflite.converters.quant_specs import fully_connected
+
+            return activate(fully_connected(call, given.quant_spec.tobytes(), x, weights, bias), given.activation)
         return activate(_product(call, products.fully_connected, x, weights, bias), given.activation)
     x, weights = call.input(0), call.input(1)
     x = x if given.keep_num_dims else _rows(call, x, weights.shape[1] or call.shape(1, fixed=True)[1])

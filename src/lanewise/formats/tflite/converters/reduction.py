@@ -12,7 +12,7 @@ from lanewise.formats.tflite.converters.number_formats import as_stored, changes
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import check_axis
 from lanewise.operators import elementwise, indexing, reduction, scans
-from lanewise.operators.calls import Result
+from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import cast
 
 
@@ -26,6 +26,13 @@ def _reduce(function: Callable[..., Value], call: Call) -> Value:
     return function(call.input(0), _axes(call), keepdims=call.options(options.Reducer).keep_dims, **call.result)
 
 
+def _total(op: str, call: Call) -> Result:
+    x, keepdims = call.input(0), call.options(options.Reducer).keep_dims
+    return apply(
+        reduction.Reduce.of(op, _axes(call), keepdims, "stored_even" if x.quantization else "even"), [x], call.result
+    )
+
+
 def _extreme(function: Callable[..., Value], call: Call) -> Value:
     return function(as_stored(call, 0), _axes(call), keepdims=call.options(options.Reducer).keep_dims, name=call.name)
 
@@ -33,7 +40,7 @@ def _extreme(function: Callable[..., Value], call: Call) -> Value:
 def _mean(call: Call) -> Result:
     """That of plain integers is rounded towards zero."""
     if not (x := call.input(0)).dtype.is_integer or x.quantization:
-        return _reduce(reduction.mean, call)
+        return _total("mean", call)
     axes, sizes = _axes(call), call.shape(0)
     total = reduction.sum(cast(x, "int64"), axes, keepdims=call.options(options.Reducer).keep_dims)
     count = call.scope.tensor_of(math.prod(sizes[axis] for axis in axes), "int64")
@@ -65,6 +72,6 @@ CONVERTERS: dict[str, Converter] = {
     "REDUCE_MAX": partial(_extreme, reduction.max),
     "REDUCE_MIN": partial(_extreme, reduction.min),
     "REDUCE_PROD": partial(_reduce, reduction.prod),
-    "SUM": partial(_reduce, reduction.sum),
+    "SUM": partial(_total, "sum"),
     "SOFTMAX": _softmax,
 }

@@ -1,0 +1,35 @@
+"""Scaling an exact sum of quantized integers to steps of the result, as `operators.integer_sums` defines it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from lanewise.operators.integer_sums import JUST_OVER_HALF
+from lanewise.simd.primitives import at_least, at_most, cast, round_even, select
+from lanewise.simd.types import f32, f64, i32
+from lanewise.simd.values import Number, Size, Value
+
+_PAST_ANY_STORED = 2.0**17
+
+
+class Requantization(NamedTuple):
+    input_scale: Number
+    input_zero_point: Size
+    scale: Number
+    zero_point: Number
+    rounding: str
+
+    def steps(self, total: Value, terms: Size, divisor: Size) -> Value:
+        """The result less its zero point, in float32, for a `total` of so many stored integers."""
+        k = total.k
+        old, new, zero_point = (k.as_value(x, f32) for x in (self.input_scale, self.scale, self.zero_point))
+        factor = cast(old, f64) / cast(new, f64) / cast(k.as_value(at_least(divisor, 1)), f64)
+        steps = cast(total - cast(k.as_value(terms * self.input_zero_point), total.type), f64) * factor
+        if self.rounding == "even":
+            return cast(steps, f32)
+        stored = steps + cast(zero_point, f64)
+        if self.rounding == "stored_even":
+            return round_even(cast(stored, f32)) - zero_point
+        stored = at_most(at_least(stored, -_PAST_ANY_STORED), _PAST_ANY_STORED)
+        half = k.constant(JUST_OVER_HALF, f64)
+        return cast(cast(stored + select(stored < 0.0, -half, half), i32), f32) - zero_point

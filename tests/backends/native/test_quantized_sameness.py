@@ -1,0 +1,78 @@
+"""A quantized result does not depend on the kernel that computes it, nor on the batch or on which sizes vary."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import lanewise as lw
+from lanewise import ops
+
+GIVEN = lw.Quantization(0.037, 3)
+RESULTS = {"same": GIVEN, "halved": lw.Quantization(0.074, -4)}
+EXACT = {
+    "whole average": partial(ops.average_pool2d, window=(2, 3)),
+    "padded average": partial(ops.average_pool2d, window=2, stride=1, padding="same"),
+    "average with padding": partial(ops.average_pool2d, window=2, padding="same", count_padding=True),
+    "whole maximum": partial(ops.max_pool2d, window=(2, 3)),
+    "global average": ops.global_average_pool2d,
+    "mean of rows": partial(ops.mean, axis=3),
+    "sum of two runs": partial(ops.sum, axis=(1, 3)),
+    "bilinear": partial(ops.resize, size=(12, 9)),
+    "nearest": partial(ops.resize, size=(3, 4), mode="nearest"),
+}
+
+
+def run(function, x, *, varying=False, backend="native"):
+    graph = lw.Graph()
+    graph.output("y", function(graph.input("x", [None] * x.ndim if varying else x.shape, x.dtype, GIVEN)))
+    return lw.Runtime(graph, backends=[backend], threads=1).run(x)["y"]
+
+
+def integers(rng, shape, dtype):
+    return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+
+@pytest.mark.parametrize(("dtype", "result"), [("int8", "same"), ("int8", "halved"), ("int16", "halved")])
+@pytest.mark.parametrize("name", EXACT)
+def test_every_kernel_gives_the_reference_s_integers(rng, name, dtype, result):
+    function, x = partial(EXACT[name], quantization=RESULTS[result]), integers(rng, (200, 2, 3, 6), dtype)
+    want = run(function, x, backend="reference")
+    np.testing.assert_array_equal(run(function, x), want)
+    np.testing.assert_array_equal(run(function, x, varying=True), want)
+    np.testing.assert_array_equal(run(function, x[:1]), want[:1])
+
+
+def test_a_mean_is_the_nearest_step_and_a_half_goes_to_the_even_one():
+    x = np.int8([[4, 5], [5, 6], [3, 2], [127, 127]])
+    assert run(partial(ops.mean, axis=1), x).tolist() == [5, 5, 3, 127]
+
+
+@pytest.mark.parametrize("varying", [False, True])
+def test_a_sum_of_more_than_32_bits(varying):
+    assert run(ops.mean, np.full((300, 300), 32001, np.int16), varying=varying) == 32001
+
+
+@pytest.mark.parametrize(
+    ("function", "scale"), [(ops.softmax, 2.0**-15), (ops.log_softmax, 2.0**-13), (ops.l2_normalize, 2.0**-15)]
+)
+def test_short_rows_do_not_depend_on_the_batch(rng, function, scale):
+    function, x = partial(function, quantization=lw.Quantization(scale)), rng.integers(-40, 40, (3000, 7), "int16")
+    graph = lw.Graph()
+    graph.output("y", function(graph.input("x", (1, 7), "int16", GIVEN)))
+    single = lw.Runtime(graph, threads=1)
+    want = np.concatenate([single.run(row[None])["y"] for row in x])
+    np.testing.assert_array_equal(run(function, x), want)
+    np.testing.assert_array_equal(run(function, x, varying=True), want)
+
+
+@pytest.mark.parametrize("function", [ops.multiply, ops.squared_difference, ops.maximum, ops.prelu, ops.divide])
+@pytest.mark.parametrize(("scale", "result"), [(0.1, 0.074), (0.037, 0.074), (0.1, 0.111)])
+def test_a_table_gives_the_integers_of_the_direct_kernel(function, scale, result):
+    x, other = np.arange(-128, 128, dtype="int8"), lw.Quantization(scale)
+    for stored in (1, 5, 10, 15):
+        scalar, vector = (lw.Quantized(np.full(shape, stored, "int8"), other) for shape in [(), (256,)])
+        by_table, direct = (
+            run(lambda x, b=b: function(x, b, quantization=lw.Quantization(result)), x) for b in (scalar, vector)
+        )
+        np.testing.assert_array_equal(by_table, direct)
