@@ -6,6 +6,8 @@ import pytest
 
 import lanewise as lw
 from lanewise import settings
+from lanewise.cli import main
+from lanewise.simd import cache
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +29,7 @@ def test_defaults():
         ("DEBUG", "", settings.debug_level, 0),
         ("TARGET", "avx2", settings.target_name, "avx2"),
         ("CACHE_DIR", "kernels", settings.cache_directory, Path("kernels")),
+        ("CACHE_DIR", "~/kernels", settings.cache_directory, Path.home() / "kernels"),
     ],
 )
 def test_variables(name, text, read, expected, monkeypatch):
@@ -45,9 +48,12 @@ def test_a_bad_thread_count_is_refused(text, monkeypatch):
     ("platform", "variables", "expected"),
     [
         ("linux", {}, "~/.cache"),
-        ("linux", {"XDG_CACHE_HOME": "chosen"}, "chosen"),
+        ("linux", {"XDG_CACHE_HOME": "/chosen"}, "/chosen"),
+        ("linux", {"XDG_CACHE_HOME": "~/chosen"}, "~/chosen"),
+        ("linux", {"XDG_CACHE_HOME": "relative"}, "~/.cache"),
+        ("linux", {"XDG_CACHE_HOME": ""}, "~/.cache"),
         ("darwin", {}, "~/Library/Caches"),
-        ("win32", {"LOCALAPPDATA": "chosen"}, "chosen"),
+        ("win32", {"LOCALAPPDATA": "/chosen"}, "/chosen"),
     ],
 )
 def test_the_cache_goes_where_the_platform_keeps_caches(platform, variables, expected, monkeypatch):
@@ -56,6 +62,19 @@ def test_the_cache_goes_where_the_platform_keeps_caches(platform, variables, exp
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert settings.cache_directory() == Path(expected, "lanewise").expanduser()
+
+
+@pytest.mark.parametrize("variables", [{}, {"HOME": "home"}, {"XDG_CACHE_HOME": "."}, {"LANEWISE_CACHE_DIR": "~/a"}])
+def test_without_a_home_there_is_no_cache(variables, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(pytest.importorskip("pwd"), "getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    cache.write("key", b"code")
+    assert cache.read("key") is None and not os.listdir()
+    assert main(["cache", "clear"]) == 1 and "no home folder" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("quotas", "expected"), [([], 4), ([8], 4), ([3, 2], 2)])
@@ -74,6 +93,8 @@ def test_threads_follow_affinity_and_quota(quotas, expected, monkeypatch):
         (["0::/gone"], {}, []),
         (["0::/pod/job"], {"pod/job/cpu.max": "400000 100000", "pod/cpu.max": "50000 100000"}, [4, 1]),
         (["3:cpu,cpuacct:/job"], {"cpu,cpuacct/cpu.cfs_quota_us": "300", "cpu,cpuacct/cpu.cfs_period_us": "100"}, [3]),
+        (["3:cpuacct,cpu:/"], {"cpu,cpuacct/cpu.cfs_quota_us": "200", "cpu,cpuacct/cpu.cfs_period_us": "100"}, [2]),
+        (["3:cpu,cpuacct:/"], {"cpu/cpu.cfs_quota_us": "200", "cpu/cpu.cfs_period_us": "100"}, [2]),
         (["3:cpu:/"], {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, []),
         (["2:cpuset:/"], {"cpuset/cpu.cfs_quota_us": "100", "cpuset/cpu.cfs_period_us": "100"}, []),
     ],
@@ -90,6 +111,7 @@ def test_cgroup_quotas(memberships, files, expected, tmp_path):
     [
         (["0::/pod/job"], {"pod/job/memory.max": "max", "pod/memory.max": "4096"}, [4096]),
         (["4:memory:/job"], {"memory/job/memory.limit_in_bytes": "7", "memory/memory.limit_in_bytes": "9"}, [7, 9]),
+        (["4:memory,hugetlb:/a job"], {"hugetlb,memory/a job/memory.limit_in_bytes": "7"}, [7]),
         (["4:cpu:/"], {"cpu/memory.limit_in_bytes": "7"}, []),
     ],
 )

@@ -37,13 +37,19 @@ def target_name() -> str:
     return os.environ.get("LANEWISE_TARGET", "").strip() or "host"
 
 
-def cache_directory() -> Path:
-    """`LANEWISE_CACHE_DIR`, or the platform's folder for a user's caches."""
-    if chosen := os.environ.get("LANEWISE_CACHE_DIR"):
-        return Path(chosen)
+def cache_directory() -> Path | None:
+    """`LANEWISE_CACHE_DIR`, or the platform's folder for a user's caches, or None for a user without a home.
+
+    Only `LANEWISE_CACHE_DIR` can place it relative to the working directory.
+    """
+    chosen = os.environ.get("LANEWISE_CACHE_DIR", "")
+    if chosen.strip():
+        chosen = os.path.expanduser(chosen)
+        return None if chosen.startswith("~") else Path(chosen)
     variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
     usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.environ.get(variable) or os.path.expanduser(usual), "lanewise")
+    folders = (os.path.expanduser(folder) for folder in (os.environ.get(variable, ""), usual))
+    return next((Path(folder, "lanewise") for folder in folders if os.path.isabs(folder)), None)
 
 
 def default_threads() -> int:
@@ -58,7 +64,7 @@ def most_threads() -> int:
 
 def _usable_cpus() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([allowed, *cpu_quotas(_CGROUPS, _words(Path("/proc/self/cgroup")))])
+    return min([allowed, *cpu_quotas(_CGROUPS, _memberships())])
 
 
 def cpu_quotas(root: Path, memberships: list[str]) -> list[int]:
@@ -81,10 +87,21 @@ def _cgroup_numbers(
         if controllers and controller not in controllers.split(","):
             continue
         group, files = Path(path.lstrip("/")), v1_files if controllers else (v2_file,)
+        mount = _v1_mount(root, controller) if controllers else root
         for level in (group, *group.parents):
-            words = [word for name in files for word in _words(root / controllers / level / name)]
+            words = [word for name in files for word in _words(mount / level / name)]
             if words and all(word.isdecimal() and int(word) for word in words):
                 yield list(map(int, words))
+
+
+def _v1_mount(root: Path, controller: str) -> Path:
+    """A v1 hierarchy's folder is named after its controllers, but not always in the order that /proc gives."""
+    folders = (folder for folder in root.glob(f"*{controller}*") if controller in folder.name.split(","))
+    return min(folders, default=root / controller)
+
+
+def _memberships() -> list[str]:
+    return _text(Path("/proc/self/cgroup")).splitlines()
 
 
 def memory_bytes() -> int:
@@ -113,11 +130,15 @@ def _granted_memory() -> int:
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, OSError, ValueError):
         installed = 1 << 46
-    return min([installed, *memory_quotas(_CGROUPS, _words(Path("/proc/self/cgroup")))])
+    return min([installed, *memory_quotas(_CGROUPS, _memberships())])
 
 
 def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return os.fsdecode(path.read_bytes())
     except OSError:
-        return []
+        return ""

@@ -200,10 +200,10 @@ def test_a_write_that_is_killed_halfway_leaves_the_old_entry(folder):
     """
     with child(script) as process:
         assert process.wait(60) == -signal.SIGXFSZ
-    assert sorted(status.st_size for _, status in cache.entries()) == [35, 5000]
+    assert sorted(path.stat().st_size for path in folder.iterdir()) == [0, 35, 5000]
     assert cache.read("key") == b"old"
     cache.write("key", b"new")
-    assert cache.read("key") == b"new"
+    assert cache.read("key") == b"new" and len(list(folder.iterdir())) == 1
     cache.trim(0)
     assert not list(folder.iterdir())
 

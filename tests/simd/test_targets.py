@@ -83,3 +83,19 @@ def test_macos_on_arm_is_asked_by_name(known, expected, monkeypatch):
 
 def test_a_system_that_cannot_be_asked_gets_plain_neon(monkeypatch):
     assert arm_features("freebsd14", SimpleNamespace(), monkeypatch) == {"neon"}
+
+
+@pytest.mark.parametrize(
+    ("suffix", "machine", "family"),
+    [
+        (".cp312-win_amd64.pyd", "ARM64", "x86"),
+        ("_d.cp313t-win_arm64.pyd", "AMD64", "aarch64"),
+        (".cpython-311-x86_64-linux-musl.so", "i686", "x86"),
+        (".cpython-313t-aarch64-linux-gnu.so", "armv8l", "aarch64"),
+        (".cpython-311-arm-linux-gnueabihf.so", "aarch64", "arm"),
+        (".cpython-311-darwin.so", "arm64", "aarch64"),
+        (".cpython-311.so", "amd64", "x86"),
+    ],
+)
+def test_the_family_is_that_of_the_interpreter(suffix, machine, family):
+    assert targets.interpreter_family(suffix, machine) == family

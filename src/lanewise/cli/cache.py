@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import click
 
 from lanewise import settings
@@ -24,7 +26,7 @@ def show() -> None:
     """Say where the cache is, and how large."""
     sizes = [status.st_size for _, status in kernels.entries()]
     used = f"{sum(sizes) / 2**20:.1f} of {kernels.MOST_BYTES >> 20} MiB"
-    say(f"{settings.cache_directory()}: {len(sizes):,} entries, {used}")
+    say(f"{_folder()}: {len(sizes):,} entries, {used}")
 
 
 @cache.command()
@@ -40,7 +42,7 @@ def fill(context: click.Context, model: options.Model) -> None:
     compiled, runtime = counts.compiled, model.load()
     runtime.run(given_or_random_feeds([], runtime, model.shapes))  # what follows control flow is planned in a run
     if counts.compiled > compiled and not kernels.is_writable():
-        raise click.ClickException(f"cannot write to {settings.cache_directory()}; set LANEWISE_CACHE_DIR")
+        raise click.ClickException(f"cannot write to {_folder()}; set LANEWISE_CACHE_DIR")
     say(f"Compiled {counts.compiled - compiled} kernels")
     context.invoke(show)
 
@@ -51,5 +53,11 @@ def clear(context: click.Context) -> None:
     """Remove the kernels. Other files in the folder are left."""
     kernels.trim(0)
     if kernels.entries():
-        raise click.ClickException(f"cannot remove all the entries of {settings.cache_directory()}")
+        raise click.ClickException(f"cannot remove all the entries of {_folder()}")
     context.invoke(show)
+
+
+def _folder() -> Path:
+    if not (folder := settings.cache_directory()):
+        raise click.ClickException("there is no kernel cache, as this user has no home folder; set LANEWISE_CACHE_DIR")
+    return folder

@@ -6,7 +6,9 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
+from lanewise.drafts import draft_in
 from lanewise.errors import InvalidParameterError
 
 
@@ -24,19 +26,14 @@ def write_together(files: Mapping[str | os.PathLike[str], Iterable[bytes | memor
 
 
 def _replace(files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
-    drafts = {path: os.path.join(os.path.dirname(path), f".lanewise-{os.urandom(8).hex()}.tmp") for path in files}
-    try:
+    with contextlib.ExitStack() as stack:
+        drafts = {path: stack.enter_context(draft_in(os.path.dirname(path))) for path in files}
         for path, pieces in files.items():
             _write_draft(drafts[path], path, pieces)
         for path in filter(os.path.lexists, list(files)[1:]):
             os.unlink(path)
         for path, draft in drafts.items():
             os.replace(draft, path)
-    except BaseException:
-        for draft in drafts.values():
-            with contextlib.suppress(OSError):
-                os.unlink(draft)
-        raise
     for folder in set(map(os.path.dirname, files)):
         with contextlib.suppress(OSError):  # not every system can open or sync a folder
             descriptor = os.open(folder, os.O_RDONLY)
@@ -46,7 +43,7 @@ def _replace(files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
                 os.close(descriptor)
 
 
-def _write_draft(draft: str, path: str, pieces: Iterable[bytes | memoryview]) -> None:
+def _write_draft(draft: Path, path: str, pieces: Iterable[bytes | memoryview]) -> None:
     mode = os.stat(path).st_mode if os.path.lexists(path) else None
     if mode is not None and not stat.S_ISREG(mode):
         raise ValueError("the path holds something other than a regular file")

@@ -12,10 +12,10 @@ import functools
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from lanewise import process, settings
+from lanewise import drafts, process, settings
 from lanewise.errors import warn_once
 from lanewise.simd.ownership import first_exposed, is_private_file
 
@@ -82,18 +82,21 @@ def _read(path: str, key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    if not (folder := _private_folder(create=True)):
+    write_all({key: code})
+
+
+def write_all(objects: Mapping[str, bytes]) -> None:
+    """Store the object of each key. They share one draft, since making a draft lists the folder."""
+    if not (objects and (folder := _private_folder(create=True))):
         return
-    path = Path(folder, _name(key))
-    partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
-    try:
-        with open(partial, "xb", opener=_open_plainly) as file:
-            file.write(_checksum(key, code) + code)
-        partial.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-    if int(path.stem[:4], 16) % _WRITES_PER_TRIM == 0:
+    with contextlib.suppress(OSError), drafts.draft_in(folder) as draft:
+        for key, code in objects.items():
+            with contextlib.suppress(OSError):
+                draft.unlink(missing_ok=True)
+                with open(draft, "xb", opener=_open_plainly) as file:
+                    file.write(_checksum(key, code) + code)
+                draft.replace(Path(folder, _name(key)))
+    if any(int(_name(key)[:4], 16) % _WRITES_PER_TRIM == 0 for key in objects):
         trim(MOST_BYTES)
 
 
@@ -103,10 +106,12 @@ def is_writable() -> bool:
 
 def entries() -> list[tuple[Path, os.stat_result]]:
     """The cache's own files, the least recently used first. Whatever else is in the folder is left alone."""
+    if not (folder := settings.cache_directory()):
+        return []
     found = []
-    with contextlib.suppress(OSError), os.scandir(settings.cache_directory()) as listing:
+    with contextlib.suppress(OSError), os.scandir(folder) as listing:
         for entry in listing:
-            if re.fullmatch(r"[0-9a-f]{40}\.(kernel|[0-9a-f]{16}\.partial)", entry.name):
+            if re.fullmatch(r"[0-9a-f]{40}\.kernel", entry.name):
                 with contextlib.suppress(OSError):
                     found.append((Path(entry.path), entry.stat(follow_symlinks=False)))
     return sorted(found, key=lambda pair: pair[1].st_mtime)
@@ -114,6 +119,8 @@ def entries() -> list[tuple[Path, os.stat_result]]:
 
 def trim(most_bytes: int) -> None:
     """If the entries take more than this, remove the oldest until a quarter of it is free."""
+    if folder := settings.cache_directory():
+        drafts.remove_abandoned(folder)
     listed = entries()
     total = sum(status.st_size for _, status in listed)
     for path, status in listed if total > most_bytes or not most_bytes else ():
@@ -126,8 +133,10 @@ def trim(most_bytes: int) -> None:
 
 def _private_folder(*, create: bool = False) -> str | None:
     """The folder's path without links, if it is there and no other user can change what it holds."""
+    if not (chosen := settings.cache_directory()):
+        return None
     try:
-        folder = os.path.realpath(settings.cache_directory())
+        folder = os.path.realpath(chosen)
         if create:
             _create(folder)
         exposed = first_exposed(folder)

@@ -70,11 +70,11 @@ def _load(requests: list[Request], target: Target) -> list[int]:
         _check_room_to_compile()
         from lanewise.simd.compiling import compile_all
 
-        for index, code in zip(missing, compile_all([requests[index] for index in missing], target), strict=True):
+        compiled = dict(zip(missing, compile_all([requests[index] for index in missing], target), strict=True))
+        for index, code in compiled.items():
             objects[index] = code
-            counts.compiled += 1
-            if entries[index]:
-                cache.write(entries[index], code)
+        counts.compiled += len(compiled)
+        cache.write_all({entries[index]: code for index, code in compiled.items() if entries[index]})
     return loader.load([(code or b"", request.name) for code, request in zip(objects, requests, strict=True)])
 
 

@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 import platform
+import re
 from dataclasses import dataclass, replace
+from importlib.machinery import EXTENSION_SUFFIXES
 from typing import NamedTuple
 
 from lanewise.simd.types import Type, i8, u8
 
-_MACHINE = platform.machine().lower()
-HOST_FAMILY = {"x86_64": "x86", "amd64": "x86", "arm64": "aarch64"}.get(_MACHINE, _MACHINE)
+_FAMILIES = {"x86_64": "x86", "amd64": "x86", "aarch64": "aarch64", "arm64": "aarch64"}
+
+
+def interpreter_family(extension_suffix: str, machine: str) -> str:
+    """The CPU family of a Python whose extension modules end in this suffix, which names its ABI.
+
+    Under emulation the system's `machine` is another, so it counts only where the suffix names no CPU, as on macOS.
+    """
+    abi = re.search(r"-(\w+)-linux|[-.]win_?(\w+)", extension_suffix)
+    cpu = (abi[1] or abi[2] if abi else machine).lower()
+    return _FAMILIES.get(cpu, cpu)
+
+
+HOST_FAMILY = interpreter_family(EXTENSION_SUFFIXES[0], platform.machine())
 
 
 class ByteDot(NamedTuple):

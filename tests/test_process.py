@@ -1,0 +1,39 @@
+import faulthandler
+import signal
+
+import pytest
+
+from lanewise import process
+
+
+@pytest.fixture
+def presses():
+    """Those that a Python handler has seen."""
+    seen = []
+    previous = signal.signal(signal.SIGINT, lambda number, _: seen.append(number))
+    yield seen
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_a_python_handler_waits_for_the_outermost_end(presses):
+    with process.uninterrupted():
+        with process.uninterrupted():
+            signal.raise_signal(signal.SIGINT)
+        assert not presses
+    assert presses == [signal.SIGINT]
+
+
+@pytest.mark.skipif(not hasattr(faulthandler, "register"), reason="needs a handler written in C")
+@pytest.mark.parametrize("chain", [False, True])
+def test_a_handler_set_in_c_stays(chain, presses, tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        faulthandler.register(signal.SIGINT, log, all_threads=False, chain=chain)
+        try:
+            with process.uninterrupted():
+                signal.raise_signal(signal.SIGINT)
+                assert not presses
+            signal.raise_signal(signal.SIGINT)
+        finally:
+            faulthandler.unregister(signal.SIGINT)
+    assert (tmp_path / "log").read_text().count("most recent call first") == 2
+    assert len(presses) == 2 * chain
