@@ -146,3 +146,28 @@ def test_an_input_in_the_place_of_the_output_is_not_replaced(command, verb, opti
     command.use_copy((1, 3))
     assert "must end in" in command.fails(verb, "b.npy", option, "a.npy")
     np.testing.assert_array_equal(np.load("a.npy"), A)
+
+
+@pytest.mark.parametrize(
+    "renamed",
+    [
+        {"a": "a", "a.npy": "a.npy", "a.npy.npy": "a.npy.npy", "/head/out": "/head/out", "x:0": "x:0", "a..b": "a..b"},
+        {"../../up": "%2E%2E/%2E%2E/up", "a/../b": "a/%2E%2E/b", "..\\c": "%2E%2E\\c", "C:/d": "C%3A/d"},
+        {"../a": "%2E%2E/a_", "%2E%2E/a": "%2E%2E/a"},
+    ],
+)
+def test_each_output_reads_back_and_no_path_climbs(command, renamed):
+    graph = lw.Graph()
+    x = graph.input("x", (1, 3))
+    for number, name in enumerate(renamed):
+        graph.output(name, ops.add(x, float(number)))
+    command.use(graph)
+    command.succeeds("run", "a.npy", "-o", "out.npz")
+    with np.load("out.npz") as saved:
+        assert [saved[key][0, 0] for key in renamed.values()] == list(range(1, len(renamed) + 1))
+
+
+def test_inputs_whose_names_differ_by_the_suffix(command):
+    command.use_copy((1, 3), names=("a", "a.npy"))
+    np.savez("in.npz", **{"a": A, "a.npy": B})
+    np.testing.assert_equal(command.outputs("in.npz"), {"a_out": A, "a.npy_out": B})

@@ -20,6 +20,8 @@ def read(command, text):
         "# saved by NumPy\n5.0e-01 -1.25e+00 3.0e+00\n4.0e+00  1.25e-01 6.5e+00\n",
         "Run 7\n\na;b;c\n0,5;-1,25;3\n4;0,125;6,5\n",
         '"0,5","\N{MINUS SIGN}1,25","3"\n"4","0,125","6,5"',
+        "Run 7,,\n,,\n0.5,-1.25,3\n4,0.125,6.5",
+        "```csv\n0.5,-1.25,3\n4,0.125,6.5\n```",
         "0.5\t-1.25\t3\n4\t.125\t6.5",
         ",0,1,2\n0,0.5,-1.25,3.0\n1,4.0,0.125,6.5\n",
         "0,1,2\n0.5,-1.25,3.0\n4.0,0.125,6.5\n",
@@ -72,3 +74,56 @@ def test_refusals(command, text, message):
     command.use_copy((2, 3))
     Path("x.csv").write_text(text)
     assert message in command.fails("run", "x.csv")
+
+
+@pytest.mark.parametrize(
+    ("shape", "text", "line"),
+    [
+        ((1, None), 'v\n1.5\n""\n2.5\n', 3),
+        ((1, None), '1.5\n2.5\n""\n', 3),
+        ((1, None), "1.5\n\n2.5\n3.5\n", 2),
+        ((1, None), "v\n\n2.5\n3.5\n", 2),
+        ((1, None), "1.5,2.5,3.5,,\n", 1),
+        ((1, None), "1.5,2.5,\n", 1),
+        ((1, None), ",1.5,2.5\n", 1),
+        ((None, 3), "1.5,2,3\n,,\n4,5,6\n", 2),
+        ((None, 3), "1.5\t2\t3\n\t\t\n4\t5\t6\n", 2),
+        ((None, 3), "a;b;c\n;;\n4;5;6\n", 2),
+        ((None, 3), "1.5,2,3\n4,5,6\n,,\n", 3),
+        ((None, 3), "1.5,2,\n4,5,6\n", 1),
+        ((None, 3), "NA,NA,NA\n4,5,6\n", 1),
+        ((None, 2), "a,b,c\n1,2,\n4,5,\n", 2),
+        ((None, None), "1,2,\n4,5,\n", 1),
+        ((3,), "1.5\n\n2.5\n", 2),
+        *(((1, None), f"{mark}\n1.5\n2.5\n", 1) for mark in ("#N/A", "#DIV/0!", "#NV", "NA", "null", "-", "?", "<0.1")),
+        ((1, None), "about 1.5\n2.5\n", 1),
+        ((1, None), "v\n2 or so\n2.5\n", 2),
+        ((1, None), "v\nNone\n1.5\n", 2),
+    ],
+)
+def test_a_missing_value_is_refused_with_its_line(command, shape, text, line):
+    command.use_copy(shape)
+    Path("x.csv").write_text(text)
+    assert f"line {line}: " in command.fails("run", "x.csv")
+
+
+@pytest.mark.parametrize(
+    ("shape", "text"),
+    [
+        ((3,), "1\n\n2\n3\n"),
+        ((3,), ",,,,\n,1,2,3,\n,,,,\n"),
+        ((None,), "\n1\n2\n3\n\n\n"),
+        ((None,), "1\r\r\n2\r\r\n3\r\r\n"),
+        ((None,), "1,\n2,\n3,\n"),
+        ((None,), "[\n 1,\n\n 2,\n 3\n]\n"),
+    ],
+)
+def test_padding_that_cannot_be_a_value_is_left_out(command, shape, text):
+    command.use_copy(shape)
+    assert read(command, text) == [1, 2, 3]
+
+
+def test_nan_is_not_quantized(command):
+    command.use_copy((2,), "int8", lw.Quantization(0.5))
+    Path("x.csv").write_text("1.5\nnan")
+    assert "line 2: int8 cannot hold a NaN" in command.fails("run", "x.csv")

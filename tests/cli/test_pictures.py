@@ -1,3 +1,5 @@
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -5,6 +7,8 @@ import pytest
 from PIL import Image
 
 import lanewise as lw
+from lanewise import settings
+from lanewise.cli import pictures as pictures_module
 
 PIXELS = np.linspace(0, 255, 5 * 6 * 3).astype(np.uint8).reshape(5, 6, 3)
 GREY = np.asarray(Image.fromarray(PIXELS).convert("L"))
@@ -109,11 +113,64 @@ def test_unreadable_pictures(command):
     assert "absent.png" in command.fails("run", "absent.png")
     Image.fromarray(np.full((5, 6), 0.5, np.float32)).save("floats.tif")
     assert "pixels are floats" in command.fails("run", "floats.tif")
+    Image.fromarray(np.full((5, 6), 70_000, np.int32)).save("deep.tif")
+    assert "beyond 16 bits" in command.fails("run", "deep.tif")
 
 
-@pytest.mark.parametrize("mode", ["RGBA", "P"])
-def test_alpha_and_palettes_give_plain_colours(command, mode):
+def png(depth, colour_type, row, *chunks):
+    """Write a picture of two pixels in a row. Pillow cannot write every depth."""
+    header = struct.pack(">IIBBBBB", 2, 1, depth, colour_type, 0, 0, 0)
+    parts = [b"IHDR" + header, *chunks, b"IDAT" + zlib.compress(b"\0" + bytes.fromhex(row)), b"IEND"]
+    framed = (struct.pack(">I", len(part) - 4) + part + struct.pack(">I", zlib.crc32(part)) for part in parts)
+    Path("x.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        (8, 6, "00000000 000000ff"),
+        (16, 6, "0000000000000000 000000000000ffff"),
+        (8, 4, "0000 00ff"),
+        (16, 4, "00000000 0000ffff"),
+        (8, 3, "00 01", b"PLTE" + bytes(6), b"tRNS\0"),
+        (8, 2, "010203 000000", b"tRNS\0\1\0\2\0\3"),
+        (16, 2, "123456789abc 000000000000", b"tRNS" + bytes.fromhex("123456789abc")),
+        (16, 2, "000000000000 000000000001", b"tRNS" + bytes(6)),
+        (1, 0, "80", b"tRNS\0\1"),
+        (2, 0, "40", b"tRNS\0\1"),
+        (4, 0, "30", b"tRNS\0\3"),
+        (8, 0, "07 00", b"tRNS\0\7"),
+        (16, 0, "1234 0000", b"tRNS\x12\x34"),
+        (16, 0, "0000 0001", b"tRNS\0\0"),
+    ],
+)
+def test_transparency_is_laid_over_white_unless_the_model_takes_alpha(command, form):
+    png(*form)
+    for channels in (1, 3):
+        command.use_copy((1, None, None, channels), "uint8")
+        assert command.outputs("x.png")["x_out"][0, 0].tolist() == [[255] * channels, [0] * channels]
+    command.use_copy((1, None, None, 4), "uint8")
+    assert command.outputs("x.png")["x_out"][0, 0, :, 3].tolist() == [0, 255]
+
+
+@pytest.mark.parametrize(("mode", "file"), [("RGBA", "x.png"), ("P", "x.png"), ("RGBA", "x.tif")])
+def test_partial_transparency_is_blended(command, mode, file):
     command.use_copy((1, 2, 2, 3), "uint8")
-    picture = Image.new("RGBA", (2, 2), (10, 120, 230, 100))
-    (picture if mode == "RGBA" else picture.quantize()).save("x.png")
-    assert command.outputs("x.png")["x_out"][0, 0, 0].tolist() == [10, 120, 230]
+    picture = Image.new("RGBA", (2, 2), (5, 105, 230, 102))
+    (picture if mode == "RGBA" else picture.quantize()).save(file)
+    assert command.outputs(file)["x_out"][0, 0, 0].tolist() == [155, 195, 245]
+
+
+def test_a_vast_jpeg_is_decoded_smaller_and_what_cannot_fit_is_refused(command, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    monkeypatch.setattr(pictures_module, "_MOST_DECODED_IN_FULL", 1000)
+    monkeypatch.setattr(settings, "memory_bytes", lambda: 4 << 20)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright = Image.fromarray(GREY).resize((1200, 1000), Image.Resampling.BILINEAR)
+    for file in ("x.jpg", "x.png"):
+        upright.rotate(90, expand=True).save(file, exif=exif)
+    command.use_copy((5, 6), "uint8")
+    np.testing.assert_allclose(command.outputs("x.jpg")["x_out"], upright.resize((6, 5), Image.BILINEAR), atol=1)
+    assert "1000 by 1200 pixels needs more memory" in command.fails("run", "x.png")
+    assert Image.MAX_IMAGE_PIXELS == 1000

@@ -44,3 +44,20 @@ def test_refusals(command, monkeypatch):
     assert "cannot be read" in command.fails("run", "x.wav")
     monkeypatch.setitem(sys.modules, "soundfile", None)
     assert "lanewise[audio]" in command.fails("run", "x.wav")
+
+
+@pytest.mark.parametrize(
+    ("file", "format"),
+    [("x.flac", "FLAC"), ("x.AIFF", "AIFF"), ("x.w64", "W64"), ("x.sph", "NIST"), ("x", "WAV"), ("x.ogg", "OGG")],
+)
+def test_any_format_of_soundfile_under_any_name(command, file, format):
+    command.use_copy((1, 2, None))
+    soundfile.write(file, STEREO, 16000, format=format)
+    np.testing.assert_array_equal(command.outputs(file)["x_out"], [soundfile.read(file)[0].T])
+
+
+def test_a_file_of_no_known_kind_is_not_told_about_the_shape_of_pictures(command):
+    command.use_copy((1, 16))
+    for file, message in [("x.flac", "sound cannot be read"), ("x.raw", "not a picture or a sound")]:
+        Path(file).write_bytes(b"fLaC" + bytes(100))
+        assert message in command.fails("run", file)

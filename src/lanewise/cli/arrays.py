@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from io import BytesIO
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from lanewise.graph.tensors import cast_within_kind
 
 _SIGNATURES = (b"\x93NUM", b"PK\x03\x04", b"PK\x05\x06")
 _LONGEST_NAME = 0xFFFF
+_LEAVES_FOLDER = re.compile(r"(?<![^/\\])\.\.(?![^/\\])|(?<=^[A-Za-z]):(?=[/\\])")
+"""A `..` among the parts of a path, or the colon of a drive."""
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
@@ -30,7 +33,9 @@ def read_arrays(path: Path) -> dict[str, Array]:
         file.seek(0)
         try:
             loaded = np.load(file, allow_pickle=False)
-            return {"": loaded} if isinstance(loaded, np.ndarray) else {key: np.asarray(loaded[key]) for key in loaded}
+            if isinstance(loaded, np.ndarray):
+                return {"": loaded}
+            return {member.removesuffix(".npy"): np.asarray(loaded[member]) for member in loaded.zip.namelist()}
         except Exception as error:  # NumPy, zipfile, zlib and tokenize each have their own for a damaged file
             raise click.ClickException(f"{path} cannot be read as arrays of numbers: {error}") from None
 
@@ -56,16 +61,28 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     def fill(file: BytesIO) -> None:
         # numpy.savez takes names as keywords, and so cannot store an output called "file".
         with zipfile.ZipFile(file, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(_member_name(name), "w", force_zip64=True) as member:
+            for name, array in zip(_member_names(arrays), arrays.values(), strict=True):
+                with archive.open(name, "w", force_zip64=True) as member:
                     np.save(member, array.astype(np.float32) if array.dtype.name == "bfloat16" else array)
 
     write_file(path, fill)
 
 
-def _member_name(name: str) -> str:
-    """A zip cuts a name at a NUL and cannot hold surrogates, so those are escaped, and distinct names stay so."""
-    encoded = f"{name}.npy".replace("\0", "\\x00").encode(errors="backslashreplace")
-    if len(encoded) > _LONGEST_NAME:
-        raise click.ClickException(f'the name of the output "{name[:40]}..." is too long for a .npz')
-    return encoded.decode()
+def _member_names(names: Collection[str]) -> list[str]:
+    """A distinct member for each name, such that `numpy.load` finds it under that name if a zip can hold it."""
+    keys: dict[str, None] = {}
+    for name in names:
+        key = _escaped(name)
+        while key != name and (key in names or key in keys):
+            key += "_"
+        if len(f"{key}.npy".encode()) > _LONGEST_NAME:
+            raise click.ClickException(f'the name of the output "{name[:40]}..." is too long for a .npz')
+        keys[key] = None
+    # NumPy looks for a member of the very name first, so the member "a.npy" would hide the array "a.npy".
+    return [key if f"{key}.npy" in keys else f"{key}.npy" for key in keys]
+
+
+def _escaped(name: str) -> str:
+    """A zip cuts a name at a NUL, cannot hold surrogates, and takes the name for a path when it is unpacked."""
+    name = name.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+    return _LEAVES_FOLDER.sub(lambda match: "".join(f"%{ord(mark):02X}" for mark in match[0]), name)

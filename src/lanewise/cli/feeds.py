@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 import click
 import numpy as np
@@ -13,15 +14,14 @@ import lanewise as lw
 from lanewise.cli.arrays import fit_array, read_arrays
 from lanewise.cli.numbers import read_numbers
 from lanewise.cli.options import input_types, match_inputs
-from lanewise.cli.pictures import Normalization, read_picture
-from lanewise.cli.sounds import read_sound
+from lanewise.cli.pictures import Normalization, is_picture, read_picture
+from lanewise.cli.sounds import SOUND_SUFFIXES, is_sound, read_sound
 from lanewise.cli.terminal import shape_text
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import Shape, is_complete
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
-_READERS = {".wav": read_sound, ".csv": read_numbers, ".tsv": read_numbers, ".txt": read_numbers}
-"""Any other file is a picture."""
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 
 _Source = tuple[Path, Array | None]
 """A file, and the array taken from it. Only NumPy's files have one yet: the others are read to fit their input."""
@@ -63,7 +63,7 @@ def read_feeds(
     sources = match_inputs(given, types, "an array or picture")
     if missing := [name for name in types if name not in sources]:
         raise click.UsageError(f"no file is given for the input(s) {missing}")
-    if normalization and all(path.suffix.lower() in (*_ARRAY_SUFFIXES, *_READERS) for path, _ in sources.values()):
+    if normalization and all(_kind(path) != "picture" for path, _ in sources.values()):
         raise click.UsageError("--mean and --std apply to pictures, and no input is one")
     feeds = {}
     for name, type in types.items():
@@ -71,13 +71,27 @@ def read_feeds(
         try:
             if array is not None:
                 feeds[name] = fit_array(array, type)
-            elif reader := _READERS.get(path.suffix.lower()):
-                feeds[name] = reader(path, type)
+            elif (kind := _kind(path)) == "text":
+                feeds[name] = read_numbers(path, type)
+            elif kind == "sound":
+                feeds[name] = read_sound(path, type)
             else:
                 feeds[name] = read_picture(path, type, normalization)
         except lw.Error as error:
             raise error.within(f'{path} as the input "{name}"') from None
     return feeds
+
+
+def _kind(path: Path) -> Literal["arrays", "text", "sound", "picture"]:
+    """What a file holds, by its suffix or else by its content. A pipe can be read only once, so it is not examined."""
+    suffix = path.suffix.lower()
+    if suffix in _ARRAY_SUFFIXES:
+        return "arrays"
+    if suffix in _TEXT_SUFFIXES:
+        return "text"
+    if suffix in SOUND_SUFFIXES or (path.is_file() and not is_picture(path) and is_sound(path)):
+        return "sound"
+    return "picture"
 
 
 def _split(argument: str, names: Collection[str]) -> tuple[str | None, Path]:

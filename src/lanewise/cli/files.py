@@ -14,12 +14,9 @@ from lanewise.formats.files import write_together
 
 def read_text(path: Path) -> str:
     try:
-        text = path.read_text("utf-8-sig")
+        return path.read_text("utf-8-sig")
     except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise click.ClickException(f"{path} is not UTF-8 text; save it as UTF-8")
-    return text
+        raise click.ClickException(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
 def write_file(path: Path, fill: Callable[[BytesIO], object]) -> None:

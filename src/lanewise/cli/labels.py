@@ -1,11 +1,13 @@
 """Label files: UTF-8 text with the name of class 0 on the first line, of class 1 on the next, and so on.
 
-Lines may instead start with the numbers of their classes, as they also do in a printed dictionary.
+Lines may instead start with the numbers of their classes, as they also do in a printed dictionary, or be a
+table with a header.
 """
 
 from __future__ import annotations
 
 import csv
+import itertools
 import math
 import re
 from collections.abc import Mapping
@@ -16,36 +18,85 @@ import click
 from lanewise.cli.files import read_text
 
 _BACKGROUND = ("background", "__background__", "_background_", "dummy", "???")
-_NUMBERED = re.compile(r'"?([0-9]{1,9})"?(?:\s*[,;:|]\s*|\.?\s+)(.*)')
+_NUMBERED = re.compile(r'"?([0-9]{1,9})"?(\s*[,;:|]\s*|\s+[-=]\s+(?=\D)|[.)]?\s+)(.*)')
+_INDEX_HEADER = re.compile(r"#|((class|label|category)[ _]?)?(index|idx|id|no\.?|number)", re.IGNORECASE)
+_NAME_HEADER = re.compile(r"(display|class|label|category)?[ _]?names?|labels?|class(es)?|category", re.IGNORECASE)
+_MOST_HEADINGS = 4
+"""Lines of titles and headers."""
 
 
 def read_labels(path: Path) -> list[str]:
-    """Every line, but for blank ones at the end."""
-    text = read_text(path)
-    if not text.strip():
+    """The name of each class, from class 0."""
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ").rstrip()
+    if not text:
         raise click.ClickException(f"{path} holds no labels")
-    lines = [line.strip() for line in text.rstrip().split("\n")]
-    entries = lines
-    if lines[0].startswith("{") and lines[-1].endswith("}"):
-        entries = [line.strip() for line in text.strip()[1:-1].split("\n")]
-    return _by_number([line for line in entries if line.strip(",;")]) or list(map(_unquoted, lines))
+    lines = [line for line in text.split("\n") if not line.startswith("```")]
+    if labels := _from_table(path, lines):
+        return labels
+    entries = lines = [line.strip() for line in lines]
+    if (whole := "\n".join(lines)).startswith("{") and whole.endswith("}"):
+        entries = whole[1:-1].split("\n")
+    labels = _by_number([line.strip() for line in entries if line.strip(",; ")]) or list(map(_unquoted, lines))
+    if not any(labels):
+        raise click.ClickException(f"{path} holds no labels")
+    return labels
+
+
+def _from_table(path: Path, lines: list[str]) -> list[str]:
+    """The labels of a table whose header names a column of indices and one of names, or none."""
+    for (start, line), delimiter in itertools.product(enumerate(lines[:_MOST_HEADINGS]), ",;\t|"):
+        header = [cell.strip(' "') for cell in line.split(delimiter)]
+        indices = [column for column, cell in enumerate(header) if _INDEX_HEADER.fullmatch(cell)]
+        columns = [column for column, cell in enumerate(header) if _NAME_HEADER.fullmatch(cell)]
+        if not (indices and columns):
+            continue
+        index, name = indices[0], columns[-1]
+        reader, names = csv.reader((f"{line}\n" for line in lines[start + 1 :]), delimiter=delimiter), dict[int, str]()
+        try:
+            for row in (row for row in reader if "".join(row).strip(" -:")):
+                number = re.fullmatch(r"([0-9]{1,9})([.,]0+)?", "".join(row[index : index + 1]).strip())
+                if not number or int(number[1]) in names:
+                    raise csv.Error(f'the column "{header[index]}" needs a whole number that no other line has')
+                cells = row[name:] if name == len(header) - 1 else row[name : name + 1]
+                names[int(number[1])] = _unquoted(" ".join(delimiter.join(cells).split()).rstrip(delimiter))
+        except csv.Error as error:
+            raise click.ClickException(f"{path}, line {start + 1 + reader.line_num}: {error}") from None
+        if not (any(names.values()) and (labels := _in_order(names))):
+            raise click.ClickException(f"{path} needs labels below its header, with indices that count from 0 or 1")
+        return labels
+    return []
 
 
 def _by_number(lines: list[str]) -> list[str]:
-    """The labels of a file with an index column and perhaps headers, or none.
-
-    Names such as "5 cents" start with numbers too, so an index must count up from 1, or from 0 with few gaps.
-    """
+    """The labels of lines that start with an index, perhaps below headers, or none."""
     matches = [_NUMBERED.fullmatch(line) for line in lines]
-    body = matches[next((index for index, match in enumerate(matches[:4]) if match), 0) :]
-    names = {int(match[1]): _unquoted(match[2].rstrip(",; \t")) for match in body if match}
+    body = matches[next((index for index, match in enumerate(matches[:_MOST_HEADINGS]) if match), 0) :]
+    names = {int(match[1]): _unquoted(match[3].rstrip(",; \t")) for match in body if match}
     if len(names) != len(body) or len(names) < max(2, len(lines) / 2):
         return []
+    if all(match and re.match(r" \S|[:,]\d", match[2] + match[3]) for match in body) and _are_units(names):
+        return []
+    return _in_order(names)
+
+
+def _in_order(names: dict[int, str]) -> list[str]:
+    """Names such as "5 cents" start with numbers too, so an index must count up from 1, or from 0 with few gaps."""
     if sorted(names) == list(range(1, len(names) + 1)):
-        names[0] = _BACKGROUND[0]
+        names = {0: _BACKGROUND[0], **names}
     if 0 not in names or max(names) >= 2 * len(names):
         return []
     return [names.get(index, "") for index in range(max(names) + 1)]
+
+
+def _are_units(names: Mapping[int, str]) -> bool:
+    """Whether the numbers count what follows them, as in "4 stars" or "2:00", instead of numbering classes.
+
+    An index leaves names that tell the classes apart. Units repeat, or are singular after 1 and plural elsewhere.
+    """
+    if 3 * len(set(names.values())) <= 2 * len(names):
+        return True
+    is_plural = {number: bool(re.match(r"[^\W\d]+(?<![suiSUI])[sS]\b", name)) for number, name in names.items()}
+    return 1 in names and all(plural == (number != 1) for number, plural in is_plural.items())
 
 
 def _unquoted(cell: str) -> str:
@@ -57,11 +108,12 @@ def _unquoted(cell: str) -> str:
 def match_labels(path: Path, labels: list[str], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, list[str]]:
     """The labels of each output that has one score per label for each item of its batch.
 
-    A first label that says "background" is dropped for an output that lacks such a class. Any other difference in
-    count is refused, since it would shift every name.
+    A first label that says "background", or is a header, is dropped for an output with one class fewer. Any other
+    difference in count is refused, since it would shift every name.
     """
     counts = {name: count for name, shape in shapes.items() if (count := _class_count(shape))}
-    candidates = [labels, labels[1:]] if labels[0].lower() in _BACKGROUND else [labels]
+    may_drop = labels[0].lower() in _BACKGROUND or _NAME_HEADER.fullmatch(labels[0])
+    candidates = [labels, labels[1:]] if may_drop else [labels]
     for names in candidates:
         if matched := {output: names for output, count in counts.items() if count == len(names)}:
             return matched
@@ -73,6 +125,8 @@ def match_labels(path: Path, labels: list[str], shapes: Mapping[str, tuple[int, 
         hint = f"; line {labels.index('') + 1} is blank, and counts as one"
     elif count == len(labels) + 1:
         hint = '; if class 0 is the background, add "background" as the first line'
+    elif count < len(labels):
+        hint = f"; if {labels[0][:40]!r} is a title or a header, delete it"
     raise click.ClickException(f'{path} has {len(labels)} labels, but the output "{output}" has {count} classes{hint}')
 
 

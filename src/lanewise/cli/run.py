@@ -59,7 +59,7 @@ def run(
 ) -> int:
     """Run a model on files, or on each file of a folder.
 
-    Each INPUT is a picture, a .wav, a .npy or .npz, or numbers in a .csv, .tsv or .txt, given in the order of the
+    Each INPUT is a picture, a sound, a .npy or .npz, or numbers in a .csv, .tsv or .txt, given in the order of the
     model's inputs or as NAME=FILE. One may be a folder. A picture is resized, recoloured and laid out to fit. Its
     pixels go to a float input as 0 to 1 and to an 8-bit input over the whole range, unless --mean or --std says
     otherwise.

@@ -1,13 +1,15 @@
-"""A .wav as a model's input. Samples count from -1 to 1 here, whatever the file's format."""
+"""A sound file as a model's input. Samples count from -1 to 1 here, whatever the file's format."""
 
 from __future__ import annotations
 
 import warnings
 from pathlib import Path
 
+import click
 import numpy as np
 
 import lanewise as lw
+from lanewise import settings
 from lanewise.cli.arrays import fit_array
 from lanewise.cli.extras import require
 from lanewise.cli.layouts import readings, rearranged
@@ -15,20 +17,27 @@ from lanewise.cli.terminal import shape_text
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import DeclaredShape
 
+SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".m4a", ".aac")
+"""Files that are taken for sounds even if they cannot be read, so that the error is about a sound."""
+
 _LAYOUTS = ("T", "NT", "CT", "TC", "NCT", "NTC")
 """Batch, channels and time. The first that fits wins."""
 _MOST_CHANNELS = 8
 
 
+def is_sound(path: Path) -> bool:
+    """Whether soundfile is installed and knows the file's format."""
+    try:
+        require("soundfile", "reading a sound", "lanewise[audio]").info(path)
+    except (click.ClickException, RuntimeError, TypeError):  # the last is for a .raw, which states no format
+        return False
+    return True
+
+
 def read_sound(path: Path, type: lw.TensorType) -> Array:
     """The sound in the layout and type of an input. It is never resampled, since a model does not state its rate."""
     layout, sizes = _layout(type.shape)
-    soundfile = require("soundfile", "reading a .wav", "lanewise[audio]")
-    with path.open("rb") as file:
-        try:
-            samples, rate = soundfile.read(file, dtype="float64", always_2d=True)
-        except soundfile.LibsndfileError as error:
-            raise lw.InvalidParameterError(f"the sound cannot be read: {error.error_string}") from None
+    samples, total, rate = _samples(path, sizes.get("T"))
     length, channels = sizes.get("T", len(samples)), sizes.get("C", 1)
     if not len(samples):
         raise lw.InvalidParameterError("the sound has no samples")
@@ -36,17 +45,31 @@ def read_sound(path: Path, type: lw.TensorType) -> Array:
         samples = samples.mean(axis=1, keepdims=True)
     if samples.shape[1] not in (1, channels):
         raise lw.InvalidParameterError(f"the sound has {samples.shape[1]} channels, and the input {channels}")
-    if length != len(samples):
-        fate = "cut" if length < len(samples) else "padded with silence"
-        warnings.warn(f"{path} has {len(samples):,} samples at {rate} Hz, and was {fate} to {length:,}", stacklevel=1)
+    if len(samples) < length or len(samples) == length < total:
+        fate, total = ("padded with silence", len(samples)) if len(samples) < length else ("cut", total)
+        warnings.warn(f"{path} has {total:,} samples at {rate} Hz, and was {fate} to {length:,}", stacklevel=1)
     sound = np.zeros((1, length, channels))
-    sound[0, : len(samples)] = samples[:length]
+    sound[0, : len(samples)] = samples
     sound = rearranged(sound, "NTC", layout)
     if type.dtype.is_integer and not type.quantization:
         if type.dtype != "int16":
             raise lw.InvalidParameterError(f"a sound cannot be given as plain {type.dtype}")
         sound = np.rint(sound * 32768).clip(-32768, 32767).astype(np.int16)
     return fit_array(sound, type)
+
+
+def _samples(path: Path, most: int | None) -> tuple[Array, int, int]:
+    """The first samples as (time, channels), the length of the whole sound, and its rate."""
+    soundfile = require("soundfile", "reading a sound", "lanewise[audio]")
+    path.stat()  # libsndfile says only "System error" of a missing file
+    try:
+        with soundfile.SoundFile(path) as sound:
+            count = min(sound.frames, most or sound.frames)
+            if 3 * 8 * count * sound.channels > settings.memory_bytes():
+                raise lw.OutOfMemoryError(f"a sound of {count:,} samples needs more memory than there is")
+            return sound.read(count, "float64", always_2d=True), sound.frames, sound.samplerate
+    except soundfile.LibsndfileError as error:
+        raise lw.InvalidParameterError(f"the sound cannot be read: {error.error_string}") from None
 
 
 def _layout(shape: DeclaredShape | None) -> tuple[str, dict[str, int]]:
