@@ -1,6 +1,7 @@
-"""ONNX's own tests of single operators. Each gives the right answer or is refused; select some with `-k`."""
+"""ONNX's own tests of single operators. Each gives the right answer or is a listed refusal; select some with `-k`."""
 
 import functools
+import re
 import warnings
 
 import numpy as np
@@ -10,9 +11,29 @@ import lanewise as lw
 
 onnx = pytest.importorskip("onnx")
 
-LEAST_PASSING = 1500
 NATIVE = ["native", "reference"]
 RANDOM = ("bernoulli", "training_dropout", "random")
+NO_OPERATOR = "these ONNX operators are not supported"
+REFUSALS = {
+    # What a case's name has in it, and what its UnsupportedError says. The first that fits counts.
+    "(?i)float8|float4e2m1|e4m3|e5m2|e8m0|uint2": r"tensors of (float[48]\w+|uint2) are not supported",
+    r"(?i)cast.*_u?int[24]|linear.*_u?int[24]": "a type for weights only",
+    "equal_string": "tensors of string",
+    "identity_(opt|sequence)|loop13_seq|sequence_(map|insert)": "only tensors are supported|SequenceMap",
+    "if_seq|split_to_sequence": "sequence",
+    "bitcast|deform_conv|dequantizepacked|_det_|image_decoder|melweightmatrix": NO_OPERATOR,
+    "if_opt|optional_|loop16_seq_none": NO_OPERATOR,
+    "regex_full_match|string_(concat|split)|strnormalizer|tfidfvectorizer|ai_onnx_ml": NO_OPERATOR,
+    "adagrad|adam|momentum": NO_OPERATOR,
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "a dilated average",
+    "col2im_5d": "a window of 3 dimensions",
+    "flexattention_(prob_mod|score_mod|causal_mask|soft_cap|relative_positional)$": "the attribute (prob|score)_mod",
+    "maxunpool_export_with_output_shape": "an output_shape",
+    "resize_tf_crop_and_resize": "tf_crop_and_resize",
+    "roialign_mode_max": "the max mode",
+    "scatter.*_mean": "the reduction 'mean'",
+    "tensorscatter_circular": "a circular cache",
+}
 
 
 @functools.cache
@@ -45,28 +66,34 @@ def check(case, backends):
             )
 
 
-def count_passing(chosen, backends):
-    passing, faults = 0, []
+def judge(case, backends):
+    message = next((message for name, message in REFUSALS.items() if re.search(name, case.name)), None)
+    if message is None:
+        check(case, backends)
+    else:
+        with pytest.raises(lw.UnsupportedError, match=message):
+            check(case, backends)
+
+
+def judge_all(chosen, backends):
+    faults = []
     for case in chosen:
         try:
-            check(case, backends)
-            passing += 1
-        except lw.Error:
-            pass
-        except Exception as error:
+            judge(case, backends)
+        except (Exception, pytest.fail.Exception) as error:
             faults.append(f"{case.name}: {error!r:.300}")
     assert not faults, "\n".join(faults)
-    return passing
 
 
 def test_all_on_the_reference_and_a_sample_natively():
-    assert count_passing(cases().values(), ["reference"]) >= LEAST_PASSING
-    assert count_passing(list(cases().values())[::100], NATIVE) > 0
+    assert [name for name in REFUSALS if not any(re.search(name, case) for case in cases())] == []
+    judge_all(cases().values(), ["reference"])
+    judge_all(list(cases().values())[::100], NATIVE)
 
 
 @pytest.mark.sweep
 def test_all_natively():
-    assert count_passing(cases().values(), NATIVE) >= LEAST_PASSING
+    judge_all(cases().values(), NATIVE)
 
 
 def pytest_generate_tests(metafunc):
@@ -79,7 +106,4 @@ def pytest_generate_tests(metafunc):
 
 @pytest.mark.parametrize("backends", [["reference"], NATIVE], ids=["reference", "native"])
 def test_case(name, backends):
-    try:
-        check(cases()[name], backends)
-    except lw.Error as error:
-        pytest.skip(str(error))
+    judge(cases()[name], backends)
