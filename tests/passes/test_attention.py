@@ -74,3 +74,17 @@ def test_a_mask_may_widen_scores_whose_size_is_1_in_a_run(backend, rng, heads_la
         feeds = {name: rng.uniform(-1, 1, (batch, heads, count, 5)).astype("f") for name, count in counts.items()}
         feeds["mask"] = rng.standard_normal((2, 3, 29, 11)).astype("f")
         np.testing.assert_allclose(runtime.run(feeds)["y"], plain.run(feeds)["y"], 0, 2e-6, strict=True)
+
+
+@pytest.mark.parametrize("has_guard", [False, True])
+def test_weights_that_are_nan_stay_as_the_graph_has_them(backend, rng, has_guard):
+    graph = lw.Graph()
+    q, k, v, mask = (graph.input(name, (1, 1, 4, 4)) for name in ("q", "k", "v", "mask"))
+    weights = ops.softmax(ops.add(ops.matmul(q, k, transpose_b=True), mask))
+    graph.output("y", ops.matmul(ops.where(ops.isnan(weights), 0.0, weights) if has_guard else weights, v))
+    feeds = {name: rng.standard_normal((1, 1, 4, 4)).astype("f") for name in graph.inputs}
+    feeds["mask"][0, 0, 0], feeds["mask"][0, 0, 1, 2], feeds["q"][0, 0, 2, 0] = -np.inf, np.inf, np.nan
+    runtime = lw.Runtime(graph, backends=[backend])
+    assert [placement.node.op for placement in runtime.placements] == ["attention"]
+    wanted = lw.Runtime(graph, backends=["reference"], skip_passes=["recognize_attention"]).run(feeds)["y"]
+    np.testing.assert_allclose(runtime.run(feeds)["y"], wanted, 0, 2e-6)

@@ -72,6 +72,14 @@ def or_inferred(size: int, total: int, rest: int) -> int:
     return total // rest if size == -1 and rest > 0 else size
 
 
+@size_function("divisor")
+def divisor(size: int) -> int:
+    """A size that a model divides by."""
+    if size == 0:
+        raise ZeroDivisionError("integer division by zero")
+    return size
+
+
 def _each(function: Callable[..., Any], *arrays: Array) -> Any:
     return np.frompyfunc(function, len(arrays), 1)(*arrays)
 

@@ -42,10 +42,10 @@ class Require(Movement):
 
 class RequireSize(Movement):
     op = "require_size"
+    message: str
     axis: int = attribute(checks.integer)
     least: int = attribute(checks.integer)
     most: int | None = attribute(checks.optional(checks.integer))
-    message: str
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         (x,) = inputs
@@ -76,7 +76,7 @@ def require_size(x: Value, axis: int, least: int, most: int | None, message: str
 
     The shape rule checks that, so it costs a run nothing. No node is added where the sizes already prove it.
     """
-    check = RequireSize.of(axis, least, most, message)
+    check = RequireSize.of(message, axis, least, most)
     if x.sizes is not None:
         check.shapes(x.sizes)
         size = x.sizes[axis]

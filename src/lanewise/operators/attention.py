@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import field
-from typing import Unpack
+from typing import TypeVar, Unpack
 
 import numpy as np
 
@@ -17,9 +17,14 @@ from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply, supplied
 
+T = TypeVar("T")
+
 
 class Attention(Operation):
-    """The inputs are the queries, the keys, the values and, optionally, the mask."""
+    """The inputs are the queries, the keys, the values and, optionally, the mask and the lengths.
+
+    Beside float32 queries, the keys and the values may be 16-bit floats, as a KV cache often is.
+    """
 
     op = "attention"
     rank = 4
@@ -28,6 +33,19 @@ class Attention(Operation):
     heads_last: bool = attribute(checks.flag)
     mask_widens: bool = field(default=False, kw_only=True)
     """Whether the mask may stretch the scores where their size is 1, as in attention that a model spells out."""
+    has_lengths: bool = field(default=False, kw_only=True)
+    """Whether the last input counts the keys in use for each item of the batch. Later keys and values are not read."""
+    zero_weights: str = field(default="no_key", kw_only=True)
+    """Which queries get weights of 0 where a softmax gives NaN: those with "no_key" to see, "all" or "none"."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.one_of("no_key", "all", "none")("zero_weights", self.zero_weights)
+
+    def mask_and_lengths(self, rest: Sequence[T]) -> tuple[T | None, T | None]:
+        """Of the inputs after the values."""
+        masks = rest[:-1] if self.has_lengths else rest
+        return masks[0] if masks else None, rest[-1] if self.has_lengths else None
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -41,13 +59,21 @@ class Attention(Operation):
         return float(max(int(channels), 1) ** -0.5) if self.scale is None else self.scale
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
-        if not inputs[0].dtype.is_float:
-            raise InvalidParameterError(f"takes float tensors, not {inputs[0]}")
-        if len(inputs) > 3 and inputs[3].dtype not in ("bool", inputs[0].dtype):
-            raise InvalidParameterError(f"the mask must be bool or {inputs[0].dtype}, not {inputs[3].dtype}")
-        return super().types(inputs[:3], quantization)
+        if not 3 <= len(inputs) - self.has_lengths <= 4:
+            raise InvalidParameterError(f"cannot have {len(inputs)} inputs")
+        q, (mask, lengths) = inputs[0], self.mask_and_lengths(inputs[3:])
+        if not q.dtype.is_float:
+            raise InvalidParameterError(f"takes float tensors, not {q}")
+        if mask and mask.dtype not in ("bool", q.dtype):
+            raise InvalidParameterError(f"the mask must be bool or {q.dtype}, not {mask.dtype}")
+        if lengths and lengths.dtype != "int64":
+            raise InvalidParameterError(f"the lengths must be int64, not {lengths.dtype}")
+        others = [x for x in inputs[1:3] if not (q.dtype == "float32" and x.dtype.is_float and x.dtype.bits == 16)]
+        return super().types([q, *others], quantization)
 
-    def shapes(self, q: Shape, k: Shape, v: Shape, mask: Shape = ()) -> list[Shape]:
+    def shapes(self, q: Shape, k: Shape, v: Shape, *rest: Shape) -> list[Shape]:
+        mask, lengths = self.mask_and_lengths(rest)
+        mask = mask or ()
         if len(k) != 4 or len(v) != 4:
             raise InvalidParameterError(f"the keys and values must have 4 dimensions, not the shapes {k} and {v}")
         (batch, heads, queries, channels), keys, values = map(self.ordered, (q, k, v))
@@ -58,9 +84,12 @@ class Attention(Operation):
             raise InvalidParameterError(f"the queries {q}, the keys {k} and the values {v} do not go together")
         if len(mask) > 4 or any(a != 1 and a != b for a, b in zip(mask[::-1], scores[::-1], strict=False)):
             raise InvalidParameterError(f"the mask {mask} must broadcast to the scores' shape {scores}")
+        if lengths is not None:
+            checks.shape("the lengths", lengths, scores[:1])
         return [self.ordered((*scores[:3], values[3]))]
 
-    def evaluate(self, q: Array, k: Array, v: Array, mask: Array | None = None) -> Array:
+    def evaluate(self, q: Array, k: Array, v: Array, *rest: Array) -> Array:
+        mask, lengths = self.mask_and_lengths(rest)
         q, k, v = (x.transpose(self.order) for x in (q, k, v))
         k, v = (x.repeat(q.shape[1] // max(x.shape[1], 1), axis=1) for x in (k, v))
         scores = q @ k.swapaxes(2, 3) * self.scale_for(q.shape[3])
@@ -68,10 +97,14 @@ class Attention(Operation):
             scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
         if self.causal:
             scores = np.where(np.tri(scores.shape[2], scores.shape[3]) > 0, scores, -np.inf)
+        if lengths is not None:
+            used = np.arange(v.shape[2]) < lengths.reshape(-1, 1, 1, 1)
+            scores, v = np.where(used, scores, -np.inf), np.where(used.swapaxes(2, 3), v, 0)
         top = scores.max(axis=3, keepdims=True, initial=-np.inf)
         powers = np.exp(scores - np.where(top == -np.inf, 0, top))
         total = powers.sum(axis=3, keepdims=True)
-        return np.asarray(powers / np.where(total == 0, 1, total) @ v).transpose(self.order)
+        zeroed = {"no_key": total == 0, "all": ~(total > 0), "none": False}[self.zero_weights]
+        return np.asarray(np.where(zeroed, 0, powers / total) @ v).transpose(self.order)
 
 
 def attention(

@@ -28,6 +28,8 @@ class Reduce(Operation):
     keepdims: bool = attribute(checks.flag)
     rounding: str = attribute(checks.one_of(*integer_sums.ROUNDINGS), "even")
     """Of a quantized sum or mean."""
+    empty_is_zero: bool = attribute(checks.flag, False)
+    """Whether the mean of no elements is 0, as in ONNX Runtime, rather than NaN."""
 
     @property
     def kind(self) -> str:
@@ -55,7 +57,8 @@ class Reduce(Operation):
         axes = self.axes(x.shape)
         combine: Any = {"min": np.minimum, "max": np.maximum, "prod": np.multiply}.get(self.kind, np.add)
         result = np.asarray(combine.reduce(x, axes, x.dtype, keepdims=self.keepdims))
-        return result / np.float64(math.prod(x.shape[axis] for axis in axes)) if self.kind == "mean" else result
+        count = math.prod(x.shape[axis] for axis in axes)
+        return result / np.float64(count or self.empty_is_zero) if self.kind == "mean" else result
 
     def reference(
         self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]

@@ -47,6 +47,7 @@ class _Scores:
         """The values that will not be computed, with the number of readers that each has in the pattern."""
         self.scale, self.masks = 1.0, []
         self.product: Node | None = None
+        self.is_guarded = False
         node = self._through_nan_guard(weights)
         if not (node and node.op == "softmax" and node.inputs[0].shape and node.attributes.beta > 0):
             return
@@ -76,6 +77,7 @@ class _Scores:
         if not test.producer or test.producer.op != "isnan" or test.producer.inputs[0] is not kept:
             return None
         self.between += (test, 1), (kept, 2)
+        self.is_guarded = True
         return kept.producer
 
 
@@ -85,11 +87,12 @@ def _attend(scores: _Scores, product: Node, v: Value, heads_last: bool, name: st
         q, scale = scaled[0], scale * scaled[1]
     while scaled := _scaled(k):
         k, scale = scaled[0], scale * scaled[1]
+    k, v = _before_widening(k), _before_widening(v)
     shapes = [sizes_of(value) for value in (q, k, v, product.outputs[0], *scores.masks)]
     if (
         not 1 / _MOST_SCALE < abs(scale) < _MOST_SCALE
         or not _go_together(*shapes)
-        or len({q.dtype, k.dtype, v.dtype}) > 1
+        or not all(x.dtype == q.dtype or _widens(x, q) for x in (k, v))
     ):
         return None
     rank = len(q.shape)
@@ -104,9 +107,21 @@ def _attend(scores: _Scores, product: Node, v: Value, heads_last: bool, name: st
         pair for mask in scores.masks for pair in zip(mask.sizes[::-1], product.outputs[0].sizes[::-1], strict=False)
     )
     widens = not all(is_one(size) or same(size, other) for size, other in pairs)
-    operation = Attention(scale, False, heads_last, mask_widens=widens)
+    operation = Attention(
+        scale, False, heads_last, mask_widens=widens, zero_weights="all" if scores.is_guarded else "none"
+    )
     result = apply(operation, [*tensors, *scores.masks], {"name": name})
     return [layout.transpose(result, _SWAP_HEADS) if heads_last else layout.squeeze(result, 0) if rank == 3 else result]
+
+
+def _before_widening(x: Value) -> Value:
+    """The kernel reads a KV cache of 16-bit floats as it is."""
+    node = x.producer
+    return node.inputs[0] if node and node.op == "cast" and _widens(node.inputs[0], x) else x
+
+
+def _widens(narrow: Value, wide: Value) -> bool:
+    return narrow.dtype.is_float and narrow.dtype.bits == 16 and wide.dtype == "float32"
 
 
 def _go_together(

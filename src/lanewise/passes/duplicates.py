@@ -9,6 +9,7 @@ from typing import Any
 from lanewise.graph.graph import Graph, Node, Value
 from lanewise.graph.patterns import live_nodes
 from lanewise.graph.symbols import Unknown
+from lanewise.operators.assertions import Require, RequireSize
 from lanewise.operators.elementwise import Elementwise
 from lanewise.operators.layout import BroadcastTo, Copy, Permutation
 from lanewise.operators.reduction import Reduce
@@ -16,7 +17,7 @@ from lanewise.operators.regions import Concat, Extraction
 from lanewise.operators.sources import Arange, Sizes
 from lanewise.passes.rewriting import Replacement, substitute
 
-_MERGED = (Elementwise, Reduce, Copy, Permutation, BroadcastTo, Concat, Extraction, Arange, Sizes)
+_MERGED = (Elementwise, Reduce, Copy, Permutation, BroadcastTo, Concat, Extraction, Arange, Sizes, Require, RequireSize)
 _MOST_COMPARED = 64
 """Constants of more elements are equal only if they are one value."""
 

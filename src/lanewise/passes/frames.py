@@ -77,6 +77,7 @@ def _spread(entries: Sequence[Any], frame: Frame, default: Any) -> tuple[Any, ..
 _BY_NAME: dict[str, Reframer] = {
     "concat": _along,
     "split": _along,
+    "require_size": _along,
     "softmax": _softmax,
     "log_softmax": _softmax,
     "argmax": _search,

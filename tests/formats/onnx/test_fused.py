@@ -184,3 +184,37 @@ def test_layers_with_their_activations(node, shape, rng):
     x = normal(rng, *(3, 2, 4, 4)[: len(shape)])
     model = fused(f"float{list(x.shape)} x", "y", node, w=normal(rng, *shape), b=normal(rng, 2))
     assert_agrees(model, [x])
+
+
+@pytest.mark.parametrize("options", ["", ", softcap = 1.5"])
+def test_unused_rows_of_a_kv_cache_are_not_read(options, backend, rng):
+    arrays = step(rng, 2, 1, 3, room=4)
+    arrays[5][1] = 1
+    for cache, junk in (arrays[3], np.inf), (arrays[4], np.nan):
+        cache[0, :, 3:] = cache[1, :, 1:] = junk
+    assert_agrees(grouped(options), arrays, backend=backend)
+
+
+@pytest.mark.parametrize("options", ["", "<softcap = 1.5>", "<is_causal = 1>"])
+def test_keys_past_the_lengths_are_not_read(options, backend, rng):
+    inputs = "float[2, 2, 2, 4] q, float[2, 1, 19, 4] k, float[2, 1, 19, 4] v, int64[2] n"
+    model = parse(f"({inputs}) => (float[] y) {{ y = Attention{options}(q, k, v, , , , n) }}", 24)
+    q, k, v, n = normal(rng, 2, 2, 2, 4), normal(rng, 2, 1, 19, 4), normal(rng, 2, 1, 19, 4), np.int64([17, 3])
+    assert_agrees(model, [q, k, v, n], backend=backend)
+    runtime, used = load(model, backend), (np.arange(19) < n[:, None])[:, None, :, None]
+    spoiled = runtime.run(q, np.where(used, k, np.nan), np.where(used, v, np.inf), n)["y"]
+    np.testing.assert_array_equal(spoiled, runtime.run(q, k, v, n)["y"])
+
+
+@pytest.mark.parametrize(("new", "last", "total"), [(1, -1, 4), (1, 4, 4), (1, 3, 0), (1, 5, 6), (2, 0, 5), (2, 0, 1)])
+def test_lengths_that_do_not_fit_the_kv_cache_are_refused(new, last, total, rng):
+    *tensors, _, _ = step(rng, 1, new, 3)
+    with pytest.raises(lw.InvalidParameterError, match=r"seqlens_k|total_sequence_length"):
+        load(grouped()).run(*tensors, np.int32([last]), normal(rng, 1, total))
+
+
+@pytest.mark.parametrize("queries", [1, 2, 5])
+def test_the_last_causal_query_sees_every_key(queries, rng):
+    node = "MultiHeadAttention<num_heads = 2, unidirectional = 1>(q, k, k)"
+    model = fused("float[1, S, 8] q, float[1, T, 8] k", "y", node)
+    assert_agrees(model, [normal(rng, 1, queries, 8), normal(rng, 1, 4, 8)])

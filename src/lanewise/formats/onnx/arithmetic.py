@@ -12,11 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from lanewise.errors import InvalidParameterError
 from lanewise.formats import arithmetic
 from lanewise.formats.knowledge import Entry, Symbolic
 from lanewise.formats.onnx.call import Call
-from lanewise.formats.onnx.converters.layout import slice_ranges, split_cuts
+from lanewise.formats.onnx.converters.layout import slice_ranges, split_lengths
 from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.shapes import computed, is_fixed
+from lanewise.graph.symbols import same
 
 
 def fold(call: Call) -> list[Entry] | None:
@@ -78,7 +81,20 @@ def _binary(call: Call, *arrays: Array) -> Any:
     op = "fmod" if call.attribute("fmod", 0) else _BINARY[call.op_type]
     if op == "remainder" and call.dtype(0).is_float:
         return None
+    if call.op_type in ("Div", "Mod") and call.dtype(0).is_integer:
+        return np.frompyfunc(functools.partial(_divided, op, call), 2, 1)(*arrays)
     return functools.reduce(lambda a, b: np.array(_elementwise(op, call, a, b), object), arrays)
+
+
+def _divided(op: str, call: Call, a: int, b: int) -> Any:
+    """A divisor that varies is checked whenever the size is worked out, unless it cancels."""
+    if same(b, 0):
+        raise InvalidParameterError("integer division by zero")
+    if not (is_fixed(b) or same(a // b * b, a)):
+        is_natural, b = call.scope.is_natural(b), computed(arithmetic.divisor, b)
+        if is_natural:
+            call.scope.note_natural(b)
+    return _elementwise(op, call, np.array(a, object), np.array(b, object))
 
 
 def _product(call: Call, x: Array, _: Array | None = None) -> Any:
@@ -101,7 +117,7 @@ _MOVEMENTS: dict[str, Callable[..., Any]] = {
     "Gather": lambda call, x, *_: np.take(x, call.constant(1), call.attribute("axis", 0)),
     "Reshape": _reshape,
     "Slice": lambda call, x, *_: x[tuple(slice(*entry) for entry in slice_ranges(call))],
-    "Split": lambda call, x, *_: np.split(x, split_cuts(call), call.attribute("axis", 0)),
+    "Split": lambda call, x, *_: np.split(x, np.cumsum(split_lengths(call))[:-1], call.attribute("axis", 0)),
     "Squeeze": lambda call, x, *_: x.squeeze(call.moved("axes", 1, since=13, default=()) or None),
     "Transpose": lambda call, x, *_: x.transpose(call.attribute("perm", ()) or None),
     "Unsqueeze": lambda call, x, *_: np.expand_dims(x, call.moved("axes", 1, since=13)),

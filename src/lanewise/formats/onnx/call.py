@@ -22,6 +22,7 @@ from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.shapes import Shape, is_fixed
 from lanewise.graph.symbols import is_computable
+from lanewise.operators.assertions import require_size
 from lanewise.operators.sources import Arange
 
 _REQUIRED: Any = object()
@@ -97,6 +98,15 @@ class Call:
         """Every `size` of an input."""
         return tuple(self.size(index, axis, fixed=fixed) for axis in range(self.rank(index)))
 
+    def shaped(self, index: int, *sizes: int) -> Value:
+        """An input that must have these sizes. Those that vary are checked for each run's shapes."""
+        x = self.input(index)
+        if self.rank(index) != len(sizes):
+            raise ModelFormatError(f"input {index} must have {len(sizes)} dimensions, not the shape {x.shape}")
+        for axis, size in enumerate(sizes):
+            x = require_size(x, axis, size, size, f"input {index} does not fit the others")
+        return x
+
     def is_constant(self, index: int) -> bool:
         """Whether an input follows from constants alone. Asking computes nothing."""
         return self.scope.is_constant(self.scope.entry(self._name(index)))
@@ -129,6 +139,12 @@ class Call:
         if isinstance(entry, Symbolic) and not fixed:
             return tuple(entry.array.flat)
         return tuple(map(int, self.constant(index).ravel().tolist()))
+
+    def integer(self, index: int, *, fixed: bool = False) -> int:
+        """The one number among an input's `integers`."""
+        if len(numbers := self.integers(index, fixed=fixed)) != 1:
+            raise ModelFormatError(f"input {index} must hold one integer, not {len(numbers)}")
+        return numbers[0]
 
     def reals(self, index: int) -> tuple[Any, ...]:
         """An input's floats, flat. Some may be symbolic, and those are fit only to be arguments of `computed`."""

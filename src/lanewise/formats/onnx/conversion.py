@@ -15,7 +15,7 @@ from lanewise.formats.malformed import guarded
 from lanewise.formats.onnx import arithmetic, custom, functions, schema
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.deferred import defer
-from lanewise.formats.onnx.precision import keeping_sums_wide
+from lanewise.formats.onnx.precision import in_float32, moved_to_outputs
 from lanewise.formats.onnx.scope import Scope
 from lanewise.formats.onnx.table import CONVERTERS, Converter
 from lanewise.graph.graph import Value
@@ -24,10 +24,16 @@ from lanewise.graph.graph import Value
 def convert_graph(scope: Scope, graph: schema.Graph) -> list[Entry]:
     """Add a graph's nodes to a scope that has its inputs, and give its outputs."""
     scope.declared = functools.cache(graph.declared)
+    scope.moved_to_outputs = functools.cache(functools.partial(moved_to_outputs, graph))
     for name, tensor in graph.initializers.items():
         scope.names.setdefault(name, tensor)
     _convert_nodes(scope, graph.nodes)
-    return [scope.entry(output.name) for output in graph.outputs]
+    results = [scope.entry(output.name) for output in graph.outputs]
+    # From here on the names only label tensors, for `extra_outputs`, and the rounded ones are mostly unused.
+    for name in scope.names.keys() - {output.name for output in graph.outputs} if scope.unrounded else ():
+        if isinstance(entry := scope.names[name], Value):
+            scope.names[name] = scope.unrounded.get(entry, entry)
+    return results
 
 
 def _convert_nodes(scope: Scope, nodes: Sequence[schema.Node]) -> None:
@@ -40,9 +46,9 @@ def _convert_nodes(scope: Scope, nodes: Sequence[schema.Node]) -> None:
                     scope.define(name, entry)
         except Error as error:
             raise error.within(str(node)) from None
-        for index, new in enumerate(added[first:]):
-            if new.name == f"{new.op}_{first + index}" and node.label:
-                vars(new)["name"] = node.label if first + index + 1 == len(added) else f"{node.label}/{new.op}_{index}"
+        unnamed = [(at, new) for at, new in enumerate(added[first:]) if new.name == f"{new.op}_{first + at}"]
+        for at, new in unnamed if node.label else ():
+            vars(new)["name"] = node.label if new is unnamed[-1][1] else f"{node.label}/{new.op}_{at}"
 
 
 def _in_order(nodes: Sequence[schema.Node]) -> Sequence[schema.Node]:
@@ -78,7 +84,7 @@ def _convert_node(call: Call) -> Sequence[Entry | None]:
     if call.opset < 7 and node.attributes.keys() >= {"axis", "broadcast"}:
         call.refuse("broadcasting along an axis, as before opset 7,")
     if (folded := guarded(arithmetic.fold, call)) is None:
-        return keeping_sums_wide(call, _convert_or_defer)
+        return _convert_or_defer(call)
     if any(isinstance(entry, Symbolic) and entry.dtype.is_float for entry in folded):
         for entry, computed in zip(folded, _convert_or_defer(call), strict=False):
             if isinstance(entry, Symbolic) and isinstance(computed, Value):
@@ -96,11 +102,16 @@ def _convert_or_defer(call: Call) -> Sequence[Entry | None]:
     try:
         return convert(call)
     except NeedsRun as reason:
-        return guarded(defer, call, converter, convert, reason)
+        deferring = functools.partial(defer, converter=converter, convert=convert, reason=reason)
+        return guarded(in_float32, converter, call, deferring)
 
 
 def results_of(converter: Converter, call: Call) -> list[Entry | None]:
-    results = guarded(converter.convert, call)
+    return guarded(in_float32, converter, call, functools.partial(_listed_results, converter))
+
+
+def _listed_results(converter: Converter, call: Call) -> list[Entry | None]:
+    results = converter.convert(call)
     listed = results if type(results) in (list, tuple) else [results]
     return _one_each(call, [call.literal(r) if isinstance(r, (np.ndarray, np.generic)) else r for r in listed])
 
@@ -125,4 +136,4 @@ def _inline(call: Call, function: schema.Function) -> list[Entry | None]:
     return _one_each(call, [scope.entry(name) if wanted else None for name, wanted in pairs])
 
 
-_BY_STANDARD_BODY = Converter(lambda call: _inline(call, functions.standard_function(call)), None, None)
+_BY_STANDARD_BODY = Converter(lambda call: _inline(call, functions.standard_function(call)), None, None, "stated")

@@ -14,7 +14,7 @@ from lanewise.operators.custom import DEFINITIONS, Definition, add_custom
 
 def converter_of(node: schema.Node) -> Converter | None:
     definition = DEFINITIONS.get(f"{node.domain}.{node.op_type}") or DEFINITIONS.get(node.op_type)
-    return definition and Converter(functools.partial(_convert, definition), None, None)
+    return definition and Converter(functools.partial(_convert, definition), None, None, "stated")
 
 
 def _convert(definition: Definition, call: Call) -> tuple[Value, ...]:

@@ -40,19 +40,21 @@ class Scope(Knowledge):
     outer: Scope | None = None
     """The scope whose names are visible too. It builds the same graph."""
     declared: Callable[[], Mapping[str, schema.Declaration]] = dict
+    moved_to_outputs: Callable[[], set[str]] = set
     names: dict[str, Entry | Items | schema.Tensor] = field(default_factory=dict)
     conversions: Conversions = field(default_factory=Conversions)
 
     def __post_init__(self) -> None:
         super().__init__(self.graph)
-        self.widened: dict[Entry, Value] = {}
+        self.widened: dict[Value, Value] = {}
+        """The float32 casts of stored 16-bit values."""
         self.unrounded: dict[Entry, Value] = {}
         """The float32 values that 16-bit ones were rounded from. See `precision`."""
 
     def inner(self, opsets: Mapping[str, int] | None = None) -> Scope:
         """A scope that adds to the same graph: a branch's, or else a function's, which has its own opsets."""
         scope = copy.copy(self)
-        scope.names, scope.declared = {}, dict
+        scope.names, scope.declared, scope.moved_to_outputs = {}, dict, set
         scope.outer, scope.opsets = (self, self.opsets) if opsets is None else (None, {**self.opsets, **opsets})
         return scope
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from numpy.typing import DTypeLike
 
@@ -14,10 +14,18 @@ Convert: TypeAlias = Callable[["Call"], Any]
 """Gives a node's result, or a list or tuple of them. Each is a `Value`, an array, or None if it is not wanted."""
 
 
+Floats: TypeAlias = Literal["widened", "moved", "stated"]
+
+
 class Converter(NamedTuple):
     convert: Convert
     dtypes: Callable[[Call], Sequence[DTypeLike]] | None
     rank: Callable[[Call], int | None] | None
+    floats: Floats = "widened"
+    """How it is given 16-bit floats (see `precision`). "widened": as float32. "moved", for an operator that only moves
+    data: as they are if all are stored, and else as float32. "stated": always in the file's type."""
+    keeps: tuple[int, ...] = ()
+    """Inputs, such as large weights and KV caches, that it takes in 16 bits beside float32 if they are stored so."""
 
 
 MICROSOFT = "com.microsoft"
@@ -30,15 +38,18 @@ def converter(
     domain: str = "",
     dtypes: Callable[[Call], Sequence[DTypeLike]] | None = None,
     rank: Callable[[Call], int | None] | None = None,
+    floats: Floats = "widened",
+    keeps: tuple[int, ...] = (),
 ) -> Callable[[Convert], Convert]:
     """Enter a function as the converter of these operators.
 
-    The rules matter only where the conversion has to wait for a run. `dtypes` gives the results' types, which are
-    otherwise the first input's. `rank` gives the results' rank, so that later nodes need not wait too.
+    `dtypes` gives the results' types, which are otherwise the first input's. It matters where the conversion has to
+    wait for a run, and in a model of 16-bit floats. `rank` gives the results' rank, so that later nodes need not wait.
     """
 
     def enter(convert: Convert) -> Convert:
-        CONVERTERS.update({(domain, op_type): Converter(convert, dtypes, rank) for op_type in op_types})
+        entry = Converter(convert, dtypes, rank, floats, keeps)
+        CONVERTERS.update({(domain, op_type): entry for op_type in op_types})
         return convert
 
     return enter

@@ -14,12 +14,12 @@ from lanewise.simd.values import Size
 class Flags(NamedTuple):
     flags: Pointer
     """One byte each, 0 or 1."""
-    count: Size
+    size: Size
 
 
 def require_all(k: Kernel, work: Work, f: Flags) -> None:
     """There is one task."""
     every = k.variable(k.constant(1, u8))
-    for at in k.loop(0, f.count):
+    for at in k.loop(0, f.size):
         every.value = every.value & f.flags[at]
     k.fail(every.value < 1, 1)

@@ -39,6 +39,7 @@ class Attending(NamedTuple):
     transposed_keys: Heads
     values: Heads
     mask: Heads | None
+    lengths: Pointer | None
     result: Heads
     heads: Size
     heads_per_key: Size
@@ -48,6 +49,7 @@ class Attending(NamedTuple):
     value_channels: int
     scale: Number
     causal: bool
+    zero_weights: str
     block: int
     tile_rows: int
     tile_vectors: int
@@ -63,6 +65,8 @@ def attention(k: Kernel, work: Work, a: Attending) -> None:
         item, head, first = task // blocks // a.heads, task // blocks % a.heads, task % blocks * a.block
         count = k.as_value(at_most(a.query_count - first, a.block))
         seen = at_most(first + count, a.key_count) if a.causal else a.key_count
+        if a.lengths:
+            seen = at_most(at_least(a.lengths[item], 0), seen)
         source, result = a.queries.of(item, head), a.result.of(item, head)
         keys, values = (heads.of(item, head // a.heads_per_key) for heads in (a.transposed_keys, a.values))
 
@@ -78,7 +82,8 @@ def attention(k: Kernel, work: Work, a: Attending) -> None:
         for row in k.loop(0, count):
             mask = a.mask.of(item, head) if a.mask else None
             own = at_most(first + row + 1, seen) if a.causal else seen
-            reciprocals[row] = _exponentiate(k, scores + row * pitch, own, seen, mask, first + row)
+            total = _exponentiate(k, scores + row * pitch, own, seen, mask, first + row)
+            reciprocals[row] = _reciprocal(k, total, scores + row * pitch, seen, a.zero_weights)
         for start, width in k.tiles(0, a.value_channels, a.tile_vectors * lanes):
             columns = [
                 Span(start + at, lanes, None if width - at >= lanes else width - at) for at in range(0, width, lanes)
@@ -107,7 +112,7 @@ def _products(
 
 
 def _exponentiate(k: Kernel, scores: Pointer, own: Size, seen: Size, mask: Operand | None, query: Size) -> Value:
-    """Turn a row's first `own` scores into powers, and the rest into zeros. Gives the reciprocal of their sum."""
+    """Turn a row's first `own` scores into powers, and the rest into zeros. Gives their sum."""
     lanes = k.target.lanes(f32)
     tops, totals = k.variable(k.constant(-math.inf, f32, lanes)), k.variable(k.constant(0, f32, lanes))
     for span in spans(k, k.as_value(own), lanes):
@@ -123,5 +128,17 @@ def _exponentiate(k: Kernel, scores: Pointer, own: Size, seen: Size, mask: Opera
         power = maths.exp_nonpositive(scores[Span(start, lanes)] - top)
         power = power if own is seen else select(k.as_value(start) < own, power, 0.0)
         scores[Span(start, lanes)], totals.value = power, totals.value + power
-    total = fold(totals.value, operator.add)
-    return select(total.equals(0.0), 0.0, 1.0 / total)
+    return fold(totals.value, operator.add)
+
+
+def _reciprocal(k: Kernel, total: Value, powers: Pointer, seen: Size, zero_weights: str) -> Value:
+    """What makes weights of a row's powers. See the operator's `zero_weights`."""
+    if zero_weights == "none":
+        return select(k.as_value(seen) > 0, 1.0 / total, 0.0)
+    if zero_weights == "no_key":
+        return select(total.equals(0.0), 0.0, 1.0 / total)
+    lanes = k.target.lanes(f32)
+    with k.when(total.differs(total)):
+        for start in k.loop(0, k.as_value(seen), lanes):
+            powers[Span(start, lanes)] = k.constant(0, f32, lanes)
+    return select(total > 0.0, 1.0 / total, 0.0)

@@ -28,7 +28,8 @@ class Attention(Lowering):
         return number_refusal(node.inputs[0])
 
     def lower(self, steps: Steps, group: Group) -> None:
-        q, k, v, *mask, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        q, k, v, *rest, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        mask, lengths = self.attributes.mask_and_lengths(rest)
         batch, heads, queries, _ = map(int, self.attributes.ordered(result.shape))
         key_batch, key_heads, keys, value_channels = map(int, self.attributes.ordered(v.shape))
         channels = int(q.shape[3])
@@ -47,7 +48,8 @@ class Attention(Lowering):
             queries=own_q,
             transposed_keys=_heads(turned, strides(shape)),
             values=own_v,
-            mask=_mask(mask[0], keys) if mask else None,
+            mask=_mask(mask, keys) if mask else None,
+            lengths=lengths.pointer if lengths else None,
             result=own_result,
             heads=Varying(heads),
             heads_per_key=Varying(heads // key_heads),
@@ -57,6 +59,7 @@ class Attention(Lowering):
             value_channels=value_channels,
             scale=self.attributes.scale_for(channels),
             causal=self.attributes.causal,
+            zero_weights=self.attributes.zero_weights,
             block=block,
             tile_rows=rows,
             tile_vectors=vectors,

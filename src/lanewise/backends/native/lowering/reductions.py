@@ -34,6 +34,7 @@ def add_reduction(
     *,
     squared: bool = False,
     rounding: str = "even",
+    empty_mean: float = math.nan,
 ) -> None:
     """One step for each run of neighbouring axes, from the innermost."""
     sizes = [(axis in axes, size) for axis, size in enumerate(x.shape) if not is_one(size)]
@@ -53,7 +54,7 @@ def add_reduction(
         if last and scaling:
             lines = lines._replace(result=taking_steps(lines.result), requantization=scaling, terms=Varying(count))
         elif last and kind == "mean":
-            lines = lines._replace(factor=1 / int(count) if int(count) else math.nan)
+            lines = lines._replace(factor=1 / int(count) if int(count) else empty_mean)
         _add(steps, reduce, lines._replace(squared=squared), outer, runs[position][1], inner, 3)
         x, squared = to, False
 
@@ -80,8 +81,9 @@ class Reduce(Lowering):
     def lower(self, steps: Steps, group: Group) -> None:
         x, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
         axes, squared = self.attributes.axes(x.shape), isinstance(self.attributes, ReduceSquares)
-        kind, rounding = self.attributes.kind, self.attributes.rounding
-        add_reduction(steps, kind, x, axes, result, compute_type(self.node), squared=squared, rounding=rounding)
+        kind, rounding, compute = self.attributes.kind, self.attributes.rounding, compute_type(self.node)
+        empty_mean = 0.0 if self.attributes.empty_is_zero else math.nan
+        add_reduction(steps, kind, x, axes, result, compute, squared=squared, rounding=rounding, empty_mean=empty_mean)
 
 
 class Softmax(Lowering):

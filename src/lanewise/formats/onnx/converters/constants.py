@@ -11,7 +11,7 @@ from lanewise.errors import ModelFormatError
 from lanewise.formats.knowledge import Entry
 from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.call import Call
-from lanewise.formats.onnx.precision import as_type, widened
+from lanewise.formats.onnx.precision import as_type, unrounded
 from lanewise.formats.onnx.table import converter
 from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Value, add_node
@@ -25,12 +25,12 @@ from lanewise.operators.sources import Arange
 _LISTED = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
 
 
-@converter("Identity")
+@converter("Identity", floats="moved")
 def _identity(call: Call) -> Entry:
     return call.scope.entry(call.node.inputs[0])
 
 
-@converter("Dropout", dtypes=lambda call: [call.dtype(0), "bool"])
+@converter("Dropout", dtypes=lambda call: [call.dtype(0), "bool"], floats="stated")
 def _dropout(call: Call) -> list[Entry | None]:
     if call.scalar(2, False) and call.scalar(1, 0.5):
         call.refuse("training mode")
@@ -71,9 +71,10 @@ def _range(call: Call) -> Value:
     if delta == 0:
         raise ModelFormatError("the step must not be 0")
     count = computed(_steps_between, first, limit, delta, "float64" if dtype == "float64" else "float32")
-    origin, stride = (layout.reshape(widened(call.input(index)), ()) for index in (0, 2))
+    origin, stride = (layout.reshape(call.input(index), ()) for index in (0, 2))
     steps = conversion.cast(call.arange(0, count), origin.dtype)
-    return as_type(elementwise.add(elementwise.multiply(steps, stride), origin), dtype)
+    result: Value = elementwise.add(elementwise.multiply(steps, stride), origin)
+    return result
 
 
 @size_function("steps_between")
@@ -82,7 +83,7 @@ def _steps_between(first: float, limit: float, delta: float, dtype: str) -> int:
         return max(math.ceil(float(np.array(limit, dtype) - np.array(first, dtype)) / delta), 0)
 
 
-@converter("EyeLike", dtypes=lambda call: [_eye_dtype(call)], rank=lambda _: 2)
+@converter("EyeLike", dtypes=lambda call: [_eye_dtype(call)], rank=lambda _: 2, floats="stated")
 def _eye_like(call: Call) -> Value:
     (rows, columns), shift = call.sizes(0), max(-(1 << 56), min(call.attribute("k", 0), 1 << 56))
     diagonal = logic.equal(layout.expand_dims(call.arange(shift, shift + rows), 1), call.arange(0, columns))
@@ -93,7 +94,7 @@ def _eye_dtype(call: Call) -> DType:
     return call.dtype_attribute("dtype", call.dtype(0))
 
 
-@converter("Shape")
+@converter("Shape", dtypes=lambda _: ["int64"], floats="moved")
 def _shape(call: Call) -> Entry:
     sizes, start, stop = _identity(call).sizes, call.attribute("start", 0), call.attribute("end", 1 << 32)
     if sizes is None or not all(map(is_computable, sizes[start:stop])):
@@ -102,17 +103,17 @@ def _shape(call: Call) -> Entry:
     return call.scope.sizes(sizes[start:stop])
 
 
-@converter("Size", dtypes=lambda _: ["int64"], rank=lambda _: 0)
+@converter("Size", dtypes=lambda _: ["int64"], rank=lambda _: 0, floats="moved")
 def _size(call: Call) -> Entry:
     call.scope.note_natural(count := math.prod(call.sizes(0)))
     return call.scope.sizes(count)
 
 
-@converter("Cast", "CastLike")
+@converter("Cast", "CastLike", floats="stated")
 def _cast(call: Call) -> Any:
     dtype = call.dtype_attribute("to") if call.op_type == "Cast" else call.dtype(1)
     if dtype == call.dtype(0):
         return _identity(call)
     if dtype.bits < 8:
         call.refuse(f"a cast to {dtype}, which is a type for weights only,")
-    return conversion.cast(call.input(0), dtype)
+    return as_type(unrounded(call.scope, call.input(0)), dtype)

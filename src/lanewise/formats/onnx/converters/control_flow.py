@@ -1,8 +1,12 @@
-"""If, Loop and Scan. A subgraph becomes a graph of its own, whose last inputs are the outer values that it uses."""
+"""If, Loop and Scan. A subgraph becomes a graph of its own, whose last inputs are the outer values that it uses.
+
+16-bit floats cross into and out of a subgraph as float32, unless they are stored (see `precision`) and not carried.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +15,7 @@ from lanewise.formats.branches import either
 from lanewise.formats.knowledge import Entry
 from lanewise.formats.onnx import conversion, schema
 from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.precision import is_narrow, stated, unrounded, widened
 from lanewise.formats.onnx.scope import Scope
 from lanewise.formats.onnx.table import converter
 from lanewise.graph.graph import Graph, Value, add_node
@@ -31,37 +36,61 @@ def _converted(scope: Scope, source: schema.Graph) -> list[Entry]:
         return conversion.convert_graph(scope, source)
 
 
-def _subgraph(call: Call, source: schema.Graph, types: Sequence[TensorType]) -> Graph:
+class _Subgraph(NamedTuple):
+    """A graph that has yet to be given its outputs. The results have the file's types."""
+
+    scope: Scope
+    results: list[Value]
+
+    @property
+    def types(self) -> list[TensorType]:
+        return [value.type for value in self.results]
+
+    def finished(self, wide: Sequence[bool] | None = None) -> Graph:
+        """`wide` says which results leave as float32 if they are 16-bit floats. By default all do."""
+        for index, result in enumerate(self.results):
+            is_wide = wide is None or wide[index]
+            self.scope.graph.output(f"output {index}", widened(self.scope, result) if is_wide else result)
+        return self.scope.graph
+
+
+def _wide(type: TensorType) -> TensorType:
+    return TensorType("float32", shape=type.shape) if is_narrow(type.dtype) else type
+
+
+def _subgraph(call: Call, source: schema.Graph, types: Sequence[TensorType]) -> _Subgraph:
     if len(source.inputs) < len(types):
         raise ModelFormatError(f"the subgraph must have {len(types)} inputs, not {len(source.inputs)}")
     outer, captured = call.scope, _captured(call)
     visible = Scope(outer.library, outer.opsets, conversions=outer.conversions)
     scope, graph = visible.inner(), visible.graph
     for index, (entry, type) in enumerate(zip(source.inputs, types, strict=False)):
-        scope.define(entry.name, graph.input(f"input {index}", type.shape, type.dtype))
-    for name in captured:
-        visible.define(name, graph.input(f"outer {name}", outer.value(name).shape, outer.value(name).dtype))
-    for name in set(source.captures).difference(captured):
-        visible.define(name, visible.constant(outer.numbers(outer.value(name)), outer.value(name).dtype, name))
-    for index, result in enumerate(_converted(scope, source)):
-        graph.output(f"output {index}", scope.as_value(result))
-    return graph
+        given = graph.input(f"input {index}", type.shape, _wide(type).dtype)
+        scope.define(entry.name, stated(scope, given, type.dtype))
+    for name in (*captured, *set(source.captures).difference(captured)):
+        value = unrounded(outer, outer.value(name))
+        if name in captured:
+            given = graph.input(f"outer {name}", value.shape, value.dtype)
+        else:
+            given = visible.constant(outer.numbers(value), value.dtype, name)
+        visible.define(name, stated(visible, given, outer.value(name).dtype))
+    return _Subgraph(scope, list(map(scope.as_value, _converted(scope, source))))
 
 
-def _add(call: Call, operation: Declared, inputs: Sequence[Value]) -> Sequence[Value]:
-    return add_node(call.graph, operation, [*inputs, *map(call.scope.value, _captured(call))]).outputs
+def _add(call: Call, operation: Declared, inputs: Sequence[Value], types: Sequence[TensorType]) -> list[Value]:
+    """`types` are those that the file gives the results."""
+    scope = call.scope
+    captured = [unrounded(scope, scope.value(name)) for name in _captured(call)]
+    node = add_node(call.graph, operation, [*(widened(scope, value) for value in inputs), *captured])
+    return [stated(scope, result, type.dtype) for result, type in zip(node.outputs, types, strict=True)]
 
 
-def _results(graph: Graph) -> list[TensorType]:
-    return [value.type for value in graph.outputs.values()]
-
-
-@converter("If")
+@converter("If", floats="stated")
 def _if(call: Call) -> Sequence[Entry]:
     sources = call.attribute("then_branch"), call.attribute("else_branch")
     if call.is_constant(0):
         return _converted(call.scope.inner(), sources[0 if call.scalar(0) else 1])
-    branches: list[Graph | Error] = []
+    branches: list[_Subgraph | Error] = []
     for source in sources:
         try:
             branches.append(_subgraph(call, source, []))
@@ -69,9 +98,12 @@ def _if(call: Call) -> Sequence[Entry]:
             if branches and isinstance(branches[0], Error):
                 raise
             branches.append(InvalidParameterError(str(error)))
-    results = [_results(branch) for branch in branches if isinstance(branch, Graph)]
-    types = tuple(either(a, b) for a, b in zip(results[0], results[-1], strict=True))
-    return _add(call, If(types, *branches), [call.input(0)])
+    sound = [branch for branch in branches if isinstance(branch, _Subgraph)]
+    types = [either(a, b) for a, b in zip(sound[0].types, sound[-1].types, strict=True)]
+    wide = [any(each.results[index] in each.scope.unrounded for each in sound) for index in range(len(types))]
+    graphs = (branch.finished(wide) if isinstance(branch, _Subgraph) else branch for branch in branches)
+    held = tuple(_wide(type) if is_wide else type for type, is_wide in zip(types, wide, strict=True))
+    return _add(call, If(held, *graphs), [call.input(0)], types)
 
 
 def _settled(
@@ -81,11 +113,11 @@ def _settled(
     carried, skipped = [either(value.type, value.type) for value in state], 1 if before else 0
     while True:
         body = _subgraph(call, call.attribute("body"), [*before, *carried, *after])
-        results = _results(body)[skipped:]
-        widened = [either(a, b) for a, b in zip(carried, results[: len(carried)], strict=True)]
-        if widened == carried:
-            return body, carried, [either(type, type) for type in results[len(carried) :]]
-        carried = widened
+        results = body.types[skipped:]
+        opened = [either(a, b) for a, b in zip(carried, results[: len(carried)], strict=True)]
+        if opened == carried:
+            return body.finished(), carried, [either(type, type) for type in results[len(carried) :]]
+        carried = opened
 
 
 def _stacked(call: Call, type: TensorType, axis: int, length: int | None) -> TensorType:
@@ -95,7 +127,7 @@ def _stacked(call: Call, type: TensorType, axis: int, length: int | None) -> Ten
     return type.with_shape((*type.shape[:axis], length, *type.shape[axis:]))
 
 
-@converter("Loop")
+@converter("Loop", floats="stated")
 def _loop(call: Call) -> Sequence[Value]:
     trips = call.optional(0) or call.literal(np.iinfo(np.int64).max)
     condition, state = call.optional(1) or call.literal(True), list(map(call.input, range(2, call.input_count)))
@@ -107,10 +139,10 @@ def _loop(call: Call) -> Sequence[Value]:
     ]
     body, carried, others = _settled(call, counters, state, [])
     types = (*carried, *(_stacked(call, type, 0, None) for type in others))
-    return _add(call, Loop(types, body, len(state), call.has(1)), [trips, condition, *state])
+    return _add(call, Loop(tuple(map(_wide, types)), body, len(state), call.has(1)), [trips, condition, *state], types)
 
 
-@converter("Scan")
+@converter("Scan", floats="stated")
 def _scan(call: Call) -> Result:
     if call.opset < 9:
         return _batched_scan(call)
@@ -133,7 +165,8 @@ def _scan(call: Call) -> Result:
     body, carried, others = _settled(call, [], inputs[:-count], slices)
     written = travels("output", len(others))
     stacked = (_stacked(call, type, axis, length) for type, (axis, _) in zip(others, written, strict=True))
-    return _add(call, Scan((*carried, *stacked), body, len(carried), read, written), inputs)
+    types = (*carried, *stacked)
+    return _add(call, Scan(tuple(map(_wide, types)), body, len(carried), read, written), inputs, types)
 
 
 def _batched_scan(call: Call) -> Result:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
-from lanewise.formats.onnx.precision import as_type, on_wide_floats
+from lanewise.formats.onnx.precision import as_type, on_floats, stated, widened
 from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph.graph import Value
-from lanewise.operators import elementwise, logic
+from lanewise.operators import checks, elementwise, layout, logic
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.elementwise import add, clamp, divide, multiply, square
 
@@ -44,7 +45,6 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "BitwiseAnd": logic.bitwise_and,
     "BitwiseOr": logic.bitwise_or,
     "BitwiseXor": logic.bitwise_xor,
-    "Div": divide,
     "Equal": logic.equal,
     "Greater": logic.greater,
     "GreaterOrEqual": logic.greater_equal,
@@ -75,6 +75,12 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
     -1: lambda x: divide(1.0, x),
     -2: lambda x: square(divide(1.0, x)),
 }
+_LARGEST = {
+    "float16": 65504.0,
+    "bfloat16": (2 - 2.0**-7) * 2.0**127,
+    "float32": checks.LARGEST_FLOAT,
+    "float64": sys.float_info.max,
+}
 
 
 def _number(call: Call, name: str, default: float) -> float:
@@ -97,6 +103,19 @@ def _unlisted(call: Call) -> Result:
     return apply(elementwise.Unary(_UNLISTED[call.op_type]), [call.input(0)], {})
 
 
+def _dividing(call: Call) -> tuple[Value, Value]:
+    """The operands of a division. In `lanewise.ops` an integer quotient by 0 is 0, and here it is an error."""
+    x, divisor = _operands(call)
+    if divisor.dtype.is_integer:
+        divisor = call.scope.require(divisor, logic.not_equal(divisor, 0), "integer division by zero")
+    return x, divisor
+
+
+@converter("Div")
+def _div(call: Call) -> Result:
+    return divide(*_dividing(call))
+
+
 @converter(*_BINARY)
 def _binary(call: Call) -> Result:
     return _BINARY[call.op_type](*_operands(call))
@@ -109,16 +128,12 @@ def _variadic(call: Call) -> Result:
 
 @converter("Mean")
 def _mean(call: Call) -> Result:
-    def compose(first: Value) -> Result:
-        others = (as_type(value, first.dtype) for value in call.inputs[1:])
-        return divide(functools.reduce(add, others, first), float(call.input_count))
-
-    return on_wide_floats(compose, call.input(0))
+    return divide(functools.reduce(add, call.inputs[1:], call.input(0)), float(call.input_count))
 
 
 @converter("Mod")
 def _mod(call: Call) -> Result:
-    return (elementwise.fmod if call.attribute("fmod", 0) else elementwise.remainder)(*_operands(call))
+    return (elementwise.fmod if call.attribute("fmod", 0) else elementwise.remainder)(*_dividing(call))
 
 
 @converter("BitShift")
@@ -133,38 +148,60 @@ def _pow(call: Call) -> Result:
     x, exponent = _operands(call)
     keeps_shape = exponent.shape in [(1,) * rank for rank in range(len(x.sizes or ()) + 1)]
     if keeps_shape and call.is_constant(1) and (compose := _POWERS.get(number := call.scalar(1))):
-        return compose(x) if number >= 1 else on_wide_floats(compose, x)
+        return compose(x) if number >= 1 else on_floats(compose, x)
     if x.dtype == exponent.dtype:
         return elementwise.power(x, exponent)
     if x.dtype.is_integer and exponent.dtype.is_integer:
         return as_type(elementwise.power(as_type(x, "int64"), as_type(exponent, "int64")), x.dtype)
-    return on_wide_floats(lambda base: elementwise.power(base, as_type(exponent, base.dtype)), x)
+    return on_floats(lambda base: elementwise.power(base, as_type(exponent, base.dtype)), x)
 
 
-@converter("Where")
+@converter("Where", dtypes=lambda call: [call.dtype(1)])
 def _where(call: Call) -> Result:
     return logic.where(call.input(0), call.input(1), call.input(2))
 
 
-@converter("IsInf")
+@converter("IsInf", floats="stated")
 def _is_inf(call: Call) -> Result:
+    """Models ask this to find what overflows their own type."""
     x, negative, positive = call.input(0), call.attribute("detect_negative", 1), call.attribute("detect_positive", 1)
     if negative and positive:
         return logic.isinf(x)
     return logic.equal(x, -math.inf if negative else math.inf if positive else math.nan)
 
 
-@converter("Clip", rank=same_rank)
-def _clip(call: Call) -> Result:
+def _largest(call: Call) -> float:
+    """The size of a bound that Clip leaves out. A 16-bit float that stays in float32 keeps the range of float32."""
     x = call.input(0)
-    if call.opset < 11:
-        low, high = _number(call, "min", -math.inf), _number(call, "max", math.inf)
-    elif all(call.is_constant(index) for index in (1, 2) if call.has(index)):
-        low, high = call.scalar(1, -math.inf), call.scalar(2, math.inf)
-    else:
-        x = elementwise.maximum(x, call.input(1)) if call.has(1) else x
-        return elementwise.minimum(x, call.input(2)) if call.has(2) else x
-    return clamp(x, min(low, high), high)
+    stays_wide = x in call.scope.unrounded and call.node.outputs[0] not in call.scope.moved_to_outputs()
+    return _LARGEST.get("float32" if stays_wide or (call.opset < 12 and x.dtype != "float64") else x.dtype, math.inf)
+
+
+@converter("Clip", rank=same_rank, floats="stated")
+def _clip(call: Call) -> Result:
+    """A bound that is NaN does nothing."""
+    x, largest = widened(call.scope, call.input(0)), _largest(call) if call.dtype(0).is_float else math.inf
+    low, high = (
+        _number(call, name, default) if call.opset < 11 else call.scalar(index) if _is_known(call, index) else default
+        for index, name, default in ((1, "min", -largest), (2, "max", largest))
+    )
+    fed = [index for index in (1, 2) if call.has(index) and not call.is_constant(index)]
+    low, high = -math.inf if 1 in fed or low != low else low, math.inf if 2 in fed or high != high else high
+    if 1 in fed:
+        x = logic.where(logic.less(x, bound := _fed_bound(call, 1)), bound, x)
+    if len(fed) < 2:
+        x = clamp(x, min(low, high), high)
+    if 2 in fed:
+        x = logic.where(logic.greater(x, bound := _fed_bound(call, 2)), bound, x)
+    return stated(call.scope, x, call.dtype(0))
+
+
+def _is_known(call: Call, index: int) -> bool:
+    return call.has(index) and call.is_constant(index)
+
+
+def _fed_bound(call: Call, index: int) -> Result:
+    return layout.reshape(widened(call.scope, call.input(index)), ())
 
 
 @converter("PRelu")
@@ -217,20 +254,20 @@ _ACTIVATIONS: dict[str, Callable[[Call, Value], Value]] = {
 
 @converter(*_ACTIVATIONS)
 def _activation(call: Call) -> Result:
-    return on_wide_floats(functools.partial(_ACTIVATIONS[call.op_type], call), call.input(0))
+    return on_floats(functools.partial(_ACTIVATIONS[call.op_type], call), call.input(0))
 
 
 @converter("SwiGLU")
 def _swiglu(call: Call) -> Result:
-    return on_wide_floats(lambda x: multiply(_swish(call, x), as_type(call.input(1), x.dtype)), call.input(0))
+    return multiply(_swish(call, call.input(0)), call.input(1))
 
 
 @converter("QuickGelu", domain=MICROSOFT)
 def _quick_gelu(call: Call) -> Result:
-    return on_wide_floats(lambda x: _swish(call, x, 1.702), call.input(0))
+    return _swish(call, call.input(0), 1.702)
 
 
 @converter("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
 def _biased_gelu(call: Call) -> Result:
-    x = add(call.input(0), call.input(1)) if call.has(1) else call.input(0)
+    x = add(call.input(0), call.shaped(1, call.size(0, -1))) if call.has(1) else call.input(0)
     return elementwise.gelu(x, approximate="tanh" if call.op_type == "FastGelu" else "none")

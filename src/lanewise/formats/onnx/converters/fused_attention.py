@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 from functools import reduce
 
-from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
-from lanewise.formats.onnx.converters.attention import by_head, by_position, spell_out
+from lanewise.formats.onnx.converters.attention import appended, attend, by_head, by_position, spell_out, with_caches
+from lanewise.formats.onnx.converters.indexing import not_negative, table_rows
 from lanewise.formats.onnx.converters.quantized_products import scaled_product
 from lanewise.formats.onnx.converters.windows import permuted
+from lanewise.formats.onnx.precision import as_type
 from lanewise.formats.onnx.table import MICROSOFT, converter
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import larger
 from lanewise.graph.symbols import same
 from lanewise.operators import elementwise, indexing, layout, logic, products, regions
-from lanewise.operators.attention import attention
+from lanewise.operators.assertions import require_size
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import cast
 from lanewise.operators.elementwise import add, subtract
@@ -30,35 +31,58 @@ def _ask_sizes(call: Call, *indices: int) -> None:
         call.sizes(index)
 
 
-def _padding(call: Call, index: int, k: Value) -> Result:
-    """A bias of the scores, from a count of keys for each row of the batch, or else a flag for each key."""
+def _padding(call: Call, index: int, k: Value, dtype: str) -> Result:
+    """A bias of the scores, from a range of keys for each row of the batch, or else a flag for each key."""
     mask, rank = call.input(index), call.rank(index)
     if rank == 1:
-        counts = layout.reshape(cast(mask, "int64"), (call.size(0, 0), 1, 1, 1))
-        kept = logic.less(call.arange(0, k.sizes[2]), counts)
+        kept = _within_range(call, index, call.arange(0, k.sizes[2]))
     elif rank in (2, 3):
+        if call.op_type == "MultiHeadAttention":
+            mask = call.shaped(index, *call.sizes(0)[: rank - 1], k.sizes[2])
         kept = logic.greater(layout.expand_dims(mask, (1, 2) if rank == 2 else 1), 0)
     else:
         call.refuse(f"a mask of {rank} dimensions")
-    zero, hidden = (call.literal(number, k.dtype) for number in (0, call.attribute("mask_filter_value", -1e4)))
+    zero, hidden = (call.literal(number, dtype) for number in (0, call.attribute("mask_filter_value", -1e4)))
     return logic.where(kept, zero, hidden)
+
+
+def _within_range(call: Call, index: int, key: Value) -> Result:
+    """A vector has each row's end. In Attention, twice as many entries add each row's start.
+
+    With 3 * batch + 2 entries, those after the ends are of use only to a GPU.
+    """
+    batch, count, ends = call.size(0, 0), call.size(index, 0), cast(call.input(index), "int64")
+    is_self_attention, starts = call.op_type != "MultiHeadAttention", None
+    if not same(count, batch):
+        forms = [batch, 3 * batch + 2, *[2 * batch] * is_self_attention]
+        fits = [logic.equal(call.number(count), call.number(size)) for size in forms]
+        ends = call.scope.require(ends, reduce(logic.logical_or, fits), "the mask's length does not fit the batch")
+        ends, after = regions.split(regions.pad(ends, [(0, 2 * batch - count)]), (batch,))
+        starts = layout.reshape(logic.where(fits[2], after, 0), (batch, 1, 1, 1)) if is_self_attention else None
+    ends = not_negative(call, ends, "a length in the mask") if is_self_attention else ends
+    kept = logic.less(key, layout.reshape(ends, (batch, 1, 1, 1)))
+    return kept if starts is None else logic.logical_and(kept, logic.less_equal(starts, key))
 
 
 def _attend(call: Call, q: Value, k: Value, v: Value, past: int, mask: int, bias: int) -> Result:
     """The first `past` keys come before the queries. `mask` and `bias` are the places of those inputs."""
-    terms = [*([_padding(call, mask, k)] if call.has(mask) else []), *filter(None, [call.optional(bias)])]
+    terms = [*([_padding(call, mask, k, q.dtype)] if call.has(mask) else []), *filter(None, [call.optional(bias)])]
     total, causal = reduce(add, terms) if terms else None, bool(call.attribute("unidirectional", 0))
-    if causal and not same(past, 0):
-        seen = logic.less_equal(call.arange(0, k.sizes[2]), layout.expand_dims(call.arange(past, past + q.sizes[2]), 1))
+    queries, keys = q.sizes[2], k.sizes[2]
+    if causal and not (same(past, 0) and same(queries, keys)):
+        # ONNX Runtime hides nothing from the last query, however many keys there are.
+        query = layout.expand_dims(call.arange(past, past + queries), 1)
+        is_last = logic.equal(query, call.number(past + queries - 1))
+        seen = logic.logical_or(logic.less_equal(call.arange(0, keys), query), is_last)
         total, causal = _hiding(call, seen, total, q.dtype), False
-    return by_position(attention(q, k, v, total, scale=call.attribute("scale", 0.0) or None, causal=causal))
+    return by_position(attend([q, k, v], total, None, call.attribute("scale", 0.0) or None, causal=causal))
 
 
 def _hiding(call: Call, seen: Value, bias: Value | None, dtype: str) -> Result:
     return logic.where(seen, bias or call.literal(0, dtype), call.literal(-math.inf, dtype))
 
 
-@converter("Attention", domain=MICROSOFT)
+@converter("Attention", domain=MICROSOFT, keeps=(1,))
 def _projecting_attention(call: Call) -> list[Value]:
     call.allow(6, *_COMMON, "qkv_hidden_sizes")
     _ask_sizes(call, 0, 4)
@@ -86,7 +110,7 @@ def _self_attention(call: Call, packed: Value, *, mask: int, past: int, bias: in
     return [y, regions.stack([k, v])] if call.wants(1) else [y]
 
 
-@converter("MultiHeadAttention", domain=MICROSOFT)
+@converter("MultiHeadAttention", domain=MICROSOFT, dtypes=with_caches(6, 7), keeps=(6, 7))
 def _multi_head_attention(call: Call) -> list[Value]:
     call.allow(8, *_COMMON)
     _ask_sizes(call, 0, 1, 2, 6)
@@ -104,7 +128,7 @@ def _multi_head_attention(call: Call) -> list[Value]:
 
     q, k, v = map(operand, range(3))
     if call.has(6):
-        k, v = regions.concat([call.input(6), k], 2), regions.concat([call.input(7), v], 2)
+        k, v = appended(call.input(6), k), appended(call.input(7), v)
     return [_attend(call, q, k, v, call.size(6, 2) if call.has(6) else 0, mask=4, bias=5), k, v]
 
 
@@ -126,9 +150,38 @@ def _given_positions(call: Call, queries: int, total: int) -> Result:
     return logic.where(logic.equal(call.number(total - queries), 0), counted, given)
 
 
-@converter("GroupQueryAttention", domain=MICROSOFT)
+def _rows_in_use(call: Call, queries: int, past: int, total: int) -> tuple[Value, Value]:
+    """For each item of the batch, the rows of its KV cache that are in use: before the new keys, and with them."""
+    new, room, stated = map(call.number, (queries, past, total))
+    lengths = add(layout.reshape(cast(call.input(5), "int64"), (call.size(0, 0),)), 1)
+    grows_or_fits = logic.logical_or(logic.equal(stated, add(room, new)), logic.less_equal(stated, room))
+    lengths = call.scope.require(
+        lengths,
+        logic.logical_and(grows_or_fits, logic.greater_equal(stated, elementwise.maximum(new, 1))),
+        "total_sequence_length must hold the new keys, and be the past and the new length together or fit in the past",
+    )
+    # A first prompt is padded after its end, so its rows start at 0 whatever their lengths.
+    is_prompt = logic.equal(stated, new)
+    least, most = logic.where(is_prompt, 1, new), elementwise.maximum(stated, room)
+    fits = logic.logical_and(logic.greater_equal(lengths, least), logic.less_equal(lengths, most))
+    lengths = call.scope.require(lengths, fits, "seqlens_k + 1 must cover the new keys and fit in the KV cache")
+    return logic.where(is_prompt, 0, subtract(lengths, new)), lengths
+
+
+def _updated(cache: Value, new: Value, rows: Value) -> Result:
+    """Rows of a KV cache, of the new rows after it, or of one last row of zeros."""
+    batch, heads, _, channels = new.sizes
+    zeros = layout.broadcast_to(cache.graph.constant(0, dtype=cache.dtype), (batch, heads, 1, channels))
+    every = regions.concat([cache, as_type(new, cache.dtype), zeros], 2)
+    return apply(indexing.GatherND(batch_dims=2), [every, layout.broadcast_to(rows, (batch, heads, 1, 1))], {})
+
+
+@converter("GroupQueryAttention", domain=MICROSOFT, dtypes=with_caches(3, 4), keeps=(3, 4, 7, 8))
 def _group_query_attention(call: Call) -> list[Value]:
-    """The cache grows to the total length if it is shorter, and each row's new keys end where its own length says."""
+    """The cache grows to the total length if it is shorter, and each row's new keys end where its own length says.
+
+    The rows after those are not read, and are zeros in the result.
+    """
     call.allow(
         11,
         *("num_heads", "kv_num_heads", "scale", "softcap", "causal", "local_window_size", "smooth_softmax"),
@@ -137,33 +190,34 @@ def _group_query_attention(call: Call) -> list[Value]:
     if call.attribute("smooth_softmax", 0) == 1 or not call.attribute("causal", 1):
         call.refuse("a smooth softmax, or attention that is not causal,")
     _ask_sizes(call, 0, 1, 2, 3, 4, 10)
-    (q, k, v), (batch, queries, _), (total,) = _grouped_operands(call), call.sizes(0), call.integers(6)
-    if k.sizes[2] != queries:
-        raise ModelFormatError(f"needs a new key for each of {queries} queries, not {k.sizes[2]}")
-    last = layout.reshape(cast(call.input(5), "int64"), (batch, 1, 1, 1))
-    # A first prompt is padded after its end, so its rows start at 0 whatever their lengths.
-    first = elementwise.maximum(subtract(last, call.number(queries - 1)), 0)
-    steps = layout.expand_dims(call.arange(0, queries), 1)
-    places = add(first, steps)
+    (q, k, v), queries, total = _grouped_operands(call), call.size(0, 1), call.integer(6)
+    k = require_size(k, 2, queries, queries, "needs a new key for each query")
+    past = call.size(3, 2) if call.has(3) else 0
+    before, lengths = _rows_in_use(call, queries, past, total)
+    first = layout.reshape(before, (-1, 1, 1, 1))
+    places = add(first, layout.expand_dims(call.arange(0, queries), 1))
     if call.attribute("do_rotary", 0):
         positions = _given_positions(call, queries, total) if call.has(9) else layout.squeeze(places, 3)
-        cos, sin = (indexing.take(call.input(index), positions, 0) for index in (7, 8))
+        cos, sin = (table_rows(call, index, positions) for index in (7, 8))
         q, k = (rope(x, cos, sin, interleaved=bool(call.attribute("rotary_interleaved", 0))) for x in (q, k))
-    keys = larger(total, call.size(3, 2)) if call.has(3) else queries
-
-    def cached(index: int, new: Value) -> Result:
-        room = regions.pad(call.input(index), [0, 0, (0, keys - call.size(index, 2)), 0])
-        return apply(indexing.Scatter(indexing.TakeAlongAxis(2)), [room, places, new], {})
-
-    k, v = (cached(3, k), cached(4, v)) if call.has(3) else (k, v)
-    seen = logic.less_equal(call.arange(0, keys), elementwise.minimum(places, last))
+    keys = larger(total, past) if call.has(3) else queries
+    if call.has(3):
+        row = layout.expand_dims(call.arange(0, keys), 1)
+        later = elementwise.minimum(add(subtract(row, first), call.number(past)), call.number(past + queries))
+        rows = logic.where(logic.less(row, first), row, later)
+        k, v = (
+            _updated(call.input(3), k, rows),
+            _updated(
+                require_size(call.input(4), 2, past, past, "the past keys and values must be equally many"), v, rows
+            ),
+        )
+    seen = logic.less_equal(call.arange(0, keys), places)
     if (window := call.attribute("local_window_size", -1)) >= 0:
         seen = logic.logical_and(seen, logic.greater(call.arange(0, keys), subtract(places, window)))
     bias = regions.pad(call.input(10), [0, 0, 0, (0, keys - call.size(10, 3))]) if call.has(10) else None
     mask, scale = _hiding(call, seen, bias, q.dtype), call.attribute("scale", 0.0) or q.sizes[3] ** -0.5
-    y = (
-        spell_out(call, q, k, v, mask, scale)[0]
-        if call.attribute("softcap", 0.0)
-        else attention(q, k, v, mask, scale=scale)
-    )
+    if call.attribute("softcap", 0.0):
+        y = spell_out(call, q, k, v, mask, lengths, scale)[0]
+    else:
+        y = attend([q, k, v], mask, lengths, scale)
     return [by_position(y), k, v]

@@ -17,7 +17,7 @@ _PARAMETERS = {
 }
 
 
-@converter("FusedConv", "FusedGemm", domain=MICROSOFT, rank=same_rank)
+@converter("FusedConv", "FusedGemm", domain=MICROSOFT, rank=same_rank, keeps=(1,))
 def _fused(call: Call) -> Any:
     y = CONVERTERS["", call.op_type.removeprefix("Fused")].convert(call)
     y = add(y, call.input(3)) if call.has(3) else y

@@ -8,9 +8,11 @@ import numpy as np
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.precision import as_type, widened
 from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import is_fixed
+from lanewise.graph.symbols import is_computable
 from lanewise.operators import indexing, layout, logic, regions, selection
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import cast
@@ -21,7 +23,7 @@ from lanewise.operators.scans import Cumulative
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
-@converter("Gather")
+@converter("Gather", floats="moved")
 def _gather(call: Call) -> Result:
     x, indices, axis = call.input(0), call.input(1), call.attribute("axis", 0)
     if x.sizes is not None and indices.shape in ((), (1,)) and call.is_constant(1):
@@ -34,11 +36,29 @@ def _gather(call: Call) -> Result:
     return indexing.take(x, indices, axis)
 
 
+def table_rows(call: Call, table: int, rows: Value) -> Value:
+    """Rows of the input `table`, which is widened only once they are taken. None counts from the end."""
+    rows = not_negative(call, rows, f"an index into input {table}")
+    return widened(call.scope, indexing.take(call.input(table), rows, 0))
+
+
+def not_negative(call: Call, numbers: Value, what: str) -> Value:
+    """For an operator whose indices, unlike those of `lanewise.ops`, do not count from the end."""
+    return call.scope.require(numbers, logic.greater_equal(numbers, 0), f"{what} is negative")
+
+
+def within(call: Call, numbers: Value, stop: int, rule: str) -> Value:
+    """int64 numbers that must be from 0 to just below a size."""
+    numbers = as_type(numbers, "int64")
+    fits = logic.logical_and(logic.greater_equal(numbers, 0), logic.less(numbers, call.number(stop)))
+    return call.scope.require(numbers, fits, rule)
+
+
 def _elements(call: Call) -> indexing.TakeAlongAxis:
     return indexing.TakeAlongAxis(call.attribute("axis", 0), broadcasts=False)
 
 
-@converter("GatherElements", rank=same_rank)
+@converter("GatherElements", rank=same_rank, floats="moved")
 def _gather_elements(call: Call) -> Result:
     return apply(_elements(call), [call.input(0), call.input(1)], {})
 
@@ -49,12 +69,12 @@ def _slices(call: Call) -> indexing.GatherND:
     return indexing.GatherND(call.attribute("batch_dims", 0))
 
 
-@converter("GatherND")
+@converter("GatherND", floats="moved")
 def _gather_nd(call: Call) -> Result:
     return apply(_slices(call), [call.input(0), call.input(1)], {})
 
 
-@converter("Scatter", "ScatterElements", "ScatterND", rank=same_rank)
+@converter("Scatter", "ScatterElements", "ScatterND", rank=same_rank, floats="moved")
 def _scatter(call: Call) -> Result:
     if (reduction := call.attribute("reduction", "none")) not in _REDUCTIONS:
         call.refuse(f"the reduction {reduction!r}")
@@ -62,28 +82,22 @@ def _scatter(call: Call) -> Result:
     return apply(kind(gather(call), _REDUCTIONS[reduction]), [call.input(index) for index in range(3)], {})
 
 
-def _one_integer(call: Call, index: int, *, fixed: bool = False) -> int:
-    if len(numbers := call.integers(index, fixed=fixed)) != 1:
-        raise ModelFormatError(f"input {index} must hold one integer, not {len(numbers)}")
-    return numbers[0]
-
-
 @converter("TopK", dtypes=lambda call: (call.dtype(0), "int64"), rank=same_rank)
 def _top_k(call: Call) -> Sequence[Value]:
-    count = _one_integer(call, 1) if call.opset >= 10 else call.attribute("k")
+    count = call.integer(1) if call.opset >= 10 else call.attribute("k")
     return tuple(indexing.top_k(call.input(0), count, call.attribute("axis", -1), largest=call.attribute("largest", 1)))
 
 
 @converter("CumSum", "CumProd", rank=same_rank)
 def _cumulative(call: Call) -> Result:
     flags = call.attribute("exclusive", 0), call.attribute("reverse", 0)
-    return apply(Cumulative(call.op_type.lower(), _one_integer(call, 1, fixed=True), *flags), [call.input(0)], {})
+    return apply(Cumulative(call.op_type.lower(), call.integer(1, fixed=True), *flags), [call.input(0)], {})
 
 
 @converter("Trilu", rank=same_rank)
 def _trilu(call: Call) -> Result:
     triangle = regions.triu if call.attribute("upper", 1) else regions.tril
-    return triangle(call.input(0), _one_integer(call, 1) if call.has(1) else 0)
+    return triangle(call.input(0), call.integer(1) if call.has(1) else 0)
 
 
 def _along(vector: Value, axis: int, rank: int) -> Result:
@@ -94,11 +108,12 @@ def _along(vector: Value, axis: int, rank: int) -> Result:
 def _one_hot(call: Call) -> Result:
     if call.dtype(1).is_float and not np.isfinite(call.scalar(1)):
         raise ModelFormatError(f"the depth must be finite, not {call.scalar(1)}")
-    depth, rank = int(call.scalar(1)) if call.dtype(1).is_float else _one_integer(call, 1), call.rank(0) + 1
+    depth, rank = int(call.scalar(1)) if call.dtype(1).is_float else call.integer(1), call.rank(0) + 1
     axis = call.axis(call.attribute("axis", -1), rank)
     indices = cast(call.input(0), "int64")
-    if call.opset >= 11:
-        indices = logic.where(logic.less(indices, 0), add(indices, call.number(depth)), indices)
+    indices = logic.where(logic.less(indices, 0), add(indices, call.number(depth)), indices)
+    if depth < 1:
+        raise ModelFormatError(f"the depth must be at least 1, not {depth}")
     hot = one_hot(indices, depth, axis=axis, dtype="bool")
     off, on = regions.unstack(layout.reshape(call.input(2), 2))
     return logic.where(hot, on, off)
@@ -108,12 +123,14 @@ def _one_hot(call: Call) -> Result:
 def _reverse_sequence(call: Call) -> Result:
     rank = call.rank(0)
     batch, time = call.axis(call.attribute("batch_axis", 1), rank), call.axis(call.attribute("time_axis", 0), rank)
-    steps, lengths = _along(call.arange(0, call.size(0, time)), time, rank), _along(call.input(1), batch, rank)
+    given, most = call.shaped(1, call.size(0, batch)), call.size(0, time)
+    given = within(call, given, most + 1, "a length must be from 0 to the size of the time axis")
+    steps, lengths = _along(call.arange(0, most), time, rank), _along(given, batch, rank)
     mirrored = subtract(add(lengths, -1), steps)
     return indexing.take_along_axis(call.input(0), logic.where(logic.less(steps, lengths), mirrored, steps), time)
 
 
-@converter("TensorScatter", rank=same_rank)
+@converter("TensorScatter", rank=same_rank, floats="moved")
 def _tensor_scatter(call: Call) -> Result:
     if call.attribute("mode", "linear") != "linear":
         call.refuse("a circular cache")
@@ -121,7 +138,7 @@ def _tensor_scatter(call: Call) -> Result:
     axis = call.axis(call.attribute("axis", -2), rank)
     places = _along(call.arange(0, call.size(1, axis)), axis, rank)
     if call.has(2):
-        places = add(places, _along(call.input(2), 0, rank))
+        places = add(places, _along(not_negative(call, call.shaped(2, call.size(0, 0)), "a write index"), 0, rank))
     return apply(indexing.Scatter(indexing.TakeAlongAxis(axis)), [call.input(0), places, call.input(1)], {})
 
 
@@ -137,7 +154,11 @@ def _non_zero(call: Call) -> Result:
 
 @converter("Compress")
 def _compress(call: Call) -> Result:
-    (x, axis), (indices,) = _flat_or_along(call), selection.nonzero(layout.reshape(call.input(1), -1))
+    """Flags beyond the end of the data are ignored."""
+    (x, axis), flags = _flat_or_along(call), layout.reshape(call.input(1), -1)
+    if x.sizes is not None and is_computable(size := x.sizes[call.axis(axis, len(x.sizes))]):
+        flags = regions.slice(flags, [0], [size])
+    (indices,) = selection.nonzero(flags)
     return indexing.take(x, indices, axis)
 
 
@@ -149,6 +170,9 @@ def _unique(call: Call) -> Sequence[Value]:
 
 @converter("NonMaxSuppression")
 def _non_max_suppression(call: Call) -> Result:
-    limits = [call.optional(2) or call.literal(0, "int64"), call.optional(3) or call.literal(0, "float32")]
+    overlap = call.optional(3) or call.literal(0, "float32")
+    is_share = logic.logical_and(logic.greater_equal(overlap, 0), logic.less_equal(overlap, 1))
+    overlap = call.scope.require(overlap, is_share, "iou_threshold must be from 0 to 1")
+    limits = [call.optional(2) or call.literal(0, "int64"), overlap]
     inputs = [call.input(0), call.input(1), *limits, *([call.input(4)] if call.has(4) else [])]
     return apply(selection.NonMaxSuppression(call.attribute("center_point_box", 0)), inputs, {})

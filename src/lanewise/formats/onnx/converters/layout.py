@@ -11,9 +11,10 @@ from lanewise.formats.arithmetic import or_inferred
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import ceil_divide, computed, is_fixed, smaller
-from lanewise.graph.symbols import is_size, same, size_function
+from lanewise.graph.shapes import ceil_divide, computed, is_fixed
+from lanewise.graph.symbols import is_computable, is_size, same, size_function
 from lanewise.operators import layout, regions
+from lanewise.operators.assertions import require_size
 from lanewise.operators.calls import Result
 from lanewise.operators.filling import tile
 
@@ -24,7 +25,7 @@ def _length(call: Call, index: int) -> int:
     return math.prod(call.sizes(index, fixed=True))
 
 
-@converter("Reshape", rank=lambda call: _length(call, 1))
+@converter("Reshape", rank=lambda call: _length(call, 1), floats="moved")
 def _reshape(call: Call) -> Result:
     x, wanted = call.input(0), call.integers(1)
     if call.attribute("allowzero", 0):
@@ -52,14 +53,18 @@ def _or_kept(size: int, kept: int) -> int:
     return size or kept
 
 
-@converter("Flatten", rank=lambda _: 2)
+@converter("Flatten", rank=lambda _: 2, floats="moved")
 def _flatten(call: Call) -> Result:
     sizes, axis = call.sizes(0), call.attribute("axis", 1)
     axis = axis if axis == len(sizes) else call.axis(axis, len(sizes))
     return layout.reshape(call.input(0), (None if axis == 1 else math.prod(sizes[:axis]), math.prod(sizes[axis:])))
 
 
-@converter("Squeeze", rank=lambda call: call.rank(0) - _length(call, 1) if call.has(1) and _length(call, 1) else None)
+@converter(
+    "Squeeze",
+    rank=lambda call: call.rank(0) - _length(call, 1) if call.has(1) and _length(call, 1) else None,
+    floats="moved",
+)
 def _squeeze(call: Call) -> Result:
     axes = call.moved("axes", 1, since=13, default=())
     if not axes:
@@ -67,37 +72,48 @@ def _squeeze(call: Call) -> Result:
     return layout.squeeze(call.input(0), axes)
 
 
-@converter("Unsqueeze", rank=lambda call: call.rank(0) + _length(call, 1))
+@converter("Unsqueeze", rank=lambda call: call.rank(0) + _length(call, 1), floats="moved")
 def _unsqueeze(call: Call) -> Result:
     return layout.expand_dims(call.input(0), call.moved("axes", 1, since=13))
 
 
-@converter("Transpose")
+@converter("Transpose", floats="moved")
 def _transpose(call: Call) -> Result:
     return layout.transpose(call.input(0), call.attribute("perm", ()) or range(call.rank(0))[::-1])
 
 
-@converter("Concat")
+@converter("Concat", floats="moved")
 def _concat(call: Call) -> Value:
     parts = [value for value in call.inputs if value.shape != (0,)] or [call.input(0)]
     return parts[0] if len(parts) == 1 else regions.concat(parts, call.attribute("axis"))
 
 
-def split_cuts(call: Call) -> Sequence[int]:
-    """Where the parts of a Split begin, from the second on."""
-    axis, count = call.attribute("axis", 0), call.output_count
-    if lengths := call.moved("split", 1, since=13, default=(), fixed=False):
-        total = call.input(0).sizes[call.axis(axis, call.rank(0))]
-        if len(lengths) != count or any(length < 0 for length in lengths) or sum(lengths) != total:
-            raise ModelFormatError(f"{lengths} does not split a size of {total} into {count} parts")
-        return list(itertools.accumulate(lengths[:-1]))
-    size = call.size(0, axis)
-    return [smaller(ceil_divide(size, count) * part, size) for part in range(1, count)]
+def split_lengths(call: Call) -> Sequence[int]:
+    """The lengths of a Split's parts. In a run they may fail to add up to the input's size, or be negative."""
+    axis, count = call.axis(call.attribute("axis", 0), call.rank(0)), call.output_count
+    size = call.input(0).sizes[axis]
+    if not (lengths := call.moved("split", 1, since=13, default=(), fixed=False)):
+        size = call.size(0, axis)
+        each = ceil_divide(size, count) if call.opset >= 18 else size // count
+        lengths = (*[each] * (count - 1), size - each * (count - 1) if call.opset >= 18 else each)
+    if len(lengths) != count or any(length < 0 for length in lengths) or sum(lengths) != size:
+        raise ModelFormatError(f"{lengths} does not split a size of {size} into {count} parts")
+    return list(lengths)
 
 
-@converter("Split", rank=same_rank)
+def split_into(call: Call, x: Value, lengths: Sequence[int], axis: int) -> Sequence[Value]:
+    """Parts of these lengths, which are checked against a size that varies for each run's shapes."""
+    *cuts, total = itertools.accumulate(lengths)
+    x = require_size(x, axis, total, total, "the lengths of the parts must add up to the input's")
+    for length in lengths:
+        if not call.scope.is_natural(length):
+            x = require_size(x, axis, total - length, None, "the length of a part is negative")
+    return tuple(regions.split(x, cuts, axis)) if cuts else [x]
+
+
+@converter("Split", rank=same_rank, floats="moved")
 def _split(call: Call) -> Sequence[Value]:
-    return tuple(regions.split(call.input(0), split_cuts(call), call.attribute("axis", 0)))
+    return split_into(call, call.input(0), split_lengths(call), call.attribute("axis", 0))
 
 
 def slice_ranges(call: Call) -> list[tuple[int | None, int | None, int]]:
@@ -123,23 +139,35 @@ def _from_front(start: int, size: int) -> int:
     return max(start + size, 0) if start < 0 else start
 
 
-@converter("Slice", rank=same_rank)
+@converter("Slice", rank=same_rank, floats="moved")
 def _slice(call: Call) -> Value:
     ranges = slice_ranges(call)
     return regions.slice(call.input(0), *zip(*ranges, strict=True)) if ranges else call.input(0)
 
 
-@converter("Expand", rank=lambda call: max(call.rank(0), _length(call, 1)))
+@converter("Expand", rank=lambda call: max(call.rank(0), _length(call, 1)), floats="moved")
 def _expand(call: Call) -> Result:
     return layout.broadcast_to(call.input(0), call.integers(1))
 
 
-@converter("Tile", rank=same_rank)
+@converter("Tile", rank=same_rank, floats="moved")
 def _tile(call: Call) -> Result:
     x, repeats = call.input(0), call.integers(1)
     if len(repeats) != call.rank(0):
         raise ModelFormatError(f"the repeats {repeats} must have one entry for each axis of {x.shape}")
     return tile(x, repeats)
+
+
+def unstretched(result: Value, x: Value, operands: str) -> Value:
+    """The result of broadcasting some operands against `x`, for an operator in which they must not stretch it."""
+    if x.sizes is None or result.sizes is None:
+        return result
+    if len(result.sizes) != len(x.sizes):
+        raise ModelFormatError(f"{operands} must broadcast to the shape {x.shape}")
+    for axis, size in enumerate(x.sizes):
+        if is_computable(size):
+            result = require_size(result, axis, size, size, f"{operands} must broadcast to the input's shape")
+    return result
 
 
 def channels_last(x: Value) -> Result:
@@ -156,7 +184,7 @@ def channels_first(x: Value, rank: int = 4) -> Result:
     return layout.transpose(x, (0, 4, 1, 2, 3) if rank == 5 else (0, 3, 1, 2))
 
 
-@converter("DepthToSpace", "SpaceToDepth", rank=same_rank)
+@converter("DepthToSpace", "SpaceToDepth", rank=same_rank, floats="moved")
 def _move_blocks(call: Call) -> Result:
     if (mode := call.attribute("mode", "DCR")) not in ("DCR", "CRD"):
         raise ModelFormatError(f"the mode must be DCR or CRD, not {mode!r}")

@@ -11,7 +11,7 @@ from lanewise.operators import layout
 from lanewise.operators.noise import Noise
 
 
-@converter("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+@converter("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", floats="stated")
 def _random(call: Call) -> Value:
     if call.op_type.endswith("Like"):
         like = call.input(0)

@@ -10,13 +10,15 @@ import numpy as np
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
-from lanewise.formats.onnx.precision import as_type, widened
+from lanewise.formats.onnx.converters.indexing import table_rows
+from lanewise.formats.onnx.converters.layout import unstretched
+from lanewise.formats.onnx.precision import as_type
 from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import is_fixed
 from lanewise.graph.symbols import same
-from lanewise.operators import conversion, elementwise, indexing, layout, logic, normalization, reduction
+from lanewise.operators import conversion, elementwise, layout, logic, normalization, reduction
 
 
 def _layer_norm(x: Value, weights: Sequence[Value | None], axis: int, epsilon: float, *, centred: bool) -> Any:
@@ -29,18 +31,19 @@ def _layer_norm(x: Value, weights: Sequence[Value | None], axis: int, epsilon: f
 
     if all(given is None or fits(given) for given in weights):
         return function(x, *weights, axis=axis, epsilon=epsilon)
-    y = function(widened(x), axis=axis, epsilon=epsilon)
+    y = function(x, axis=axis, epsilon=epsilon)
     for combine, given in zip((elementwise.multiply, elementwise.add), weights, strict=False):
         y = y if given is None else combine(y, as_type(given, y.dtype))
-    return as_type(y, x.dtype)
+    return unstretched(y, x, "the scale and the bias")
 
 
 def _statistics(call: Call, x: Value, axis: int, epsilon: float, *, centred: bool) -> list[Value]:
     """The mean and the reciprocal of the standard deviation."""
-    x, axes = widened(x), range(call.axis(axis, call.rank(0)), call.rank(0))
+    axes = range(call.axis(axis, len(call.sizes(0))), call.rank(0))
     mean = reduction.mean(x, axes, keepdims=True)
     squares = elementwise.squared_difference(x, mean) if centred else elementwise.square(x)
     inverse = elementwise.rsqrt(elementwise.add(reduction.mean(squares, axes, keepdims=True), epsilon))
+    mean = mean if centred else layout.broadcast_to(call.literal(0, x.dtype), inverse.sizes)
     return [as_type(each, _stash_type(call)) for each in (mean, inverse)]
 
 
@@ -90,12 +93,17 @@ def _skip_layer_normalization(call: Call) -> list[Value | None]:
     return [_layer_norm(total, weights, -1, epsilon, centred=centred), *statistics, total][: call.output_count]
 
 
-@converter("EmbedLayerNormalization", domain=MICROSOFT, dtypes=lambda call: [call.dtype(2), "int32", call.dtype(2)])
+@converter(
+    "EmbedLayerNormalization",
+    domain=MICROSOFT,
+    dtypes=lambda call: [call.dtype(5), "int32", call.dtype(5)],
+    keeps=(2, 3, 4),
+)
 def _embed_layer_normalization(call: Call) -> list[Value]:
     """The second result counts each row's tokens, or is 0 if there is no mask."""
     positions = call.optional(8) or call.arange(0, call.size(0, 1))
     tables = [(2, call.input(0)), (3, positions), *([(4, call.input(1))] if call.has(1) else [])]
-    total = reduce(elementwise.add, [indexing.take(call.input(table), rows, 0) for table, rows in tables])
+    total = reduce(elementwise.add, [table_rows(call, table, rows) for table, rows in tables])
     y = _layer_norm(total, [call.input(5), call.input(6)], -1, call.attribute("epsilon", 1e-12), centred=True)
     if call.has(7):
         return [y, reduction.sum(conversion.cast(logic.equal(call.input(7), 1), "int32"), 1), total]
@@ -157,7 +165,7 @@ def _group_normalization(call: Call) -> Any:
 
 @converter("LpNormalization", rank=same_rank)
 def _lp_normalization(call: Call) -> Any:
-    x, axis, order = widened(call.input(0)), call.attribute("axis", -1), call.attribute("p", 2)
+    x, axis, order = call.input(0), call.attribute("axis", -1), call.attribute("p", 2)
     if order not in (1, 2):
         call.refuse(f"the order {order}")
     if call.size(0, axis) == 0:
@@ -168,20 +176,19 @@ def _lp_normalization(call: Call) -> Any:
 
     x = divided(x, reduction.max(elementwise.abs(x), axis, keepdims=True))  # so that no square overflows
     if order == 2:
-        return as_type(normalization.l2_normalize(x, axis), call.dtype(0))
-    return as_type(divided(x, reduction.sum(elementwise.abs(x), axis, keepdims=True)), call.dtype(0))
+        return normalization.l2_normalize(x, axis)
+    return divided(x, reduction.sum(elementwise.abs(x), axis, keepdims=True))
 
 
 @converter("MeanVarianceNormalization", rank=same_rank)
 def _mean_variance_normalization(call: Call) -> Any:
-    x, axes = widened(call.input(0)), call.attribute("axes", (0, 2, 3))
+    """An empty list of axes means all of them."""
+    x, axes = call.input(0), call.attribute("axes", tuple(axis for axis in (0, 2, 3) if axis < call.rank(0))) or None
     if call.opset < 9:
         call.refuse("the experimental form of this operator")
     centred = elementwise.subtract(x, reduction.mean(x, axes, keepdims=True))
     deviation = elementwise.sqrt(reduction.mean_of_squares(centred, axes, keepdims=True))
-    return as_type(
-        elementwise.divide(centred, elementwise.add(deviation, call.attribute("epsilon", 1e-9))), call.dtype(0)
-    )
+    return elementwise.divide(centred, elementwise.add(deviation, call.attribute("epsilon", 1e-9)))
 
 
 @converter("LRN", rank=same_rank)

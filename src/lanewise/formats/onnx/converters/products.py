@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.converters.layout import unstretched
 from lanewise.formats.onnx.converters.windows import permuted
-from lanewise.formats.onnx.precision import as_type, widened
+from lanewise.formats.onnx.precision import as_type
 from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph.graph import Value
 from lanewise.operators import elementwise, layout, normalization, products, reduction
+from lanewise.operators.assertions import require_size
 from lanewise.operators.calls import Result
 
 
@@ -16,7 +18,7 @@ def _check_floats(call: Call) -> None:
         call.refuse(f"a product of {call.dtype(0)}")
 
 
-@converter("MatMul")
+@converter("MatMul", keeps=(1,))
 def _matmul(call: Call) -> Result:
     _check_floats(call)
     a, b, b_rank = call.input(0), call.input(1), call.rank(1)
@@ -34,7 +36,7 @@ def _scaled(call: Call, x: Value, name: str) -> Value:
     return x if factor == 1 else elementwise.multiply(x, call.literal(factor, x.dtype))
 
 
-@converter("FusedMatMul", domain=MICROSOFT)
+@converter("FusedMatMul", domain=MICROSOFT, keeps=(1,))
 def _fused_matmul(call: Call) -> Result:
     operands = {}
     for index, name in enumerate("AB"):
@@ -48,7 +50,7 @@ def _fused_matmul(call: Call) -> Result:
     return _scaled(call, _matmul(call.replacing(operands)), "alpha")
 
 
-@converter("Gemm", rank=same_rank)
+@converter("Gemm", rank=same_rank, keeps=(1,))
 def _gemm(call: Call) -> Result:
     _check_floats(call)
     a, b, transposed = call.input(0), call.input(1), bool(call.attribute("transB", 0))
@@ -66,10 +68,14 @@ def _gemm(call: Call) -> Result:
     else:
         product = products.matmul(a, b, transpose_b=transposed)
     product = _scaled(call, product, "alpha")
-    return product if c is None else elementwise.add(product, c)
+    return product if c is None else unstretched(elementwise.add(product, c), product, "C")
 
 
-@converter("BatchNormalization", rank=lambda call: None if call.output_count > 1 else call.rank(0))
+@converter(
+    "BatchNormalization",
+    dtypes=lambda call: [call.dtype(0), *[call.dtype(3)] * 2],
+    rank=lambda call: None if call.output_count > 1 else call.rank(0),
+)
 def _batch_normalization(call: Call) -> Result | list[Result]:
     if call.attribute("training_mode", 0):
         return _by_the_batch(call)
@@ -78,12 +84,14 @@ def _batch_normalization(call: Call) -> Result | list[Result]:
     x, rank = call.input(0), call.rank(0)
     terms = (call.constant(index) for index in range(1, 5))
     scale, bias, mean, variance = (term.reshape(term.shape + (1,) * (rank - 1 - term.ndim)) for term in terms)
+    if rank > 1 and scale.ndim:
+        x = require_size(x, 1, len(scale), len(scale), "there must be one scale for each channel")
     return normalization.batch_norm(x, mean, variance, scale, bias, epsilon=call.attribute("epsilon", 1e-5))
 
 
 def _by_the_batch(call: Call) -> list[Result]:
     """The training mode, with which PyTorch exports networks that standardize their weights."""
-    x, momentum = widened(call.input(0)), call.attribute("momentum", 0.9)
+    x, momentum = call.input(0), call.attribute("momentum", 0.9)
     others = [axis for axis in range(call.rank(0)) if axis != 1]
     scale, bias, *running = (
         layout.reshape(as_type(call.input(index), x.dtype), (call.size(0, 1), *[1] * len(others[1:])))
@@ -97,4 +105,4 @@ def _by_the_batch(call: Call) -> list[Result]:
         elementwise.add(elementwise.multiply(old, momentum), elementwise.multiply(new, 1 - momentum))
         for old, new in zip(running, (mean, variance), strict=True)
     )
-    return [as_type(y, call.dtype(0)), *(as_type(layout.reshape(term, (-1,)), call.dtype(3)) for term in updated)]
+    return [y, *(as_type(layout.reshape(term, (-1,)), call.dtype(3)) for term in updated)]

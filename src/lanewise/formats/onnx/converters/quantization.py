@@ -10,7 +10,7 @@ import numpy as np
 
 from lanewise.errors import InvalidParameterError, ModelFormatError
 from lanewise.formats.onnx.call import Call
-from lanewise.formats.onnx.precision import as_type, widened
+from lanewise.formats.onnx.precision import as_type, stated, widened
 from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.graph import Value, add_node
@@ -190,7 +190,7 @@ def _dynamic_quantize(call: Call) -> tuple[Value, ...]:
     return add_node(call.graph, DynamicQuantize(), [call.input(0)]).outputs
 
 
-@converter("GatherBlockQuantized", domain=MICROSOFT, dtypes=lambda call: [call.dtype(2)])
+@converter("GatherBlockQuantized", domain=MICROSOFT, dtypes=lambda call: [call.dtype(2)], floats="stated")
 def _gather_block_quantized(call: Call) -> Value:
     """Rows of a matrix, which are unpacked and dequantized once they are taken."""
     block, bits = call.attribute("block_size", 128), call.attribute("bits", 4)
@@ -211,8 +211,8 @@ def _gather_block_quantized(call: Call) -> Value:
     block = min(block, depth)
     steps = layout.reshape(rows(0, blocks * block), (*kept, blocks, block))
     zero_point = layout.expand_dims(rows(3, blocks), -1) if call.has(3) else float(packed << bits - 1)
-    scales = layout.expand_dims(widened(indexing.take(call.input(2), call.input(1), 0)), -1)
+    scales = layout.expand_dims(widened(call.scope, indexing.take(call.input(2), call.input(1), 0)), -1)
     real = layout.reshape(
         elementwise.multiply(elementwise.subtract(steps, zero_point), scales), (*kept, blocks * block)
     )
-    return as_type(regions.slice(real, (*kept, 0), (*kept, depth)), call.dtype(2))
+    return stated(call.scope, regions.slice(real, (*kept, 0), (*kept, depth)), call.dtype(2))

@@ -225,7 +225,7 @@ def _fields(call: Call, index: int, bits: int, rows: int, count: int) -> Array:
     return fields.reshape(rows, pitch * 8 // bits)[:, :count]
 
 
-@converter("MatMulNBits", domain=MICROSOFT, rank=same_rank)
+@converter("MatMulNBits", domain=MICROSOFT, rank=same_rank, keeps=(2,))
 def _matmul_nbits(call: Call) -> Value:
     depth, outputs, block, bits = (
         call.attribute(*entry) for entry in (("K", 0), ("N", 0), ("block_size", 0), ("bits", 4))

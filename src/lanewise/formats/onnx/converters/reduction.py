@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeAlias
 
 from lanewise.formats.onnx.call import Call
-from lanewise.formats.onnx.precision import on_wide_floats
+from lanewise.formats.onnx.precision import on_floats
 from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.graph import Value
 from lanewise.operators import elementwise, indexing, layout, logic, reduction
@@ -54,7 +55,9 @@ _ON_FLOATS: dict[str, Reduction] = {
     "ReduceL2": lambda x, axes, keep: elementwise.sqrt(reduction.sum_of_squares(x, axes, keepdims=keep)),
     "ReduceLogSum": lambda x, axes, keep: elementwise.log(_sum(x, axes, keep)),
     "ReduceLogSumExp": _log_sum_exp,
-    "ReduceMean": _plain("mean"),
+    "ReduceMean": lambda x, axes, keep: apply(
+        replace(reduction.Reduce.of("mean", axes, keep), empty_is_zero=True), [x], {}
+    ),
 }
 
 
@@ -69,10 +72,12 @@ def _reduced_rank(call: Call) -> int:
 def _reduce(call: Call) -> Result:
     x, keep = call.input(0), bool(call.attribute("keepdims", 1))
     axes = call.moved("axes", 1, since=13 if call.op_type == "ReduceSum" else 18, default=())
+    if x.sizes is not None:
+        axes = tuple({call.axis(axis, len(x.sizes)): axis for axis in axes}.values())  # one may be named twice
     axes = axes if axes or call.attribute("noop_with_empty_axes", 0) else None
     if call.op_type in _ON_ANY_TYPE:
         return _ON_ANY_TYPE[call.op_type](x, axes, keep)
-    return on_wide_floats(lambda wide: _ON_FLOATS[call.op_type](wide, axes, keep), x)
+    return on_floats(lambda real: _ON_FLOATS[call.op_type](real, axes, keep), x)
 
 
 @converter("ArgMax", "ArgMin", dtypes=lambda _: ["int64"])

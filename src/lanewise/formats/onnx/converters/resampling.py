@@ -8,16 +8,17 @@ from typing import Any
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.converters.indexing import within
 from lanewise.formats.onnx.converters.layout import channels_first, channels_last
-from lanewise.formats.onnx.precision import as_type, widened
 from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import larger
+from lanewise.graph.shapes import larger, smaller
 from lanewise.graph.symbols import same
 from lanewise.operators import checks, elementwise, layout, logic, pooling, regions
+from lanewise.operators.assertions import require_size
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import cast, convert
-from lanewise.operators.resizing import ScaledResize
+from lanewise.operators.resizing import ScaledResize, scaled_in_float32
 from lanewise.operators.sampling import GridSample
 
 _RESIZE_MODES = {"nearest": "nearest", "linear": "bilinear", "bilinear": "bilinear", "cubic": "bicubic"}
@@ -77,10 +78,15 @@ def _resize(call: Call) -> Result:
         changes, manner["fit"] = dict(zip(axes, sizes, strict=True)), fit
     else:
         changes = {axis: size for axis, size in zip(axes, sizes, strict=True) if not same(size, x.sizes[axis])}
-    if not changes:
+    if not changes or (scales and all(_keeps_size(x.sizes[axis], scale) for axis, scale in changes.items())):
         return x
     result = _resized(call, cast(x, "float32") if in_floats else x, changes, bool(scales), manner)
     return convert(result, x.dtype) if in_floats else result
+
+
+def _keeps_size(size: int, scale: float) -> bool:
+    """ONNX Runtime copies a tensor whose shape stays, whatever the scales."""
+    return 1 < scale < 2 and same(scaled_in_float32(size, scale), size)
 
 
 def _resized(call: Call, x: Value, changes: Mapping[int, Any], by_scale: bool, manner: Mapping[str, Any]) -> Result:
@@ -116,19 +122,23 @@ def _resized(call: Call, x: Value, changes: Mapping[int, Any], by_scale: bool, m
     return result
 
 
-@converter("Pad", rank=same_rank)
+@converter("Pad", rank=same_rank, floats="moved")
 def _pad(call: Call) -> Result:
     margins, mode = call.moved("pads", 1, since=11, default=(), fixed=False), call.attribute("mode", "constant")
-    axes, padding = _axes(call, call.integers(3, (), fixed=True)), [(0, 0)] * call.rank(0)
+    x, named, padding = call.input(0), call.integers(3, None, fixed=True), [(0, 0)] * call.rank(0)
+    axes = [] if named == () else _axes(call, named or ())
     if len(margins) != 2 * len(axes):
         raise ModelFormatError(f"the pads {margins} must have two entries for each of {len(axes)} axes")
     for axis, before, after in zip(axes, margins, margins[len(axes) :], strict=False):
         padding[axis] = before, after
+        if mode == "reflect" and not (before <= 0 and after <= 0):
+            least = larger(before, after) + 1 - smaller(before, 0) - smaller(after, 0)
+            x = require_size(x, axis, least, None, "a reflected margin must be shorter than the input")
     if call.opset < 11:
         value = call.attribute("value", 0.0)
     else:
         value = call.scalar(2) if mode == "constant" and call.has(2) and call.input(2).shape != (0,) else 0
-    return regions.pad(call.input(0), padding, value=value, mode=mode)
+    return regions.pad(x, padding, value=value, mode=mode)
 
 
 @converter("GridSample", rank=same_rank)
@@ -144,7 +154,7 @@ def _grid_sample(call: Call) -> Result:
 @converter("AffineGrid", rank=lambda call: call.size(1, 0, fixed=True))
 def _affine_grid(call: Call) -> Result:
     """The standard's body fails on a batch of one."""
-    (batch, _, *sizes), theta, corners = call.integers(1), widened(call.input(0)), call.attribute("align_corners", 0)
+    (batch, _, *sizes), theta, corners = call.integers(1), call.input(0), call.attribute("align_corners", 0)
     checks.shape("theta", call.sizes(0), (batch, len(sizes), len(sizes) + 1))
     *columns, grid = regions.unstack(layout.reshape(theta, (batch, *[1] * len(sizes), len(sizes), len(sizes) + 1)), -1)
     for after, (size, column) in enumerate(zip(reversed(sizes), columns, strict=True), 1):
@@ -152,7 +162,7 @@ def _affine_grid(call: Call) -> Result:
         along = elementwise.divide(halves, cast(call.number(larger(size - bool(corners), 1)), theta.dtype))
         along = layout.reshape(elementwise.subtract(along, 1.0), (size, *[1] * after))
         grid = elementwise.add(grid, elementwise.multiply(along, column))
-    return as_type(grid, call.dtype(0))
+    return grid
 
 
 @converter("RoiAlign", rank=lambda call: 4)
@@ -166,16 +176,17 @@ def _roi_align(call: Call) -> Result:
         raise ModelFormatError(f"the images must have four axes, not the shape {call.sizes(0)}")
     checks.shape("the boxes", call.sizes(1), (call.size(2, 0), 4))
     (batch, channels, height, width), count = call.sizes(0), call.size(1, 0)
-    images = layout.reshape(channels_last(widened(call.input(0))), (1, batch * height, width, channels))
+    images = layout.reshape(channels_last(call.input(0)), (1, batch * height, width, channels))
     rows, columns = (checks.at_least(1)(name, call.attribute(name, 1)) for name in ("output_height", "output_width"))
-    above = layout.reshape(cast(elementwise.multiply(call.input(2), call.number(height)), images.dtype), (count, 1))
+    owners = within(call, call.input(2), batch, "a batch index is out of range")
+    above = layout.reshape(cast(elementwise.multiply(owners, call.number(height)), images.dtype), (count, 1))
     x = _box_points(call, 0, columns * points, 0.0, width)
     y = _box_points(call, 1, rows * points, above, batch * height)
     shape = count, rows * points, columns * points
     grid = regions.stack([layout.broadcast_to(layout.expand_dims(*along), shape) for along in ((x, 1), (y, 2))], -1)
     grid = layout.reshape(grid, (1, count * rows * points, columns * points, 2))
     samples = layout.reshape(apply(GridSample("linear", "zeros", False), [images, grid], {}), (*shape, channels))
-    return as_type(channels_first(pooling.average_pool2d(samples, points)), call.dtype(0))
+    return channels_first(pooling.average_pool2d(samples, points))
 
 
 def _box_points(call: Call, axis: int, count: int, offset: Value | float, extent: int) -> Result:
@@ -188,7 +199,7 @@ def _box_points(call: Call, axis: int, count: int, offset: Value | float, extent
     centred = (
         modes(name, call.attribute(name, "half_pixel" if call.opset >= 16 else "output_half_pixel")) == "half_pixel"
     )
-    corners = elementwise.multiply(widened(call.input(1)), call.attribute("spatial_scale", 1.0))
+    corners = elementwise.multiply(call.input(1), call.attribute("spatial_scale", 1.0))
     start, end = regions.split(elementwise.subtract(corners, 0.5 * centred), 4, axis=1)[axis::2]
     span = elementwise.subtract(end, start)
     shares = elementwise.divide(elementwise.add(cast(call.arange(0, count), start.dtype), 0.5), count)

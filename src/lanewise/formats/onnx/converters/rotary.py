@@ -6,29 +6,42 @@ from typing import Any
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.converters.indexing import table_rows, within
+from lanewise.formats.onnx.precision import widened
 from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph.graph import Value
-from lanewise.operators import elementwise, indexing, layout, rotary
+from lanewise.operators import elementwise, layout, rotary
 
 
-@converter("RotaryEmbedding", rank=same_rank)
+@converter("RotaryEmbedding", rank=same_rank, keeps=(1, 2))
 def _rotary_embedding(call: Call) -> Any:
-    tables = [call.input(1), call.input(2)]
     if call.has(3):
-        tables = [indexing.take(table, call.input(3), axis=0) for table in tables]
+        positions = call.shaped(3, call.size(0, 0), call.size(0, -2))
+        tables = [table_rows(call, index, positions) for index in (1, 2)]
+    else:
+        tables = [widened(call.scope, call.input(index)) for index in (1, 2)]
     return _rotated(call, tables, call.size(1, -1, fixed=True), call.attribute("num_heads", 0))
 
 
-@converter("RotaryEmbedding", domain=MICROSOFT, rank=same_rank)
+@converter("RotaryEmbedding", domain=MICROSOFT, rank=same_rank, keeps=(2, 3))
 def _with_positions_first(call: Call) -> Any:
     """A lone position is that of the first token. By default, a head has as many channels as the tables rotate."""
     call.allow(4, "num_heads", "rotary_embedding_dim", "interleaved", "scale")
-    positions, angles = call.input(1), call.size(2, -1, fixed=True)
+    rows, batch, count = call.size(2, 0), call.size(0, 0), call.size(0, -2)
+    width, channels = call.size(2, 1, fixed=True), call.size(0, -1, fixed=True)
     if call.rank(1) < 2:
-        positions = elementwise.add(layout.reshape(positions, (1, 1)), call.arange(0, call.size(0, -2)))
-    tables = [indexing.take(call.input(index), positions, axis=0) for index in (2, 3)]
-    heads = call.attribute("num_heads", 0) or call.size(0, -1, fixed=True) // (2 * angles)
-    return _rotated(call, tables, angles, heads)
+        positions = elementwise.add(layout.reshape(call.input(1), (1, 1)), call.arange(0, count))
+    else:
+        positions = call.shaped(1, batch, count)
+    heads = call.attribute("num_heads", 0) or channels // (2 * width)
+    angles = call.attribute("rotary_embedding_dim", 0) // 2
+    if 0 < angles < width == (channels // heads if call.rank(0) == 3 else channels) // 2:
+        # Tables may be as wide as half a head. ONNX Runtime reads them as rows of `angles` all the same.
+        positions = within(call, positions, rows, "a position is outside the tables")
+        places = elementwise.add(elementwise.multiply(layout.expand_dims(positions, 2), angles), call.arange(0, angles))
+        flat = call.replacing({index: layout.reshape(call.input(index), -1) for index in (2, 3)})
+        return _rotated(call, [table_rows(flat, index, places) for index in (2, 3)], angles, heads)
+    return _rotated(call, [table_rows(call, index, positions) for index in (2, 3)], width, heads)
 
 
 def _rotated(call: Call, tables: list[Value], angles: int, heads: int) -> Any:

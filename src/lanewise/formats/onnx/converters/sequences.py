@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,11 +9,13 @@ from lanewise import limits
 from lanewise.errors import ModelFormatError
 from lanewise.formats.deferred import NeedsRun
 from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.converters.layout import split_into
+from lanewise.formats.onnx.precision import stated, unrounded, widened
 from lanewise.formats.onnx.scope import Items
 from lanewise.formats.onnx.table import converter
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import ceil_divide, is_fixed
-from lanewise.operators import layout, regions
+from lanewise.operators import layout, logic, regions
 
 
 def _listed(values: Sequence[Value]) -> Items:
@@ -41,12 +42,12 @@ def _position(call: Call, index: int, *, past_the_end: bool = False) -> int:
 
 
 def _split(call: Call) -> Items:
-    x, axis = call.input(0), call.axis(call.attribute("axis", 0), call.rank(0))
+    x, dtype = unrounded(call.scope, call.input(0)), call.dtype(0)
+    axis = call.axis(call.attribute("axis", 0), call.rank(0))
     if call.has(1) and call.rank(1):
-        *cuts, total = itertools.accumulate(call.integers(1))
-        if total != x.sizes[axis]:
-            raise ModelFormatError(f"{call.integers(1)} does not split a size of {x.sizes[axis]}")
-        return _listed(regions.split(x, cuts, axis) if cuts else [x])
+        if not (lengths := call.integers(1)) or any(length < 0 for length in lengths):
+            raise ModelFormatError(f"cannot split into parts of {lengths}")
+        return _listed([stated(call.scope, part, dtype) for part in split_into(call, x, lengths, axis)])
     (length,), whole = call.integers(1, (1,)), [None] * axis
     if length < 1:
         raise ModelFormatError(f"cannot split into parts of {length}")
@@ -54,9 +55,20 @@ def _split(call: Call) -> Items:
 
     def part(index: int) -> Any:
         cut = regions.slice(x, [*whole, index * length], [*whole, (index + 1) * length])
-        return cut if keeps else layout.squeeze(cut, axis)
+        return stated(call.scope, cut if keeps else layout.squeeze(cut, axis), dtype)
 
     return Items(ceil_divide(call.size(0, axis), length), part)
+
+
+def _at(call: Call) -> Value:
+    items, position = _given(call), _position(call, 1)
+    item = items.at(position)
+    if is_fixed(items.count):
+        return item
+    given = call.scalar(1)
+    exists = logic.greater(call.number(items.count), int(given if given >= 0 else -1 - given))
+    checked = call.scope.require(unrounded(call.scope, item), exists, f"the sequence has no position {given}")
+    return stated(call.scope, checked, item.dtype)
 
 
 def _insert(call: Call) -> Items:
@@ -66,12 +78,16 @@ def _insert(call: Call) -> Items:
 
 
 def _join(call: Call) -> Any:
-    return (regions.stack if call.attribute("new_axis", 0) else regions.concat)(_every(call), call.attribute("axis"))
+    parts, join = _every(call), regions.stack if call.attribute("new_axis", 0) else regions.concat
+    if not any(part in call.scope.unrounded for part in parts):
+        return join(parts, call.attribute("axis"))
+    joined = join([widened(call.scope, part) for part in parts], call.attribute("axis"))
+    return stated(call.scope, joined, parts[0].dtype)
 
 
 _RULES: dict[str, Callable[[Call], Any]] = {
     "ConcatFromSequence": _join,
-    "SequenceAt": lambda call: _given(call).at(_position(call, 1)),
+    "SequenceAt": _at,
     "SequenceConstruct": lambda call: _listed(call.inputs),
     "SequenceEmpty": lambda _: _listed([]),
     "SequenceInsert": _insert,
@@ -80,7 +96,7 @@ _RULES: dict[str, Callable[[Call], Any]] = {
 }
 
 
-@converter(*_RULES)
+@converter(*_RULES, floats="stated")
 def _sequence(call: Call) -> Any:
     try:
         return _RULES[call.op_type](call)

@@ -6,7 +6,6 @@ import numpy as np
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
-from lanewise.formats.onnx.precision import as_type, widened
 from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
@@ -45,11 +44,11 @@ def _dft(call: Call) -> Result:
     if to_real:  # a point stands for its mirror image too, unless it is its own
         table = table[:, :1] * (1 + (2 * np.arange(points) % length > 0)).astype(table.dtype)[:, None]
     others, kept = [other for other in range(rank - 1) if other != axis], (None,) * (rank - 2)
-    x = layout.transpose(widened(call.input(0)), order := (*others, axis, rank - 1))
+    x = layout.transpose(call.input(0), order := (*others, axis, rank - 1))
     x = layout.reshape(regions.slice(x, (*kept, 0), (*kept, points)), (*kept, points * table.shape[3]))
     weights = (table / length if inverse else table).reshape(bins * table.shape[1], points * table.shape[3])
     y = layout.reshape(products.fully_connected(x, call.literal(weights)), (*kept, *table.shape[:2]))
-    return as_type(layout.transpose(y, np.argsort(order).tolist()), call.dtype(0))
+    return layout.transpose(y, np.argsort(order).tolist())
 
 
 @converter("STFT", rank=lambda _: 4)
@@ -62,10 +61,10 @@ def _stft(call: Call) -> Result:
     bins = length // 2 + 1 if call.attribute("onesided", 1) else length
     table = _table(call, length, bins, length)
     table = table if window is None else table * window.astype(table.dtype)[:, None]
-    image = layout.expand_dims(widened(x), (1, 3) if call.rank(0) == 2 else 1)
+    image = layout.expand_dims(x, (1, 3) if call.rank(0) == 2 else 1)
     weights = call.literal(table.reshape(2 * bins, 1, length, -1))
     y = layout.squeeze(products.conv2d(image, weights, stride=(1, call.scalar(1))), 1)
-    return as_type(_off_the_real_axis(layout.reshape(y, (None, None, bins, 2))), x.dtype)
+    return _off_the_real_axis(layout.reshape(y, (None, None, bins, 2)))
 
 
 def _off_the_real_axis(frames: Value) -> Result:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.converters.indexing import not_negative
 from lanewise.formats.onnx.converters.layout import channels_first, channels_last
-from lanewise.formats.onnx.precision import as_type, widened
+from lanewise.formats.onnx.precision import widened
 from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.graph import Value, adopt_constant
 from lanewise.graph.quantization import Quantization
@@ -122,10 +123,12 @@ def _with_one_row(weights: Value) -> Result:
     return replace(weights, data=data, type=weights.type.with_shape(data.shape), sizes=data.shape)
 
 
-@converter("Conv", rank=same_rank)
+@converter("Conv", rank=same_rank, keeps=(1,))
 def _conv(call: Call) -> Result:
     options = geometry(call, call.sizes(1, fixed=True)[2:])
     x, weights, bias = call.input(0), call.weights(1), call.weights(2) if call.has(2) else None
+    if weights.sizes[2:] == (3, 3) and options["stride"] == options["dilation"] == (1, 1):
+        weights = widened(call.scope, weights)  # Winograd convolution is for float32 weights
     groups, image, weights = call.attribute("group", 1), channels_last(x), _with_one_row(weights)
     if len(weights.sizes) == 5:
         result = volumes.conv3d(image, permuted(weights, (0, 2, 3, 4, 1)), bias, groups=groups, **options)
@@ -137,7 +140,7 @@ def _conv(call: Call) -> Result:
     return channels_first(result, call.rank(0))
 
 
-@converter("ConvTranspose", rank=same_rank)
+@converter("ConvTranspose", rank=same_rank, keeps=(1,))
 def _conv_transpose(call: Call) -> Result:
     (inputs, outputs, *window), groups = call.sizes(1, fixed=True), call.attribute("group", 1)
     if len(window) > 3:
@@ -154,7 +157,7 @@ def _conv_transpose(call: Call) -> Result:
         cropped = larger(total, 0)
         before = cropped // 2 if mode == "SAME_UPPER" else cropped - cropped // 2
         travels[axis] = travel._replace(before=before, after=cropped - before)
-        extra[axis] += cropped - total
+        extra[axis] += cropped - total if wanted else 0  # as in ONNX Runtime, SAME adds nothing to a wide stride
     weights = _with_one_row(call.weights(1))
     rank = len(weights.sizes)
     if groups == 1:
@@ -212,12 +215,25 @@ def _pool_image(call: Call, kind: str, image: Value, travels: list[Travel]) -> R
     return _POOLS[kind][len(wider)](image, [travel.taps for travel in wider], **options)
 
 
+def _centred(call: Call, x: Value, travels: list[Travel]) -> Result:
+    """Where a stride is so wide that SAME padding is negative, ONNX Runtime's averages crop the input by it."""
+    mode = call.attribute("auto_pad", "NOTSET")
+    if not mode.startswith("SAME") or all(travel.stride < travel.extent + 2 for travel in travels):
+        return x
+    spare = [(call.size(0, 2 + axis) - 1) % t.stride + 1 - t.extent for axis, t in enumerate(travels)]
+    return regions.slice(
+        x, [0, 0, *(larger(size - (mode == "SAME_LOWER"), 0) // 2 for size in spare)], [None] * call.rank(0)
+    )
+
+
 def _pooled(call: Call, kind: str, x: Value) -> Result:
     """The node's windows over `x`, which has the first input's shape."""
     travels = _travels(call, call.attribute("kernel_shape"))
+    x = x if kind == "max" else _centred(call, x, travels)
     if len(travels) <= 3:
         return channels_first(_pool_image(call, kind, channels_last(x), _two_or_more(travels)), call.rank(0))
-    sizes = list(call.sizes(0))
+    call.sizes(0)  # they become attributes
+    sizes = list(x.sizes)
     for axis, travel in enumerate(travels, 2):  # every kind can be taken one axis at a time
         rows = layout.reshape(x, (math.prod(sizes[:axis]), 1, sizes[axis], math.prod(sizes[axis + 1 :])))
         pooled = _pool_image(call, kind, rows, [Travel(), travel])
@@ -252,6 +268,7 @@ def _unpool(call: Call) -> Result:
         call.refuse(f"an output_shape other than {shape}")
     zeros = layout.broadcast_to(call.literal(0, call.dtype(0)), (math.prod(shape),))
     places, values = (layout.reshape(call.input(index), -1) for index in (1, 0))
+    places = not_negative(call, places, "an index")
     return layout.reshape(apply(indexing.Scatter(indexing.TakeAlongAxis(0)), [zeros, places, values], {}), shape)
 
 
@@ -262,13 +279,11 @@ def _exponent(call: Call) -> float:
 
 
 def _norm(call: Call, total: Callable[[Value], Value]) -> Result:
-    """The p-norm of the first input, given what adds up its powers. Those are too large for 16-bit floats."""
-    wide, p = widened(call.input(0)), _exponent(call)
+    """The p-norm of the first input, given what adds up its powers."""
+    x, p = call.input(0), _exponent(call)
     if p == 2:
-        norm = elementwise.sqrt(total(elementwise.square(wide)))
-    else:
-        norm = elementwise.power(total(elementwise.power(elementwise.abs(wide), p)), 1 / p)
-    return as_type(norm, call.dtype(0))
+        return elementwise.sqrt(total(elementwise.square(x)))
+    return elementwise.power(total(elementwise.power(elementwise.abs(x), p)), 1 / p)
 
 
 @converter("LpPool", rank=same_rank)
