@@ -117,6 +117,12 @@ def test_state_goes_round_through_the_caller():
     assert seen == [[1, 2, 3], [2, 3, 4], [3, 4, 5]]
 
 
+def test_denormals_count_in_an_object():
+    graph, x = lw.Graph(), np.float32([0, 1e-42, 1])
+    graph.output("y", lw.ops.log(lw.ops.add(graph.input("x", x.shape), np.float32(1e-38))))
+    np.testing.assert_allclose(Library(graph)(x)[0], np.log(x + np.float32(1e-38)), atol=1e-4)
+
+
 def test_outputs_that_no_node_computes():
     graph = lw.Graph()
     x = graph.input("x", ())

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import lanewise as lw
 from lanewise import ops
 from lanewise.backends.native.lowering.panels import _in_panels
+from lanewise.simd.targets import HOST_FAMILY
 from tests import answers
 from tests.runtime.graphs import graph_of
 from tests.samples import weights
@@ -107,6 +108,7 @@ def test_height_and_width_are_not_swapped(name, result, rng):
     assert_allclose(y, getattr(answers, name)(x, **WINDOWS[name]), atol=1e-5)
 
 
+@pytest.mark.skipif(HOST_FAMILY != "x86", reason="only x86 flushes")
 def test_denormal_weights_count_as_zero_and_so_take_no_slow_path():
     """A CPU that took the slow path would give 1e-10 for each product."""
     matrix = np.full((5, 7), DENORMAL)

@@ -8,7 +8,7 @@ import numpy as np
 from lanewise.simd import llvm
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span
-from lanewise.simd.system import flushing_denormals
+from lanewise.simd.system import ieee_mode
 from lanewise.simd.types import address, bf16, f32, i64
 
 
@@ -27,12 +27,12 @@ def build(target, body, pointers, sizes=0):
 
 
 def elementwise(target, formula, inputs=(f32,), output=f32, *, lanes=None):
-    """`formula` as a function of flat arrays, with denormals flushed as in a run. It pads them to whole vectors."""
+    """`formula` as a function of flat arrays, in the floating-point mode of a run. It pads them to whole vectors."""
     lanes = lanes or target.lanes(f32)
 
     def body(k, result, *rest):
         *operands, count = rest
-        with flushing_denormals(k):
+        with ieee_mode(k):
             for start in k.loop(0, count, lanes):
                 result[Span(start, lanes)] = formula(*(operand[Span(start, lanes)] for operand in operands))
 

@@ -11,27 +11,24 @@ from lanewise.simd import maths
 from lanewise.simd.types import f32
 from tests.samples import bits, numbers
 from tests.simd.harness import assert_identical, elementwise
-from tests.simd.test_maths import flushed
 from tests.tolerances import Tolerance, assert_close
 
-EDGES = [0.0, 0.5, 1.0, 2.0, 2.5, 3.0, 2.0**23 + 1, 2.0**24, 2.0**-126, 3e38, math.inf, math.nan]
+EDGES = [0.0, 0.5, 1.0, 2.0, 2.5, 3.0, 2.0**23 + 1, 2.0**24, 2.0**-126, 1e-40, 2.0**-149, 3e38, math.inf, math.nan]
 COUNT = (100_000,)
 
 
 def pairs(*further):
     edges = np.float32(list(itertools.product([*EDGES, *np.negative(EDGES)], repeat=2))).T
     patterns = bits(COUNT, "float32"), bits(COUNT, "float32", 1)
-    return [flushed(np.concatenate(side)) for side in zip(edges, patterns, *further, strict=True)]
+    return [np.concatenate(side) for side in zip(edges, patterns, *further, strict=True)]
 
 
 @pytest.mark.parametrize("name", ["fmod", "remainder"])
 def test_remainders_are_exact(name, target):
     with np.errstate(all="ignore"):
         a, b = pairs((numbers(COUNT, low=-1e9, high=1e9), numbers(COUNT)))
-        normal = flushed(np.fmod(a, b)) == np.fmod(a, b)
-        chosen = normal | np.isnan(np.fmod(a, b))
-        expected = flushed(getattr(np, name)(a, b))
-    assert_identical(elementwise(target, getattr(maths, name), (f32, f32))(a, b)[chosen], expected[chosen])
+        expected = getattr(np, name)(a, b)
+    assert_identical(elementwise(target, getattr(maths, name), (f32, f32))(a, b), expected)
 
 
 def test_power_is_within_one_ulp_up_to_the_ends_of_the_range(target):

@@ -25,8 +25,8 @@ class Case(NamedTuple):
     specials: tuple
     """The results for -inf, -0, +0 and +inf."""
     parameters: tuple = ()
-    underflow: float = LEAST_NORMAL
-    """A result below this may be zero."""
+    underflow: float = 0
+    """A result below this may be zero, in the negative tail."""
     ranges: tuple = ()
     """(low, high, ulp) for inputs that have a tighter bound."""
 
@@ -65,11 +65,11 @@ CASES = {
     "leaky_relu": Case(lambda x: np.maximum(x, x * ALPHA), 0.5, SAME, (ALPHA,)),
     "rsqrt": Case(lambda x: 1 / np.sqrt(x), 1.5, (NAN, -INF, INF, 0.0)),
     "exp": Case(np.exp, 2, (0.0, 1.0, 1.0, INF)),
-    "exp_nonpositive": Case(lambda x: np.exp(-np.abs(x)), 2, (0.0, 1.0, 1.0, 0.0)),
+    "exp_nonpositive": Case(lambda x: np.exp(-np.abs(x)), 2, (0.0, 1.0, 1.0, 0.0), underflow=LEAST_NORMAL),
     "expm1": Case(np.expm1, 2, (-1.0, -0.0, 0.0, INF)),
     "log": Case(np.log, 2, (NAN, -INF, -INF, INF)),
     "tanh": Case(np.tanh, 3, (-1.0, -0.0, 0.0, 1.0)),
-    "sigmoid": Case(lambda x: 1 / (1 + np.exp(-x)), 3, (0.0, 0.5, 0.5, 1.0)),
+    "sigmoid": Case(lambda x: 1 / (1 + np.exp(-x)), 3, (0.0, 0.5, 0.5, 1.0), underflow=LEAST_NORMAL),
     "elu": Case(lambda x: np.where(x < 0, ALPHA * np.expm1(x), x), 3, (-ALPHA, -0.0, 0.0, INF), (ALPHA,)),
     "sign": Case(np.sign, 0, (-1.0, 0.0, 0.0, 1.0)),
     "sin": Case(np.sin, 1, (NAN, -0.0, 0.0, NAN)),
@@ -86,9 +86,9 @@ CASES = {
     "log1p": Case(np.log1p, 1, (NAN, -0.0, 0.0, INF)),
     "cbrt": Case(np.cbrt, 1, SAME),
     "erf": Case(erf, 3, (-1.0, -0.0, 0.0, 1.0)),
-    "softplus": Case(lambda x: np.logaddexp(x, 0), 3, (0.0, math.log(2), math.log(2), INF)),
+    "softplus": Case(lambda x: np.logaddexp(x, 0), 3, (0.0, math.log(2), math.log(2), INF), underflow=LEAST_NORMAL),
     "hardswish": Case(lambda x: x * np.clip(x + 3, 0, 6) / 6, 3, GATED),
-    "normal_cdf": Case(normal_cdf, 8, (0.0, 0.5, 0.5, 1.0)),
+    "normal_cdf": Case(normal_cdf, 8, (0.0, 0.5, 0.5, 1.0), underflow=LEAST_NORMAL),
     # The gate underflows while its product with x, which is above -16, is still normal.
     "gelu": Case(lambda x: x * normal_cdf(x), 8, GATED, underflow=16 * LEAST_NORMAL),
     # The sigmoid multiplies the relative error of its argument by the argument, which reaches -87.
@@ -105,10 +105,6 @@ def formula(name):
 @functools.cache
 def kernel(name, target, lanes=None):
     return elementwise(target, lambda x: formula(name)(maths, x, *CASES[name].parameters), lanes=lanes)
-
-
-def flushed(x):
-    return np.where(np.abs(x) < LEAST_NORMAL, x * 0, x)
 
 
 def strided(stride):
@@ -135,9 +131,9 @@ def worst_errors(name, chunks):
     worst = {target: np.zeros(1 + len(case.ranges)) for target in host.runnable()}
     for x in chunks:
         x = x[~np.isinf(x)]
-        exact = np.clip(case.exact(flushed(x).astype(np.float64)), -(2.0**128), 2.0**128)
+        exact = np.clip(case.exact(x.astype(np.float64)), -(2.0**128), 2.0**128)
         ulp = np.ldexp(1.0, np.frexp(np.clip(np.abs(exact), LEAST_NORMAL, 2.0**127))[1] - 24)
-        undefined, may_vanish = np.isnan(exact), np.abs(exact) < case.underflow + case.ulp * ulp
+        undefined, may_vanish = np.isnan(exact), (np.abs(exact) < case.underflow * (1 + case.ulp * 2.0**-23)) & (np.abs(x) > 1)
         within = [~undefined, *((x >= low) & (x <= high) for low, high, _ in case.ranges)]
         for target, errors in worst.items():
             y = kernel(name, target)(x)

@@ -8,7 +8,7 @@ import pytest
 from lanewise.simd.doubles import arccos
 from lanewise.simd.memory import Span
 from lanewise.simd.numbers import convert, round_and_offset
-from lanewise.simd.system import flushing_denormals
+from lanewise.simd.system import ieee_mode
 from lanewise.simd.types import BY_NAME, bf16, f16, f32, i8, i32
 from tests.simd.harness import assert_identical, build, elementwise, storage
 
@@ -79,7 +79,7 @@ def test_convert_to_every_type(source, scalar, target):
 
     def body(k, x, *rest):
         *results, count = rest
-        with flushing_denormals(k):
+        with ieee_mode(k):
             for start in k.loop(0, count, lanes):
                 for result in results:
                     result[Span(start, lanes)] = convert(x[Span(start, lanes)], result.type)

@@ -8,7 +8,7 @@ from lanewise.simd.types import f32, i64
 from tests.simd.harness import build
 
 
-@pytest.mark.skipif(targets.HOST_FAMILY not in ("x86", "aarch64"), reason="this CPU's mode is left alone")
+@pytest.mark.skipif(targets.HOST_FAMILY != "x86", reason="only x86 flushes")
 def test_denormals_are_flushed_inside_and_each_outer_mode_is_restored(target):
     def body(k, x, out):
         def probe(row):
@@ -18,7 +18,7 @@ def test_denormals_are_flushed_inside_and_each_outer_mode_is_restored(target):
         probe(0)
         with system.flushing_denormals(k):
             probe(1)
-            with system.flushing_denormals(k):
+            with system.ieee_mode(k):
                 probe(2)
             probe(3)
         probe(4)
@@ -26,7 +26,7 @@ def test_denormals_are_flushed_inside_and_each_outer_mode_is_restored(target):
     x, out = np.float32([2.0**-120, 2.0**-130]), np.empty((5, 2), "f4")
     build(target, body, [f32, f32])(x, out)
     kept = [2.0**-130, 2.0**-120]
-    assert out.tolist() == [kept, [0, 0], [0, 0], [0, 0], kept]
+    assert out.tolist() == [kept, [0, 0], kept, [0, 0], kept]
     assert (x * np.float32([2.0**-10, 2.0**10])).tolist() == kept
 
 

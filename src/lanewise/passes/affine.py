@@ -18,6 +18,8 @@ from lanewise.passes.rewriting import Replacement, replay, substitute
 
 _TYPES = ("float32", "float64")
 """Narrower ones round each step, and may overflow, visibly."""
+_TINY = 2.0**-100
+"""A smaller constant could make denormal weights or biases, which a product flushes and a lone operator does not."""
 
 
 class _Layer(NamedTuple):
@@ -66,6 +68,8 @@ def _fold(head: Node, readers: Readers) -> tuple[Node, Replacement] | None:
         times, plus = step
         if (not layer.takes_scale and (times != 1).any()) or (head.op == "rms_norm" and plus.any()):
             break
+        if _is_tiny(scale * times, node) or _is_tiny(shift * times + plus, node):
+            break
         last, scale, shift = node, scale * times, shift * times + plus
     if last is head:
         return None
@@ -89,6 +93,12 @@ def _fold(head: Node, readers: Readers) -> tuple[Node, Replacement] | None:
         return replay(inputs[0].graph, head, inputs, operation)
 
     return last, Replacement([value for value in (x, weights, bias) if value], build)
+
+
+def _is_tiny(numbers: Array, node: Node) -> bool:
+    """Whether folding would lose these numbers. Trained batch norms have some dead channels, which are best flushed."""
+    tiny = np.abs(numbers[numbers != 0]) < _TINY
+    return bool(tiny.any() and (node.op != "batch_norm" or tiny.all()))
 
 
 def _step(node: Node, y: Value, channels: int) -> tuple[Array, Array] | None:

@@ -1,7 +1,9 @@
 """The namespace of elementwise formulas, on float32 scalars and vectors.
 
-Bounds are in units in the last place (ULP) of the exact result, and hold with and without FMA. They assume that
-denormals are flushed: a denormal input counts as zero, and a denormal result may be zero. NaN gives NaN.
+Bounds are in units in the last place (ULP) of the exact result, and hold with and without FMA. NaN gives NaN.
+
+Denormals count, as inputs and as results. The exceptions are the tails of `exp_nonpositive`, `sigmoid`, `softplus`,
+`normal_cdf` and `gelu`, which end in zero near 2**-126: networks often reach them, and denormals can be slow.
 
 The exponentials share one reduction, e**x = 2**n * e**r with n whole and |r| <= ln(2) / 2. They compute
 e**(rate * x) for a `rate` that is plus or minus a power of two, which goes exactly into the constants.
@@ -120,6 +122,8 @@ _LARGEST = 2.0**128 - 2.0**104
 _ROOT_HALF_BITS = 0x3F3504F3
 _UNDERFLOW, _OVERFLOW = -88.0, 89.0
 """Arguments of exp that give n = -127 and n = 128, whose powers of two come out as 0 and infinity."""
+_VANISHING = -104.0
+"""From here down, e**x rounds to zero."""
 
 _EXP = (1.0, 1.0, 0.49999997, 0.16666546, 0.041667435, 0.008366259, 0.0013870646)
 """e**r for |r| <= ln(2) / 2. Less its first term, it is within 1.4e-8 of e**r - 1."""
@@ -139,12 +143,17 @@ _TAIL_DENOMINATOR = (1.0, 1.6664735, 1.1902385, 0.46171102, 0.09939099, 0.009954
 
 def exp(x: Value) -> Value:
     """e**x, within 2 ULP."""
-    scale, r = _reduce(at_most(at_least(x, _UNDERFLOW), _OVERFLOW))
-    return (_small_expm1(r) + 1.0) * _finite(scale)
+    bounded = at_most(at_least(x, _VANISHING), _OVERFLOW)
+    rounded = fma(bounded, 1 / _LN2, _EXPONENT_ROUNDER + 127)
+    r = _subtract_multiple(bounded, rounded - (_EXPONENT_ROUNDER + 127))
+    # 2**n is two factors, as it may lie outside the normal range. A factor of zero is quicker than underflowing.
+    fields = bitcast(rounded, i32)
+    first, second = (bitcast(field << 23, f32) for field in (fields >> 1, fields - (fields >> 1)))
+    return (_small_expm1(r) + 1.0) * first * where(x < _VANISHING, 0.0, second)
 
 
 def exp_nonpositive(x: Value) -> Value:
-    """e**x for an x that is not positive, as in softmax: within 2 ULP, in three instructions fewer than `exp`."""
+    """e**x for an x that is not positive, as in softmax: within 2 ULP, and quicker than `exp`."""
     scale, r = _reduce(at_least(x, _UNDERFLOW))
     return polynomial(r, _EXP) * scale
 
@@ -157,7 +166,9 @@ def expm1(x: Value) -> Value:
 
 def log(x: Value) -> Value:
     """The natural logarithm, within 2 ULP."""
-    offset = bitcast(x, i32) - _ROOT_HALF_BITS
+    # The bits of a denormal are the integer x * 2**149, which converts to a normal float.
+    bits = bitcast(x, i32)
+    offset = where(bits < 1 << 23, bitcast(cast(bits, f32), i32) - (149 << 23), bits) - _ROOT_HALF_BITS
     f = bitcast((offset & 0x7FFFFF) + _ROOT_HALF_BITS, f32) - 1.0
     usual = fma(cast(offset >> 23, f32), _LN2, fma(f * f, polynomial(f, _LOG), f))
     return where(x < 0.0, math.nan, where(x.equals(0.0), -math.inf, where(x < math.inf, usual, x)))
@@ -180,16 +191,15 @@ def sigmoid(x: Value) -> Value:
 def softplus(x: Value) -> Value:
     """log(1 + e**x), within 3 ULP."""
     t = exp_nonpositive(-abs(x))
-    return at_least(x, 0.0) + fma(t * t, polynomial(t, _LOG1P), t)
+    factor = where(t < 2.0**-30, 0.0, t)  # its square would not count, and could be a slow denormal
+    return at_least(x, 0.0) + fma(factor * factor, polynomial(t, _LOG1P), t)
 
 
 def erf(x: Value) -> Value:
     """The error function, within 3 ULP, and never beyond 1."""
     a = at_most(abs(x), 4.0)
-    rate = -1 if x.k.target.fma else -1 / 16  # an unfused product of a tiny x would be flushed
-    scaled = a * -(1 / rate)
-    u = fma(scaled, polynomial(a, _ERF), scaled)
-    return copysign(_expm1(*_reduce(u, rate, ln2=(_LN2,)), rate) * -rate, x)
+    u = fma(a, polynomial(a, _ERF), a)
+    return copysign(_expm1(*_reduce(u, -1, ln2=(_LN2,)), -1), x)
 
 
 def normal_cdf(x: Value) -> Value:
@@ -200,8 +210,6 @@ def normal_cdf(x: Value) -> Value:
 
 def gelu(x: Value) -> Value:
     """x * normal_cdf(x), within 8 ULP. On either side it falls short of relu(x) by |x| times the tail."""
-    if not x.k.target.fma:  # the shortfall of a tiny x would be flushed
-        return at_least(x, -1e30) * normal_cdf(x)
     a, tail = _normal_tail(x)
     return fma(-a, tail, at_least(x, -0.0))
 
@@ -230,9 +238,14 @@ def _nearest_power(x: Value, rate: float) -> tuple[Value, Value]:
 def _reduce(x: Value, rate: float = 1, ln2: Sequence[float] = _LN2_PARTS) -> tuple[Value, Value]:
     """2**n and r such that e**(rate * x) = 2**n * e**(rate * r)."""
     scale, n = _nearest_power(x, rate)
+    return scale, _subtract_multiple(x, n, rate, ln2)
+
+
+def _subtract_multiple(x: Value, n: Value, rate: float = 1, ln2: Sequence[float] = _LN2_PARTS) -> Value:
+    """x - n * ln(2) / rate."""
     for part in ln2:
         x = fma(n, -part / rate, x)
-    return scale, x
+    return x
 
 
 def _finite(scale: Value) -> Value:

@@ -10,9 +10,10 @@ from lanewise.simd.memory import Pointer, stack_array
 from lanewise.simd.types import Type, condition, i32, i64
 from lanewise.simd.values import Size, Value
 
-_X86_FLUSHING = 0x9FC0
-"""MXCSR with flush-to-zero, denormals-are-zero, every exception masked and rounding to nearest."""
-_ARM_FLUSHING = 1 << 24
+_X86_IEEE = 0x1FBF
+"""MXCSR for rounding to nearest, with every exception masked. Their flags are set, so no instruction changes it."""
+_X86_FLUSHING = _X86_IEEE | 0x8040
+"""The same with flush-to-zero and denormals-are-zero."""
 
 
 def acquire(place: Pointer) -> Value:
@@ -53,19 +54,38 @@ def call(function: Value, *arguments: Size, result: Type = i32) -> Value:
 
 
 @contextmanager
-def flushing_denormals(k: Kernel) -> Iterator[None]:
-    """A body in which denormals are zero and rounding is to nearest. The thread's own mode is then restored."""
+def ieee_mode(k: Kernel) -> Iterator[None]:
+    """A body in which denormals count, nothing traps and rounding is to nearest. The thread's mode is then restored."""
     if k.target.family == "x86":
-        modes = stack_array(k, i32, 2)
-        modes[1] = _X86_FLUSHING
-        k.do(k.call("void", "llvm.x86.sse.stmxcsr", modes.value.argument))
-        k.do(k.call("void", "llvm.x86.sse.ldmxcsr", (modes + 1).value.argument))
+        saved_mode = stack_array(k, i32, 1).value.argument
+        k.do(k.call("void", "llvm.x86.sse.stmxcsr", saved_mode))
+        _set_mxcsr(k, _X86_IEEE)
         yield
-        k.do(k.call("void", "llvm.x86.sse.ldmxcsr", modes.value.argument))
+        k.do(k.call("void", "llvm.x86.sse.ldmxcsr", saved_mode))
     elif k.target.family == "aarch64":
         saved = k.emit(k.call("i64", "llvm.aarch64.get.fpcr"))
-        k.do(k.call("void", "llvm.aarch64.set.fpcr", ("i64", str(_ARM_FLUSHING))))
+        k.do(k.call("void", "llvm.aarch64.set.fpcr", ("i64", "0")))
         yield
         k.do(k.call("void", "llvm.aarch64.set.fpcr", ("i64", saved)))
     else:
         yield
+
+
+@contextmanager
+def flushing_denormals(k: Kernel, wanted: bool = True) -> Iterator[None]:
+    """A part of an `ieee_mode` body in which denormals are zero on x86, where multiplying one can take 100 cycles.
+
+    AArch64 multiplies them in hardware, and is left alone. This does not nest, and the body must not call `k.fail`.
+    """
+    if wanted and k.target.family == "x86":
+        _set_mxcsr(k, _X86_FLUSHING)
+        yield
+        _set_mxcsr(k, _X86_IEEE)
+    else:
+        yield
+
+
+def _set_mxcsr(k: Kernel, mode: int) -> None:
+    place = stack_array(k, i32, 1)
+    place[0] = mode
+    k.do(k.call("void", "llvm.x86.sse.ldmxcsr", place.value.argument))

@@ -24,6 +24,7 @@ from tests.random_graphs.trials import Trial, check, targets
 from tests.samples import numbers, weights
 
 BYTES = lw.Quantized.from_float(weights(5, 19), "int8", axis=0)
+BLOCKS = lw.Quantized.from_float(weights(5, 18), "int4", block_size=6)
 SAMPLING = GridSample("linear", "zeros", False)
 OTHERS = {
     "chain": (lambda x: convolved(convolved(x, 7), 3, 3), (1, 23, 5, 3)),
@@ -31,6 +32,7 @@ OTHERS = {
     "interleave": (ops.transpose, (3, 1031)),
     "grid_sample": (lambda x, grid: add_node(x.graph, SAMPLING, [x, grid]).outputs, (1, 5, 7, 3), (1, 3, 5, 2)),
     "quantize_rows": (lambda x: ops.fully_connected(x, BYTES, quantize_input=True), (3, 19)),
+    "quantize_blocks": (lambda x: ops.fully_connected(x, BLOCKS, quantize_input=True), (3, 18)),
     "find_ranges quantize_whole": (lambda x: add_node(x.graph, DynamicQuantize(), [x]).outputs, (3, 19)),
     "sparse_product": (lambda x: ops.fully_connected(x, weights(21, 19) * np.eye(21, 19, dtype="f4")), (35, 19)),
 }

@@ -75,7 +75,7 @@ def test_a_shared_step_that_fails_leaves_the_pool_usable():
 def test_all_threads_treat_denormals_alike_and_the_caller_keeps_its_own():
     tiny = np.full(2_000_000, 1e-40, np.float32)
     for _ in range(5):
-        assert np.ptp(ops.add(tiny, tiny, threads=3, backends=["native"]).view(np.uint32)) == 0
+        assert ops.add(tiny, tiny, threads=3, backends=["native"]).tobytes() == (tiny + tiny).tobytes()
         assert (tiny[:1] + tiny[:1]).view(np.uint32) == 2 * tiny[:1].view(np.uint32) != 0
 
 

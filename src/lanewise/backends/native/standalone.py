@@ -88,7 +88,7 @@ def _in_team(name: str, inputs: int, outputs: int, target: Target) -> str:
     with k.when(me > 0):
         calls = walker.hand_of(board, me) + walker.Hand.CALLS
         calls[0] = awaited = calls[0] + 1
-        with system.flushing_denormals(k), k.repeat() as again:
+        with system.ieee_mode(k), k.repeat() as again:
             walker.help_if_dealt(k, board, me)
             again.value = system.acquire(board + walker.RUNS) < awaited
     return k.finish("run", status.value)

@@ -63,7 +63,7 @@ def walk(k: Kernel, table: Pointer, arena: Value, board: Pointer, threads: Value
         board[_Board.SCRATCH_STRIDE], board[_FAILED] = table[Header.SCRATCH_STRIDE], 0
         system.release(board + _Board.THREADS, threads)
     failed = k.variable(0)
-    with system.flushing_denormals(k):
+    with system.ieee_mode(k):
         for step in k.loop(0, table[Header.STEPS]):
             record = table + len(Header) + step * len(Record)
             kernel, block = record.to(address)[Record.KERNEL], (table + record[Record.BLOCK]).value
@@ -123,7 +123,7 @@ def _serve(target: Target) -> str:
     k = Kernel(target, [address, i64])
     board, me = Pointer(i64, k.parameters[0]), k.parameters[1]
     idle = k.variable(0)
-    with system.flushing_denormals(k), k.repeat() as again:
+    with system.ieee_mode(k), k.repeat() as again:
         idle.value = select(help_if_dealt(k, board, me) > me, 0, idle.value + 1)
         again.value = idle.value < _IDLE_SPINS
     return k.finish("serve")

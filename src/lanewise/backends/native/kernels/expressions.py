@@ -10,7 +10,7 @@ index the values so far: the kernel's own if it has one, the expression's operan
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from lanewise.operators.formulas import FORMULAS
 from lanewise.simd import maths
@@ -199,6 +199,8 @@ class Expression(NamedTuple):
     result: Operand
     compute: Type = f32
     """The type of the kernel's own values, and the one that an operand passes through if there are no instructions."""
+    flushed: Literal["nothing", "sums", "all"] = "nothing"
+    """Where a product flushes denormals. "all" takes in the expression, which saves switching modes for each tile."""
 
     def finish(self, row: Size, span: Span, own: Value | None = None) -> None:
         if not self.instructions:

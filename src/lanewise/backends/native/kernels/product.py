@@ -28,6 +28,7 @@ from lanewise.simd.kernel import Kernel, Variable
 from lanewise.simd.memory import Pointer, Span, stack_array
 from lanewise.simd.primitives import at_least, at_most, cast, select
 from lanewise.simd.shuffles import part
+from lanewise.simd.system import flushing_denormals
 from lanewise.simd.types import f32, i64
 from lanewise.simd.values import Size, Value
 
@@ -116,6 +117,11 @@ class _Band(NamedTuple):
 
 
 def product(k: Kernel, work: Work, p: Product) -> None:
+    with flushing_denormals(k, p.expression.flushed == "all"):
+        _multiply_bands(k, work, p)
+
+
+def _multiply_bands(k: Kernel, work: Work, p: Product) -> None:
     per_band, arithmetic = sum(panels.number for panels in p.panels), p.weights.arithmetic
     staged, partial_sums = work.scratch.to(arithmetic.inputs), (work.scratch + p.partial_sums).to(arithmetic.sums)
     for index in k.loop(work.first // per_band, (work.stop + (per_band - 1)) // per_band):
@@ -162,7 +168,9 @@ def _multiply_panel(k: Kernel, p: Product, band: _Band, panels: Panels, column: 
         for first, count in k.tiles(0, band.pixels, panels.tile, among=p.band_pixels):
             partial = [band.partial_sums + (first + pixel) * pitch for pixel in range(count)]
             totals = [[k.variable(value) for value in row] for row in _initial(k, p.weights, panel, block, partial)]
-            _sum_block(k, p.weights, panel, totals, [band.inputs + start for start in p.reads.of_tile(first, count)])
+            pixels = [band.inputs + start for start in p.reads.of_tile(first, count)]
+            with flushing_denormals(k, p.expression.flushed == "sums"):
+                _sum_block(k, p.weights, panel, totals, pixels)
             if depth.blocks > 1:
                 with k.when(block < depth.blocks - 1):
                     for sums, row_totals in zip(partial, totals, strict=True):

@@ -23,6 +23,7 @@ from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.primitives import at_least, at_most, cast, fma, select, sqrt
 from lanewise.simd.shuffles import fold, widened
+from lanewise.simd.system import flushing_denormals
 from lanewise.simd.types import f32, i64
 from lanewise.simd.values import Number, Size, Value
 
@@ -122,12 +123,15 @@ class _Task:
         self.first, self.count = layer.batch.part(task % layer.batch.blocks)
         self.products, self.states = scratch, [scratch + offset for offset in layer.state_offsets]
 
-    def run(self) -> None:
+    def check_lengths(self) -> None:
         k, layer = self.k, self.layer
         if layer.lengths:
             for row in k.loop(0, self.count):
                 length = cast(layer.lengths[self.first + row], i64)
                 k.fail((length < 0) | (length > layer.steps), 1)
+
+    def run(self) -> None:
+        k, layer = self.k, self.layer
         for which, initial in enumerate(layer.initial):
             for state, span, place in self._elements(which):
                 state[span] = initial.load(place, span) if initial else 0.0
@@ -314,5 +318,8 @@ class _Step:
 
 
 def recurrence(k: Kernel, work: Work, layer: Layer) -> None:
-    for task in k.loop(work.first, work.stop):
-        _Task(k, layer, work.scratch.to(f32), task).run()
+    for index in k.loop(work.first, work.stop):
+        task = _Task(k, layer, work.scratch.to(f32), index)
+        task.check_lengths()
+        with flushing_denormals(k):
+            task.run()

@@ -19,6 +19,7 @@ from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.primitives import at_most, cast, fma
 from lanewise.simd.shuffles import GROUP_BYTES
+from lanewise.simd.system import flushing_denormals
 from lanewise.simd.types import f32, i64
 from lanewise.simd.values import Size, Value
 
@@ -62,7 +63,7 @@ def sparse_product(k: Kernel, work: Work, s: Sparse) -> None:
                 own = panel - index * panels
                 _clear(k, w, sums, w.panel)
                 for vectors in _tile_widths(s, lanes):
-                    with k.when(((pixels + (lanes - 1)) // lanes).equals(vectors)):
+                    with k.when(((pixels + (lanes - 1)) // lanes).equals(vectors)), flushing_denormals(k):
                         _multiply(k, w, w.streams + w.starts[own], inputs, sums, vectors)
                 _finish(k, s, sums, first, pixels, own * w.panel)
 

@@ -21,6 +21,7 @@ from lanewise.operators.windows import Sweep
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.primitives import at_least, at_most, cast, fma, maximum, select, sqrt
+from lanewise.simd.system import flushing_denormals
 from lanewise.simd.types import Type, f32
 from lanewise.simd.values import Size, Value
 
@@ -83,6 +84,11 @@ class _Rows(NamedTuple):
 
 
 def window(k: Kernel, work: Work, w: Window) -> None:
+    with flushing_denormals(k, w.expression.flushed == "all"):
+        _compute_lines(k, work, w)
+
+
+def _compute_lines(k: Kernel, work: Work, w: Window) -> None:
     for line in k.loop(work.first, work.stop):
         image, y = line // w.down.outputs, line % w.down.outputs
         planes: tuple[Size, Size] = 0, 1
@@ -93,7 +99,9 @@ def window(k: Kernel, work: Work, w: Window) -> None:
         rows = _Rows(planes, _taps_inside(w.down, y))
         for tile in _tiles(k, w.across, w.tile):
             for span in spans(k, w.channels, k.target.lanes(f32 if w.taps else w.type)):
-                for pixel, total in enumerate(_sum_tile(k, w, top, rows, tile, span)):
+                with flushing_denormals(k, w.expression.flushed == "sums"):
+                    totals = _sum_tile(k, w, top, rows, tile, span)
+                for pixel, total in enumerate(totals):
                     x = tile.first + pixel
                     columns = _taps_inside(w.across, x) if tile.at_edge else (0, w.across.taps)
                     row = line * w.across.outputs + x

@@ -26,7 +26,7 @@ from lanewise.operators.fixed_point import fixed_point_sum
 from lanewise.simd.types import Type, f32
 
 _MAY_GIVE_NAN = frozenset({"sqrt", "rsqrt", "log", "log1p", "arcsin", "arccos", "arccosh", "arctanh"})
-_LEAST_NORMAL = 2.0**-126
+LEAST_NORMAL = 2.0**-126
 
 
 def format_of(type: Type, quantization: Quantization | None) -> Format:
@@ -137,5 +137,5 @@ def _may_skip_division(node: Node) -> bool:
     exact = node.op in ("convert", "max_pool2d", "max_pool3d")
     given = [value.quantization for value in (*node.inputs, *node.outputs)]
     tame = all(each and each.axis is None and each.scale <= LARGEST_TAME_SCALE for each in given)
-    divides_by_zero = getattr(node.attributes, "epsilon", 1.0) < _LEAST_NORMAL
+    divides_by_zero = getattr(node.attributes, "epsilon", 1.0) < LEAST_NORMAL
     return tame and not exact and not divides_by_zero and node.op not in _MAY_GIVE_NAN
