@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import numpy as np
@@ -6,11 +7,16 @@ import pytest
 import lanewise as lw
 from lanewise import ops
 from lanewise.backends.native.backend import NativeBackend
+from lanewise.backends.native.kernels.outliers import Patch, RangeCheck
 from lanewise.backends.native.lowering import winograd
 from lanewise.simd import host
+from lanewise.simd.memory import spans
+from lanewise.simd.primitives import cast
+from lanewise.simd.types import f32, i32
 from tests.backends.native.networks import convolved, graph_of
 from tests.buffers import fenced
 from tests.samples import numbers, weights
+from tests.simd.harness import build
 
 sweep = pytest.mark.sweep
 LAYERS = [
@@ -97,3 +103,85 @@ def test_weights_that_are_not_finite_take_the_plain_way():
     filters[0, 0, 0, :2] = np.inf, -np.inf
     runtime = lw.Runtime(graph_of(lambda x: ops.conv2d(x, filters, padding="same"), shape := (1, 16, 16, 32)))
     assert [row.kernel for row in runtime.profile(numbers(shape), runs=1)] == ["product"]
+
+
+OUTLIERS = -9999, 1e9, 3e38, np.nan, np.inf, -np.inf
+PLACES = np.s_[0, 5, 6, 3], np.s_[0, 0, 13], np.s_[0, 7, :, 18], np.s_[0, :, 8], np.s_[0, 3:, 5:], np.s_[0, :6, :, :2]
+SHAPE, FILTERS = (2, 13, 14, 19), weights(21, 3, 3, 19) / 64
+
+
+def layer(target=None, threads=1, shape=SHAPE, filters=FILTERS):
+    graph = graph_of(lambda x: ops.conv2d(x, filters, padding="same"), shape)
+    return lw.Runtime(graph, threads=threads, backends=[NativeBackend(target)])
+
+
+def assert_as_exact_as_direct(y, x, filters=FILTERS):
+    """Each output's error must be small beside its own terms."""
+    with np.errstate(all="ignore"):
+        exact, terms = (
+            ops.conv2d(f(x).astype("f8"), f(filters).astype("f8"), padding="same", backends=["reference"])
+            for f in (np.asarray, np.abs)
+        )
+    finite = np.isfinite(exact)
+    np.testing.assert_array_equal(y[~finite], exact[~finite])
+    assert (np.abs(y[finite] - exact[finite]) <= 1e-5 * terms[finite]).all()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_outlier_reaches_only_its_own_windows(side, target):
+    one, several = layer(target), layer(target, threads=3, shape=(None, None, None, 19))
+    for outlier, place in itertools.product(OUTLIERS, PLACES):
+        x = numbers(SHAPE).copy()
+        x[place] = outlier
+        y = one.run(x)["y0"]
+        assert_as_exact_as_direct(y, x)
+        for images in np.s_[:], np.s_[:1], np.s_[1:]:
+            np.testing.assert_array_equal(several.run(x[images])["y0"], y[images])
+    assert [row.kernel for row in one.profile(x, runs=1)] == ["winograd"]
+
+
+@pytest.mark.parametrize("scale", [1e-24, 1, 1e30])
+@pytest.mark.parametrize("step", [0, 1e-6])
+def test_a_weak_region_keeps_its_precision_beside_a_strong_one(scale, step, side):
+    x = numbers(SHAPE) * np.float32(scale)
+    x[:, 5:, 3:] *= np.float32(step)
+    assert_as_exact_as_direct(layer().run(x)["y0"], x)
+
+
+def test_a_channel_in_larger_units_hides_no_outlier(side):
+    x, filters = numbers(SHAPE).copy(), FILTERS.copy()
+    x[..., 0] *= 1e6
+    filters[..., 0] /= 1e6
+    x[0, 5, 6, 3] = -99999
+    assert_as_exact_as_direct(layer(filters=filters).run(x)["y0"], x, filters)
+
+
+def test_a_direct_tile_has_its_bias_and_fused_operators(side):
+    def compute(x, other):
+        return ops.relu(ops.add(ops.conv2d(x, FILTERS, weights(21), padding="same"), ops.negative(other)))
+
+    graph, x, other = graph_of(compute, SHAPE, (*SHAPE[:3], 21)), numbers(SHAPE).copy(), numbers((*SHAPE[:3], 21))
+    x[1, 6, 6] = np.nan
+    native, expected = (lw.Runtime(graph, backends=[name]).run(x, other)["y0"] for name in ("native", "reference"))
+    np.testing.assert_allclose(native, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [4, 6])
+def test_only_a_weak_window_makes_a_patch_extreme(size):
+    def body(k, pixels, gains, verdict):
+        check = RangeCheck(k, patch := Patch(pixels, size * 16, 16, size, 16, size - 2, size - 2), gains)
+        for span in spans(k, 16, k.target.lanes(f32)):
+            with check.reading(span) as measure:
+                measure([patch.load(y, x, span) for y in range(size) for x in range(size)])
+        verdict[0] = cast(check.is_extreme(), i32)
+
+    function = build(host.runnable()[0], body, [f32, f32, i32])
+
+    def is_extreme(zeros):
+        pixels, verdict = np.maximum(numbers((size, size, 16)), 0), np.zeros(1, np.int32)
+        pixels[zeros] = 0
+        function(pixels, np.ones(16, np.float32), verdict)
+        return verdict[0]
+
+    assert not any(map(is_extreme, [np.s_[:0], np.s_[:], np.s_[:2], np.s_[2, 2], np.s_[..., 4:]]))
+    assert all(map(is_extreme, [np.s_[:3, :3], np.s_[-3:, 1:4]]))

@@ -5,13 +5,17 @@ patch and the filter are evaluated at a few points each way, multiplied point by
 are 0, some pairs of opposites, and infinity. So each *position* of a patch is a matrix product over the channels,
 of 16 products in place of 36, or 36 in place of 144.
 
-A task is one band of tiles times one panel of output channels. The scratch holds the band's transformed patches, the
-panel's products, both by position, tile and channel, and then a copy of one patch that reaches into the padding.
-Packed weights lie by panel, position and input channel.
+The transforms mix a whole patch into every output, so an outlier would spoil outputs whose window does not hold it.
+Where `outliers` finds that risk, the tile is convolved directly, with taps recovered from the packed weights. That
+depends on the patch alone, and so not on the threads or the rest of the batch.
+
+A task is one band of tiles times one panel of output channels. Packed weights lie by panel, position and input channel.
 """
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,12 +23,14 @@ from lanewise.backends.native.arguments import Work
 from lanewise.backends.native.kernels.arithmetic import Arithmetic
 from lanewise.backends.native.kernels.expressions import Expression
 from lanewise.backends.native.kernels.nests import Cut
+from lanewise.backends.native.kernels.outliers import Patch, RangeCheck
 from lanewise.backends.native.kernels.tiles import Panel, Prefetch, accumulate
 from lanewise.operators.windows import Sweep
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans, stack_array
-from lanewise.simd.primitives import at_least, at_most, fma
-from lanewise.simd.types import f32
+from lanewise.simd.primitives import at_least, at_most, cast, fma
+from lanewise.simd.system import flushing_denormals
+from lanewise.simd.types import f32, i32
 from lanewise.simd.values import Size, Value
 
 POINTS = {2: (1.0,), 4: (0.625, 1.5)}
@@ -34,6 +40,8 @@ POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 class Filters(NamedTuple):
     panels: Pointer
     bias: Pointer
+    channel_gains: Pointer
+    """See `RangeCheck`."""
     side: int
     inputs: int
     outputs: int
@@ -65,53 +73,107 @@ class Winograd(NamedTuple):
         return tile // (down * across), tile // across % down * side, tile % across * side
 
 
+class _Scratch(NamedTuple):
+    patches: Pointer
+    """The band's, transformed: by position, tile and channel."""
+    products: Pointer
+    """The panel's, in the same order. A direct tile has its outputs in the positions of its patch's corner."""
+    copy: Pointer
+    """Of one patch, with its padding."""
+    taps: Pointer
+    """The panel's, by tap and input channel."""
+    direct: Pointer
+    """For each tile of the band, whether it is convolved directly."""
+
+
+def scratch_offsets(f: Filters, patch_stride: Size, product_stride: Size) -> list[Size]:
+    """Where each part of a `_Scratch` starts, in 4-byte elements."""
+    positions = (f.side + 2) ** 2
+    sizes = positions * patch_stride, positions * product_stride, positions * f.inputs, 9 * f.inputs * f.panel
+    return list(itertools.accumulate(sizes, initial=0))
+
+
+def divisor(point: float, side: int) -> float:
+    """What a filter's value at a finite point is divided by when it is packed, so that interpolation need not."""
+    return math.prod(point - other for other in finite_points(side) if other != point)
+
+
+def finite_points(side: int) -> list[float]:
+    return [0.0, *(sign * point for point in POINTS[side] for sign in (1, -1))]
+
+
 def winograd(k: Kernel, work: Work, w: Winograd) -> None:
     f, positions = w.filters, (w.filters.side + 2) ** 2
-    panels, patches = -(-f.outputs // f.panel), work.scratch.to(f32)
-    products = patches + positions * w.patch_stride
+    *floats, flags = (work.scratch.to(f32) + at for at in scratch_offsets(f, w.patch_stride, w.product_stride))
+    panels, s = -(-f.outputs // f.panel), _Scratch._make([*floats, flags.to(i32)])
     for band in k.loop(work.first // panels, (work.stop + (panels - 1)) // panels):
-        first, count = w.bands.part(band)
-        for tile in k.loop(0, count):
-            _transform_patch(k, w, first + tile, patches + tile * f.inputs, products + positions * w.product_stride)
-        for panel in k.loop(at_least(work.first - band * panels, 0), at_most(work.stop - band * panels, panels)):
-            for position in k.loop(0, positions):
-                weights = f.panels + (panel * positions + position) * (f.inputs * f.panel)
-                _multiply(
-                    k, w, patches + position * w.patch_stride, weights, products + position * w.product_stride, count
-                )
+        (first, count), any_direct = w.bands.part(band), k.variable(k.constant(0, i32))
+        with flushing_denormals(k):
             for tile in k.loop(0, count):
-                _finish_tile(k, w, first + tile, products + tile * f.panel, panel * f.panel)
+                s.direct[tile] = direct = cast(
+                    _transform_patch(k, w, first + tile, s.patches + tile * f.inputs, s.copy), i32
+                )
+                any_direct.value |= direct
+        for panel in k.loop(at_least(work.first - band * panels, 0), at_most(work.stop - band * panels, panels)):
+            weights = f.panels + panel * (positions * f.inputs * f.panel)
+            with flushing_denormals(k):
+                for position in k.loop(0, positions):
+                    patches, products = s.patches + position * w.patch_stride, s.products + position * w.product_stride
+                    _multiply(k, w, patches, weights + position * (f.inputs * f.panel), products, count)
+                with k.when(any_direct.value.differs(0)):
+                    _recover_taps(k, f, weights, s.taps)
+                    for tile in k.loop(0, count):
+                        with k.when(s.direct[tile].differs(0)):
+                            _convolve_tile(k, w, first + tile, s, s.products + tile * f.panel)
+            for tile in k.loop(0, count):
+                _finish_tile(
+                    k, w, first + tile, s.products + tile * f.panel, panel * f.panel, s.direct[tile].differs(0)
+                )
 
 
-def _transform_patch(k: Kernel, w: Winograd, tile: Size, patches: Pointer, spare: Pointer) -> None:
-    size, channels, lanes = w.filters.side + 2, w.filters.inputs, k.target.lanes(f32)
+def _locate_patch(k: Kernel, w: Winograd, tile: Size) -> tuple[Pointer, Value, Value]:
+    """The address of its first pixel, and that pixel's line and column. They may lie in the padding."""
     image, line, column = w.corner(tile)
     top, left = k.as_value(line - w.down.before), k.as_value(column - w.across.before)
-    corner = w.source + ((image * w.down.size + top) * w.across.size + left) * w.pitch
+    return w.source + ((image * w.down.size + top) * w.across.size + left) * w.pitch, top, left
+
+
+def _copy_patch(k: Kernel, w: Winograd, tile: Size, to: Pointer) -> None:
+    size, channels, (corner, top, left) = w.filters.side + 2, w.filters.inputs, _locate_patch(k, w, tile)
+    for y in k.loop(0, size):
+        for x in k.loop(0, size):
+            inside = (top + y >= 0) & (top + y < w.down.size) & (left + x >= 0) & (left + x < w.across.size)
+            copy, pixel = to + (y * size + x) * channels, corner + (y * w.across.size + x) * w.pitch
+            for wanted in True, False:
+                with k.when(inside if wanted else ~inside):
+                    for span in spans(k, channels, k.target.lanes(f32), unroll=2):
+                        copy[span] = pixel[span] if wanted else 0.0
+
+
+def _transform_patch(k: Kernel, w: Winograd, tile: Size, patches: Pointer, spare: Pointer) -> Value:
+    """Gives whether the tile must be convolved directly."""
+    side, size, channels, lanes = w.filters.side, w.filters.side + 2, w.filters.inputs, k.target.lanes(f32)
+    (_, line, column), (corner, top, left) = w.corner(tile), _locate_patch(k, w, tile)
     start, line_stride, pitch = map(k.variable, (corner.value, w.across.size * w.pitch, w.pitch))
     with k.when((top < 0) | (left < 0) | (top + size > w.down.size) | (left + size > w.across.size)):
-        for y in k.loop(0, size):
-            for x in k.loop(0, size):
-                inside = (top + y >= 0) & (top + y < w.down.size) & (left + x >= 0) & (left + x < w.across.size)
-                copy, pixel = spare + (y * size + x) * channels, corner + (y * w.across.size + x) * w.pitch
-                for wanted in True, False:
-                    with k.when(inside if wanted else ~inside):
-                        for span in spans(k, channels, lanes, unroll=2):
-                            copy[span] = pixel[span] if wanted else 0.0
+        _copy_patch(k, w, tile, spare)
         start.value, line_stride.value, pitch.value = spare.value, k.constant(size * channels), k.constant(channels)
-    halfway = stack_array(k, f32, size * size * lanes)
+    outputs = at_most(w.down.outputs - line, side), at_most(w.across.outputs - column, side)
+    patch = Patch(Pointer(f32, start.value), line_stride.value, pitch.value, size, channels, *outputs)
+    halfway, check = stack_array(k, f32, size * size * lanes), RangeCheck(k, patch, w.filters.channel_gains)
     for span in spans(k, channels, lanes):
-        for x in k.loop(0, size):
-            pixel = Pointer(f32, start.value) + x * pitch.value + span.start
-            loaded = [(pixel + line_stride.value * y)[span._replace(start=0)] for y in range(size)]
-            for y, value in enumerate(_evaluate(loaded)):
-                (halfway + x * lanes)[Span(y * size * lanes, span.lanes)] = value
+        with check.reading(span) as measure:
+            for x in k.loop(0, size):
+                loaded = [patch.load(y, x, span) for y in range(size)]
+                measure(loaded)
+                for position, value in enumerate(_evaluate(loaded)):
+                    (halfway + x * lanes)[Span(position * size * lanes, span.lanes)] = value
         for y in k.loop(0, size):
             loaded = [(halfway + y * (size * lanes))[Span(x * lanes, span.lanes)] for x in range(size)]
+            row = patches + y * (w.patch_stride * size) + span.start
             for x, value in enumerate(_evaluate(loaded)):
-                (patches + y * (w.patch_stride * size) + span.start + w.patch_stride * x)[span._replace(start=0)] = (
-                    value
-                )
+                (row + w.patch_stride * x)[span._replace(start=0)] = value
+    return check.is_extreme()
 
 
 def _multiply(k: Kernel, w: Winograd, patches: Pointer, weights: Pointer, products: Pointer, tiles: Size) -> None:
@@ -128,7 +190,48 @@ def _multiply(k: Kernel, w: Winograd, patches: Pointer, weights: Pointer, produc
                 (products + (first + row) * f.panel)[vector] = total.value
 
 
-def _finish_tile(k: Kernel, w: Winograd, tile: Size, products: Pointer, first_channel: Size) -> None:
+def _recover_taps(k: Kernel, f: Filters, weights: Pointer, taps: Pointer) -> None:
+    """Undo the transform of one panel's filters, which saves keeping them twice."""
+    size, count, lanes, point = f.side + 2, f.inputs * f.panel, k.target.lanes(f32), POINTS[f.side][0]
+    used = 0, 1, 2, size - 1
+
+    def coefficients(values: Sequence[Value]) -> list[Value]:
+        zero, plus, minus, infinity = values
+        return [zero * divisor(0, f.side), (plus - minus) * (divisor(point, f.side) / (2 * point)), infinity]
+
+    for start in k.loop(0, count, lanes):
+        rows = [coefficients([weights[Span(start + (y * size + x) * count, lanes)] for x in used]) for y in used]
+        for x, column in enumerate(zip(*rows, strict=True)):
+            for y, tap in enumerate(coefficients(column)):
+                taps[Span(start + (y * 3 + x) * count, lanes)] = tap
+
+
+def _convolve_tile(k: Kernel, w: Winograd, tile: Size, s: _Scratch, products: Pointer) -> None:
+    """The direct convolution of one tile by one panel."""
+    f, lanes, size = w.filters, k.target.lanes(f32), w.filters.side + 2
+    vectors = [Span(start, lanes) for start in range(0, f.panel, lanes)]
+    _copy_patch(k, w, tile, s.copy)
+    for y in k.loop(k.constant(0), f.side):
+        sums = [[k.variable(k.constant(0, f32, lanes)) for _ in vectors] for _ in range(f.side)]
+        for row in k.loop(0, 3):
+            pixels = [s.copy + ((y + row) * size + x) * f.inputs for x in range(f.side)]
+            taps = s.taps + row * (3 * f.inputs * f.panel)
+            # A length that is not an int keeps this rare loop from being unrolled.
+            accumulate(
+                k,
+                Arithmetic(f32),
+                Panel(0, f.panel, vectors, 0, taps, None),
+                sums,
+                pixels,
+                taps,
+                k.constant(3 * f.inputs),
+            )
+        for x, pixel_sums in enumerate(sums):
+            for vector, total in zip(vectors, pixel_sums, strict=True):
+                (products + (y * size + x) * w.product_stride)[vector] = total.value
+
+
+def _finish_tile(k: Kernel, w: Winograd, tile: Size, products: Pointer, first_channel: Size, direct: Value) -> None:
     f, lanes = w.filters, k.target.lanes(f32)
     side, size = f.side, f.side + 2
     image, line, column = w.corner(tile)
@@ -146,9 +249,13 @@ def _finish_tile(k: Kernel, w: Winograd, tile: Size, products: Pointer, first_ch
             loaded = [(halfway + down * (size * lanes))[Span(x * lanes, lanes)] for x in range(size)]
             row = (image * w.down.outputs + line + down) * w.across.outputs + column
             whole = isinstance(w.across.outputs, int) and w.across.outputs % side == 0
-            for x, value in enumerate(_interpolate(loaded)):
+            outputs = list(map(k.variable, _interpolate(loaded)))
+            with k.when(direct):
+                for x, output in enumerate(outputs):
+                    output.value = (products + span.start + (down * size + x) * w.product_stride)[Span(0, lanes)]
+            for x, output in enumerate(outputs):
                 with k.when(whole or x == 0 or column + x < w.across.outputs):
-                    w.expression.finish(row + x, placed, value + bias)
+                    w.expression.finish(row + x, placed, output.value + bias)
 
 
 def _evaluate(inputs: Sequence[Value]) -> list[Value]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import cast
 
 import numpy as np
 
@@ -10,11 +11,19 @@ from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.arithmetic import Arithmetic
 from lanewise.backends.native.kernels.nests import Cut
-from lanewise.backends.native.kernels.winograd import POINTS, Filters, Winograd, winograd
+from lanewise.backends.native.kernels.winograd import (
+    POINTS,
+    Filters,
+    Winograd,
+    divisor,
+    finite_points,
+    scratch_offsets,
+    winograd,
+)
 from lanewise.backends.native.lowering.costs import fetching_cycles, typical_sizes
 from lanewise.backends.native.lowering.expressions import in_place
 from lanewise.backends.native.lowering.panels import most_pixels, panel_columns
-from lanewise.backends.native.lowering.terms import float_bias, weights_of
+from lanewise.backends.native.lowering.terms import by_channel, float_bias, weights_of
 from lanewise.backends.native.lowering.weighted import Weighted
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dtypes import Array
@@ -29,6 +38,8 @@ _WORTHWHILE = 0.85
 _BAND_BYTES = 192 << 10, 768 << 10
 """A band's patches are a quarter as large as the weights, which are read once for each band, within these bounds."""
 _LEAST_CHANNELS = 16
+_LARGEST_SQUARES = 2.0**64
+"""The sum of the squared weights. Below it, no patch that passes the range check overflows."""
 
 
 class WinogradConvolution(Weighted):
@@ -48,7 +59,9 @@ class WinogradConvolution(Weighted):
         )
         quicker = min(_cycles(node, side, target) for side in POINTS) < direct * _WORTHWHILE
         with np.errstate(all="ignore"):
-            return quicker and weights.data is not None and bool(np.isfinite(weights.data.sum()))
+            return (
+                quicker and weights.data is not None and bool(_channel_squares(weights.data).sum() < _LARGEST_SQUARES)
+            )
 
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:
         super().__init__(node, constants, target)
@@ -60,7 +73,10 @@ class WinogradConvolution(Weighted):
             taps = np.zeros((9, inputs, panel), np.float32)
             taps[..., : outputs - first] = np.moveaxis(weights[first : first + panel].reshape(-1, 9, inputs), 0, 2)
             np.matmul(evaluation, taps.reshape(9, -1), out=packed[index])
-        self._filters = Filters(panels, bias, side, inputs, outputs, panel)
+        squares = _channel_squares(weights)
+        gains = by_channel(squares / squares.max() if squares.any() else squares + 1, constants.add, self.lanes)
+        assert gains
+        self._filters = Filters(panels, bias, gains, side, inputs, outputs, panel)
         self.packed = (self._filters,)
 
     def lower(self, steps: Steps, group: Group) -> None:
@@ -87,9 +103,14 @@ class WinogradConvolution(Weighted):
             Winograd(x.pointer, pitch, down, across, f, bands, counts, rows, strides[0], strides[1], expression),
             tasks=int(ceil_divide(tiles, band)) * panels,
             cycles=int(tiles) * positions * sum(_position_cycles(f.inputs, f.outputs)) / self.lanes,
-            scratch_bytes=positions * (sum(strides) + f.inputs) * f32.size,
+            scratch_bytes=(cast(int, scratch_offsets(f, *strides)[-1]) + band) * f32.size,
             in_place=in_place(steps, group),
         )
+
+
+def _channel_squares(weights: Array) -> Array:
+    """For each input channel, the sum of its squared weights."""
+    return np.asarray(np.einsum("oyxc,oyxc->c", weights, weights))
 
 
 def _panel(outputs: int, target: Target) -> int:
@@ -113,7 +134,6 @@ def _cycles(node: Node, side: int, target: Target) -> float:
 
 def _evaluation(side: int) -> Array:
     """From a filter's nine taps to its values at each pair of points, with the divisors of the interpolation."""
-    points = [0.0, *(sign * point for point in POINTS[side] for sign in (1, -1))]
-    rows = [np.array([1, p, p * p]) / math.prod(p - other for other in points if other != p) for p in points]
+    rows = [np.array([1, p, p * p]) / divisor(p, side) for p in finite_points(side)]
     one_way = np.array([*rows, [0, 0, 1]])
     return np.kron(one_way, one_way).astype(np.float32)

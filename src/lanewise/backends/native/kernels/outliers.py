@@ -1,0 +1,109 @@
+"""Finding the patches whose range is too wide for Winograd's method.
+
+The *energy* of some pixels is the sum of their squares, each times its channel's *gain*: how large the weights of that
+input channel are, squared. The rounding error of a direct convolution follows the energy of an output's 3x3 window,
+and Winograd's follows that of the whole patch. So a patch is *extreme* if one of its windows is far weaker than it is.
+An energy spans all the channels, so the zeros that a ReLU leaves do not make a window weak.
+
+A patch is also extreme if its energy is not finite. That covers NaN, infinities, and numbers from 2**64 up, well before
+they could overflow in a transform.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from lanewise.simd.kernel import Kernel, Variable
+from lanewise.simd.memory import Pointer, Span, spans, stack_array
+from lanewise.simd.primitives import at_most, fma, select
+from lanewise.simd.shuffles import fold, widened
+from lanewise.simd.types import f32
+from lanewise.simd.values import Size, Value
+
+_WIDEST_RATIO = 8.0
+"""Of the root mean square of a patch to that of a window."""
+_LEAST_ENERGY, _MAGNIFIER = 2.0**-60, 2.0**80
+"""A weaker patch is magnified before it is judged, or its squares would underflow."""
+
+
+class Patch(NamedTuple):
+    """`size` by `size` pixels, under `lines` by `columns` outputs. A tile at an edge has fewer outputs."""
+
+    start: Pointer
+    line_stride: Size
+    pitch: Size
+    size: int
+    channels: int
+    lines: Size
+    columns: Size
+
+    def load(self, y: Size, x: Size, span: Span) -> Value:
+        return (self.start + x * self.pitch + span.start + self.line_stride * y)[span._replace(start=0)]
+
+
+class RangeCheck:
+    """Measures a patch while the input transform reads it.
+
+    Every window holds one of the four central pixels, so most patches pass on those alone, and are not read again.
+    """
+
+    def __init__(self, k: Kernel, patch: Patch, gains: Pointer) -> None:
+        self._k, self._patch, self._gains = k, patch, gains
+        middle = patch.size // 2 - 1, patch.size // 2
+        self._centres = [(at_most(patch.lines, y), at_most(patch.columns, x)) for y in middle for x in middle]
+        self._whole, *self._central = (self._zeros() for _ in range(1 + len(self._centres)))
+
+    @contextmanager
+    def reading(self, span: Span) -> Iterator[Callable[[Sequence[Value]], None]]:
+        """A body that passes every pixel's vector of these channels to the yielded function, a few at a time."""
+        squares = self._k.variable(self._k.constant(0, f32, span.lanes))
+
+        def measure(values: Sequence[Value]) -> None:
+            squares.value += functools.reduce(lambda total, x: fma(x, x, total), values[1:], values[0] * values[0])
+
+        yield measure
+        self._add(self._whole, squares.value, span)
+        for energy, (y, x) in zip(self._central, self._centres, strict=True):
+            value = self._patch.load(y, x, span)
+            self._add(energy, value * value, span)
+
+    def is_extreme(self) -> Value:
+        whole, *central = (fold(energy.value, operator.add) for energy in (self._whole, *self._central))
+        faint = whole < _LEAST_ENERGY
+        extreme = self._k.variable(faint | self._exceeds(whole, functools.reduce(at_most, central)))
+        with self._k.when(extreme.value):
+            extreme.value = self._check_windows(select(faint, self._k.constant(_MAGNIFIER, f32), 1.0))
+        return extreme.value
+
+    def _check_windows(self, scale: Value) -> Value:
+        k, patch = self._k, self._patch
+        energies, whole = stack_array(k, f32, patch.size**2), k.variable(k.constant(0, f32))
+        for y in k.loop(0, patch.size):
+            for x in k.loop(0, patch.size):
+                energy = self._zeros()
+                for span in spans(k, patch.channels, energy.value.lanes):
+                    value = patch.load(y, x, span) * scale
+                    self._add(energy, value * value, span)
+                energies[y * patch.size + x] = own = fold(energy.value, operator.add)
+                whole.value += own
+        weakest = k.variable(whole.value)
+        for y in k.loop(0, patch.lines):
+            for x in k.loop(0, patch.columns):
+                pixels = (energies[(y + down) * patch.size + x + across] for down in range(3) for across in range(3))
+                weakest.value = at_most(weakest.value, functools.reduce(operator.add, pixels))
+        return self._exceeds(whole.value, weakest.value)
+
+    def _exceeds(self, whole: Value, window: Value) -> Value:
+        return ~(whole < math.inf) | (whole > window * (_WIDEST_RATIO**2 * self._patch.size**2 / 9))
+
+    def _add(self, energy: Variable, squares: Value, span: Span) -> None:
+        lanes = energy.value.lanes
+        energy.value = fma(widened(squares, lanes), self._gains[Span(span.start, lanes)], energy.value)
+
+    def _zeros(self) -> Variable:
+        return self._k.variable(self._k.constant(0, f32, self._k.target.lanes(f32)))
