@@ -4,19 +4,32 @@ from __future__ import annotations
 
 import math
 
+from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels import local_response
 from lanewise.backends.native.kernels import normalization as kernels
 from lanewise.backends.native.kernels.expressions import Expression, Format, Formula
 from lanewise.backends.native.lowering.base import Lowering
 from lanewise.backends.native.lowering.expressions import cycles_per_vector, epilogue, in_place, operand_of
+from lanewise.backends.native.lowering.instructions import LEAST_NORMAL
 from lanewise.backends.native.lowering.nests import Axis, add_elementwise, cut, merged_axes
 from lanewise.backends.native.lowering.reductions import add_reduction
 from lanewise.backends.native.steps import Steps
+from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Varying, ceil_divide, check_axis, dense_strides, larger
 from lanewise.simd.types import f32
 
 _CHUNK_PIXELS = 128
+_LARGEST_SCALE = 2.0**16
+
+
+def _source(norm: Lowering, steps: Steps) -> tuple[Tensor, float]:
+    """The input and epsilon. Scaling both leaves a norm as it is, and keeps a huge scale's squares from overflowing."""
+    x, epsilon = steps.tensor(norm.node.inputs[0]), norm.attributes.epsilon
+    if x.quantization is None or (scale := float(x.quantization.scale)) <= _LARGEST_SCALE:
+        return x, epsilon
+    in_steps = x._replace(quantization=Quantization(1.0, x.quantization.zero_point))
+    return in_steps, max(epsilon / scale**2, LEAST_NORMAL) if epsilon else epsilon
 
 
 class _Normalization(Lowering):
@@ -29,14 +42,12 @@ class _Normalization(Lowering):
 
 class LayerNorm(_Normalization):
     def lower(self, steps: Steps, group: Group) -> None:
-        x, attributes = steps.tensor(self.node.inputs[0]), self.attributes
+        (x, epsilon), attributes = _source(self, steps), self.attributes
         if not x.size:
             return
         axis, expression = check_axis(attributes.axis, x.shape), epilogue(steps, group)
         sizes = math.prod(x.shape[axis:-1]), x.shape[-1]
-        lines = kernels.Lines(
-            operand_of(x), self.affine(steps), expression, *sizes, attributes.epsilon, attributes.centred
-        )
+        lines = kernels.Lines(operand_of(x), self.affine(steps), expression, *sizes, epsilon, attributes.centred)
         tasks = math.prod(x.shape[:axis])
         cycles = x.size * (3 + cycles_per_vector(expression)) / self.lanes + tasks * 80
         steps.add(kernels.layer_norm, lines, tasks=tasks, cycles=cycles, in_place=in_place(steps, group))
@@ -44,7 +55,7 @@ class LayerNorm(_Normalization):
 
 class GroupNorm(_Normalization):
     def lower(self, steps: Steps, group: Group) -> None:
-        x = steps.tensor(self.node.inputs[0])
+        x, epsilon = _source(self, steps)
         if not x.size:
             return
         images, area, channels, source = x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1], operand_of(x)
@@ -55,9 +66,7 @@ class GroupNorm(_Normalization):
         measuring = kernels.Chunks(source, moments, pixels, channels)
         steps.add(kernels.channel_moments, measuring, tasks=chunks, cycles=vectors * 3)
         moments, any_terms = (each._replace(pitch=Varying(channels)) for each in (moments, terms))
-        combining = kernels.Groups(
-            moments, any_terms, pixels, Varying(groups), Varying(channels // groups), self.attributes.epsilon
-        )
+        combining = kernels.Groups(moments, any_terms, pixels, Varying(groups), Varying(channels // groups), epsilon)
         steps.add(kernels.group_moments, combining, tasks=images * groups, cycles=chunks * channels * 10)
         expression = epilogue(steps, group)
         layer = kernels.Channels(source, terms, self.affine(steps), expression, pixels, channels)
@@ -69,7 +78,7 @@ class L2Normalize(Lowering):
     """Three steps: the sums of squares, a factor from each, and the products."""
 
     def lower(self, steps: Steps, group: Group) -> None:
-        x, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
+        (x, epsilon), result = _source(self, steps), steps.tensor(self.node.outputs[0])
         if not x.size:
             return
         axis = check_axis(self.attributes.axis, x.shape)
@@ -77,7 +86,7 @@ class L2Normalize(Lowering):
         sums, factors = (steps.temporary((outer, inner)) for _ in range(2))
         add_reduction(steps, "sum", x, [axis], sums, f32, squared=True)
 
-        floor = Formula((0,), Format(f32), f32, "clamp", (self.attributes.epsilon, math.inf))
+        floor = Formula((0,), Format(f32), f32, "clamp", (epsilon, math.inf))
         roots = Expression((operand_of(sums),), (floor, Formula((1,), Format(f32), f32, "rsqrt")), operand_of(factors))
         add_elementwise(steps, roots, [Axis(sums.size, (1, 1))])
 
