@@ -46,6 +46,8 @@ def product(op, x, weights, bias=None, *, quantization=None, quantize_input=Fals
     offset = 0.0 if bias is None else real(bias)
     if not quantize_input:
         return (sums(op, real(x), real(weights), attributes) + offset).astype(x.dtype)
+    if weights.quantization.block_size:
+        return (_dynamic_blocks(x.astype(f32), weights) + f32(offset)).astype(x.dtype)
     whole, scales = _quantized_rows(x, (1, 2, 3) if "conv" in op else -1)
     return (_scaled_sums(op, whole, weights, attributes) * scales + f32(offset)).astype(x.dtype)
 
@@ -76,6 +78,19 @@ def _scaled_sums(op, x, weights, attributes):
     for start in range(0, x.shape[-1], size):
         part = sums(op, x[..., start : start + size], whole[:, start : start + size], attributes)
         total = total + part.astype(f32) * scale[:, start // size]
+    return total
+
+
+def _dynamic_blocks(x, weights):
+    scale, size, whole = f32(weights.quantization.scale), weights.quantization.block_size, integers(weights)
+    total = np.zeros((*x.shape[:-1], len(whole)), f32)
+    for start in range(0, x.shape[-1], size):
+        block = x[..., start : start + size]
+        peak = np.abs(block).max(-1, keepdims=True, initial=2.0**-100)
+        with np.errstate(all="ignore"):
+            steps = np.where(np.isfinite(peak), np.rint(block * (f32(127) / peak)), 0).astype(np.int64)
+        part = (steps @ whole[:, start : start + size].T).astype(f32) * scale[:, start // size]
+        total = total + part * np.where(np.isfinite(peak), peak / f32(127), f32(np.nan))
     return total
 
 

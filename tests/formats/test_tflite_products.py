@@ -141,6 +141,8 @@ BLOCK_SCALES = np.arange(1, 9).reshape(4, 2) / 16
 @pytest.mark.parametrize("zero_points", [-1, 0], ids=["omitted", "never set"])
 def test_weights_in_blocks(m, backend, zero_points):
     add_blockwise(m, BLOCK_SCALES, zeroPoints=zero_points)
+    for x in m.feeds:  # LiteRT has one input scale for a row, and Lanewise one for a block. Both hold these exactly
+        x[...] = 3 * (x > 0)
     check_hybrid(m, backend, "AUTO")
 
 

@@ -15,11 +15,13 @@ Sums of integers are exact, however large. Steps are rounded half to even, offse
 A static bias is counted in steps of `sx * sw`. A plain integer bias already is; any other is rounded to them.
 
 With blocks, `float32(sum(x w)) * sw` is taken for each block, and these are added in order. A static product then
-has `that * (sx / sy) + bias / sy` steps, where the bias is a real number.
+has `that * (sx / sy) + bias / sy` steps, where the bias is a real number. A dynamic one has an `sx` for each block of
+each row, which multiplies that block's term.
 
 A dynamic product quantizes each row (each image, for a convolution) to 256 steps that span its values and zero:
 `inverse = 255 / (high - low)`, `least = round(low * inverse)`, `x = clamp(round(real * inverse), least, least + 255)`
-and `sx = (high - low) / 255`. A row with an infinity or NaN gives NaN.
+and `sx = (high - low) / 255`. A block is quantized about zero, as in ONNX Runtime: with its largest magnitude `peak`,
+`x = round(real * (127 / peak))` and `sx = peak / 127`. A row with an infinity or NaN gives NaN.
 
 Importers have two more options. With `one_input_scale`, a dynamic product quantizes its whole input as ONNX's
 DynamicQuantizeLinear does (see `quantize_whole`), so that one row's result depends on the others. With `gives_sums`,
@@ -41,7 +43,7 @@ from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 
 LEAST_RANGE = 2.0**-100
-"""A dynamic row that spans less is treated as spanning this much, so that its inverse scale is finite."""
+"""A dynamic row or block that spans less is treated as spanning this much, so that its inverse scale is finite."""
 _LARGEST_BIAS = 2.0**62
 
 
@@ -153,6 +155,14 @@ def quantize_rows(real: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     least = np.rint(low * inverse)
     integers = np.nan_to_num(np.clip(np.rint(real * inverse), least, least + 255), posinf=0, neginf=0)
     return integers, np.where(np.isfinite(span), span / np.float32(255), np.float32(np.nan))
+
+
+def quantize_blocks(real: Array, block_size: int) -> tuple[Array, Array]:
+    """The integers of a dynamic product's input, and a scale for each block along its last axis."""
+    blocks = real.astype(np.float32).reshape(*real.shape[:-1], real.shape[-1] // block_size, block_size)
+    peak = np.maximum(np.abs(blocks).max(axis=-1), np.float32(LEAST_RANGE))
+    integers = np.nan_to_num(np.rint(blocks * (np.float32(127) / peak)[..., None]))
+    return integers.reshape(real.shape), np.where(np.isfinite(peak), peak / np.float32(127), np.float32(np.nan))
 
 
 def quantize_whole(real: Array) -> tuple[Array, Array, Array]:

@@ -16,7 +16,7 @@ from lanewise.graph.shapes import Shape, broadcast, larger
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, Weights, apply, supplied
-from lanewise.operators.product_formats import ProductFormat, centred, quantize_rows, quantize_whole
+from lanewise.operators.product_formats import ProductFormat, centred, quantize_blocks, quantize_rows, quantize_whole
 from lanewise.operators.windows import Padding, PaddingLike, Pair, PairLike, Sweep, all_sweeps, all_taps, check_padding
 
 
@@ -70,15 +70,19 @@ class Product(Operation):
         def sums(x: Array, weights: Array) -> Array:  # float64 is exact for any sum that fits in memory
             return self.multiply(x.astype(np.float64), weights.astype(np.float64)).astype(np.int64)
 
-        def scaled_sums(x: Array) -> Array:
+        def scaled_sums(x: Array, input_scales: Array | None = None) -> Array:
             if not format.block_size:
                 return np.asarray(sums(x, weights).astype(np.float32) * scales)
             total = np.zeros((*x.shape[:-1], channels), np.float32)
             for index, scale in enumerate(scales):
                 block = np.s_[..., index * format.block_size : (index + 1) * format.block_size]
-                total += sums(x[block], weights[block]).astype(np.float32) * scale
+                term = sums(x[block], weights[block]).astype(np.float32) * scale
+                total += term if input_scales is None else term * input_scales[..., index, None]
             return total
 
+        if format.kind == "dynamic" and format.block_size and not self.one_input_scale:
+            total = scaled_sums(*quantize_blocks(arrays[0], format.block_size))
+            return [from_real(total + format.real_bias(bias, channels), outputs[0])]
         if format.kind == "static":
             x = centred(arrays[0], inputs[0])
         else:

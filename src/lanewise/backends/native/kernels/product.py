@@ -83,6 +83,8 @@ class Weights(NamedTuple):
     run_scales: Pointer | None
     """For each panel and run, a scale for each channel."""
     rescaling: Rescaling
+    input_scales: Pointer | None = None
+    """For each row of a matrix, a scale for each run."""
 
 
 class Product(NamedTuple):
@@ -170,7 +172,7 @@ def _multiply_panel(k: Kernel, p: Product, band: _Band, panels: Panels, column: 
             totals = [[k.variable(value) for value in row] for row in _initial(k, p.weights, panel, block, partial)]
             pixels = [band.inputs + start for start in p.reads.of_tile(first, count)]
             with flushing_denormals(k, p.expression.flushed == "sums"):
-                _sum_block(k, p.weights, panel, totals, pixels)
+                _sum_block(k, p.weights, panel, totals, pixels, band.first_row + first)
             if depth.blocks > 1:
                 with k.when(block < depth.blocks - 1):
                     for sums, row_totals in zip(partial, totals, strict=True):
@@ -221,7 +223,9 @@ def _initial(k: Kernel, weights: Weights, panel: Panel, block: Size, partial: li
     return [[select(block < 1, first, row[v]) for v, first in zip(panel.vectors, bias, strict=True)] for row in partial]
 
 
-def _sum_block(k: Kernel, weights: Weights, panel: Panel, totals: list[list[Variable]], pixels: list[Pointer]) -> None:
+def _sum_block(
+    k: Kernel, weights: Weights, panel: Panel, totals: list[list[Variable]], pixels: list[Pointer], first_row: Size
+) -> None:
     arithmetic, depth = weights.arithmetic, weights.depth
     for run in k.loop(0, depth.runs):
         offset = depth.offsets[panel.first_run + run] if depth.offsets else 0
@@ -233,11 +237,13 @@ def _sum_block(k: Kernel, weights: Weights, panel: Panel, totals: list[list[Vari
             sums = [[k.variable(k.constant(0, arithmetic.sums, v.lanes)) for v in panel.vectors] for _ in pixels]
             own_rows = rows + start // arithmetic.row * panel.pitch
             accumulate(k, arithmetic, panel, sums, [pixel + start for pixel in inputs], own_rows, length)
-            for row_totals, row_sums in zip(totals, sums, strict=True):
+            for row, (row_totals, row_sums) in enumerate(zip(totals, sums, strict=True)):
                 for total, partial, vector in zip(row_totals, row_sums, panel.vectors, strict=True):
                     term = cast(partial.value, arithmetic.totals)
                     if weights.run_scales:
                         term *= (weights.run_scales + panel.column * depth.runs + run * panel.pitch)[vector]
+                    if weights.input_scales:
+                        term *= weights.input_scales[(first_row + row) * depth.runs + run]
                     total.value += term
 
 

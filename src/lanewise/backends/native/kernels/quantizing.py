@@ -1,6 +1,7 @@
 """Quantizing with scales that follow from the values.
 
-A scale for each row takes one step. One for a whole tensor takes a step that finds its range, and one that divides.
+A scale for each row or block takes one step. One for a whole tensor takes a step that finds its range, and one that
+divides.
 """
 
 from __future__ import annotations
@@ -14,7 +15,18 @@ from lanewise.operators.product_formats import LEAST_RANGE
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.numbers import round_and_offset
-from lanewise.simd.primitives import at_least, at_most, cast, fma, maximum, minimum, round_even, select
+from lanewise.simd.primitives import (
+    absolute,
+    at_least,
+    at_most,
+    bitcast,
+    cast,
+    fma,
+    maximum,
+    minimum,
+    round_even,
+    select,
+)
 from lanewise.simd.shuffles import fold, widened
 from lanewise.simd.types import f32, i32
 from lanewise.simd.values import Size
@@ -50,6 +62,31 @@ def quantize_rows(k: Kernel, work: Work, r: Rows) -> None:
         for span in spans(k, length, lanes):
             steps = r.source.load(row, span) * inverse
             (r.integers + row * length)[span] = round_and_offset(steps, least, least + 255.0, offset, r.integers.type)
+
+
+class Blocks(NamedTuple):
+    source: Operand
+    """Its rows are the blocks."""
+    integers: Pointer
+    scales: Pointer
+
+
+def quantize_blocks(k: Kernel, work: Work, b: Blocks) -> None:
+    """The input of a dynamic product whose weights are in blocks, with a scale to each block. A task is one block."""
+    lanes, length = k.target.lanes(f32), b.source.pitch
+    for block in k.loop(work.first, work.stop):
+        peaks = k.variable(k.constant(LEAST_RANGE, f32, lanes))
+        for span in spans(
+            k, length, lanes, unroll=4
+        ):  # as integers, magnitudes keep their order and NaN is the largest
+            magnitudes = bitcast(absolute(widened(b.source.load(block, span), lanes)), i32)
+            peaks.value = bitcast(at_least(bitcast(peaks.value, i32), magnitudes), f32)
+        peak = bitcast(fold(bitcast(peaks.value, i32), at_least), f32)
+        b.scales[block] = select(peak < math.inf, peak / 127.0, math.nan)
+        inverse, offset = 127.0 / peak, k.constant(0, i32)
+        for span in spans(k, length, 2 * lanes, unroll=2):
+            steps = b.source.load(block, span) * inverse
+            (b.integers + block * length)[span] = round_and_offset(steps, -127.0, 127.0, offset, b.integers.type)
 
 
 class Ranges(NamedTuple):

@@ -10,6 +10,7 @@ from lanewise.backends.native.kernels.arithmetic import Arithmetic
 from lanewise.simd.dots import interleave_sums, separate_sums
 from lanewise.simd.kernel import Kernel, Variable
 from lanewise.simd.memory import CACHE_LINE, Pointer, Span
+from lanewise.simd.types import f32, i16
 from lanewise.simd.values import Size, Value
 
 _MOST_LINES = 4
@@ -55,8 +56,9 @@ def accumulate(
     chunk = max(steps * arithmetic.step, arithmetic.row)
     if not isinstance(length, int):  # a row at a time; weights that are packed during a run have one step to a row
         chunk, length = arithmetic.row, (length + (arithmetic.row - 1)) // arithmetic.row * arithmetic.row
+    one_row_in_blocks = len(sums) == 1 and arithmetic.inputs is i16 and arithmetic.totals is f32
     with _grouped(k, arithmetic.pixels, inputs, sums) as groups:
-        for index, count in _chunks(k, length, chunk):
+        for index, count in _chunks(k, length, chunk, unroll=4 if one_row_in_blocks else 1):
             chunk_rows = rows + index * (chunk // arithmetic.row * panel.pitch)
             if panel.ahead:
                 panel.ahead.advance(-(-count // arithmetic.row))
@@ -94,8 +96,8 @@ def _grouped(
                 sums[n][vector].value = own
 
 
-def _chunks(k: Kernel, length: Size, size: int) -> Iterator[tuple[Size, int]]:
+def _chunks(k: Kernel, length: Size, size: int, unroll: int) -> Iterator[tuple[Size, int]]:
     """The number and the length of each chunk."""
-    yield from ((index, size) for index in k.loop(0, length // size))
+    yield from ((index, size) for index in k.loop(0, length // size, unroll=unroll))
     if isinstance(length, int) and length % size:
         yield length // size, length % size

@@ -56,7 +56,10 @@ class FullyConnected(Weighted):
     def lower(self, steps: Steps, group: Group) -> None:
         x, scales = self.source(steps)
         geometry = Geometry.of_matrices(x.pointer, x.pitch or self._packed.shape[3], math.prod(x.shape[:-1]))
-        packed = with_row_scales(self._packed, scales)
+        if self.input_block_size:
+            packed = self._packed._replace(weights=self._packed.weights._replace(input_scales=scales))
+        else:
+            packed = with_row_scales(self._packed, scales)
         if scales and self.inputs.zeros_by_row:
             rescaling = packed.weights.rescaling._replace(row_zeros=row_zeros(scales, geometry.down.size))
             packed = packed._replace(weights=packed.weights._replace(rescaling=rescaling))

@@ -8,10 +8,12 @@ from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.quantizing import (
     RANGE_PARTS,
+    Blocks,
     Ranges,
     Rows,
     Whole,
     find_ranges,
+    quantize_blocks,
     quantize_rows,
     quantize_whole,
 )
@@ -50,6 +52,22 @@ def quantized_input(steps: Steps, value: Value, row_axes: int, one_scale: bool, 
         else:
             tree = Rows(operand_of(x, length), integers.pointer, scales, zeros)
             steps.add(quantize_rows, tree, tasks=rows, cycles=x.size * 8 / lanes + rows * 100)
+        steps.prepared[key] = integers, scales
+    prepared: tuple[Tensor, Pointer] = steps.prepared[key]
+    return prepared
+
+
+def input_in_blocks(steps: Steps, value: Value, block_size: int) -> tuple[Tensor, Pointer]:
+    """As `quantized_input`, in int16 with a scale for each block of each row."""
+    key = value, block_size
+    if key not in steps.prepared:
+        x = steps.tensor(value)
+        blocks = math.prod(x.shape[:-1]) * (x.shape[-1] // block_size)
+        integers, scales = steps.temporary(x.shape, i16), steps.temporary((blocks,)).pointer
+        cycles = x.size * 4 / steps.target.lanes(f32) + blocks * 15
+        steps.add(
+            quantize_blocks, Blocks(operand_of(x, block_size), integers.pointer, scales), tasks=blocks, cycles=cycles
+        )
         steps.prepared[key] = integers, scales
     prepared: tuple[Tensor, Pointer] = steps.prepared[key]
     return prepared

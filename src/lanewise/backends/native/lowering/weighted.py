@@ -11,7 +11,7 @@ from lanewise.backends.native.kernels.expressions import Expression, Format, Ope
 from lanewise.backends.native.lowering.base import Lowering, number_refusal
 from lanewise.backends.native.lowering.expressions import epilogue, operand_of
 from lanewise.backends.native.lowering.instructions import LEAST_NORMAL, only_clamps, quantized_limits
-from lanewise.backends.native.lowering.quantizing import quantized_input
+from lanewise.backends.native.lowering.quantizing import input_in_blocks, quantized_input
 from lanewise.backends.native.lowering.terms import byte_inputs, format_of_product, inputs_of
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dtypes import DTYPES
@@ -35,6 +35,11 @@ class Weighted(Lowering):
     def operands(self) -> tuple[Value, ...]:
         return self.node.inputs[:1]
 
+    @property
+    def input_block_size(self) -> int | None:
+        """Given if the input is quantized with a scale for each block."""
+        return self.format.block_size if self.format.kind == "dynamic" and not self.attributes.one_input_scale else None
+
     @classmethod
     def refusal(cls, node: Node) -> str:
         if any(value.data is None for value in node.inputs[1:]):
@@ -57,10 +62,12 @@ class Weighted(Lowering):
         return self.format.kind != "dynamic"
 
     def source(self, steps: Steps) -> tuple[Tensor, Pointer | None]:
-        """The input. That of a dynamic product is quantized here, and comes with the scales of its rows."""
+        """The input. That of a dynamic product is quantized here, and comes with the scales of its rows or blocks."""
         x, attributes = self.node.inputs[0], self.attributes
         if self.format.kind != "dynamic":
             return steps.tensor(x), None
+        if self.input_block_size:
+            return input_in_blocks(steps, x, self.input_block_size)
         rows = len(attributes.row_axes), attributes.one_input_scale
         integers, scales = quantized_input(steps, x, *rows, self.inputs.type)
         return integers, None if self.format.gives_sums else scales
@@ -79,7 +86,9 @@ class Weighted(Lowering):
         if self.format.kind == "dynamic":
             return epilogue(steps, group)
         if self.format.kind == "real":
-            return epilogue(steps, group)._replace(flushed="all" if all(map(_ignores_flushing, group.nodes[1:])) else "sums")
+            return epilogue(steps, group)._replace(
+                flushed="all" if all(map(_ignores_flushing, group.nodes[1:])) else "sums"
+            )
         assert result.quantization is not None
         zero, (low, high) = result.quantization.zero_point, quantized_limits(self.node.outputs[0], group.nodes[1:])
         stored = Format(result.pointer.type, Scaling(None, float(zero), float(low - zero), float(high - zero)))
