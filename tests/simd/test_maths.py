@@ -133,7 +133,10 @@ def worst_errors(name, chunks):
         x = x[~np.isinf(x)]
         exact = np.clip(case.exact(x.astype(np.float64)), -(2.0**128), 2.0**128)
         ulp = np.ldexp(1.0, np.frexp(np.clip(np.abs(exact), LEAST_NORMAL, 2.0**127))[1] - 24)
-        undefined, may_vanish = np.isnan(exact), (np.abs(exact) < case.underflow * (1 + case.ulp * 2.0**-23)) & (np.abs(x) > 1)
+        undefined, may_vanish = (
+            np.isnan(exact),
+            (np.abs(exact) < case.underflow * (1 + case.ulp * 2.0**-23)) & (np.abs(x) > 1),
+        )
         within = [~undefined, *((x >= low) & (x <= high) for low, high, _ in case.ranges)]
         for target, errors in worst.items():
             y = kernel(name, target)(x)

@@ -189,6 +189,7 @@ class Ramp(NamedTuple):
 
 
 Instruction: TypeAlias = Formula | Choice | Cast | Sum | Lookup | Ramp
+Flushed: TypeAlias = Literal["nothing", "sums", "all"]
 
 
 class Expression(NamedTuple):
@@ -199,8 +200,8 @@ class Expression(NamedTuple):
     result: Operand
     compute: Type = f32
     """The type of the kernel's own values, and the one that an operand passes through if there are no instructions."""
-    flushed: Literal["nothing", "sums", "all"] = "nothing"
-    """Where a product flushes denormals. "all" takes in the expression, which saves switching modes for each tile."""
+    flushed: Flushed = "nothing"
+    """Where a product flushes denormals. "all" takes in the expression. See `lowering.denormals`."""
 
     def finish(self, row: Size, span: Span, own: Value | None = None) -> None:
         if not self.instructions:

@@ -9,12 +9,12 @@ from lanewise.backends.native.buffers import Constants, Tensor
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.expressions import Expression, Format, Operand, Scaling
 from lanewise.backends.native.lowering.base import Lowering, number_refusal
+from lanewise.backends.native.lowering.denormals import flushed_part, is_worth_switching
 from lanewise.backends.native.lowering.expressions import epilogue, operand_of
-from lanewise.backends.native.lowering.instructions import LEAST_NORMAL, only_clamps, quantized_limits
+from lanewise.backends.native.lowering.instructions import only_clamps, quantized_limits
 from lanewise.backends.native.lowering.quantizing import input_in_blocks, quantized_input
 from lanewise.backends.native.lowering.terms import byte_inputs, format_of_product, inputs_of
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dtypes import DTYPES
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.shapes import Shape
 from lanewise.simd.memory import Pointer
@@ -30,6 +30,7 @@ class Weighted(Lowering):
         super().__init__(node, constants, target)
         self.format = format_of_product(node)
         self.inputs = (self.multiplies_bytes and byte_inputs(node, target.byte_dot)) or inputs_of(self.format)
+        self._switches_modes = self.format.kind == "real" and is_worth_switching(node, self.format.channel_axis)
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -86,16 +87,8 @@ class Weighted(Lowering):
         if self.format.kind == "dynamic":
             return epilogue(steps, group)
         if self.format.kind == "real":
-            return epilogue(steps, group)._replace(
-                flushed="all" if all(map(_ignores_flushing, group.nodes[1:])) else "sums"
-            )
+            return epilogue(steps, group)._replace(flushed=flushed_part(group, self._switches_modes))
         assert result.quantization is not None
         zero, (low, high) = result.quantization.zero_point, quantized_limits(self.node.outputs[0], group.nodes[1:])
         stored = Format(result.pointer.type, Scaling(None, float(zero), float(low - zero), float(high - zero)))
         return Expression((), (), Operand(result.pointer, stored, result.row_pitch))
-
-
-def _ignores_flushing(node: Node) -> bool:
-    """Whether an elementwise node gives the same result for a flushed sum in either floating-point mode."""
-    bounds = node.attributes.parameters(DTYPES["float32"])
-    return only_clamps(node) and not any(0 < abs(bound) < LEAST_NORMAL for bound in bounds)
