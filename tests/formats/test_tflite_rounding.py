@@ -75,7 +75,7 @@ def test_bilinear_positions_in_int16(m, backend, mode):
 
 @pytest.mark.parametrize("scales", [(1 / 32, 1 / 16), (1 / 16, 1 / 4), (0.05, 0.137), (0.093, 0.021)])
 @pytest.mark.parametrize(
-    "name", ["QUANTIZE", "RELU", "RELU6", "RELU_N1_TO_1", "ABS", "HARD_SWISH", "LEAKY_RELU", "SQRT"]
+    "name", ["QUANTIZE", "RELU", "RELU6", "RELU_N1_TO_1", "ABS", "HARD_SWISH", "LEAKY_RELU", "SQRT", "LOG"]
 )
 def test_functions_of_a_byte(m, backend, name, scales):
     x = m.input((256,), "int8", (scales[0], -128 if name == "SQRT" else -9), feed=np.arange(-128, 128))

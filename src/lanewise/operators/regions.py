@@ -76,6 +76,8 @@ class Slice(Extraction):
     start: tuple[int | None, ...] = attribute(checks.several(checks.optional(bound)))
     stop: tuple[int | None, ...] = attribute(checks.several(checks.optional(bound)))
     step: tuple[int, ...] | None = attribute(checks.optional(checks.integers))
+    strict: bool = attribute(checks.flag, False)
+    """Whether a range must lie within its axis, counted from the front, rather than being cut to fit."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,6 +94,9 @@ class Slice(Extraction):
         starts, sizes, steps = [0] * len(x), list(x), [1] * len(x)
         for axis, (start, stop) in enumerate(zip(self.start, self.stop, strict=True)):
             steps[axis] = step = self.step[axis] if self.step else 1
+            first, last = start or 0, x[axis] if stop is None else stop
+            if self.strict and (first < 0 or last < first or last > x[axis]):
+                raise InvalidParameterError(f"the range {first}:{last} does not lie in axis {axis} of the shape {x}")
             to_the_end = stop is None or stop >= _FAR
             if not ((start is None or start == 0) and to_the_end and step == 1):
                 starts[axis], sizes[axis] = (computed(part, x[axis], start, stop, step) for part in (_first, _count))
@@ -118,6 +123,8 @@ class Split(Extraction):
     op = "split"
     sections: int | tuple[int, ...] = attribute(_sections)
     axis: int = attribute(checks.integer)
+    length: int | None = attribute(checks.optional(checks.integer), None)
+    """The size that the axis must have, for a file that gives the length of the last part too."""
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         if (count := self.pieces(inputs)) > limits.MAX_PIECES:
@@ -129,6 +136,8 @@ class Split(Extraction):
 
     def regions(self, x: Shape) -> list[Region]:
         axis = check_axis(self.axis, x)
+        if self.length is not None and x[axis] != self.length:
+            raise InvalidParameterError(f"parts of {self.length} in all do not make up axis {axis} of the shape {x}")
         if isinstance(self.sections, int):
             if x[axis] % self.sections != 0:
                 raise InvalidParameterError(f"{self.sections} sections must divide axis {axis} of the shape {x}")

@@ -18,6 +18,7 @@ from lanewise.graph.graph import Value
 from lanewise.graph.operation import Operation
 from lanewise.graph.quantization import round_to_integer
 from lanewise.operators.calls import Result, apply
+from lanewise.operators.elementwise import Unary
 from lanewise.operators.quantized import Table
 
 ByteFunction: TypeAlias = Callable[[Array, np.float32, np.float32], Array]
@@ -27,9 +28,9 @@ _USUAL_RATIOS = 2.0**-20, 2.0**20
 _XNNPACK_RATIOS = 2.0**-8, 2.0**7
 
 
-def apply_like_litert(call: Call, operation: Operation, function: ByteFunction) -> Result:
-    """`operation` on the first input, or a table if LiteRT's `function` rounds any 8-bit input another way."""
-    x, result = call.input(0), call.output_type
+def apply_like_litert(call: Call, operation: Operation, function: ByteFunction, x: Value | None = None) -> Result:
+    """`operation` on `x` or the first input, or a table if LiteRT's `function` rounds any 8-bit input another way."""
+    x, result = x or call.input(0), call.output_type
     if _maps_bytes(call, x) and x.quantization and result.quantization:
         stored = np.arange(256) + x.dtype.limits[0]
         scales = np.float32(x.quantization.scale), np.float32(result.quantization.scale)
@@ -82,6 +83,11 @@ def rounding_away(x: Array, old: np.float32, new: np.float32, *, operation: Oper
 
 def square_root(x: Array, old: np.float32, new: np.float32) -> Array:
     return np.asarray(np.floor(np.sqrt(np.maximum(x, 0).astype(np.float32) * old) / new))
+
+
+def logarithm(x: Array, old: np.float32, new: np.float32) -> Array:
+    """That of a negative number is the least result."""
+    return rounding_away(np.maximum(x, 0), old, new, operation=Unary("log"))
 
 
 def absolute(x: Array, old: np.float32, new: np.float32) -> Array:

@@ -10,7 +10,7 @@ from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.codes import ACTIVATIONS, name_of
-from lanewise.formats.tflite.converters import byte_functions
+from lanewise.formats.tflite.converters import byte_functions, requirements
 from lanewise.formats.tflite.converters.byte_functions import apply_like_litert
 from lanewise.formats.tflite.converters.number_formats import as_stored, changes_type, in_floats
 from lanewise.graph.graph import Value
@@ -23,11 +23,9 @@ _UNARY: dict[str, Callable[..., Value]] = {
     "COS": elementwise.cos,
     "EXP": elementwise.exp,
     "FLOOR": elementwise.floor,
-    "LOG": elementwise.log,
     "LOGISTIC": elementwise.sigmoid,
     "NEG": elementwise.negative,
     "ROUND": elementwise.round,
-    "RSQRT": elementwise.rsqrt,
     "SIGN": elementwise.sign,
     "SIN": elementwise.sin,
     "SQUARE": elementwise.square,
@@ -58,10 +56,38 @@ def _unary(function: Callable[..., Value], call: Call) -> Value:
 
 
 def _binary(function: Callable[..., Value], call: Call) -> Value:
-    a, b = call.input(0), call.input(1)
+    a, b = call.input(0), _second_operand(function, call)
     if changes_type(call, a) or changes_type(call, b):
         return in_floats(call, function, a, b)
     return function(a, b, **call.result)
+
+
+def _second_operand(function: Callable[..., Value], call: Call) -> Value:
+    is_integer = (b := call.input(1)).dtype.is_integer
+    if function is elementwise.floor_divide or (is_integer and function in (elementwise.divide, elementwise.remainder)):
+        return requirements.divisor(call)
+    if function is elementwise.power and is_integer and not b.quantization:
+        return requirements.not_negative(call, 1, "exponent of an integer")
+    return b
+
+
+def _add_n(call: Call) -> Value:
+    first, *others = call.inputs()
+    terms = [requirements.with_leading_sizes(call, x, first.sizes, "the terms must have one shape") for x in others]
+    return reduce(partial(elementwise.add, **call.result), terms, first)
+
+
+def _radicand(call: Call) -> Value:
+    """LiteRT gives NaN for the root of a negative float, and refuses a negative quantized number."""
+    return (
+        requirements.not_negative(call, 0, "quantized operand of a root")
+        if call.input(0).quantization
+        else call.input(0)
+    )
+
+
+def _sqrt(call: Call) -> Result:
+    return apply_like_litert(call, elementwise.Unary("sqrt"), byte_functions.square_root, _radicand(call))
 
 
 def _extreme(function: Callable[..., Value], call: Call) -> Value:
@@ -115,7 +141,9 @@ CONVERTERS: dict[str, Converter] = {
     **{name: partial(_clamp, *limits) for name, limits in _CLAMPS.items()},
     "ABS": lambda call: apply_like_litert(call, elementwise.Unary("abs"), byte_functions.absolute),
     "HARD_SWISH": lambda call: apply_like_litert(call, elementwise.Unary("hardswish"), byte_functions.hardswish),
-    "SQRT": lambda call: apply_like_litert(call, elementwise.Unary("sqrt"), byte_functions.square_root),
+    "SQRT": _sqrt,
+    "RSQRT": lambda call: elementwise.rsqrt(_radicand(call), **call.result),
+    "LOG": lambda call: apply_like_litert(call, elementwise.Unary("log"), byte_functions.logarithm),
     "ELU": partial(_tabulated, elementwise.Sloped.of("elu", 1.0)),
     "GELU": _gelu,
     "LEAKY_RELU": _leaky_relu,
@@ -124,7 +152,7 @@ CONVERTERS: dict[str, Converter] = {
     "DEQUANTIZE": _dequantize,
     "QUANTIZE": _quantize,
     "ADD": partial(_arithmetic, elementwise.add, options.Add),
-    "ADD_N": lambda call: reduce(partial(elementwise.add, **call.result), call.inputs()),
+    "ADD_N": _add_n,
     "DIV": partial(_arithmetic, elementwise.divide, options.Div),
     "MUL": partial(_arithmetic, elementwise.multiply, options.Mul),
     "SUB": partial(_arithmetic, elementwise.subtract, options.Sub),

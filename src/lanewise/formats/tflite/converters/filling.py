@@ -6,6 +6,9 @@ from lanewise.errors import ModelFormatError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.codes import name_of
+from lanewise.formats.tflite.converters import requirements
+from lanewise.graph.shapes import larger
+from lanewise.graph.symbols import same
 from lanewise.operators import blocks, filling, indexing, layout, logic, regions, subscripts
 from lanewise.operators.calls import Result
 from lanewise.operators.conversion import cast
@@ -33,7 +36,12 @@ def _batch_to_space(call: Call) -> Result:
 
 def _mirror_pad(call: Call) -> Result:
     x, mode = call.input(0), name_of(call.options(options.MirrorPad).mode, _MIRRORS, "mirror mode")
-    return regions.pad(x, _pairs(call, 1, "paddings", len(x.shape)), mode=mode, name=call.name)
+    padding = _pairs(call, 1, "paddings", len(x.shape))
+    for axis, pair in enumerate(padding):
+        if not same(widest := larger(*pair), 0):
+            least = widest + (mode == "reflect")
+            x = requirements.with_size(call, x, axis, least, None, "a mirrored margin must lie within the input")
+    return regions.pad(x, padding, mode=mode, name=call.name)
 
 
 def _tile(call: Call) -> Result:
@@ -64,7 +72,8 @@ def _scatter_nd(call: Call) -> Result:
     numbers = cast(updates, "uint8") if updates.dtype == "bool" else updates
     zeros = filling.full(call.sizes(2, "shape"), updates.graph.constant(0, dtype=numbers.dtype))
     reduction = "add" if numbers is updates else "maximum"
-    sums = indexing.scatter_nd(zeros, call.input(0), numbers, reduction=reduction, name=call.name)
+    indices = requirements.not_negative(call, 0, "indices")
+    sums = indexing.scatter_nd(zeros, indices, numbers, reduction=reduction, name=call.name)
     return relabel(sums if numbers is updates else cast(sums, "bool"), call.output_type.quantization)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
+from lanewise.formats.tflite.converters import requirements
 from lanewise.formats.tflite.converters.number_formats import as_stored
 from lanewise.graph.graph import Value
 from lanewise.operators import elementwise, layout, logic, reduction
@@ -42,6 +43,10 @@ def _right_shift(call: Call) -> Result:
 
 def _select(call: Call, *, by_rows: bool) -> Result:
     condition, a, b = call.input(0), as_stored(call, 1), as_stored(call, 2)
+    if by_rows and a.shape:  # only `SELECT_V2` broadcasts
+        b = requirements.with_leading_sizes(call, b, a.sizes, "the choices must have one shape")
+        rows = a.sizes[: len(condition.shape)]
+        condition = requirements.with_leading_sizes(call, condition, rows, "the condition must fit the choices")
     if by_rows and len(condition.shape) == 1 < len(a.shape):
         condition = layout.expand_dims(condition, range(1, len(a.shape)))
     return logic.where(condition, a, b, name=call.name)

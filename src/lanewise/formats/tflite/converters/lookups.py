@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 
@@ -10,6 +11,7 @@ import numpy as np
 from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
+from lanewise.formats.tflite.converters import requirements
 from lanewise.formats.tflite.converters.number_formats import as_stored, signed
 from lanewise.formats.tflite.converters.sources import arange
 from lanewise.graph.graph import Value
@@ -26,7 +28,7 @@ def _with_axes(x: Value, axes: Sequence[int]) -> Result:
 
 
 def _gather(call: Call) -> Result:
-    x, indices, given = call.input(0), call.input(1), call.options(options.Gather)
+    x, indices, given = call.input(0), requirements.not_negative(call, 1, "indices"), call.options(options.Gather)
     if x.dtype.bits < 8 and x.data is not None:  # the result has a byte for each element
         x = call.scope.literal(x.data, TensorType(x.data.dtype, x.quantization), x.name)
     axis, rank = check_axis(given.axis, x.shape), len(indices.shape)
@@ -35,6 +37,9 @@ def _gather(call: Call) -> Result:
         raise ModelFormatError(f"{x.shape} and {indices.shape} do not share {given.batch_dims} axes before axis {axis}")
     if not shared:
         return indexing.take(x, indices, axis, name=call.name)
+    indices = requirements.with_leading_sizes(
+        call, indices, x.sizes[:shared], "the indices must have the input's batch"
+    )
     # Both get the result's axes, with the last of the indices' own in the place of `axis`.
     if single := rank == shared:
         indices = layout.expand_dims(indices, -1)
@@ -46,7 +51,7 @@ def _gather(call: Call) -> Result:
 
 def _embedding_lookup(call: Call) -> Result:
     """A quantized table stays as it is stored, and only the rows that are looked up become floats."""
-    ids, table = call.input(0), call.input(1)
+    ids, table = requirements.not_negative(call, 0, "indices"), call.input(1)
     if len(ids.shape) != 1 or len(table.shape) < 2:
         raise ModelFormatError(f"takes a vector of indices and a table, not the shapes {ids.shape} and {table.shape}")
     if not ((quantization := table.quantization) and call.output_type.dtype.is_float):
@@ -117,8 +122,8 @@ def _segments(call: Call, reduction: str, count: int) -> Result:
 
 def _segment_sum(call: Call) -> Result:
     ids = call.integers(1, "segments")
-    if ids != sorted(ids) or min(ids, default=0) < 0:
-        raise ModelFormatError("the segments must be sorted, and not negative")
+    if any(ids[:1]) or any(later - earlier not in (0, 1) for earlier, later in itertools.pairwise(ids)):
+        raise ModelFormatError("the segments must be sorted, start at 0 and skip no number")
     return _segments(call, "add", ids[-1] + 1 if ids else 0)
 
 
@@ -127,7 +132,9 @@ def _unsorted_segments(reduction: str, call: Call) -> Result:
 
 
 def _sparse_to_dense(call: Call) -> Result:
-    indices, shape, values = call.input(0), call.sizes(1, "shape"), call.input(2)
+    indices, shape, values = requirements.not_negative(call, 0, "indices"), call.sizes(1, "shape"), call.input(2)
+    if values.shape and indices.shape:
+        values = requirements.with_leading_sizes(call, values, indices.sizes[:1], "each index needs a value")
     indices = _with_axes(indices, range(len(indices.shape), 2))
     start = layout.broadcast_to(layout.reshape(call.input(3), ()), shape)
     return _scatter(call, start, indices, layout.broadcast_to(values, call.shape(0)[:1] or (1,)))
@@ -158,7 +165,11 @@ def _reverse_sequence(call: Call) -> Result:
     along, batch = check_axis(given.sequence_axis, x.shape), check_axis(given.batch_axis, x.shape)
     if along == batch or len(lengths.shape) != 1 or lengths.sizes[0] != x.sizes[batch]:
         raise ModelFormatError(f"lengths of {lengths.shape} do not fit axes {batch} and {along} of {x.shape}")
-    steps = _with_axes(arange(call, call.shape(0)[along]), [axis for axis in axes if axis != along])
+    sizes = call.shape(0)
+    lengths = requirements.with_leading_sizes(call, lengths, [sizes[batch]], "each sequence needs a length")
+    fit = logic.less_equal(cast(lengths, "int64"), call.scope.tensor_of(sizes[along], "int64"))
+    lengths = call.scope.require(lengths, fit, "a length exceeds that of the sequences")
+    steps = _with_axes(arange(call, sizes[along]), [axis for axis in axes if axis != along])
     last = _with_axes(elementwise.subtract(cast(lengths, "int32"), 1), [axis for axis in axes if axis != batch])
     sources = logic.where(logic.less_equal(steps, last), elementwise.subtract(last, steps), steps)
     return indexing.take_along_axis(x, sources, along, name=call.name)

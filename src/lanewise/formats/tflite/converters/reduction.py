@@ -33,8 +33,11 @@ def _total(op: str, call: Call) -> Result:
     )
 
 
-def _extreme(function: Callable[..., Value], call: Call) -> Value:
-    return function(as_stored(call, 0), _axes(call), keepdims=call.options(options.Reducer).keep_dims, name=call.name)
+def _extreme(op: str, call: Call) -> Result:
+    """That of no elements is the far end of the type's range."""
+    x, axes, keepdims = as_stored(call, 0), _axes(call), call.options(options.Reducer).keep_dims
+    kind, op = (reduction.Reduce, op) if all(x.shape[axis] for axis in axes) else (reduction.Extreme, f"bounded_{op}")
+    return apply(kind.of(op, axes, keepdims), [x], {"name": call.name})
 
 
 def _mean(call: Call) -> Result:
@@ -69,8 +72,8 @@ CONVERTERS: dict[str, Converter] = {
     "MEAN": _mean,
     "REDUCE_ALL": partial(_reduce, reduction.all),
     "REDUCE_ANY": partial(_reduce, reduction.any),
-    "REDUCE_MAX": partial(_extreme, reduction.max),
-    "REDUCE_MIN": partial(_extreme, reduction.min),
+    "REDUCE_MAX": partial(_extreme, "max"),
+    "REDUCE_MIN": partial(_extreme, "min"),
     "REDUCE_PROD": partial(_reduce, reduction.prod),
     "SUM": partial(_total, "sum"),
     "SOFTMAX": _softmax,

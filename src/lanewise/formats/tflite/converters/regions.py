@@ -7,6 +7,7 @@ import itertools
 from lanewise.errors import ModelFormatError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
+from lanewise.formats.tflite.converters import requirements
 from lanewise.formats.tflite.converters.elementwise import activate
 from lanewise.formats.tflite.converters.number_formats import as_stored
 from lanewise.graph.graph import Value
@@ -14,7 +15,7 @@ from lanewise.graph.operation import to_real
 from lanewise.graph.shapes import check_axis, computed, is_fixed
 from lanewise.graph.symbols import SIZE_FUNCTIONS, size_function
 from lanewise.operators import regions
-from lanewise.operators.calls import Result
+from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import convert
 from lanewise.operators.indexing import gather_nd
 from lanewise.operators.subscripts import strided_slice
@@ -25,6 +26,12 @@ _MASK_BITS = 32
 def _pad(call: Call) -> Result:
     x = as_stored(call, 0) if call.input(0).quantization else call.input(0)
     margins = call.sizes(1, "paddings", count=2 * len(x.shape))
+    if any(margin < 0 for margin in margins):
+        raise ModelFormatError(f"the paddings must not be negative: {margins}")
+    for at, margin in enumerate(margins):
+        if not call.scope.is_natural(margin):
+            least = x.sizes[at // 2] - margin
+            x = requirements.with_size(call, x, at // 2, least, None, "the paddings must not be negative")
     padding = list(zip(margins[::2], margins[1::2], strict=True))
     return regions.pad(x, padding, value=_filler(call, x) if call.has(2) else 0, name=call.name)
 
@@ -50,7 +57,7 @@ def _slice(call: Call) -> Result:
             stops.append(start + size)
         else:
             stops.append(computed(_stop, start, size, call.shape(0)[axis]))
-    return regions.slice(x, starts, stops, name=call.name)
+    return apply(regions.Slice.of(starts, stops, None, True), [x], {"name": call.name})
 
 
 @size_function("slice_stop")
@@ -110,7 +117,7 @@ def _split_v(call: Call) -> Result:
     # Cuts after the -1 are counted from the end, so that the axis may vary.
     offsets = enumerate(itertools.accumulate(sizes[:-1]))
     cuts = [offset if part < rest else offset - total or whole for part, offset in offsets]
-    return regions.split(x, cuts, axis, name=call.name)
+    return apply(regions.Split.of(cuts, axis, None if -1 in sizes else total), [x], {"name": call.name})
 
 
 def _unpack(call: Call) -> Result:
@@ -119,7 +126,7 @@ def _unpack(call: Call) -> Result:
 
 
 def _gather_nd(call: Call) -> Result:
-    return gather_nd(call.input(0), call.input(1), name=call.name)
+    return gather_nd(call.input(0), requirements.not_negative(call, 1, "indices"), name=call.name)
 
 
 def _concatenation(call: Call) -> Value:

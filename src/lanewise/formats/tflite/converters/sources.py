@@ -9,8 +9,9 @@ import numpy as np
 from lanewise import limits
 from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite.call import Call, Converter
+from lanewise.formats.tflite.converters import requirements
 from lanewise.graph.graph import Value, add_node
-from lanewise.graph.shapes import Shape, broadcast
+from lanewise.graph.shapes import Shape, broadcast, is_fixed, larger
 from lanewise.graph.symbols import is_computable
 from lanewise.operators import layout
 from lanewise.operators.calls import Result
@@ -49,6 +50,9 @@ def _broadcast_to(call: Call) -> Result:
         own != 1 and own != size for own, size in zip(x.sizes[::-1], shape[::-1], strict=False)
     ):
         raise ModelFormatError(f"the shape {x.shape} does not broadcast to {shape}")
+    for axis, size in enumerate(shape[len(shape) - len(x.sizes) :]):
+        if not is_fixed(x.sizes[axis]):  # the operator would also stretch a 1 in `shape`
+            x = requirements.with_size(call, x, axis, 0, larger(size, 1), "the input does not broadcast to the shape")
     return layout.broadcast_to(x, shape, name=call.name)
 
 
@@ -61,6 +65,8 @@ def _range(call: Call) -> Value:
     roles, dtype = ("start", "limit", "step"), call.output_type.dtype
     if dtype.is_integer:
         bounds = [call.sizes(position, role, count=1)[0] for position, role in enumerate(roles)]
+        if (bounds[1] - bounds[0]) * bounds[2] < 0:
+            raise ModelFormatError(f"steps of {bounds[2]} do not lead from {bounds[0]} to {bounds[1]}")
         return add_node(call.scope.graph, Arange.of(dtype, *bounds), [], name=call.name).outputs[0]
     given = [call.constant(position, role) for position, role in enumerate(roles)]
     if dtype != "float32" or any(array.size != 1 or array.dtype != np.float32 for array in given):
