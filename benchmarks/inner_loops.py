@@ -74,7 +74,7 @@ def assembly(layer: Layer, target: Target, *, open_sizes: bool = False) -> str:
     weights = lw.Quantized.from_float(real, "int8", axis=0 if layer.outputs else 3) if quantization else real
     graph = lw.Graph()
     x = graph.input("x", (None, None, None, shape[3]) if open_sizes else shape, layer.dtype, quantization)
-    y = (ops.conv2d if layer.outputs else ops.depthwise_conv2d)(x, weights, padding="same")
+    y = (ops.conv2d if layer.outputs else ops.depthwise_conv2d)(x, weights, padding="same", quantization=quantization)
     given = (*map(Varying, shape[:3]), shape[3]) if open_sizes else shape
     steps, _ = NativeProgram(Segment(graph.nodes, [x], [y]), target).lower(Shapes(graph.nodes, {x: given}), 1)
     codes = [step.code for step in steps.steps if isinstance(step.code, arguments.Code)]

@@ -62,7 +62,10 @@ def nodes_in(case: Case, kind: str) -> Sequence[lw.Node]:
     for index, tensor in enumerate(case.inputs):
         dtype, quantization = new if tensor.dtype == data.dtype else (tensor.dtype, type_of(tensor, None).quantization)
         values.append(graph.input(f"x{index}", tensor.shape, dtype, quantization))
-    case.compute(ops, *values)
+    try:
+        case.compute(ops, *values)
+    except lw.InvalidParameterError:  # it may need its result's quantization
+        case.compute(ops, *values, quantization=new[1])
     return graph.nodes
 
 

@@ -60,7 +60,7 @@ def test_a_constant_has_one_quantization():
 
 def test_weights_whose_shape_comes_later():
     types = [lw.TensorType("int8", UNIT), lw.TensorType("int8", lw.Quantization([1, 1, 1], axis=0))]
-    operator = lw.Operator(ops.fully_connected, types, backends=["reference"])
+    operator = lw.Operator(ops.fully_connected, types, quantization=UNIT, backends=["reference"])
     with refused('"weights"', "axis 0 of the shape (2, 6) needs scales of shape (2,), not (3,)"):
         operator.reshape((1, 6), SHAPE)
 

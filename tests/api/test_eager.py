@@ -64,11 +64,11 @@ def test_python_numbers_follow_the_array(a, b, dtype, on):
     assert ops.add(a, b, **on).dtype == dtype
 
 
-def test_quantized_results_default_to_the_inputs_quantization(on):
+def test_quantized_results_have_the_quantization_of_each_call(on):
     given, wanted = lw.Quantization(0.25), lw.Quantization(0.125, -128)
     x = lw.Quantized(np.array([1, 16], np.int8), given)
     for _ in TWICE:
-        for options, quantization in [({}, given), ({"quantization": wanted}, wanted)]:
+        for options, quantization in [({"quantization": given}, given), ({"quantization": wanted}, wanted)]:
             result = ops.rsqrt(x, **options, **on)
             assert (result.quantization, result.dequantize().tolist()) == (quantization, [2, 0.5])
         assert ops.convert(floats(2), "int8", quantization=given, **on).data.tolist() == [4, 8]
@@ -144,9 +144,9 @@ def test_out_takes_several_arrays_and_quantized_ones(on):
     assert all(a is b for a, b in zip(ops.split(floats(2), 2, out=parts, **on), parts, strict=True))
     assert [part.tolist() for part in parts] == [[1], [2]]
     x, out = (lw.Quantized(np.array([value], np.int8), lw.Quantization(0.5)) for value in (-3, 0))
-    assert ops.abs(x, out=out, **on) is out
+    assert ops.abs(x, out=out, quantization=x.quantization, **on) is out
     assert out.data.tolist() == [3]
-    assert ops.negative(out, out=out.data, **on).data.tolist() == out.data.tolist() == [-3]
+    assert ops.clamp(out, None, 1, out=out.data, **on).data.tolist() == out.data.tolist() == [2]
 
 
 def test_an_elementwise_out_may_be_an_operand(on):

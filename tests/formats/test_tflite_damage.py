@@ -43,7 +43,7 @@ DAMAGE = [
     (lambda m: m.tensors[1].quantization, "scale", [1, -1, 1], "tensor 1 't1': a scale must be positive"),
     (lambda m: m.tensors[1].quantization, "quantizedDimension", 1, "needs scales"),
     (lambda m: m.tensors[0].quantization, "zeroPoint", [300], "zero point 300"),
-    (lambda m: m.tensors[3], "type", schema.TensorType.FLOAT32, "declared as float32"),
+    (lambda m: m.tensors[3], "type", schema.TensorType.FLOAT32, "CONV_2D.*(declared as float32|quantization)"),
     (lambda m: m.tensors[5], "type", schema.TensorType.INT16, r"operator 1 \(PAD\): .*declared as int16"),
 ]
 

@@ -73,8 +73,8 @@ def test_quantizing_rounds_before_it_adds_the_zero_point(rounding, ties, backend
 
 def test_ten_steps_of_a_tenth_are_exactly_one(backend):
     x = lw.Quantized(np.array([10, -10, 11], np.int8), lw.Quantization(0.1))
-    assert ops.ceil(x, backends=[backend]).data.tolist() == [10, -10, 20]
-    assert ops.floor(x, backends=[backend]).data.tolist() == [10, -10, 10]
+    assert ops.ceil(x, quantization=x.quantization, backends=[backend]).data.tolist() == [10, -10, 20]
+    assert ops.floor(x, quantization=x.quantization, backends=[backend]).data.tolist() == [10, -10, 10]
 
 
 def test_weights_under_a_byte_have_a_scale_for_each_block():

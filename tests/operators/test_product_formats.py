@@ -76,7 +76,9 @@ def test_the_random_layers_are_not_saturated():
 def test_sums_that_other_engines_saturate(x, depth, total, backend):
     unit = lw.Quantization(1)
     operands = lw.Quantized(np.full((2, depth), x), unit), lw.Quantized(np.full((2, depth), 127, np.int8), unit)
-    assert ops.fully_connected(*operands, np.int64([7 - total, 9 - total]), backends=[backend]).data.tolist() == [
+    assert ops.fully_connected(
+        *operands, np.int64([7 - total, 9 - total]), quantization=unit, backends=[backend]
+    ).data.tolist() == [
         [7, 9],
         [7, 9],
     ]
@@ -96,7 +98,14 @@ def test_sums_that_other_engines_saturate(x, depth, total, backend):
 )
 def test_layers_large_enough_for_threads(op, x_shape, shape, axis):
     matrix = lw.Quantized.from_float(weights(*shape), "int8", axis=axis)
-    check(Layer(op, op, numbers(x_shape, "qint8"), matrix), "native", "operator", BITS, threads=3)
+    stored = numbers(x_shape, "qint8")
+    check(
+        Layer(op, op, stored, matrix, None, {"quantization": stored.quantization}),
+        "native",
+        "operator",
+        BITS,
+        threads=3,
+    )
     function, x = getattr(ops, op), numbers(x_shape)
     alone, shared = (function(x, matrix, quantize_input=True, threads=n, backends=["native"]) for n in (1, 3))
     np.testing.assert_array_equal(shared, alone)
@@ -123,7 +132,12 @@ def test_weights_stay_packed(x, dtype, block_size, bits, monkeypatch):
         matrix = lw.Quantized.from_float(matrix, dtype, axis=1 if block_size else 0, block_size=block_size)
     type = lw.TensorType("int8", lw.Quantization(1, 3)) if x == "int8" else lw.TensorType("float32")
     operator = lw.Operator(
-        ops.fully_connected, [type], weights=matrix, quantize_input=x == "dynamic", backends=["native"]
+        ops.fully_connected,
+        [type],
+        weights=matrix,
+        quantize_input=x == "dynamic",
+        quantization=type.quantization,
+        backends=["native"],
     )
     operator.reshape((1, 1024))
     assert 0.85 * bits <= 8 * sum(sizes) / (192 * 1024) <= 1.1 * bits

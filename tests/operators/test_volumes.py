@@ -16,6 +16,7 @@ def test_quantized_weights(kind, groups, backend):
     x, scales = numbers((2, 4, 3, 5, 6), kind), lw.Quantization(np.linspace(0.001, 0.002, 12), axis=0)
     weights, bias = lw.Quantized(numbers((12, 3, 2, 2, 6 // groups), "int8"), scales), numbers((12,))
     options = {"quantize_input": kind == "float32", "groups": groups, **GEOMETRY}
+    options["quantization"] = getattr(x, "quantization", None)
     result = ops.conv3d(x, weights, bias, **options, backends=[backend])
     np.testing.assert_array_equal(raw(result), raw(ops.conv3d(x, weights, bias, **options, backends=["reference"])))
 

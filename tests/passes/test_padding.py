@@ -14,11 +14,13 @@ def weights_for(x, *shape):
 
 
 def conv(x, **arguments):
-    return ops.conv2d(x, weights_for(x, 4, 3, 2, x.shape[3]), weights(4), stride=(2, 1), **arguments)
+    return ops.conv2d(
+        x, weights_for(x, 4, 3, 2, x.shape[3]), weights(4), stride=(2, 1), quantization=x.quantization, **arguments
+    )
 
 
 def depthwise(x, **arguments):
-    return ops.depthwise_conv2d(x, weights_for(x, 1, 3, 2, 3), **arguments)
+    return ops.depthwise_conv2d(x, weights_for(x, 1, 3, 2, 3), quantization=x.quantization, **arguments)
 
 
 def optimized(compute, kind="float32"):

@@ -81,7 +81,7 @@ def test_a_network_stays_channels_last(case, shape):
 
 def test_quantized_tensors_stay_channels_last():
     def compute(x):
-        real = ops.convert(ops.add(first(x), first(x)), "float32")
+        real = ops.convert(ops.add(first(x), first(x), quantization=x.quantization), "float32")
         return last(ops.convert(ops.abs(ops.exp(real)), "int8", quantization=lw.Quantization(0.1, 3)))
 
     assert names(optimized(compute, IMAGES[0], kind="quint8")) == "add convert exp abs convert"

@@ -116,7 +116,7 @@ class Builder:
 
     def rescaled(self, x):
         """Options that may give a result another quantization than that of x."""
-        return {"quantization": self.quantization(x.dtype)} if x.quantization and self.chance(0.6) else {}
+        return {"quantization": self.quantization(x.dtype) if x.quantization and self.chance(0.6) else x.quantization}
 
     def numbers(self, rng, shape, kind, size=2.0):
         dtype = numpy_type(kind.removeprefix("q"))

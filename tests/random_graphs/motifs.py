@@ -44,7 +44,10 @@ def same_size(b, x):
 @step(4, REAL, IMAGES, finite=True)
 def residual(b, x):
     y = seen(b, same_size(b, x))
-    return ending(b, ops.add(*[same_size(b, ops.relu(y)) if b.chance(0.4) else y, x][:: b.pick(1, -1)]))
+    return ending(
+        b,
+        ops.add(*[same_size(b, ops.relu(y)) if b.chance(0.4) else y, x][:: b.pick(1, -1)], quantization=x.quantization),
+    )
 
 
 @step(2, SINGLE, IMAGES, finite=True)
@@ -60,8 +63,10 @@ def repeated_layers(b, x):
     shape, skip = (b.fixed(x), 1, 1, b.fixed(x)), b.chance(0.5)
     for _ in range(3):
         real = b.constant(shape, "float32", 0.4)
-        y = ops.conv2d(x, lw.Quantized.from_float(real, "int8", axis=0) if x.quantization else real)
-        x = seen(b, ops.add(y, x) if skip else ops.relu(y))
+        y = ops.conv2d(
+            x, lw.Quantized.from_float(real, "int8", axis=0) if x.quantization else real, quantization=x.quantization
+        )
+        x = seen(b, ops.add(y, x, quantization=x.quantization) if skip else ops.relu(y))
     return x
 
 
@@ -97,7 +102,10 @@ def joined_channels(b, x):
     def branch():
         return seen(b, b.pick(same_size, steps.activation, lambda b, x: pointwise(b, x, b.pick(8, 17)))(b, x))
 
-    joined = seen(b, ops.concat([branch() if b.chance(0.8) else x for _ in range(b.pick(2, 2, 3))], -1))
+    joined = seen(
+        b,
+        ops.concat([branch() if b.chance(0.8) else x for _ in range(b.pick(2, 2, 3))], -1, quantization=x.quantization),
+    )
     return b.pick(same_size, ending, lambda b, y: ops.concat([y, branch()], 3))(b, joined)
 
 
@@ -107,7 +115,7 @@ def split_channels(b, x):
     use = b.pick(same_size, same_size, ending, steps.along_an_axis, steps.normalization, steps.resizing)
     if b.chance(0.4):
         return use(b, left), right
-    joined = ops.concat([left, same_size(b, right)][:: b.pick(1, -1)], -1)
+    joined = ops.concat([left, same_size(b, right)][:: b.pick(1, -1)], -1, quantization=x.quantization)
     return ops.channel_shuffle(joined, 2) if b.chance(0.5) else joined
 
 

@@ -145,7 +145,12 @@ def axes(b, x):
 def reduction(b, x):
     op = one_of(b, "sum mean mean max min prod sum_of_squares mean_of_squares")
     need(op is not ops.prod or not (b.specials or x.quantization))  # a partial product may overflow
-    return op(ops.tanh(x) if op is ops.prod and x.dtype.is_float else x, axes(b, x), keepdims=b.chance(0.6))
+    return op(
+        ops.tanh(x) if op is ops.prod and x.dtype.is_float else x,
+        axes(b, x),
+        keepdims=b.chance(0.6),
+        quantization=x.quantization,
+    )
 
 
 @step(3, REAL, RANKED)
@@ -156,7 +161,13 @@ def along_an_axis(b, x):
 
 @step(1, NUMBER, RANKED)
 def running_sum(b, x):
-    return ops.cumsum(x, b.pick(None, b.axis(x), b.axis(x)), exclusive=b.chance(0.3), reverse=b.chance(0.3))
+    return ops.cumsum(
+        x,
+        b.pick(None, b.axis(x), b.axis(x)),
+        exclusive=b.chance(0.3),
+        reverse=b.chance(0.3),
+        quantization=x.quantization,
+    )
 
 
 @step(4, REAL, MATRICES, finite=True)
@@ -165,16 +176,25 @@ def normalization(b, x):
     channels = b.fixed(x)
     scale, bias = (b.constant((channels,), "float32") if b.chance(0.7) else None for _ in range(2))
     if op is ops.batch_norm:
-        return op(x, b.constant((channels,), "float32"), abs(b.constant((channels,), "float32")) + 0.5, scale, bias)
+        return op(
+            x,
+            b.constant((channels,), "float32"),
+            abs(b.constant((channels,), "float32")) + 0.5,
+            scale,
+            bias,
+            quantization=x.quantization,
+        )
     if op in (ops.layer_norm, ops.rms_norm) and b.chance(0.2):
-        return op(x, axis=b.axis(x))
+        return op(x, axis=b.axis(x), quantization=x.quantization)
     options = {"groups": divisor(b, channels)} if op is ops.group_norm else {}
     return op(x, scale, *[bias][: op is not ops.rms_norm], epsilon=b.pick(1e-5, 0.01), **options, **b.rescaled(x))
 
 
 @step(1, REAL, IMAGES, finite=True)
 def local_response(b, x):
-    return ops.local_response_norm(x, b.pick(1, 3, 5), beta=b.pick(0.5, 0.75), within_channel=b.chance(0.4))
+    return ops.local_response_norm(
+        x, b.pick(1, 3, 5), beta=b.pick(0.5, 0.75), within_channel=b.chance(0.4), quantization=x.quantization
+    )
 
 
 def divisor(b, size):
@@ -340,7 +360,7 @@ def recurrence(b, x):
 def rotation(b, x):
     pairs = b.pick(b.fixed(x) // 2, b.fixed(x) // 4)
     cos, sin = (b.fed_like(x, lambda shape: (shape[-2], pairs), size=1.0) for _ in range(2))
-    return ops.rope(x, cos, sin, interleaved=b.chance(0.5))
+    return ops.rope(x, cos, sin, interleaved=b.chance(0.5), quantization=x.quantization)
 
 
 @step(1, REAL, (3,), finite=True)
@@ -420,7 +440,7 @@ def from_sizes(b, x):
     source = b.pick(Arange.of("int32", 0, size, 1), Sizes.of("int32", [size], (1,)))
     (numbers,) = add_node(b.graph, source, []).outputs
     numbers = ops.expand_dims(numbers, tuple(range(1, len(x.shape) - axis % len(x.shape))))
-    return ops.add(x, b.converted(numbers, kind_of(x)))
+    return ops.add(x, b.converted(numbers, kind_of(x)), quantization=x.quantization)
 
 
 @step(1, WHOLE)
@@ -523,7 +543,7 @@ def joining(b, x):
     alike = [y for y in alike if others(y.sizes) == others(x.sizes)]
     parts = [b.pick(*alike) if b.chance(0.7) else b.fed_like(x, tuple) for _ in range(b.pick(0, 1, 1, 1, 2))]
     parts.insert(b.between(0, len(parts)), x)
-    return op(parts, axis)
+    return op(parts, axis, quantization=x.quantization)
 
 
 @step(4, ANY, RANKED)

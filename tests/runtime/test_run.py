@@ -26,7 +26,7 @@ def test_inputs_go_by_name_or_by_position(difference):
 
 
 def test_outputs_are_fresh_plain_arrays_in_the_graphs_order(backend):
-    graph = graph_of(lambda x: {"z": ops.negative(x), "a": x}, "int8", HALVES, x=(2,))
+    graph = graph_of(lambda x: {"z": ops.negative(x, quantization=HALVES), "a": x}, "int8", HALVES, x=(2,))
     runtime, x = lw.Runtime(graph, backends=[backend]), np.array([3, 5], np.int8)
     first, second = runtime.run(x), runtime.run(lw.Quantized(x, HALVES))
     assert [(name, type(y), y.tolist()) for name, y in second.items()] == [

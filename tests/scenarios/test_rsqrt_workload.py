@@ -12,7 +12,7 @@ TENTHS = lw.Quantization(0.1, 0)
 
 def rsqrt_by_protocol(name, x, quantization=None):
     graph = lw.Graph()
-    result = ops.rsqrt(graph.input("x", x.shape, x.dtype, quantization))
+    result = ops.rsqrt(graph.input("x", x.shape, x.dtype, quantization), quantization=quantization)
     backend = lw.backends.get(name)
     assert backend.supports(graph.nodes[0])
     source, destination = backend.create_tensor(graph.inputs["x"].type), backend.create_tensor(result.type)

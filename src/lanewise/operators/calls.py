@@ -17,6 +17,7 @@ from lanewise.graph.graph import Graph, Value, add_node
 from lanewise.graph.operation import Operation
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.tensors import Quantized, as_array, cast_within_kind, is_untyped, natural_dtype
+from lanewise.operators.result_quantization import default_quantization
 
 Operand: TypeAlias = Value | Quantized | ArrayLike
 IndexOperand: TypeAlias = Operand
@@ -34,7 +35,7 @@ class Options(TypedDict, total=False):
     name: str
     """The node's name, for messages."""
     quantization: Quantization | None
-    """The result's quantization; by default the input's."""
+    """The result's quantization; by default the input's where that holds it, or the operator's own range."""
     out: Any
     """Eager calls only: the array to fill, or one for each result."""
     threads: int
@@ -51,9 +52,10 @@ def apply(operation: Operation, operands: Sequence[Operand], options: Options) -
         raise InvalidParameterError(f"{operation.op}: needs at least one tensor")
     try:
         inputs = [given if isinstance(given, Value) else _constant(lead.graph, given, lead) for given in operands]
+        quantization = options.get("quantization") or default_quantization(operation, [x.type for x in inputs])
     except Error as error:
         raise error.within(operation.op) from None
-    node = add_node(lead.graph, operation, inputs, name=options.get("name"), quantization=options.get("quantization"))
+    node = add_node(lead.graph, operation, inputs, name=options.get("name"), quantization=quantization)
     return node.outputs[0] if len(node.outputs) == 1 else node.outputs
 
 

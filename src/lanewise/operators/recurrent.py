@@ -8,6 +8,7 @@ A quantized layer computes on real numbers too, and rounds its states to their t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, Unpack
 
@@ -24,6 +25,7 @@ from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, Weights, apply, check_options
 from lanewise.operators.conversion import convert
 from lanewise.operators.products import fully_connected
+from lanewise.operators.result_quantization import check_holds, spanning
 
 T = TypeVar("T")
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
@@ -315,7 +317,8 @@ def lstm(
     start as zeros by default. `lengths` are from 0 to steps: from step `lengths[b]` on, a sequence's y is zero and its
     states stay as they are.
 
-    If x is quantized, y and the hidden state have its type, and by default the quantization of `hidden`, or else of x.
+    If x is quantized, y and the hidden state have its type. By default they have the quantization of `hidden`, or else
+    span -1 to 1. A projection needs `quantization`, unless `projection_clip` bounds it.
     The cell state has the type of `cell` (usually int16), or else float32. Both are rounded after every step.
     """
     optional = present(
@@ -336,8 +339,8 @@ def lstm(
     quantized_as = None
     if isinstance(x, Value) and x.quantization:
         quantized_as = str(x.dtype)
-        like = hidden if isinstance(hidden, (Value, Quantized)) and hidden.quantization else x
-        options["quantization"] = options.get("quantization") or like.quantization
+        reach = 1 if projection_weights is None else bound or math.inf
+        options["quantization"] = options.get("quantization") or _hidden_quantization(x, hidden, reach)
     operation = Recurrence(
         "lstm",
         tuple(optional),
@@ -350,6 +353,19 @@ def lstm(
         quantized_as=quantized_as,
     )
     return recur(operation, x, weights, recurrent_weights, bias, optional, options)
+
+
+def _hidden_quantization(x: Value, hidden: Weights | None, reach: float) -> Quantization | None:
+    """The default for a hidden state whose magnitude is at most `reach`."""
+    try:
+        if isinstance(hidden, (Value, Quantized)) and hidden.quantization:
+            check_holds(hidden, (-reach, reach), steps=1)  # the usual scale of 1/128 ends one step below 1
+            return hidden.quantization
+        if math.isinf(reach):
+            raise InvalidParameterError("a projection has no fixed range; pass quantization= for the result")
+        return spanning((-reach, reach), x.dtype)
+    except Error as error:
+        raise error.within("lstm") from None
 
 
 def gru(

@@ -22,6 +22,7 @@ from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, ShapedOperand, apply, check_options
 from lanewise.operators.conversion import convert
 from lanewise.operators.layout import expanded
+from lanewise.operators.result_quantization import check_holds, range_of
 from lanewise.operators.windows import Pair, PairLike
 
 _FAR = 1 << 61
@@ -347,6 +348,12 @@ def _join(operation: Concat, tensors: Sequence[Operand], options: Options) -> Re
     if all(part.quantization == wanted for part in parts):
         return apply(operation, parts, options)
 
+    if options.get("quantization") is None:
+        try:
+            for part in parts:
+                check_holds(parts[0], range_of(part))
+        except InvalidParameterError as error:
+            raise error.within(operation.op) from None
     name = options.get("name") or f"{operation.op}_{len(graph.nodes)}"
     options = {**options, "name": name}
     trial = Graph()  # so that a refused node leaves no conversions behind

@@ -58,11 +58,16 @@ def call(op: str, inputs: Any, tolerance: Tolerance, note: str = "", **arguments
 
     def compute(namespace: Any, *tensors: Any, **options: Any) -> Any:
         operands = [list(tensors)] if op in ("concat", "stack") else tensors
-        return getattr(namespace, op)(*operands, **arguments, **options)
+        return getattr(namespace, op)(*operands, **(arguments | options))
 
     kind = ("q" if isinstance(inputs[0], lw.Quantized) else "") + str(inputs[0].dtype)
     words = [op, note, kind, *map(_word, inputs), *(f"{name}={_word(given)}" for name, given in arguments.items())]
     return Case("-".join(filter(None, words)), compute, inputs, tolerance, op)
+
+
+def like(tensor: Any) -> dict[str, Any]:
+    """The options for a result that is quantized as `tensor` is, if it is."""
+    return {"quantization": tensor.quantization} if getattr(tensor, "quantization", None) else {}
 
 
 def sized(case: Case) -> Case:

@@ -51,7 +51,7 @@ class Layer:
 
     def as_case(self) -> Case:
         def compute(namespace: Any, *tensors: Any, **options: Any) -> Any:
-            return self.activated(namespace, getattr(namespace, self.op)(*tensors, **self.keywords, **options))
+            return self.activated(namespace, getattr(namespace, self.op)(*tensors, **(self.keywords | options)))
 
         if self.bounds:
             return Case(f"{self.name}-clamped", compute, self.fed, self.tolerance)

@@ -10,6 +10,7 @@ from numpy.random import Generator
 
 import lanewise as lw
 from lanewise.graph.dtypes import Array
+from lanewise.testing._case import like
 from lanewise.testing._layer import Layer
 from lanewise.testing._samples import Shape, numpy_type
 
@@ -257,7 +258,8 @@ def _dynamic_layers() -> Iterator[Layer]:
 def _empty_layers() -> Iterator[Layer]:
     for rows, depth, width in (0, 8, 3), (4, 0, 3), (4, 8, 0):
         weights, name = _filled((width, depth), "int8", 3), f"empty-{rows}x{depth}x{width}"
-        yield Layer(name, *DENSE, _filled((rows, depth), "int8", 2), weights, np.arange(width, dtype=np.int32))
+        stored = _filled((rows, depth), "int8", 2)
+        yield Layer(name, *DENSE, stored, weights, np.arange(width, dtype=np.int32), like(stored))
         x, bias = np.ones((rows, depth), np.float32), np.arange(width, dtype=np.float32)
         yield Layer(f"{name}-dynamic", *DENSE, x, weights, bias, {"quantize_input": True})
 

@@ -38,13 +38,14 @@ def test_a_chain_is_one_instruction_of_one_step(name, instructions):
 
 
 def test_a_clamp_is_folded_into_a_sum(instructions):
-    runtime_of(lambda o, a, b: o.clamp(o.add(a, b), 0, 6), inputs=2)
+    runtime_of(lambda o, a, b: o.clamp(o.add(a, b, quantization=a.quantization), 0, 6), inputs=2)
     assert instructions == [[Sum]]
 
 
 def test_new_scales_compile_nothing():
     def compute(o, a, b):
-        return o.multiply(o.tanh(o.relu(o.add(a, b, quantization=lw.Quantization(0.1, 5)))), b)
+        steps = lw.Quantization(0.1, 5)
+        return o.multiply(o.tanh(o.relu(o.add(a, b, quantization=steps))), b, quantization=steps)
 
     runtime_of(compute, inputs=2)
     before = jit.counts.compiled + jit.counts.from_disk

@@ -29,8 +29,12 @@ def shrinking_block(x):
 
 def quantized(x):
     x = ops.convert(x, "int8", quantization=lw.Quantization(0.02, 3))
-    x = ops.conv2d(x, lw.Quantized.from_float(weights(40, 3, 3, 8), "int8", axis=0), padding="same")
-    x = ops.depthwise_conv2d(x, lw.Quantized.from_float(weights(1, 3, 3, 40), "int8", axis=3), stride=2)
+    x = ops.conv2d(
+        x, lw.Quantized.from_float(weights(40, 3, 3, 8), "int8", axis=0), padding="same", quantization=x.quantization
+    )
+    x = ops.depthwise_conv2d(
+        x, lw.Quantized.from_float(weights(1, 3, 3, 40), "int8", axis=3), stride=2, quantization=x.quantization
+    )
     return ops.convert(ops.max_pool2d(x, 2), "float32")
 
 

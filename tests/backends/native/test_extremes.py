@@ -35,7 +35,12 @@ def test_softmax_scales_distances_rather_than_inputs(beta, offset):
 
 
 def test_a_quantized_norm_of_zero_over_zero_gives_the_zero_point():
-    graph = graph_of(lambda x: ops.layer_norm(x, epsilon=0.0), "int8", lw.Quantization(0.5, 5), x=(1, 32))
+    graph = graph_of(
+        lambda x: ops.layer_norm(x, epsilon=0.0, quantization=x.quantization),
+        "int8",
+        lw.Quantization(0.5, 5),
+        x=(1, 32),
+    )
     y = lw.Runtime(graph, backends=[NativeBackend(host.runnable()[-1])]).run(np.full((1, 32), 3, np.int8))["y"]
     assert y.tolist() == [[5] * 32]
 

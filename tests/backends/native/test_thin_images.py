@@ -28,7 +28,10 @@ def bytes_of(*shape):
 LAYERS = {
     "conv2d": lambda x, taps, **given: ops.conv2d(x, whole_numbers(3, *taps, CHANNELS), **given),
     "conv2d of bytes": lambda x, taps, **given: ops.conv2d(
-        ops.convert(x, "int8", quantization=lw.Quantization(1.0)), bytes_of(3, *taps, CHANNELS), **given
+        ops.convert(x, "int8", quantization=lw.Quantization(1.0)),
+        bytes_of(3, *taps, CHANNELS),
+        quantization=lw.Quantization(1.0),
+        **given,
     ),
     "depthwise_conv2d": lambda x, taps, **given: ops.depthwise_conv2d(x, whole_numbers(1, *taps, CHANNELS), **given),
     "conv_transpose2d": lambda x, taps, **given: ops.conv_transpose2d(x, whole_numbers(3, *taps, CHANNELS), **given),

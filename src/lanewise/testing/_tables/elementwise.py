@@ -83,12 +83,12 @@ def binary_inputs(kind: str) -> list[Any]:
 
 
 def _unary(kind: str, op: str, arguments: dict[str, Any], tolerance: Tolerance) -> Case:
-    rescale = {"quantization": RESCALED[kind]} if kind in QUANTIZED and op != "abs" else {}
+    rescale = {"quantization": RESCALED[kind]} if kind in QUANTIZED else {}
     return call(op, _unary_input(kind), tolerance, "", **arguments, **rescale)
 
 
 def _binary(kind: str, op: str) -> Case:
-    rescale = {"quantization": RESCALED[kind]} if kind in QUANTIZED and op != "subtract" else {}
+    rescale = {"quantization": RESCALED[kind]} if kind in QUANTIZED else {}
     return call(op, binary_inputs(kind), BINARY[op], "", **rescale)
 
 
@@ -128,7 +128,7 @@ CASES = [
     call("divide", numbers((5, 17)), IEEE, "by-a-constant", b=np.array(3, np.float32)),
     call("prelu", numbers((2, 3, 5, 17)), SELECTED, "constant-slopes", alpha=numbers((17,))),
     call("add", [numbers((3, 1, 17), "float16"), numbers((4, 1), "float16")], IEEE),
-    call("multiply", [numbers((3, 4, 17), "qint8"), numbers((17,), "qint8")], IEEE),
+    call("multiply", [numbers((3, 4, 17), "qint8"), numbers((17,), "qint8")], IEEE, quantization=RESCALED["qint8"]),
     call("maximum", [numbers((6, 1), "int64"), numbers((9,), "int64")], IEEE),
 ]
 

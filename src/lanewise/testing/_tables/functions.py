@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lanewise.testing._case import Case, call
+from lanewise.testing._case import Case, call, like
 from lanewise.testing._samples import INTEGERS, bits, numbers, with_specials
 from lanewise.testing._tolerances import IEEE, Tolerance
 
@@ -11,7 +11,12 @@ _ONE_ULP = Tolerance(ulps=1, zero_signs=True)
 
 def _on_reals(kind: str) -> list[Case]:
     a, b = numbers((3, 37), kind), numbers((37,), kind)
-    return [call("cbrt", a, _ONE_ULP), call("arctan2", [a, b], _ONE_ULP), call("copysign", [a, b], IEEE)]
+    result = like(a)
+    return [
+        call("cbrt", a, _ONE_ULP, **result),
+        call("arctan2", [a, b], _ONE_ULP, **result),
+        call("copysign", [a, b], IEEE, **result),
+    ]
 
 
 def _on_bits(kind: str) -> list[Case]:

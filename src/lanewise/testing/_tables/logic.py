@@ -42,7 +42,7 @@ def _positions(ops: Any, ids: Any) -> Any:
 
 
 def _clamped_choice(ops: Any, condition: Any, a: Any, b: Any) -> Any:
-    return ops.clamp(ops.where(condition, a, b), -1, 2)
+    return ops.clamp(ops.where(condition, a, b, quantization=a.quantization), -1, 2)
 
 
 _TYPED = [

@@ -94,8 +94,8 @@ CHAINS: dict[str, Compute] = {
     "change-of-sign": lambda o, x: o.convert(x, "uint8", quantization=Quantization(0.05, 125)),
     "new-zero-point": lambda o, x: o.convert(x, "int8", quantization=Quantization(0.05, 90)),
     "clamps": lambda o, x: o.clamp(o.relu(x), -1, 2.51),
-    "constant-result": lambda o, x: o.clamp(x, 100, 200),
-    "swish": lambda o, x: o.multiply(x, o.sigmoid(x, quantization=Quantization(1 / 256, -128))),
+    "constant-result": lambda o, x: o.clamp(x, 100, 200, quantization=_Q),
+    "swish": lambda o, x: o.multiply(x, o.sigmoid(x, quantization=Quantization(1 / 256, -128)), quantization=_Q),
     "hard-sigmoid": _hard_sigmoid,
     "through-floats": lambda o, x: o.convert(
         o.log(o.convert(x, "float32")), "int8", quantization=Quantization(0.02, 9)
@@ -118,12 +118,13 @@ def _sum_between_tables(o: Any, pixels: Any) -> Any:
 
 
 def _sum_read_with_and_without_its_clamp(o: Any, a: Any, b: Any) -> Any:
-    total = o.add(a, b)
-    return o.add(o.subtract(o.relu(total), b), total)
+    total = o.add(a, b, quantization=_Q)
+    return o.add(o.subtract(o.relu(total), b, quantization=_Q), total, quantization=_Q)
 
 
 def _cast_beside_its_quantized_input(o: Any, x: Any, y: Any) -> Any:
-    return o.add(o.convert(o.cast(o.add(x, y), "float32"), "int8", quantization=_Q), x)
+    stored = o.cast(o.add(x, y, quantization=_Q), "float32")
+    return o.add(o.convert(stored, "int8", quantization=_Q), x, quantization=_Q)
 
 
 _PAIR = _tensor((5, 41), "int8", 0.05, -3), _tensor((5, 41), "int8", 0.03, 20, seed=1)

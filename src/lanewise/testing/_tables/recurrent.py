@@ -34,6 +34,8 @@ def _lstm(kind: str, batch: int, units: int, *parts: str, width: int = 0, **argu
     if isinstance(x, lw.Quantized):
         hidden = _quantized(hidden, str(x.dtype), 0.01, 120 if kind == "quint8" else -7)
         cell = _quantized(cell, "int16", 2.0**-11)
+        if width or "hidden" not in parts:
+            arguments.setdefault("quantization", (hidden if "hidden" in parts else x).quantization)
     states = {"hidden": hidden, "cell": cell, "lengths": np.resize(np.array([_STEPS, 1, 0], np.int32), batch)}
     fed = {name: states[name] for name in parts if name in states}
     vectors = {name: weights(sizes.get(name, rows), seed=len(name)) for name in parts if name not in states}

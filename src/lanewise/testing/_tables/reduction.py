@@ -93,7 +93,11 @@ CASES = [
 
 SWEEP_CASES = [
     *(_over(op, axes) for op in OPS for axes in AXIS_SETS),
-    *(call("softmax", numbers((67, size), kind), SOFTMAX) for size in range(2, 10) for kind in ("float32", "qint8")),
+    *(call("softmax", numbers((67, size)), SOFTMAX) for size in range(2, 10)),
+    *(
+        call("softmax", numbers((67, size), "qint8"), SOFTMAX, quantization=lw.Quantization(1 / 255, -128))
+        for size in range(2, 10)
+    ),
     *(_reduce(op, numbers((67, size)), axis=1) for op in OPS for size in (2, 7)),
     _reduce("sum", numbers((67, 4), "int64"), axis=1),
     call("log_softmax", numbers((3, 70), "float16"), LOGARITHMS),

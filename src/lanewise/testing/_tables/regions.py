@@ -26,7 +26,7 @@ def _with_scales(op: str, **arguments: Any) -> Case:
     """Each ratio of scales is a power of two, so converting is exact up to its one rounding."""
     scales = lw.Quantization(0.25, -3), lw.Quantization(0.5, 20), lw.Quantization(0.25, -3), lw.Quantization(0.25, 9)
     parts = [lw.Quantized(bits((3, 37), "int8", seed), scale) for seed, scale in enumerate(scales)]
-    return call(op, parts, BITS, "scales", **arguments)
+    return call(op, parts, BITS, "scales", **({"quantization": scales[0]} | arguments))
 
 
 CASES = [

@@ -3,7 +3,7 @@
 import numpy as np
 
 import lanewise as lw
-from lanewise.testing._case import Case, call
+from lanewise.testing._case import Case, call, like
 from lanewise.testing._samples import numbers
 from lanewise.testing._tolerances import SELECTED, SUMMED
 
@@ -17,8 +17,8 @@ def _on_reals(kind: str) -> list[Case]:
         call("sum_of_squares", x, SUMMED, axis=(1, 3), quantization=unit and lw.Quantization(8)),
         call("mean_of_squares", x, SUMMED, axis=2, keepdims=True, quantization=unit and lw.Quantization(0.25)),
         call("l2_normalize", x, SUMMED, quantization=unit),
-        call("local_response_norm", x, SUMMED, size=4, alpha=0.1, beta=0.75, bias=2.0),
-        call("local_response_norm", x, SUMMED, size=3, beta=0.3, within_channel=True),
+        call("local_response_norm", x, SUMMED, size=4, alpha=0.1, beta=0.75, bias=2.0, **like(x)),
+        call("local_response_norm", x, SUMMED, size=3, beta=0.3, within_channel=True, **like(x)),
         # The factors and the shifts are exact in float32.
         call(
             "batch_norm",
@@ -29,6 +29,7 @@ def _on_reals(kind: str) -> list[Case]:
             scale=np.arange(19.0) / 4 - 2,
             bias=0.25,
             epsilon=0.5,
+            **like(x),
         ),
     ]
 
