@@ -1,25 +1,25 @@
 """The one wrapper that makes an operator's function run at once when it is given arrays.
 
 An eager call is a graph of one node with every size left open. Two caches keep a repeated call cheap: the
-executable, by types and attributes, and under it the schedule, by shapes as well.
+executable, by types and attributes, and under it the schedule, by shapes as well. `eager_cache` bounds both.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy import ndarray
 
+from lanewise.api.eager_cache import argument_key, cache, trimming, workspace
 from lanewise.api.tracing import build, check_call, parameters_of, trace
-from lanewise.backends import Backend
 from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Value
-from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, Varying, declared_shape
+from lanewise.graph.graph import Value, discard
+from lanewise.graph.shapes import Shape, Varying, declared_shape, is_complete
 from lanewise.graph.tensors import Quantized, TensorType, allocate, cast_within_kind, contiguous, quantized_as
 from lanewise.operators.calls import operand_dtype
 from lanewise.runtime.arrays import as_buffer, check_overlaps
@@ -32,10 +32,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FLOAT32 = np.dtype(np.float32)
 _may_share_memory = getattr(np.may_share_memory, "__wrapped__", np.may_share_memory)  # without the dispatch
-_INTEGERS = frozenset({int})
-_KEPT_CALLS = 256
-_KEPT_WEIGHT_BYTES = 1 << 16
-_COMPARABLE = (int, str, type(None), type, np.dtype, Quantization, Backend)
+_SMALL_CALL_BYTES = 1 << 20
+"""A call whose tensors take less cannot take the workspace far past its bound, and so does not trim it."""
 
 
 class _Call(NamedTuple):
@@ -45,6 +43,8 @@ class _Call(NamedTuple):
     plain_result: tuple[Shape, np.dtype[Any]] | None
     """The shape and type of the result, if it is one plain array."""
     elementwise: bool
+    nbytes: int
+    """Of the weights and tables that it keeps alive."""
 
 
 def eager(function: Function) -> Function:
@@ -71,11 +71,11 @@ def eager(function: Function) -> Function:
             operands.append(given)
         if kwargs or len(args) > count:
             key += kwargs
-            key += [_identity(argument) for argument in (*args[count:], *kwargs.values())]
+            key += [argument_key(argument) for argument in (*args[count:], *kwargs.values())]
         known = calls.get(shortcut := tuple(key))
         if known is None:
             return dispatcher.call(args, kwargs, out, (shortcut, operands))
-        _, schedule, _, result, elementwise = known
+        _, schedule, _, result, elementwise, _ = known
         if result is None:
             return _finish(known, operands, out)
         if out is None:
@@ -97,8 +97,8 @@ class _Dispatcher:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._parameters = function, parameters_of(function)
         self._optional = [name for name in self._parameters.operands if "None" in function.__annotations__[name]]
-        self._executables: dict[Hashable, tuple[Executable, bool]] = {}
-        self.calls: dict[Hashable, _Call] = {}
+        self._executables: dict[Hashable, tuple[Executable, bool]] = cache.table()
+        self.calls: dict[Hashable, _Call] = cache.table()
 
     def call(
         self, args: Sequence[Any], kwargs: dict[str, Any], out: Any, shortcut: tuple[Hashable, list[Array]] | None
@@ -121,13 +121,13 @@ class _Dispatcher:
             arrays, types = _as_operands(given, indexed, shaped)
         except Error as error:
             raise error.within(self._function.__name__) from None
-        kind = (*types, _identity((*arguments, *arguments.values())))
+        kind = (*types, argument_key((*arguments, *arguments.values())))
         key = (kind, *[array.shape for array in arrays])
         if (known := self.calls.get(key)) is None:
             known = self._plan(kind, types, arguments, arrays)
-            _keep(self.calls, key, known)
+            cache.keep(self.calls, key, known, known.nbytes)
         if shortcut and list(map(_layout, arrays)) == list(map(_layout, shortcut[1])) and len(args) >= len(operands):
-            _keep(self.calls, shortcut[0], known)
+            cache.keep(self.calls, shortcut[0], known, known.nbytes)
         return _finish(known, arrays, out)
 
     def _plan(self, kind: Hashable, types: list[Any], arguments: dict[str, Any], arrays: list[Array]) -> _Call:
@@ -137,14 +137,21 @@ class _Dispatcher:
             graph, gives_tuple = trace(self._function, inputs, arguments)
             # Winograd's weights would take longer to pack than one call saves.
             found = (
-                Executable(prepare(graph, Choices(backends, winograd=False)), checked_resources(threads)),
+                Executable(prepare(graph, Choices(backends, winograd=False)), checked_resources(threads, workspace)),
                 gives_tuple,
             )
-            _keep(self._executables, kind, found)
+            discard(graph)
+            cache.keep(self._executables, kind, found, found[0].prepared.weight_bytes)
         executable, gives_tuple = found
         schedule = executable.schedule([tuple(map(Varying, declared_shape(array.shape))) for array in arrays])
+        workspace.trim()
+        results = sum(math.prod(shape) * dtype.itemsize for shape, dtype in schedule.outputs if is_complete(shape))
+        if schedule.arena_bytes + results + sum(array.nbytes for array in arrays) > _SMALL_CALL_BYTES:
+            compute = schedule.compute and trimming(schedule.compute)
+            schedule = schedule._replace(run=trimming(schedule.run), compute=compute)
         plain = None if gives_tuple or schedule.compute or executable.outputs[0].quantization else schedule.outputs[0]
-        return _Call(executable, schedule, gives_tuple, plain, executable.is_elementwise)
+        nbytes = executable.prepared.weight_bytes + schedule.held_bytes
+        return _Call(executable, schedule, gives_tuple, plain, executable.is_elementwise, nbytes)
 
 
 def _as_operands(given: Sequence[Any], indexed: Sequence[int], shaped: bool) -> tuple[list[Array], list[Any]]:
@@ -190,38 +197,3 @@ def _finish(call: _Call, operands: Sequence[Array], out: Any) -> Any:
         for result, value in zip(results, values, strict=True)
     ]
     return tuple(wrapped) if call.gives_tuple else wrapped[0]
-
-
-class _Unkept:
-    """Stands in a key for an argument that is too large or too odd to compare, so that the call is not cached."""
-
-
-def _identity(argument: Any) -> Any:
-    """A key that is equal only for arguments that mean the same: 1, 1.0 and True differ, and so do 0.0 and -0.0."""
-    kind = type(argument)
-    if kind is int or kind is str:
-        return argument
-    if kind is tuple or kind is list:
-        if _INTEGERS.issuperset(map(type, argument)):
-            return tuple(argument)
-        return tuple(map(_identity, argument))
-    if kind is float:
-        return kind, argument.hex()
-    if isinstance(argument, (ndarray, np.generic)):
-        small = argument.nbytes <= _KEPT_WEIGHT_BYTES and not argument.dtype.hasobject
-        return (ndarray, argument.dtype, argument.shape, argument.tobytes()) if small else _Unkept
-    if isinstance(argument, Quantized):
-        return kind, argument.dtype, argument.quantization, _identity(argument.data)
-    return (kind, argument) if isinstance(argument, _COMPARABLE) and kind.__hash__ is not None else _Unkept
-
-
-def _is_keepable(key: Any) -> bool:
-    return all(map(_is_keepable, key)) if type(key) is tuple else key is not _Unkept
-
-
-def _keep(cache: dict[Hashable, Any], key: Hashable, entry: Any) -> None:
-    if not _is_keepable(key):
-        return
-    if len(cache) >= _KEPT_CALLS:
-        cache.clear()
-    cache[key] = entry

@@ -28,7 +28,7 @@ from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node, Value, consumers, free_inputs
 from lanewise.graph.inference import Shapes
 from lanewise.graph.records import Record
-from lanewise.graph.shapes import Shape, as_declared, is_complete
+from lanewise.graph.shapes import Shape, as_declared, element_count, is_complete
 from lanewise.graph.tensors import TensorType, allocate, cast_within_kind
 from lanewise.process import Turn
 
@@ -73,6 +73,8 @@ class Plan(NamedTuple):
     run: Callable[..., None]
     """Takes the input arrays and then the output arrays. It trusts them to have the planned shapes and pitches."""
     arena_bytes: int = 0
+    copied_bytes: int = 0
+    """Of the back end's own tensors, which the arrays are copied to and from."""
 
 
 class Program(Protocol):
@@ -206,7 +208,8 @@ class CopyingProgram(Record):
                     np.copyto(array, self._checked(tensor.read(), array))
                 resources.record(self.segment.nodes, self.backend.name, start, shapes)
 
-        return Plan(run)
+        copied = sum(element_count(shapes[value]) * value.dtype.itemsize for value in (*inputs, *outputs))
+        return Plan(run, copied_bytes=copied)
 
     def _checked(self, result: object, wanted: Array) -> Array:
         """Copying would broadcast or cast a result of the wrong form into a wrong answer."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import sys
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class Workspace:
 
     def __init__(self) -> None:
         self._idle: list[Array] = []
+        self._kept_bytes = sys.maxsize
 
     def __reduce__(self) -> tuple[type[Workspace], tuple[()]]:
         return type(self), ()
@@ -38,7 +40,21 @@ class Workspace:
             arena = self._idle.pop()
         except IndexError:
             return aligned_bytes(size)
-        return arena if len(arena) >= size else aligned_bytes(size)
+        return arena if size <= len(arena) <= self._kept_bytes else aligned_bytes(size)
+
+
+class BoundedWorkspace(Workspace):
+    """A workspace that lives as long as the process, and so keeps only `kept_bytes` once it is trimmed."""
+
+    def __init__(self, kept_bytes: int) -> None:
+        super().__init__()
+        self._kept_bytes = kept_bytes
+
+    def trim(self) -> None:
+        """Free idle arenas, the last used first, until the rest are within the bound. Runs may go on meanwhile."""
+        with contextlib.suppress(IndexError):
+            while self.nbytes > self._kept_bytes:
+                self._idle.pop()
 
 
 def aligned_bytes(size: int) -> Array:

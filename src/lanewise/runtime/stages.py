@@ -40,6 +40,8 @@ class Schedule(NamedTuple):
     """Where the outputs' shapes depend on the data: what gives fresh ones. `outputs` has the declared shapes."""
     owner: object = None
     """What must outlive a run, for the graph to keep its constants."""
+    held_bytes: int = 0
+    """Of the tables and tensors that its plans keep between runs, apart from the weights and the arena."""
 
     def results(self, arrays: Sequence[Array]) -> list[Array]:
         if self.compute:
@@ -84,14 +86,16 @@ class Stage:
     ) -> Schedule:
         """Plan for these shapes of the stage's and the graph's inputs, with the open sizes marked `Varying`."""
         shapes = self.shapes(given, pitches)
-        with resources.budget(), np.errstate(all="ignore"):
+        with resources.budget() as budget, np.errstate(all="ignore"):
             limits.charge(self._result_bytes(shapes), "the outputs")
+            before = budget.held
             plans = [program.plan(shapes, resources) for program in self.programs]
         return Schedule(
             plans[0].run if len(plans) == 1 else self._chain(plans, shapes),
             tuple(as_declared(shapes[value]) for value in self.whole.inputs),
             tuple((as_declared(shapes[value]), value.dtype.numpy) for value in self.whole.outputs),
             max(plan.arena_bytes for plan in plans),
+            held_bytes=budget.held - before + sum(plan.copied_bytes for plan in plans),
         )
 
     def shapes(self, given: Mapping[Value, Shape], pitches: Mapping[Value, int] | None = None) -> Shapes:
