@@ -35,8 +35,8 @@ class Cache:
         self._turn = Turn()
 
     def table(self) -> dict[Hashable, Any]:
-        self._tables.append(table := {})
-        return table
+        self._tables.append({})
+        return self._tables[-1]
 
     def keep(self, table: dict[Hashable, Any], key: Hashable, entry: Any, entry_bytes: int) -> None:
         """Add an entry that keeps `entry_bytes` alive, unless it is too large or its key cannot be compared."""

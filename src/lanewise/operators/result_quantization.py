@@ -54,15 +54,23 @@ def _padded(operation: Any, x: Range) -> Range:
     return _union(operation, x, (operation.value, operation.value)) if fills else x
 
 
-_RESULT_RANGES: dict[str, Callable[..., Range]] = {
-    **dict.fromkeys(["min", "max", "bounded_min", "bounded_max", "mean", "where", "convert"], _union),
-    **dict.fromkeys(["max_pool2d", "max_pool3d", "global_max_pool2d", "argmax_pool2d", "unpool2d"], _union),
-    **dict.fromkeys(["average_pool2d", "average_pool3d", "global_average_pool2d"], _union),
-    **dict.fromkeys(["l2_pool2d", "l2_pool3d"], lambda _, x: (0, max(-x[0], x[1]))),
-    **dict.fromkeys(["resize", "scaled_resize", "grid_sample"], _interpolated),
-    **dict.fromkeys(["relu", "clamp", "leaky_relu", "elu", "gelu", "hardswish", "abs", "negative"], _at_the_ends),
-    **dict.fromkeys(["floor", "ceil", "round", "minimum", "maximum"], _at_the_ends),
-    "pad": _padded,
+def _magnitudes(_: Any, x: Range) -> Range:
+    return 0, max(-x[0], x[1])
+
+
+def _for_each(ops: Sequence[str], rule: Callable[..., Range]) -> dict[str, Callable[..., Range]]:
+    return dict.fromkeys(ops, rule)
+
+
+_RESULT_RANGES = {
+    **_for_each(["min", "max", "bounded_min", "bounded_max", "mean", "where", "convert"], _union),
+    **_for_each(["max_pool2d", "max_pool3d", "global_max_pool2d", "argmax_pool2d", "unpool2d"], _union),
+    **_for_each(["average_pool2d", "average_pool3d", "global_average_pool2d"], _union),
+    **_for_each(["l2_pool2d", "l2_pool3d"], _magnitudes),
+    **_for_each(["resize", "scaled_resize", "grid_sample"], _interpolated),
+    **_for_each(["relu", "clamp", "leaky_relu", "elu", "gelu", "hardswish", "abs", "negative"], _at_the_ends),
+    **_for_each(["floor", "ceil", "round", "minimum", "maximum"], _at_the_ends),
+    **_for_each(["pad"], _padded),
 }
 """The range of a result, given the operation and its operands' ranges, for results on the scale of their operands."""
 
