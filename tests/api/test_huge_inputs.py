@@ -25,6 +25,7 @@ def reset(x):
 ENTRIES = {
     "eager": ops.relu,
     "eager weights": lambda x: ops.fully_connected(np.ones((1, 2), "f"), x),
+    "folded weights": lambda x: ops.batch_norm(np.ones((1, 1), "f"), x, 1.0),
     "operator": lambda x: lw.Operator(ops.relu, [OPEN]).run(x),
     "run": run,
     "reset": reset,

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lanewise.errors import Error, InvalidParameterError
+from lanewise.errors import Error, InvalidParameterError, OutOfMemoryError
 from lanewise.graph.graph import Graph
 from lanewise.graph.tensors import TensorType
 
@@ -68,6 +68,8 @@ def build(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         if op != function.__name__ or not (isinstance(name := arguments.get("name"), str) and name):
             raise
         raise type(error)(rule).within(f'{op} "{name}"') from None
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{function.__name__}: {str(error) or 'an allocation failed'}") from None
 
 
 def check_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

@@ -20,7 +20,7 @@ from lanewise.graph.inference import Shapes
 from lanewise.graph.operation import Function
 from lanewise.graph.quantization import check_quantization
 from lanewise.graph.shapes import Shape, as_declared, element_count
-from lanewise.graph.tensors import allocate
+from lanewise.graph.tensors import allocate, contiguous
 from lanewise.runtime.partition import cut
 
 KEPT_SCHEDULES = 128
@@ -55,7 +55,7 @@ def filling(compute: Callable[[Sequence[Array]], list[Array]], inputs: int) -> C
     """A schedule's `run`, given its `compute` and the number of its inputs."""
 
     def run(*arrays: Array) -> None:
-        results = compute([np.asarray(array, order="C") for array in arrays[:inputs]])
+        results = compute([contiguous(array) for array in arrays[:inputs]])
         for number, (buffer, result) in enumerate(zip(arrays[inputs:], results, strict=True)):
             if result.shape != buffer.shape:
                 raise InvalidParameterError(f"output {number} has the shape {result.shape}, not {buffer.shape}")
