@@ -33,6 +33,8 @@ def fold(call: Call) -> list[Entry] | None:
         return None
     if call.op_type in _MOVEMENTS and any(isinstance(entry, Symbolic) for entry in entries[1:]):
         return None
+    if call.op_type not in _MOVEMENTS and not _has_its_operands(call):
+        return None
     if (dtype := _result_dtype(call)) not in arithmetic.TYPES:
         return None
     arrays = [
@@ -42,6 +44,12 @@ def fold(call: Call) -> list[Entry] | None:
     if (results := _RULES[call.op_type](call, *arrays)) is None:
         return None
     return [call.scope.sizes(result, dtype) for result in (results if call.op_type == "Split" else [results])]
+
+
+def _has_its_operands(call: Call) -> bool:
+    """Otherwise the node's converter says what is missing."""
+    usual = 3 if call.op_type == "Where" else 1 if call.op_type in (*_OTHERS, "Cast") else 2
+    return all(call.node.inputs) and (call.input_count == usual or call.op_type in ("Concat", "Min", "Max"))
 
 
 def _is_small(call: Call, entry: Entry) -> bool:
@@ -97,7 +105,7 @@ def _divided(op: str, call: Call, a: int, b: int) -> Any:
     return _elementwise(op, call, np.array(a, object), np.array(b, object))
 
 
-def _product(call: Call, x: Array, _: Array | None = None) -> Any:
+def _product(call: Call, x: Array, *_: Array) -> Any:
     if x.ndim != 1 or not call.dtype(0).is_integer or call.attribute("noop_with_empty_axes", 0):
         return None
     product = arithmetic.product(call.scope, x)
@@ -106,7 +114,7 @@ def _product(call: Call, x: Array, _: Array | None = None) -> Any:
 
 def _concat(call: Call, *arrays: Array) -> Any:
     small = sum(array.size for array in arrays) <= arithmetic.MOST_ELEMENTS
-    return np.concatenate(arrays, call.attribute("axis")) if small else None
+    return np.concatenate(arrays, call.attribute("axis", kind=int)) if small else None
 
 
 def _reshape(call: Call, x: Array, *_: Array) -> Any:

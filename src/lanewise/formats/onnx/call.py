@@ -26,7 +26,18 @@ from lanewise.operators.assertions import require_size
 from lanewise.operators.sources import Arange
 
 _REQUIRED: Any = object()
-_KINDS: dict[type, tuple[type, ...]] = {bool: (int,), int: (int,), float: (float, int), str: (str,), tuple: (tuple,)}
+INTS, FLOATS, STRINGS = tuple[int], tuple[float], tuple[str]
+_KINDS: dict[Any, tuple[str, tuple[type, ...]]] = {
+    **dict.fromkeys((bool, int), ("an integer", (int,))),
+    float: ("a number", (float, int)),
+    str: ("a string", (str,)),
+    **dict.fromkeys((tuple, INTS), ("a list of integers", (int,))),
+    FLOATS: ("a list of numbers", (float, int)),
+    STRINGS: ("a list of strings", (str,)),
+    schema.Tensor: ("a tensor", (schema.Tensor,)),
+    schema.Graph: ("a graph", (schema.Graph,)),
+}
+"""The kinds of attribute: what to call each, and the classes that it or its items may have."""
 
 
 class Call:
@@ -37,18 +48,28 @@ class Call:
         """The version of the node's own domain."""
         self.input_count, self.output_count = len(node.inputs), len(node.outputs)
 
-    def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
-        """An int, float or str, a tuple of them, or a `schema.Tensor` or `schema.Graph`. Required with no default."""
-        value = self.node.attributes.get(name, default)
-        if value is _REQUIRED:
-            raise ModelFormatError(f"the attribute {name} is missing")
-        if value is not default and not isinstance(value, _KINDS.get(type(default), object)):
-            raise ModelFormatError(f"the attribute {name} must be like {default!r}, not {value!r}")
+    def attribute(self, name: str, default: Any = _REQUIRED, *, kind: Any = None) -> Any:
+        """An attribute, which is required if there is no default.
+
+        `kind` is int, float, str, `INTS`, `FLOATS`, `STRINGS`, `schema.Tensor` or `schema.Graph`. It is otherwise that
+        of the default, where a tuple stands for `INTS`.
+        """
+        if name not in self.node.attributes:
+            if default is _REQUIRED:
+                raise ModelFormatError(f"the attribute {name} is missing")
+            return default
+        value, kind = self.node.attributes[name], kind or type(default)
+        if kind in _KINDS:
+            (wanted, classes), is_list = _KINDS[kind], kind in (tuple, INTS, FLOATS, STRINGS)
+            if is_list != (type(value) is tuple) or not all(
+                isinstance(v, classes) for v in (value if is_list else [value])
+            ):
+                raise ModelFormatError(f"the attribute {name} must be {wanted}, not {value!r:.100}")
         return value
 
     def dtype_attribute(self, name: str, default: DTypeLike | None = None) -> DType:
         """The type that an attribute names by its ONNX code. Absent or 0, it is `default`, or else required."""
-        code = self.attribute(name, _REQUIRED if default is None else 0)
+        code = self.attribute(name, _REQUIRED if default is None else 0, kind=int)
         return as_dtype(default) if code == 0 and default is not None else schema.dtype_of(code)
 
     def has(self, index: int) -> bool:
@@ -153,7 +174,9 @@ class Call:
 
     def moved(self, name: str, index: int, *, since: int, default: Any = _REQUIRED, fixed: bool = True) -> Any:
         """Integers that were the attribute `name`, and are an input from the opset `since` on."""
-        return self.integers(index, default, fixed=fixed) if self.opset >= since else self.attribute(name, default)
+        if self.opset < since:
+            return self.attribute(name, default, kind=INTS)
+        return self.integers(index, default, fixed=fixed)
 
     def literal(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
         """A constant of the graph. An array is not copied, so it must not be changed later."""

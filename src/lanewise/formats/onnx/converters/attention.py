@@ -60,7 +60,7 @@ def _attention(call: Call) -> list[Value | None]:
         tests.append(logic.less_equal(elementwise.subtract(query, windows[0]), key))
     mask = _mask(call, keys, reduce(logic.logical_and, tests) if tests else None)
 
-    scale, scores = call.attribute("scale", None), None
+    scale, scores = call.attribute("scale", None, kind=float), None
     if spelled_out:
         for index, axis in [(0, 2)] if flat else [(0, 1), (1, 1), (0, 3)]:
             call.size(index, axis, fixed=True)
@@ -95,7 +95,7 @@ def _heads(call: Call, index: int) -> Result:
     """An input as (batch, heads, positions, channels)."""
     if call.rank(index) != 3:
         return call.input(index)
-    return by_head(call.input(index), call.attribute("kv_num_heads" if index else "q_num_heads"))
+    return by_head(call.input(index), call.attribute("kv_num_heads" if index else "q_num_heads", kind=int))
 
 
 def by_head(x: Value, heads: int) -> Result:

@@ -10,7 +10,7 @@ import numpy as np
 from lanewise.errors import ModelFormatError
 from lanewise.formats.knowledge import Entry
 from lanewise.formats.onnx import schema
-from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.call import FLOATS, INTS, Call
 from lanewise.formats.onnx.precision import as_type, unrounded
 from lanewise.formats.onnx.table import converter
 from lanewise.graph.dtypes import DType
@@ -22,7 +22,12 @@ from lanewise.operators.calls import Result
 from lanewise.operators.control_flow import ShapeOf
 from lanewise.operators.sources import Arange
 
-_LISTED = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
+_LISTED = {
+    "value_float": (float, "float32"),
+    "value_floats": (FLOATS, "float32"),
+    "value_int": (int, "int64"),
+    "value_ints": (INTS, "int64"),
+}
 
 
 @converter("Identity", floats="moved")
@@ -44,14 +49,19 @@ def _stored(call: Call, tensor: schema.Tensor) -> Value:
 
 @converter("Constant")
 def _constant(call: Call) -> Value:
-    ((name, value),) = call.node.attributes.items()
+    if len(call.node.attributes) != 1:
+        raise ModelFormatError(f"needs one attribute, not {len(call.node.attributes)}")
+    (name,) = call.node.attributes
     if name in ("value_string", "value_strings"):
         call.refuse("a tensor of strings")
-    return call.literal(value, _LISTED[name]) if name in _LISTED else _stored(call, value)
+    if name not in _LISTED:
+        return _stored(call, call.attribute(name, kind=schema.Tensor))
+    kind, dtype = _LISTED[name]
+    return call.literal(call.attribute(name, kind=kind), dtype)
 
 
 def _filler(call: Call) -> Value:
-    if (tensor := call.attribute("value", None)) is None:
+    if (tensor := call.attribute("value", None, kind=schema.Tensor)) is None:
         return call.literal(0, "float32")
     array, dtype = call.scope.library.tensors.decode(tensor)
     return call.literal(array.reshape(()), dtype)

@@ -87,7 +87,7 @@ def _add(call: Call, operation: Declared, inputs: Sequence[Value], types: Sequen
 
 @converter("If", floats="stated")
 def _if(call: Call) -> Sequence[Entry]:
-    sources = call.attribute("then_branch"), call.attribute("else_branch")
+    sources = call.attribute("then_branch", kind=schema.Graph), call.attribute("else_branch", kind=schema.Graph)
     if call.is_constant(0):
         return _converted(call.scope.inner(), sources[0 if call.scalar(0) else 1])
     branches: list[_Subgraph | Error] = []
@@ -112,7 +112,7 @@ def _settled(
     """The body, and the types of the carried values and of its other results. Sizes that a trip changes are open."""
     carried, skipped = [either(value.type, value.type) for value in state], 1 if before else 0
     while True:
-        body = _subgraph(call, call.attribute("body"), [*before, *carried, *after])
+        body = _subgraph(call, call.attribute("body", kind=schema.Graph), [*before, *carried, *after])
         results = body.types[skipped:]
         opened = [either(a, b) for a, b in zip(carried, results[: len(carried)], strict=True)]
         if opened == carried:
@@ -135,7 +135,7 @@ def _loop(call: Call) -> Sequence[Value]:
         raise ModelFormatError("it has neither a count of trips nor a condition, so it would never end")
     counters = [
         TensorType(dtype, shape=(1,) if entry.shape == (1,) else ())
-        for dtype, entry in zip(("int64", "bool"), call.attribute("body").inputs[:2], strict=True)
+        for dtype, entry in zip(("int64", "bool"), call.attribute("body", kind=schema.Graph).inputs[:2], strict=True)
     ]
     body, carried, others = _settled(call, counters, state, [])
     types = (*carried, *(_stacked(call, type, 0, None) for type in others))
@@ -146,7 +146,7 @@ def _loop(call: Call) -> Sequence[Value]:
 def _scan(call: Call) -> Result:
     if call.opset < 9:
         return _batched_scan(call)
-    inputs, count = call.inputs, call.attribute("num_scan_inputs")
+    inputs, count = call.inputs, call.attribute("num_scan_inputs", kind=int)
     if not 0 < count <= len(inputs):
         raise ModelFormatError(f"cannot scan {count} of {len(inputs)} inputs")
 
@@ -175,7 +175,9 @@ def _batched_scan(call: Call) -> Result:
         call.refuse("sequence_lens")
     inputs, outputs = (
         [
-            schema.Declaration(f"{call.node.label}/{side} {index}", call.attribute("body").inputs[0].type)
+            schema.Declaration(
+                f"{call.node.label}/{side} {index}", call.attribute("body", kind=schema.Graph).inputs[0].type
+            )
             for index in span
         ]
         for side, span in (("input", range(1, call.input_count)), ("output", range(call.output_count)))

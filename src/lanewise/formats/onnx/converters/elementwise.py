@@ -138,7 +138,7 @@ def _mod(call: Call) -> Result:
 
 @converter("BitShift")
 def _bit_shift(call: Call) -> Result:
-    if (direction := call.attribute("direction")) not in ("LEFT", "RIGHT"):
+    if (direction := call.attribute("direction", kind=str)) not in ("LEFT", "RIGHT"):
         raise ModelFormatError(f"the direction must be LEFT or RIGHT, not {direction!r}")
     return (logic.left_shift if direction == "LEFT" else logic.right_shift)(*_operands(call))
 

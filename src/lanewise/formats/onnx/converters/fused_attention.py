@@ -103,7 +103,7 @@ def _self_attention(call: Call, packed: Value, *, mask: int, past: int, bias: in
     """`packed` has the queries, keys and values side by side. The others are places of inputs."""
     widths = call.attribute("qkv_hidden_sizes", ()) or (call.size(1, 1, fixed=True) // 3,) * 3
     parts = regions.split(packed, (widths[0], widths[0] + widths[1]), 2)
-    q, k, v = (by_head(part, call.attribute("num_heads")) for part in parts)
+    q, k, v = (by_head(part, call.attribute("num_heads", kind=int)) for part in parts)
     if call.has(past):
         k, v = (regions.concat(pair, 2) for pair in zip(regions.unstack(call.input(past)), (k, v), strict=True))
     y = _attend(call, q, k, v, call.size(past, 3) if call.has(past) else 0, mask, bias)
@@ -124,7 +124,7 @@ def _multi_head_attention(call: Call) -> list[Value]:
         if call.rank(index) == 4:
             return call.input(index)
         x = add(call.input(index), biases[index]) if biases else call.input(index)
-        return by_head(x, call.attribute("num_heads"))
+        return by_head(x, call.attribute("num_heads", kind=int))
 
     q, k, v = map(operand, range(3))
     if call.has(6):
@@ -133,7 +133,7 @@ def _multi_head_attention(call: Call) -> list[Value]:
 
 
 def _grouped_operands(call: Call) -> list[Value]:
-    heads, key_heads = call.attribute("num_heads"), call.attribute("kv_num_heads")
+    heads, key_heads = call.attribute("num_heads", kind=int), call.attribute("kv_num_heads", kind=int)
     width = call.size(0, 2, fixed=True)
     if call.has(1):
         parts = [call.input(index) for index in range(3)]
@@ -189,7 +189,7 @@ def _group_query_attention(call: Call) -> list[Value]:
     )
     if call.attribute("smooth_softmax", 0) == 1 or not call.attribute("causal", 1):
         call.refuse("a smooth softmax, or attention that is not causal,")
-    _ask_sizes(call, 0, 1, 2, 3, 4, 10)
+    _ask_sizes(call, *range(11))
     (q, k, v), queries, total = _grouped_operands(call), call.size(0, 1), call.integer(6)
     k = require_size(k, 2, queries, queries, "needs a new key for each query")
     past = call.size(3, 2) if call.has(3) else 0

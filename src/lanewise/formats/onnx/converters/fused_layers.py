@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.call import FLOATS, Call
 from lanewise.formats.onnx.table import CONVERTERS, MICROSOFT, converter, same_rank
 from lanewise.operators.elementwise import add
 
@@ -25,7 +25,7 @@ def _fused(call: Call) -> Any:
         return y
     if name not in _PARAMETERS:
         call.refuse(f"the activation {name}")
-    parameters = dict(zip(_PARAMETERS[name], call.attribute("activation_params", ()), strict=False))
+    parameters = dict(zip(_PARAMETERS[name], call.attribute("activation_params", (), kind=FLOATS), strict=False))
     parameters |= {
         key.removeprefix("activation_"): v for key, v in call.node.attributes.items() if "activation_" in key
     }

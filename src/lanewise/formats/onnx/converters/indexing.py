@@ -84,7 +84,7 @@ def _scatter(call: Call) -> Result:
 
 @converter("TopK", dtypes=lambda call: (call.dtype(0), "int64"), rank=same_rank)
 def _top_k(call: Call) -> Sequence[Value]:
-    count = call.integer(1) if call.opset >= 10 else call.attribute("k")
+    count = call.integer(1) if call.opset >= 10 else call.attribute("k", kind=int)
     return tuple(indexing.top_k(call.input(0), count, call.attribute("axis", -1), largest=call.attribute("largest", 1)))
 
 
@@ -143,7 +143,7 @@ def _tensor_scatter(call: Call) -> Result:
 
 
 def _flat_or_along(call: Call) -> tuple[Value, int]:
-    axis = call.attribute("axis", None)
+    axis = call.attribute("axis", None, kind=int)
     return (layout.reshape(call.input(0), -1), 0) if axis is None else (call.input(0), axis)
 
 

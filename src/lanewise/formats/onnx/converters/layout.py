@@ -85,7 +85,7 @@ def _transpose(call: Call) -> Result:
 @converter("Concat", floats="moved")
 def _concat(call: Call) -> Value:
     parts = [value for value in call.inputs if value.shape != (0,)] or [call.input(0)]
-    return parts[0] if len(parts) == 1 else regions.concat(parts, call.attribute("axis"))
+    return parts[0] if len(parts) == 1 else regions.concat(parts, call.attribute("axis", kind=int))
 
 
 def split_lengths(call: Call) -> Sequence[int]:
@@ -188,7 +188,7 @@ def channels_first(x: Value, rank: int = 4) -> Result:
 def _move_blocks(call: Call) -> Result:
     if (mode := call.attribute("mode", "DCR")) not in ("DCR", "CRD"):
         raise ModelFormatError(f"the mode must be DCR or CRD, not {mode!r}")
-    block, x = call.attribute("blocksize"), layout.transpose(call.input(0), (0, 2, 3, 1))
+    block, x = call.attribute("blocksize", kind=int), layout.transpose(call.input(0), (0, 2, 3, 1))
     if block == 1:
         return call.input(0)
     if mode == "DCR":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.call import INTS, Call
 from lanewise.formats.onnx.table import converter
 from lanewise.graph.graph import Value, add_node
 from lanewise.operators import layout
@@ -16,7 +16,7 @@ def _random(call: Call) -> Value:
     if call.op_type.endswith("Like"):
         like = call.input(0)
     else:
-        like = layout.broadcast_to(call.literal(0, "float32"), call.attribute("shape"))
+        like = layout.broadcast_to(call.literal(0, "float32"), call.attribute("shape", kind=INTS))
     if "Normal" in call.op_type:
         spread = "normal", call.attribute("mean", 0.0), call.attribute("scale", 1.0)
     else:

@@ -154,8 +154,8 @@ def _instance_normalization(call: Call) -> Any:
 
 @converter("GroupNormalization", rank=same_rank)
 def _group_normalization(call: Call) -> Any:
-    groups, weights = call.attribute("num_groups"), [call.input(1), call.input(2)]
-    if not isinstance(groups, int) or groups < 1 or call.rank(0) < 2:
+    groups, weights = call.attribute("num_groups", kind=int), [call.input(1), call.input(2)]
+    if groups < 1 or call.rank(0) < 2:
         raise ModelFormatError(f"cannot make {groups!r} groups of an input of {call.rank(0)} dimensions")
     if call.opset < 21:  # one scale and bias for each group
         shape = groups, call.size(0, 1) // groups
@@ -193,8 +193,8 @@ def _mean_variance_normalization(call: Call) -> Any:
 
 @converter("LRN", rank=same_rank)
 def _local_response_normalization(call: Call) -> Any:
-    x, size, rank = call.input(0), call.attribute("size"), call.rank(0)
-    if not isinstance(size, int) or size < 1 or rank < 2:
+    x, size, rank = call.input(0), call.attribute("size", kind=int), call.rank(0)
+    if size < 1 or rank < 2:
         raise ModelFormatError(f"cannot take a window of {size!r} channels in an input of {rank} dimensions")
     alpha, beta, bias = call.attribute("alpha", 1e-4) / size, call.attribute("beta", 0.75), call.attribute("bias", 1.0)
     return _with_channels_last(

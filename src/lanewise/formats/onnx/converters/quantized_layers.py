@@ -47,7 +47,7 @@ def _softmax(call: Call) -> Value:
 @converter("QLinearConcat", domain=MICROSOFT, dtypes=lambda call: [call.dtype(2)], rank=lambda call: call.rank(2))
 def _concat(call: Call) -> Value:
     parts = [dequantized(call, first) for first in range(2, max(call.input_count, 3), 3)]
-    return _result(call, regions.concat(parts, call.attribute("axis")), 0, like=2)
+    return _result(call, regions.concat(parts, call.attribute("axis", kind=int)), 0, like=2)
 
 
 @converter("QLinearAveragePool", "QLinearGlobalAveragePool", domain=MICROSOFT, rank=same_rank)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lanewise.errors import ModelFormatError
-from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.call import FLOATS, STRINGS, Call
 from lanewise.formats.onnx.table import MICROSOFT, converter
 from lanewise.graph.graph import Value
 from lanewise.operators import checks, elementwise, layout, regions
@@ -72,7 +72,7 @@ def _recurrent(call: Call) -> list[Value]:
         tuple(optional),
         direction,
         batch_first,
-        call.attribute("clip", None),
+        call.attribute("clip", None, kind=float),
         linear_before_reset=bool(call.attribute("linear_before_reset", 0)),
         derived_gate="forget" if coupled else None,
         activations=_activations(call, len(CELLS[op].activations), directions),
@@ -99,12 +99,12 @@ def _with_quantized_weights(call: Call) -> Any:
 
 def _activations(call: Call, count: int, directions: int) -> tuple[tuple[Activation, ...], ...]:
     """Each activation that takes an alpha or a beta uses up the next one."""
-    names = call.attribute("activations", ())
+    names = call.attribute("activations", (), kind=STRINGS)
     if not names:
         return ()
     if len(names) not in (count * directions, count * 2):
         raise ModelFormatError(f"needs {count * directions} activations, not {names}")
-    supplies = [iter(call.attribute(name, ())) for name in ("activation_alpha", "activation_beta")]
+    supplies = [iter(call.attribute(name, (), kind=FLOATS)) for name in ("activation_alpha", "activation_beta")]
     activations = []
     for given in names:
         name, defaults = _ACTIVATIONS.get(str(given).lower()) or call.refuse(f"the activation {given}")

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lanewise.errors import ModelFormatError
-from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.call import FLOATS, Call
 from lanewise.formats.onnx.converters.indexing import within
 from lanewise.formats.onnx.converters.layout import channels_first, channels_last
 from lanewise.formats.onnx.table import converter, same_rank
@@ -35,7 +35,7 @@ def _axes(call: Call, given: Sequence[int]) -> list[int]:
 def _scales_and_sizes(call: Call) -> tuple[Sequence[float], Sequence[int]]:
     """Either may be given as an empty tensor."""
     if call.opset < 9:
-        return call.attribute("scales", ()), ()
+        return call.attribute("scales", (), kind=FLOATS), ()
     if call.op_type == "Upsample" or call.opset < 11:
         return call.constant(1).ravel().tolist(), ()
     if sizes := call.integers(3, ()):

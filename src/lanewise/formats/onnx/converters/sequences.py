@@ -80,8 +80,8 @@ def _insert(call: Call) -> Items:
 def _join(call: Call) -> Any:
     parts, join = _every(call), regions.stack if call.attribute("new_axis", 0) else regions.concat
     if not any(part in call.scope.unrounded for part in parts):
-        return join(parts, call.attribute("axis"))
-    joined = join([widened(call.scope, part) for part in parts], call.attribute("axis"))
+        return join(parts, call.attribute("axis", kind=int))
+    joined = join([widened(call.scope, part) for part in parts], call.attribute("axis", kind=int))
     return stated(call.scope, joined, parts[0].dtype)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lanewise.errors import ModelFormatError
-from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.call import INTS, Call
 from lanewise.formats.onnx.converters.indexing import not_negative
 from lanewise.formats.onnx.converters.layout import channels_first, channels_last
 from lanewise.formats.onnx.precision import widened
@@ -228,7 +228,7 @@ def _centred(call: Call, x: Value, travels: list[Travel]) -> Result:
 
 def _pooled(call: Call, kind: str, x: Value) -> Result:
     """The node's windows over `x`, which has the first input's shape."""
-    travels = _travels(call, call.attribute("kernel_shape"))
+    travels = _travels(call, call.attribute("kernel_shape", kind=INTS))
     x = x if kind == "max" else _centred(call, x, travels)
     if len(travels) <= 3:
         return channels_first(_pool_image(call, kind, channels_last(x), _two_or_more(travels)), call.rank(0))
@@ -253,14 +253,16 @@ def _pool(call: Call) -> Result:
         pooled = conversion.cast(_pooled(call, kind, conversion.cast(x, "float32")), x.dtype)
     if kind != "max" or not call.wants(1):
         return pooled
-    window, stride, dilation, *sides = zip(*_rounded(call, _travels(call, call.attribute("kernel_shape"))), strict=True)
+    window, stride, dilation, *sides = zip(
+        *_rounded(call, _travels(call, call.attribute("kernel_shape", kind=INTS))), strict=True
+    )
     padding, order = tuple(zip(*sides, strict=True)), call.attribute("storage_order", 0)
     return pooled, apply(pooling.MaxPoolIndices.of(window, stride, dilation, padding, order), [x], {})
 
 
 @converter("MaxUnpool", rank=same_rank)
 def _unpool(call: Call) -> Result:
-    travels, sizes = _stated_travels(call, call.attribute("kernel_shape")), call.sizes(0, fixed=call.has(2))
+    travels, sizes = _stated_travels(call, call.attribute("kernel_shape", kind=INTS)), call.sizes(0, fixed=call.has(2))
     grown = ((size - 1) * t.stride + t.taps - t.before - t.after for size, t in zip(sizes[2:], travels, strict=True))
     shape = checks.several(checks.at_least(0))("the result's size", (*sizes[:2], *grown))
     if call.has(2) and call.integers(2, fixed=True) != shape:
@@ -288,7 +290,9 @@ def _norm(call: Call, total: Callable[[Value], Value]) -> Result:
 
 @converter("LpPool", rank=same_rank)
 def _lp_pool(call: Call) -> Result:
-    taps = math.prod(float(checks.at_least(1)("kernel_shape", size)) for size in call.attribute("kernel_shape"))
+    taps = math.prod(
+        float(checks.at_least(1)("kernel_shape", size)) for size in call.attribute("kernel_shape", kind=INTS)
+    )
     if _exponent(call) == 2:
         return elementwise.multiply(_pooled(call, "l2", call.input(0)), math.sqrt(taps))
     return _norm(call, lambda powers: elementwise.multiply(_pooled(call, "average", powers), taps))
