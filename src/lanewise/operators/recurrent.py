@@ -24,6 +24,7 @@ from lanewise.graph.tensors import Quantized, TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, Weights, apply, check_options
 from lanewise.operators.conversion import convert
+from lanewise.operators.product_formats import quantize_whole
 from lanewise.operators.products import fully_connected
 from lanewise.operators.result_quantization import check_holds, spanning
 
@@ -110,6 +111,8 @@ class Recurrence(Operation):
     """For each gate of a fixed-point LSTM, the magnitude at which its sum saturates after each term."""
     gated_quantization: Quantization | None = None
     """Of the int8 numbers that a fixed-point LSTM projects."""
+    quantize_state: bool = attribute(checks.flag, default=False)
+    """Whether an LSTM's recurrent weights multiply the batch's hidden states as `quantize_whole` rounds them."""
 
     @property
     def cell(self) -> Cell:
@@ -135,6 +138,8 @@ class Recurrence(Operation):
             raise InvalidParameterError(f"the optional inputs cannot be {self.optional}")
         if self.derived_gate and self.op != "lstm":
             raise InvalidParameterError("only an LSTM has a derived gate")
+        if self.quantize_state and (self.op != "lstm" or "projection_weights" in self.optional):
+            raise InvalidParameterError("only an LSTM with no projection can quantize its state")
         if self.saturation and len(self.saturation) != self.gates:
             raise InvalidParameterError(f"saturation needs an entry for each of {self.gates} gates")
         if self.activations and list(map(len, self.activations)) != [len(self.cell.activations)] * self.directions:
@@ -246,6 +251,9 @@ class _Step(NamedTuple):
 
     def lstm(self, incoming: list[Array], hidden: Array, cell: Array) -> list[Array]:
         layer, gates = self.layer, self.layer.gates
+        if layer.quantize_state:
+            steps, scale, _ = quantize_whole(hidden)
+            hidden = steps * np.float64(scale)
 
         def total(gate: int, peephole: int | None = None) -> Array:
             limit = layer.saturation[gate] if layer.saturation else None

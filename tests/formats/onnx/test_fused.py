@@ -153,14 +153,13 @@ def test_rows_of_a_table_that_is_quantized_in_blocks(bits, zero_points, backend,
 
 
 @pytest.mark.parametrize("each", [(), (12,)])
-def test_an_lstm_with_quantized_weights_is_the_lstm_of_their_real_numbers(each, rng):
-    w, r, z = (rng.integers(-100, 100, shape, np.int8) for shape in [(2, 5, 12), (2, 3, 12), (2, *each)])
+def test_an_lstm_with_quantized_weights_rounds_its_input_and_its_state(each, backend, rng):
+    w, r, z = (rng.integers(-60, 60, shape, np.int8) for shape in [(2, 5, 12), (2, 3, 12), (2, *each)])
+    z = z * np.int8(not each)  # ONNX Runtime takes no others for each channel
     s, b, x = rng.uniform(0.002, 0.01, z.shape).astype(np.float32), normal(rng, 2, 24), normal(rng, 4, 2, 5)
     node = 'LSTM<hidden_size = 3, direction = "bidirectional">(x, w, r, b'
     model = fused("float[S, B, 5] x", "y", f"DynamicQuantize{node}, , , , , s, z, s, z)", w=w, r=r, b=b, s=s, z=z)
-    w, r = ((np.float32(q).transpose(0, 2, 1) - z.reshape(2, -1, 1)) * s.reshape(2, -1, 1) for q in (w, r))
-    plain = parse(f"(float[S, B, 5] x) => (float[] y) {{ y = {node}) }}", w=w, r=r, b=b)
-    np.testing.assert_array_equal(load(model).run(x)["y"], load(plain).run(x)["y"])
+    assert_agrees(model, [x], [x[:, :1]], [normal(rng, 3, 40, 5)], backend=backend)
 
 
 @BACKENDS
@@ -177,6 +176,7 @@ def test_attention_with_a_quantized_projection(backend, rng):
         ('FusedConv<activation = "Clip", activation_params = [-0.5, 0.25]>(x, w, b, x)', (2, 2, 1, 1)),
         ('FusedConv<activation = "Relu", pads = [1, 1, 0, 0]>(x, w)', (2, 2, 2, 2)),
         ('FusedGemm<activation = "LeakyRelu", activation_alpha = 0.3, alpha = 2.0>(x, w, b)', (2, 2)),
+        ('FusedConv<activation = "HardSwish">(x, w)', (2, 2, 1, 1)),
         ('FusedGemm<activation = "Tanh", transB = 1>(x, w)', (2, 2)),
     ],
 )
@@ -218,3 +218,14 @@ def test_the_last_causal_query_sees_every_key(queries, rng):
     node = "MultiHeadAttention<num_heads = 2, unidirectional = 1>(q, k, k)"
     model = fused("float[1, S, 8] q, float[1, T, 8] k", "y", node)
     assert_agrees(model, [normal(rng, 1, queries, 8), normal(rng, 1, 4, 8)])
+
+
+def test_a_layer_that_shares_a_kv_cache_has_no_new_keys(backend, rng):
+    inputs = f"float[1, S, 64] q, float[1, N, 32] k, {PAST}, int32[1] last, float[T] mask"
+    node = "GroupQueryAttention<num_heads = 4, kv_num_heads = 2, do_rotary = 1>(q, k, k, pk, pv, last, total, cos, sin)"
+    model = fused(inputs, "y, ok, ov", node, "width = Shape(mask) total = Cast<to = 6>(width)", **TABLES)
+    caches, rest = [normal(rng, 1, 2, 3, 16) for _ in "kv"], (np.int32([2]), normal(rng, 3))
+    runs = [[normal(rng, 1, queries, 64), normal(rng, 1, 0, 32), *caches, *rest] for queries in (1, 2, 3)]
+    assert_agrees(model, *runs, backend=backend)
+    with pytest.raises(lw.InvalidParameterError, match="a new key for each query"):
+        load(model, backend).run(runs[1][0], normal(rng, 1, 1, 32), *caches, *rest)

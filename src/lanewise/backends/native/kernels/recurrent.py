@@ -17,11 +17,12 @@ from typing import NamedTuple
 from lanewise.backends.native.arguments import Work
 from lanewise.backends.native.kernels.expressions import Format, Operand
 from lanewise.backends.native.kernels.nests import Cut
+from lanewise.operators.product_formats import LEAST_RANGE
 from lanewise.operators.recurrent import NORM_EPSILON
 from lanewise.simd import maths
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
-from lanewise.simd.primitives import at_least, at_most, cast, fma, select, sqrt
+from lanewise.simd.primitives import at_least, at_most, cast, fma, round_even, select, sqrt
 from lanewise.simd.shuffles import fold, widened
 from lanewise.simd.system import flushing_denormals
 from lanewise.simd.types import f32, i64
@@ -102,6 +103,8 @@ class Layer(NamedTuple):
     clip: Number | None
     cell_clip: Number | None
     saturation: tuple[Number, ...]
+    quantize_state: bool
+    """If set, a task has the whole batch, and the third state holds the hidden one as it is multiplied."""
 
 
 def _bounded(x: Value, bound: Number | None) -> Value:
@@ -138,7 +141,8 @@ class _Task:
         for step in k.loop(0, layer.steps):
             backwards = k.as_value(self.direction).equals(1) if layer.direction == "bidirectional" else False
             time = select(layer.direction == "reverse" or backwards, layer.steps - 1 - step, step)
-            self._multiply(layer.weights, self.states[0], self.products, step)
+            hidden = self._quantized_hidden() if layer.quantize_state else self.states[0]
+            self._multiply(layer.weights, hidden, self.products, step)
             if layer.reset_weights:
                 for row in k.loop(0, self.count):
                     _Step(self, row, time).reset()
@@ -159,6 +163,21 @@ class _Task:
         for row in self.k.loop(0, self.count):
             for span in _spans(self.k, layer.units if which else layer.weights.depth):
                 yield self.states[which] + row * layer.pitch, span, self.direction * layer.batch.size + self.first + row
+
+    def _quantized_hidden(self) -> Pointer:
+        """The hidden states, rounded to 256 steps that span them all and zero."""
+        k = self.k
+        low, high = (k.variable(k.constant(0, f32)) for _ in range(2))
+        for row in k.loop(0, self.count):
+            for unit in k.loop(0, self.layer.units):
+                x = self.states[0][row * self.layer.pitch + unit]
+                low.value, high.value = at_most(low.value, x), at_least(high.value, x)
+        scale = at_least(high.value - low.value, LEAST_RANGE) / 255.0
+        least = round_even(low.value / scale)
+        for state, span, _ in self._elements(0):
+            steps = at_most(at_least(round_even(state[span] / scale), least), least + 255.0)
+            (state + (self.layer.state_offsets[2] - self.layer.state_offsets[0]))[span] = steps * scale
+        return self.states[2]
 
     def _multiply(self, matrix: Matrix, states: Pointer, products: Pointer, step: Size) -> None:
         k, layer = self.k, self.layer

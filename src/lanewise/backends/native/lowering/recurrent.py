@@ -50,7 +50,7 @@ class Recurrence(Lowering):
         self.projection = self._packed(constants, projection, slice(None)) if projection else None
         # A product is stored in whole blocks, wherever it starts.
         products = round_up(max(self.attributes.gates * units, width), self.lanes) + self._block_columns
-        states = (width, units, units if projection else 0)
+        states = (width, units, units if projection or self.attributes.quantize_state else 0)
         *self.state_offsets, self.pitch = accumulate((round_up(size, self.lanes) for size in states), initial=products)
 
     @property
@@ -90,7 +90,7 @@ class Recurrence(Lowering):
 
         shares = ceil_divide(steps.threads, attributes.directions)
         shares *= ceil_divide(int(batch), shares * _MOST_SEQUENCES) or 1
-        per_task = ceil_divide(int(batch), shares) or 1
+        per_task = ceil_divide(int(batch), 1 if attributes.quantize_state else shares) or 1
         projection = self.projection and kernels.Projection(
             self.projection,
             rows_of("projection_bias", width),
@@ -123,6 +123,7 @@ class Recurrence(Lowering):
             clip=attributes.clip,
             cell_clip=attributes.cell_clip,
             saturation=attributes.saturation,
+            quantize_state=attributes.quantize_state,
         )
         steps.add(
             kernels.recurrence,

@@ -150,37 +150,49 @@ def _given_positions(call: Call, queries: int, total: int) -> Result:
     return logic.where(logic.equal(call.number(total - queries), 0), counted, given)
 
 
-def _rows_in_use(call: Call, queries: int, past: int, total: int) -> tuple[Value, Value]:
-    """For each item of the batch, the rows of its KV cache that are in use: before the new keys, and with them."""
-    new, room, stated = map(call.number, (queries, past, total))
+def _rows_in_use(call: Call, queries: int, new: int, past: int, total: int) -> tuple[Value, Value]:
+    """For each item of the batch: the position of its first query, and the rows of its KV cache in use."""
+    count, added, room, stated = map(call.number, (queries, new, past, total))
     lengths = add(layout.reshape(cast(call.input(5), "int64"), (call.size(0, 0),)), 1)
-    grows_or_fits = logic.logical_or(logic.equal(stated, add(room, new)), logic.less_equal(stated, room))
+    if not same(new, queries):
+        each_or_none = logic.logical_or(logic.equal(added, count), logic.equal(added, 0))
+        lengths = call.scope.require(lengths, each_or_none, "needs a new key for each query, or no new keys")
+    grows_or_fits = logic.logical_or(logic.equal(stated, add(room, added)), logic.less_equal(stated, room))
     lengths = call.scope.require(
         lengths,
-        logic.logical_and(grows_or_fits, logic.greater_equal(stated, elementwise.maximum(new, 1))),
-        "total_sequence_length must hold the new keys, and be the past and the new length together or fit in the past",
+        logic.logical_and(grows_or_fits, logic.greater_equal(stated, elementwise.maximum(count, 1))),
+        "total_sequence_length must cover the queries, and be the past and the new length together or fit in the past",
     )
     # A first prompt is padded after its end, so its rows start at 0 whatever their lengths.
-    is_prompt = logic.equal(stated, new)
-    least, most = logic.where(is_prompt, 1, new), elementwise.maximum(stated, room)
+    is_prompt = logic.equal(stated, count)
+    least, most = logic.where(is_prompt, 1, count), elementwise.maximum(stated, room)
     fits = logic.logical_and(logic.greater_equal(lengths, least), logic.less_equal(lengths, most))
-    lengths = call.scope.require(lengths, fits, "seqlens_k + 1 must cover the new keys and fit in the KV cache")
-    return logic.where(is_prompt, 0, subtract(lengths, new)), lengths
+    lengths = call.scope.require(lengths, fits, "seqlens_k + 1 must cover the queries and fit in the KV cache")
+    return logic.where(is_prompt, 0, subtract(lengths, count)), lengths
 
 
-def _updated(cache: Value, new: Value, rows: Value) -> Result:
-    """Rows of a KV cache, of the new rows after it, or of one last row of zeros."""
-    batch, heads, _, channels = new.sizes
-    zeros = layout.broadcast_to(cache.graph.constant(0, dtype=cache.dtype), (batch, heads, 1, channels))
-    every = regions.concat([cache, as_type(new, cache.dtype), zeros], 2)
-    return apply(indexing.GatherND(batch_dims=2), [every, layout.broadcast_to(rows, (batch, heads, 1, 1))], {})
+def _updated(call: Call, k: Value, v: Value, kept: Value, length: int) -> list[Value]:
+    """Both KV caches with `length` rows: so many `kept` of each item's own, then the new ones, then zeros."""
+    (batch, heads, new, _), past = k.sizes, call.size(3, 2)
+    row = layout.expand_dims(call.arange(0, length), 1)
+    later = elementwise.minimum(add(subtract(row, kept), call.number(past)), call.number(past + new))
+    rows = layout.broadcast_to(logic.where(logic.less(row, kept), row, later), (batch, heads, 1, 1))
+
+    def gathered(cache: Value, added: Value) -> Result:
+        zeros = layout.broadcast_to(call.literal(0, cache.dtype), (batch, heads, 1, added.sizes[3]))
+        every = regions.concat([cache, as_type(added, cache.dtype), zeros], 2)
+        return apply(indexing.GatherND(batch_dims=2), [every, rows], {})
+
+    rule = "there must be a value for each key"
+    values = require_size(call.input(4), 2, past, past, rule), require_size(v, 2, new, new, rule)
+    return [gathered(call.input(3), k), gathered(*values)]
 
 
 @converter("GroupQueryAttention", domain=MICROSOFT, dtypes=with_caches(3, 4), keeps=(3, 4, 7, 8))
 def _group_query_attention(call: Call) -> list[Value]:
     """The cache grows to the total length if it is shorter, and each row's new keys end where its own length says.
 
-    The rows after those are not read, and are zeros in the result.
+    The rows after those are not read, and are zeros in the result. A layer that shares another's cache has no new keys.
     """
     call.allow(
         11,
@@ -191,26 +203,21 @@ def _group_query_attention(call: Call) -> list[Value]:
         call.refuse("a smooth softmax, or attention that is not causal,")
     _ask_sizes(call, *range(11))
     (q, k, v), queries, total = _grouped_operands(call), call.size(0, 1), call.integer(6)
-    k = require_size(k, 2, queries, queries, "needs a new key for each query")
-    past = call.size(3, 2) if call.has(3) else 0
-    before, lengths = _rows_in_use(call, queries, past, total)
+    new, past = k.sizes[2], call.size(3, 2) if call.has(3) else 0
+    before, lengths = _rows_in_use(call, queries, new, past, total)
     first = layout.reshape(before, (-1, 1, 1, 1))
     places = add(first, layout.expand_dims(call.arange(0, queries), 1))
     if call.attribute("do_rotary", 0):
         positions = _given_positions(call, queries, total) if call.has(9) else layout.squeeze(places, 3)
         cos, sin = (table_rows(call, index, positions) for index in (7, 8))
-        q, k = (rope(x, cos, sin, interleaved=bool(call.attribute("rotary_interleaved", 0))) for x in (q, k))
-    keys = larger(total, past) if call.has(3) else queries
+        interleaved = bool(call.attribute("rotary_interleaved", 0))
+        q = rope(q, cos, sin, interleaved=interleaved)
+        if not same(new, queries):
+            cos, sin = (regions.slice(table, [None] * 3, [None, None, new]) for table in (cos, sin))
+        k = rope(k, cos, sin, interleaved=interleaved)
+    keys = larger(total, past) if call.has(3) else new
     if call.has(3):
-        row = layout.expand_dims(call.arange(0, keys), 1)
-        later = elementwise.minimum(add(subtract(row, first), call.number(past)), call.number(past + queries))
-        rows = logic.where(logic.less(row, first), row, later)
-        k, v = (
-            _updated(call.input(3), k, rows),
-            _updated(
-                require_size(call.input(4), 2, past, past, "the past keys and values must be equally many"), v, rows
-            ),
-        )
+        k, v = _updated(call, k, v, add(first, call.number(queries - new)), keys)
     seen = logic.less_equal(call.arange(0, keys), places)
     if (window := call.attribute("local_window_size", -1)) >= 0:
         seen = logic.logical_and(seen, logic.greater(call.arange(0, keys), subtract(places, window)))

@@ -9,7 +9,7 @@ from lanewise.formats.onnx.table import CONVERTERS, MICROSOFT, converter, same_r
 from lanewise.operators.elementwise import add
 
 _PARAMETERS = {
-    **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign"), ()),
+    **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"), ()),
     **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
     "HardSigmoid": ("alpha", "beta"),
     "Selu": ("alpha", "gamma"),

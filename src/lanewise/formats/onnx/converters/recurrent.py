@@ -7,9 +7,10 @@ from typing import Any
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import FLOATS, STRINGS, Call
 from lanewise.formats.onnx.table import MICROSOFT, converter
-from lanewise.graph.graph import Value
+from lanewise.graph.graph import Value, add_node
 from lanewise.operators import checks, elementwise, layout, regions
 from lanewise.operators.conversion import cast
+from lanewise.operators.quantized import DynamicQuantize
 from lanewise.operators.recurrent import CELLS, Activation, Recurrence, present, recur
 
 _GATE_ORDERS = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2), "rnn": (0,)}
@@ -76,6 +77,7 @@ def _recurrent(call: Call) -> list[Value]:
         linear_before_reset=bool(call.attribute("linear_before_reset", 0)),
         derived_gate="forget" if coupled else None,
         activations=_activations(call, len(CELLS[op].activations), directions),
+        quantize_state=call.node.domain == MICROSOFT,
     )
     depth = call.size(1, -1)
     weights = arranged(checked(1, rows, depth), order, depth), arranged(checked(2, rows, units), order, units)
@@ -86,7 +88,7 @@ def _recurrent(call: Call) -> list[Value]:
 
 @converter("DynamicQuantizeLSTM", domain=MICROSOFT)
 def _with_quantized_weights(call: Call) -> Any:
-    """Computed in floats, where ONNX Runtime would round the input and the state to bytes."""
+    """The products are in floats, of an input and a hidden state that are first rounded to bytes."""
 
     def real(weights: int, scale: int) -> Any:
         shape = call.size(weights, 0), -1, 1
@@ -94,7 +96,9 @@ def _with_quantized_weights(call: Call) -> Any:
         steps = elementwise.subtract(steps, layout.reshape(cast(call.input(scale + 1), "float32"), shape))
         return elementwise.multiply(steps, layout.reshape(scales, shape))
 
-    return _recurrent(call.replacing({1: real(1, 8), 2: real(2, 10)}, op_type="LSTM"))
+    octets, scale, zero_point = add_node(call.graph, DynamicQuantize(), [call.input(0)]).outputs
+    x = elementwise.multiply(elementwise.subtract(cast(octets, "float32"), cast(zero_point, "float32")), scale)
+    return _recurrent(call.replacing({0: x, 1: real(1, 8), 2: real(2, 10)}, op_type="LSTM"))
 
 
 def _activations(call: Call, count: int, directions: int) -> tuple[tuple[Activation, ...], ...]:
