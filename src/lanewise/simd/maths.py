@@ -204,25 +204,26 @@ def erf(x: Value) -> Value:
 
 def normal_cdf(x: Value) -> Value:
     """The standard normal distribution function, within 8 ULP, in the negative tail too."""
-    _, tail = _normal_tail(x)
+    _, factor, scale = _normal_tail(x)
+    tail = factor * scale
     return where(x > 0.0, 1.0 - tail, tail)
 
 
 def gelu(x: Value) -> Value:
     """x * normal_cdf(x), within 8 ULP. On either side it falls short of relu(x) by |x| times the tail."""
-    a, tail = _normal_tail(x)
-    return fma(-a, tail, at_least(x, -0.0))
+    a, factor, scale = _normal_tail(x)
+    return fma(-a * factor, scale, at_least(x, -0.0))  # the tail by itself could be denormal
 
 
-def _normal_tail(x: Value) -> tuple[Value, Value]:
-    """a, which is |x| until the tail vanishes, and normal_cdf(-a)."""
+def _normal_tail(x: Value) -> tuple[Value, Value, Value]:
+    """a, which is |x| until the tail vanishes, and normal_cdf(-a) as a factor and a power of two."""
     rate = -0.5
     a = at_most(abs(x), math.sqrt(_UNDERFLOW / rate))
     scale, n = _nearest_power(a * a, rate)
     head, rest = (-part / rate for part in _LN2_PARTS)
     r = fma(n, rest, fused_square(a, n * head))  # rounding the square first would cost up to 64 ULP
     ratio = polynomial(a, _TAIL_NUMERATOR) / polynomial(a, _TAIL_DENOMINATOR)
-    return a, ratio * polynomial(r, _exp_coefficients(rate)) * scale
+    return a, ratio * polynomial(r, _exp_coefficients(rate)), scale
 
 
 def _exp_coefficients(rate: float) -> list[float]:
