@@ -25,7 +25,7 @@ from lanewise.simd.shuffles import fold, widened
 from lanewise.simd.types import f32
 from lanewise.simd.values import Size, Value
 
-_WIDEST_RATIO = 8.0
+_WIDEST_RATIO = 4.0
 """Of the root mean square of a patch to that of a window."""
 _LEAST_ENERGY, _MAGNIFIER = 2.0**-60, 2.0**80
 """A weaker patch is magnified before it is judged, or its squares would underflow."""
