@@ -84,14 +84,16 @@ def test_an_operator_is_told_the_count(backend):
 
 
 def test_an_operator_joins_differing_scales(backend):
-    op = lw.Operator(ops.concat, [lw.TensorType("int8", FINE), lw.TensorType("int8", COARSE)], backends=[backend])
+    types = [lw.TensorType("int8", FINE), lw.TensorType("int8", COARSE)]
+    op = lw.Operator(ops.concat, types, quantization=FINE, backends=[backend])
     assert op.outputs[0].quantization == FINE
     assert op.run([5], [-2, 0, 127]).tolist() == [5, 1, 5, 127]
 
 
 def test_a_constant_is_joined_with_another_scale(backend):
     graph = lw.Graph()
-    graph.output("y", ops.stack([lw.Quantized(np.int8([3]), FINE), graph.input("x", (1,), "int8", COARSE)]))
+    parts = [lw.Quantized(np.int8([3]), FINE), graph.input("x", (1,), "int8", COARSE)]
+    graph.output("y", ops.stack(parts, quantization=FINE))
     assert lw.Runtime(graph, backends=[backend]).run([0])["y"].tolist() == [[3], [5]]
 
 

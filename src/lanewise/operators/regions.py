@@ -348,16 +348,16 @@ def _join(operation: Concat, tensors: Sequence[Operand], options: Options) -> Re
     if all(part.quantization == wanted for part in parts):
         return apply(operation, parts, options)
 
+    name = options.get("name") or f"{operation.op}_{len(graph.nodes)}"
+    options = {**options, "name": name}
+    trial = Graph()  # so that a refused node leaves no conversions behind
+    apply(operation, [trial.input(f"{name}[{n}]", p.shape, p.dtype, wanted) for n, p in enumerate(parts)], options)
     if options.get("quantization") is None:
         try:
             for part in parts:
                 check_holds(parts[0], range_of(part))
         except InvalidParameterError as error:
             raise error.within(operation.op) from None
-    name = options.get("name") or f"{operation.op}_{len(graph.nodes)}"
-    options = {**options, "name": name}
-    trial = Graph()  # so that a refused node leaves no conversions behind
-    apply(operation, [trial.input(f"{name}[{n}]", p.shape, p.dtype, wanted) for n, p in enumerate(parts)], options)
     values = [part if isinstance(part, Value) else graph.constant(part) for part in parts]
     rescaled = [
         x if x.quantization == wanted else convert(x, x.dtype, quantization=wanted, name=f"{name}/rescale_{number}")
