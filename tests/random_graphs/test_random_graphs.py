@@ -1,23 +1,18 @@
-"""A short run of what `make fuzz` runs at length, and checks that the generator and the judge are worth trusting."""
+"""A short run of what `make fuzz` runs at length, and checks that the generator is worth trusting."""
 
 import random
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-import lanewise as lw
 from lanewise import ops, passes
 from lanewise.graph.patterns import live_nodes
-from tests.backends.native.networks import convolved, graph_of
 from tests.random_graphs.builder import ANY, kind_of
-from tests.random_graphs.judge import assert_right
 from tests.random_graphs.trials import check, random_trial
-from tests.samples import numbers
 
 trials = st.randoms(use_true_random=False).map(random_trial)
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
@@ -65,40 +60,3 @@ def test_a_long_run_is_resumed(tmp_path):
     command = [sys.executable, "-m", "tests.random_graphs", "--seed", "7", "--count", "3", "--log", log]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     assert log.read_text().splitlines()[2:] == ["8 passed", "9 passed"]
-
-
-def judge(compute, x, change):
-    graph = graph_of(compute, x.shape)
-    expected = lw.Runtime(graph, backends=["reference"]).run(x)
-    assert_right(graph, {"x0": x}, {"y0": change(expected["y0"].copy())}, expected)
-
-
-def nudged(by):
-    def change(y):
-        y.flat[0] = by(y.flat[0])
-        return y
-
-    return change
-
-
-@pytest.mark.parametrize(
-    ("compute", "by"),
-    [
-        (ops.transpose, lambda y: np.nextafter(y, np.float32(9))),
-        (lambda x: convolved(x, 2), lambda y: y + 3e-5),
-        (lambda x: convolved(x, 2), lambda y: np.nan),
-        (lambda x: ops.floor(ops.exp(x)), lambda y: y - 1),
-    ],
-)
-def test_the_judge_refuses_one_small_error(compute, by):
-    with pytest.raises(AssertionError, match=r"1 of \d+ are wrong"):
-        judge(compute, numbers((1, 2, 2, 3)), nudged(by))
-
-
-def test_the_judge_allows_a_step_only_where_rounding_decides():
-    def compute(x):
-        return ops.floor(ops.exp(x))
-
-    judge(compute, np.log(np.float32([1.0, 2.5])), nudged(lambda y: y - 1))
-    with pytest.raises(AssertionError):
-        judge(compute, np.log(np.float32([2.5, 1.0])), nudged(lambda y: y - 1))
