@@ -10,6 +10,7 @@ is computed from, so neither a tiny tensor nor a large number elsewhere in a ten
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -131,8 +132,17 @@ def _largest(array, axes=None):
     return _sizes(array).max(axes, keepdims=axes is not None, initial=0)
 
 
+def _largest_nearby(image):
+    """Within two pixels, in each channel."""
+    nearby = _sizes(image)
+    for axis in range(1, image.ndim - 1):
+        margins = [(2 * (other == axis),) * 2 for other in range(image.ndim)]
+        nearby = sliding_window_view(np.pad(nearby, margins), 5, axis).max(-1)
+    return nearby
+
+
 def _input_error(node, x):
-    """For an operator whose error follows the largest of the inputs that it mixes, that error at each input."""
+    """For a norm, the error at each input, which follows the largest of those that share its mean."""
     operation = node.attributes
     if not x.size:
         return None
@@ -142,12 +152,6 @@ def _input_error(node, x):
     if isinstance(operation, GroupNorm):
         grouped = x.reshape(len(x), math.prod(x.shape[1:-1]), operation.groups or x.shape[-1], -1)
         return _ULP / 2 * np.broadcast_to(_largest(grouped, (1, 3)), grouped.shape).reshape(x.shape)
-    if node.op in ("resize", "grid_sample") and operation.mode != "nearest":
-        nearby = _sizes(x)
-        for axis in range(1, x.ndim - 1):
-            margins = [(2 * (other == axis),) * 2 for other in range(x.ndim)]
-            nearby = sliding_window_view(np.pad(nearby, margins), 5, axis).max(-1)
-        return 5e-7 * nearby
     return None
 
 
@@ -159,6 +163,10 @@ def _output_error(node, inputs, types, results):
         x, weights = (_sizes(to_real(array, type)) for array, type in zip(inputs[:2], types, strict=False))
         taps = np.broadcast_to(_largest(weights, (1, 2)), weights.shape)
         return 4e-6 * np.sqrt(operation.evaluate(x**2, taps**2))
+    if node.op in ("resize", "grid_sample") and operation.mode != "nearest" and inputs[0].size:
+        # The weight of a pixel has an absolute error, even where it is nearly 0 and the other pixels are padding.
+        unpadded = replace(operation, padding="border") if getattr(operation, "padding", "") == "zeros" else operation
+        return 5e-7 * _sizes(unpadded.evaluate(_largest_nearby(inputs[0]), *inputs[1:]))
     if node.op == "attention":
         return 5e-7 * _sizes(operation.evaluate(*inputs[:2], _sizes(inputs[2]), *inputs[3:]))
     if node.op in ("lstm", "gru"):
