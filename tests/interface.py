@@ -16,7 +16,7 @@ from lanewise.runtime.partition import Placement
 from lanewise.runtime.profile import NodeProfile
 
 LIST = Path(__file__).with_suffix(".txt")
-_INNER = {"lanewise.Value": {"sizes"}}
+_INNER = {"lanewise.Value": {"sizes", "constant"}}
 """Members that the manual does not name."""
 _HANDED_OUT = {
     *(lw.Value, lw.Node, Placement, NodeProfile),

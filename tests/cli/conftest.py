@@ -18,7 +18,7 @@ class Command:
     def use(self, graph):
         """Make the file "model" read as a fresh copy of this graph."""
         Path("model").touch()
-        self._monkeypatch.setattr("lanewise.formats.read_model", lambda path, signature: prune(graph))
+        self._monkeypatch.setattr("lanewise.formats.read_model", lambda *_: prune(graph))
 
     def use_copy(self, shape, dtype="float32", quantization=None, *, names=("x",)):
         """A model that copies each input, "x", to an output, "x_out"."""

@@ -18,8 +18,9 @@ from lanewise.api.eager_cache import argument_key, cache, trimming, workspace
 from lanewise.api.tracing import build, check_call, parameters_of, trace
 from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Value, discard
+from lanewise.graph.graph import Value
 from lanewise.graph.shapes import Shape, Varying, declared_shape, is_complete
+from lanewise.graph.source import Source
 from lanewise.graph.tensors import Quantized, TensorType, allocate, cast_within_kind, contiguous, quantized_as
 from lanewise.operators.calls import operand_dtype
 from lanewise.runtime.arrays import as_buffer, check_overlaps
@@ -136,11 +137,9 @@ class _Dispatcher:
             inputs = [TensorType(dtype, quantization, shape=shape) for dtype, quantization, shape in types]
             graph, gives_tuple = trace(self._function, inputs, arguments)
             # Winograd's weights would take longer to pack than one call saves.
-            found = (
-                Executable(prepare(graph, Choices(backends, winograd=False)), checked_resources(threads, workspace)),
-                gives_tuple,
-            )
-            discard(graph)
+            source = Source()
+            prepared = prepare(source.take_over(graph), Choices(backends, winograd=False))
+            found = Executable(prepared, checked_resources(threads, workspace)), gives_tuple
             cache.keep(self._executables, kind, found, found[0].prepared.weight_bytes)
         executable, gives_tuple = found
         schedule = executable.schedule([tuple(map(Varying, declared_shape(array.shape))) for array in arrays])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeAlias
@@ -12,7 +13,7 @@ from lanewise import limits
 from lanewise.backends import Backend
 from lanewise.backends.workspace import Workspace
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Graph, discard
+from lanewise.graph.graph import Graph
 from lanewise.runtime.executable import checked_memory
 from lanewise.runtime.partition import DEFAULT_BACKENDS
 from lanewise.runtime.runtime import Runtime
@@ -57,22 +58,21 @@ def load(
     watch: Callable[[str, Array], object] | None = None,
 ) -> Runtime:
     """A model, ready to run: `Runtime(read(model), ...)`."""
-    from lanewise.formats import map_model
+    from lanewise.formats import open_model
 
-    with limits.Budget(checked_memory(max_memory)):
-        graph = map_model(model, signature)
-    runtime = Runtime(
-        graph,
-        threads=threads,
-        backends=backends,
-        precision=precision,
-        quantize_weights=quantize_weights,
-        winograd=winograd,
-        skip_passes=skip_passes,
-        workspace=workspace,
-        max_memory=max_memory,
-        extra_outputs=extra_outputs,
-        watch=watch,
-    )
-    discard(graph)
-    return runtime
+    with contextlib.ExitStack() as stack:
+        with limits.Budget(checked_memory(max_memory)):
+            graph = stack.enter_context(open_model(model, signature))
+        return Runtime(
+            graph,
+            threads=threads,
+            backends=backends,
+            precision=precision,
+            quantize_weights=quantize_weights,
+            winograd=winograd,
+            skip_passes=skip_passes,
+            workspace=workspace,
+            max_memory=max_memory,
+            extra_outputs=extra_outputs,
+            watch=watch,
+        )

@@ -11,7 +11,7 @@ from lanewise.api.tracing import trace
 from lanewise.backends import Backend
 from lanewise.backends.workspace import Workspace
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.graph import discard
+from lanewise.graph.source import Source
 from lanewise.graph.tensors import TensorType
 from lanewise.runtime.partition import DEFAULT_BACKENDS
 from lanewise.runtime.runtime import Runtime
@@ -45,8 +45,9 @@ class Operator:
         if not isinstance(inputs, (list, tuple)) or not all(isinstance(type, TensorType) for type in inputs):
             raise InvalidParameterError(f"inputs must be a list of lw.TensorType, not {inputs!r}")
         graph, self._gives_tuple = trace(definition, inputs, arguments)
+        source = Source()
         self._runtime = Runtime(
-            graph,
+            source.take_over(graph),
             threads=threads,
             backends=backends,
             precision=precision,
@@ -55,7 +56,6 @@ class Operator:
             workspace=workspace,
             max_memory=max_memory,
         )
-        discard(graph)
 
     @property
     def inputs(self) -> tuple[TensorType, ...]:

@@ -140,13 +140,13 @@ class HostBackend(Backend):
         readers, produced = consumers(nodes), dict.fromkeys(value for node in nodes for value in node.outputs)
         reads = _bind("input", inputs, free_inputs(nodes))
         writes = _bind("output", outputs, [value for value in produced if value not in readers])
-        if surplus := [value for value in reads if value.data is not None or value in produced]:
+        if surplus := [value for value in reads if value.constant is not None or value in produced]:
             raise InvalidParameterError(f"{surplus[0]!r} is a constant or a node's result, so it cannot be an input")
         known = set(reads)
         for node in nodes:
             if node.outputs[0] in known:
                 raise InvalidParameterError(f"{node} is listed twice")
-            if missing := [value for value in node.inputs if value.data is None and value not in known]:
+            if missing := [value for value in node.inputs if value.constant is None and value not in known]:
                 raise InvalidParameterError(f"{node} reads {missing[0]!r}, which no tensor or earlier node provides")
             known.update(node.outputs)
         shapes = Shapes(nodes, {value: tensor.array.shape for value, tensor in reads.items()})

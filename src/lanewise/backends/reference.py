@@ -14,10 +14,14 @@ from lanewise.backends.host import HostBackend, Plan, Program, Resources, Segmen
 from lanewise.backends.protocol import Support
 from lanewise.errors import Error, OutOfMemoryError
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Node, Value, apply_shape_rule, consumers
+from lanewise.graph.graph import Graph, Node, Value, apply_shape_rule, consumers, copy_node
 from lanewise.graph.inference import Shapes
+from lanewise.graph.lazy import Data, derive, elements
 from lanewise.graph.operation import Movement
 from lanewise.graph.shapes import element_count, is_complete
+
+_MOST_LAZY_RESULTS = 4
+"""A node is computed again for each result that is put off."""
 
 
 def evaluate(node: Node, arrays: Sequence[Array]) -> list[Array]:
@@ -42,6 +46,23 @@ def fold(node: Node, arrays: Sequence[Array]) -> list[Array]:
     limits.check_room(_working_bytes(node, declared_size), f"computing {node}")
     limits.charge(sum(declared_size(value) * value.dtype.itemsize for value in node.outputs), f"the result of {node}")
     return evaluate(node, arrays)
+
+
+def fold_lazily(node: Node, constants: Sequence[Data]) -> list[Data]:
+    """`fold`, with large results computed only when they are read. Whoever keeps one is charged for it."""
+    if len(node.outputs) > _MOST_LAZY_RESULTS or not all(is_complete(v.shape) for v in (*node.inputs, *node.outputs)):
+        return [np.asarray(result, order="C") for result in fold(node, list(map(elements, constants)))]
+    limits.check_room(_working_bytes(node, declared_size), f"computing {node}")
+    alone = Graph()  # the node itself would keep its whole graph alive
+    node = copy_node(alone, node, [Value(alone, operand.name, operand.type) for operand in node.inputs])
+    return [
+        derive(functools.partial(_result, node, index), *constants, shape=value.shape, dtype=value.dtype.numpy)
+        for index, value in enumerate(node.outputs)
+    ]
+
+
+def _result(node: Node, index: int, *arrays: Array) -> Array:
+    return np.asarray(evaluate(node, arrays)[index], order="C")
 
 
 def declared_size(value: Value) -> int:
@@ -83,7 +104,7 @@ class ReferenceProgram:
         known = dict(zip(inputs, arrays, strict=False))
         for node in nodes:
             start = time.perf_counter()
-            operands = [known[value] if value.data is None else value.data for value in node.inputs]
+            operands = [known[value] if value.constant is None else value.data for value in node.inputs]
             known.update(zip(node.outputs, evaluate(shapes.bound(node), operands), strict=True))
             resources.record([node], ReferenceBackend.name, start, shapes)
             for value in node.inputs:

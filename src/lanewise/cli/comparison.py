@@ -134,7 +134,7 @@ def _disturb(array: Array, value: Value, node: Node, rounding: Rounding, random:
             low, high = value.dtype.limits
             moved = (abs(noise) < rounding.moved) & (real > low) & (real < high)  # what is clamped does not round
             real = np.clip(real + np.sign(noise) * moved * (rounding.wide_steps if high > 255 else 1), low, high)
-        elif rounding.hybrid and any(v.quantization and v.data is not None for v in node.inputs):
+        elif rounding.hybrid and any(v.quantization and v.constant is not None for v in node.inputs):
             real = real + noise * rounding.hybrid * abs(real).mean()
         else:
             real = real * (1 + noise * _OF_LARGEST.get(value.dtype, _FLOAT_NOISE))
@@ -144,7 +144,7 @@ def _disturb(array: Array, value: Value, node: Node, rounding: Rounding, random:
 def _evaluate(node: Node, arrays: Mapping[Value, Array]) -> list[Array]:
     if isinstance(node.attributes, ControlFlow):
         return _run_alone([node], node.outputs, arrays, backends=["reference"], threads=1)
-    return evaluate(_bound(node, arrays), [arrays[v] if v.data is None else v.data for v in node.inputs])
+    return evaluate(_bound(node, arrays), [arrays[v] if v.constant is None else v.data for v in node.inputs])
 
 
 def _bound(node: Node, arrays: Mapping[Value, Array]) -> Node:
@@ -159,7 +159,9 @@ def _run_alone(
     graph, inputs = lw.Graph(), free_inputs(nodes)
     new = {v: graph.input(f"input {n}", arrays[v].shape, v.dtype, v.quantization) for n, v in enumerate(inputs)}
     for node in nodes:
-        operands = [new[v] if v.data is None else adopt_constant(graph, v.data, v.type, v.name) for v in node.inputs]
+        operands = [
+            new[v] if v.constant is None else adopt_constant(graph, v.constant, v.type, v.name) for v in node.inputs
+        ]
         new.update(zip(node.outputs, replay(graph, _bound(node, arrays), operands), strict=True))
     for number, value in enumerate(wanted):
         graph.output(f"output {number}", new[value])

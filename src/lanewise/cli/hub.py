@@ -31,7 +31,7 @@ def download(address: str) -> str:
             raise click.ClickException(f"cannot get {name} of {repository}: {' '.join(str(error).split())}") from None
 
     content = Path(path := fetch(file)).read_bytes()
-    if not (is_onnx(content) and (locations := external_files(content))):
+    if not (is_onnx(memoryview(content)) and (locations := external_files(content))):
         return path
     # The Hub's cache holds links, and external data may not be reached through one that leaves the model's folder.
     folder = hub.cached_assets_path("lanewise", repository, revision or "main")

@@ -33,7 +33,9 @@ def info(model: options.Model, graph: Path | None, as_json: bool) -> None:
     if graph:
         draw_graph(runtime, graph)
     kinds = Counter((p.node.op, p.backend.name, p.refusals) for p in runtime.placements)
-    constants = {value: value.data for p in runtime.placements for value in p.node.inputs if value.data is not None}
+    constants = {
+        value: value.constant for p in runtime.placements for value in p.node.inputs if value.constant is not None
+    }
     weights = sum(data.size for data in constants.values())
     if as_json:
         operators = [

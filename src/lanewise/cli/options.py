@@ -13,8 +13,7 @@ import click
 
 import lanewise as lw
 from lanewise.cli import hub
-from lanewise.formats import map_model
-from lanewise.graph.graph import discard
+from lanewise.formats import open_model
 from lanewise.runtime.partition import DEFAULT_BACKENDS
 
 T = TypeVar("T")
@@ -95,9 +94,8 @@ class Model:
         )
 
     def load(self) -> lw.Runtime:
-        runtime = self.runtime(graph := map_model(self.path, self.signature))
-        discard(graph)
-        return runtime
+        with open_model(self.path, self.signature) as graph:
+            return self.runtime(graph)
 
 
 def model_options(*, threads: bool = True) -> Callable[[Callable[..., T]], Callable[..., T]]:

@@ -20,7 +20,6 @@ import numpy as np
 from lanewise.errors import Error, InvalidParameterError, InvalidStateError
 from lanewise.formats.tflite.catalog import CatalogSubgraph, IndexedGraph
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import discard
 from lanewise.graph.shapes import DeclaredShape, Shape, is_complete
 from lanewise.graph.tensors import allocate
 from lanewise.runtime.runtime import Runtime
@@ -39,7 +38,6 @@ class Program:
         if not self.outputs:  # it only assigns to variables, or hands its inputs on
             graph.output(" ".join(["none of", *graph.inputs, *graph.variables]), graph.constant(np.float32(0)))
         self.runtime = Runtime(graph, threads=threads)
-        discard(graph)
 
     def reshape(self, shapes: Mapping[int, Shape]) -> None:
         self.runtime.reshape({self.inputs[index]: shape for index, shape in shapes.items()})

@@ -3,65 +3,62 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import stat
-from typing import cast
+from collections.abc import Iterator
+from typing import TypeAlias
 
 from lanewise.errors import Error, InvalidParameterError, ModelFormatError, OutOfMemoryError
 from lanewise.formats.detection import describe, is_onnx, is_tflite
-from lanewise.graph.files import MappedFile
-from lanewise.graph.graph import Graph, discard
+from lanewise.graph.graph import Graph
+from lanewise.graph.source import Bytes, Source, read_whole
 
-__all__ = ["can_be_mapped", "map_model", "read_model", "save_model"]
+__all__ = ["Model", "open_content", "open_model", "read_model", "save_model"]
 
-_LEAST_MAPPED_BYTES = 8 << 20
-"""A second copy of less costs too little to be worth a file descriptor, or a file that must not change."""
+Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 
-def read_model(model: str | os.PathLike[str] | bytes | bytearray | memoryview, signature: str | None = None) -> Graph:
+def read_model(model: Model, signature: str | None = None, source: Source | None = None) -> Graph:
     """The graph of a model, given its path or its bytes.
 
-    Constants are views of one immutable copy of the content, so no later change to the file or buffer reaches them.
+    With no `source`, constants are views of one immutable copy of the content, which no change to the file reaches.
     """
     if isinstance(model, (bytes, bytearray, memoryview)):
-        return _parse(bytes(model), None, signature)
+        return _parse(open_content(model, source), None, signature, source)
     if not isinstance(model, (str, os.PathLike)):
         raise InvalidParameterError(f"a model is given as a path or as bytes, not as a {type(model).__name__}")
     try:
-        return _parse(read_file(model), os.path.abspath(os.fsdecode(model)), signature)
+        return _parse(open_content(model, source), os.path.abspath(os.fsdecode(model)), signature, source)
     except Error as error:
         raise error.within(os.fsdecode(model) or '""') from None
 
 
-def map_model(model: str | os.PathLike[str] | bytes | bytearray | memoryview, signature: str | None) -> Graph:
-    """Like `read_model`, for a graph that only a runtime will see: a large file is mapped where that is safe."""
-    if file := _mapped(model):
-        path = os.fsdecode(model)  # type: ignore[arg-type]
-        try:
-            graph = _parse(cast(bytes, file.content), os.path.abspath(path), signature)
-        except Error as error:
-            raise error.within(path) from None
-        if can_be_mapped(graph):
-            graph._file = file
-            return graph
-        discard(graph)
-    return read_model(model, signature)
+@contextlib.contextmanager
+def open_model(model: Model, signature: str | None = None) -> Iterator[Graph]:
+    """A graph whose weights stay in the file. It serves only to make runtimes, inside the block."""
+    source = Source()
+    yield source.own(read_model(model, signature, source))
+    source.finish_loading()
 
 
-def can_be_mapped(graph: Graph) -> bool:
-    """Control flow, and operators that are converted during the run, read the file while they run."""
-    return not any(node.attributes.is_dynamic for node in graph.nodes)
-
-
-def _mapped(model: object) -> MappedFile | None:
-    """Windows would keep a mapped file from being replaced or deleted."""
-    if isinstance(model, (str, os.PathLike)) and hasattr(mmap, "MADV_DONTNEED"):
-        with contextlib.suppress(OSError, ValueError):
-            if stat.S_ISREG((status := os.stat(model)).st_mode) and status.st_size >= _LEAST_MAPPED_BYTES:
-                with open(model, "rb") as file:
-                    return MappedFile(file.fileno(), os.fsdecode(model))
-    return None
+def open_content(model: Model, source: Source | None) -> Bytes:
+    """The bytes of a model, which belong to `source` if there is one."""
+    try:
+        if isinstance(model, (bytes, bytearray, memoryview)):
+            content = bytes(model)
+        elif stat.S_ISREG(mode := os.stat(model).st_mode) and source:
+            return source.open(os.path.abspath(os.fsdecode(model)))
+        elif stat.S_ISREG(mode) or stat.S_ISFIFO(mode):
+            content = read_whole(model)
+        else:
+            raise _not_a_model("a directory" if stat.S_ISDIR(mode) else "a device or socket")
+    except Error:
+        raise
+    except (OSError, ValueError) as error:
+        raise InvalidParameterError(f"cannot read the file: {getattr(error, 'strerror', None) or error}") from None
+    except MemoryError:
+        raise OutOfMemoryError("the file does not fit in memory") from None
+    return source.hold(content) if source else memoryview(content)
 
 
 def save_model(graph: Graph, path: str | os.PathLike[str]) -> None:
@@ -78,20 +75,7 @@ def save_model(graph: Graph, path: str | os.PathLike[str]) -> None:
         raise error.within(os.fsdecode(path) or '""') from None
 
 
-def read_file(path: str | os.PathLike[str]) -> bytes:
-    try:
-        mode = os.stat(path).st_mode
-        if stat.S_ISREG(mode) or stat.S_ISFIFO(mode):
-            with open(path, "rb") as file:
-                return file.read()
-    except (OSError, ValueError) as error:
-        raise InvalidParameterError(f"cannot read the file: {getattr(error, 'strerror', None) or error}") from None
-    except MemoryError:
-        raise OutOfMemoryError("the file does not fit in memory") from None
-    raise _not_a_model("a directory" if stat.S_ISDIR(mode) else "a device or socket")
-
-
-def _parse(content: bytes, path: str | None, signature: str | None) -> Graph:
+def _parse(content: Bytes, path: str | None, signature: str | None, source: Source | None) -> Graph:
     if is_tflite(content):
         from lanewise.formats.tflite import read_tflite
 
@@ -102,7 +86,7 @@ def _parse(content: bytes, path: str | None, signature: str | None) -> Graph:
         from lanewise.formats.onnx import read_onnx
         from lanewise.formats.saved import is_saved, read_saved
 
-        return read_saved(content) if is_saved(content) else read_onnx(content, path)
+        return read_saved(content) if is_saved(content) else read_onnx(content, path, source)
     raise _not_a_model(describe(content))
 
 

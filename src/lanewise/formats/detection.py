@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from lanewise.graph.source import Bytes, contents
+
 _HEAD_BYTES = 512
 
 # Protocol buffers have no magic number. Writers start with a small `ir_version`, and then another field of the model.
@@ -30,16 +32,20 @@ _OTHER_FILES = {
 }
 
 
-def is_tflite(content: bytes) -> bool:
-    return content[4:8] == b"TFL3"
+def is_tflite(content: Bytes) -> bool:
+    return _head(content)[4:8] == b"TFL3"
 
 
-def is_onnx(content: bytes) -> bool:
-    return re.match(_ONNX, content) is not None
+def is_onnx(content: Bytes) -> bool:
+    return re.match(_ONNX, _head(content)) is not None
 
 
-def describe(content: bytes) -> str:
+def _head(content: Bytes) -> bytes:
+    return bytes(contents(content[:_HEAD_BYTES]))
+
+
+def describe(content: Bytes) -> str:
     """What a file that is no model appears to be, as a noun phrase with any advice."""
-    head = content[:_HEAD_BYTES]
+    head = _head(content)
     matches = (description for pattern, description in _OTHER_FILES.items() if re.match(pattern, head, re.DOTALL))
     return next(matches, f"{len(content)} bytes of an unknown kind, starting with {head[:8]!r}")

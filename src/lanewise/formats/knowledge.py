@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lanewise.backends.reference import fold
+from lanewise.backends.reference import fold_lazily
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant
+from lanewise.graph.lazy import Data, elements, view_of
 from lanewise.graph.operation import ControlFlow
 from lanewise.graph.shapes import is_fixed
 from lanewise.graph.symbols import Terms, Unknown, is_size
@@ -43,19 +44,19 @@ class _Constants:
     def __init__(self, graph: Graph) -> None:
         self._nodes, self._seen = graph._nodes, 0
         self._results: set[Value] = set()
-        self._numbers: dict[Value, Array] = {}
+        self._numbers: dict[Value, Data] = {}
 
     def __contains__(self, value: Value) -> bool:
         if value.producer is None:
-            return value.data is not None
+            return value.constant is not None
         for node in self._nodes[self._seen :]:
             fixed = not node.attributes.is_symbolic and not isinstance(node.attributes, ControlFlow)
-            if fixed and all(source.data is not None or source in self._results for source in node.inputs):
+            if fixed and all(source.constant is not None or source in self._results for source in node.inputs):
                 self._results.update(node.outputs)
         self._seen = len(self._nodes)
         return value in self._results
 
-    def numbers(self, value: Value) -> Array:
+    def stored(self, value: Value) -> Data:
         known = self._numbers
         pending: list[Node] = [] if value.producer is None or value in known else [value.producer]
         while pending:
@@ -64,9 +65,9 @@ class _Constants:
             elif missing := [v.producer for v in node.inputs if v.producer and v not in known]:
                 pending += missing
             else:
-                arrays = [known[v] if v.data is None else v.data for v in pending.pop().inputs]
-                known.update(zip(node.outputs, fold(node, arrays), strict=True))
-        return known[value] if value.data is None else value.data
+                arrays = [known[v] if v.constant is None else v.constant for v in pending.pop().inputs]
+                known.update(zip(node.outputs, fold_lazily(node, arrays), strict=True))
+        return known[value] if value.constant is None else value.constant
 
 
 class Knowledge:
@@ -84,9 +85,9 @@ class Knowledge:
             ).outputs
         return entry.value
 
-    def constant(self, array: Array, dtype: DTypeLike | None = None, name: str = "constant") -> Value:
+    def constant(self, array: Data, dtype: DTypeLike | None = None, name: str = "constant") -> Value:
         type = TensorType(array.dtype if dtype is None else dtype, shape=array.shape)
-        return adopt_constant(self.graph, np.asarray(array).view(), type, name)
+        return adopt_constant(self.graph, view_of(array), type, name)
 
     def sizes(self, sizes: Any, dtype: DTypeLike = "int64") -> Entry:
         """The tensor of these sizes, which is a constant if they are all fixed."""
@@ -105,7 +106,11 @@ class Knowledge:
 
     def numbers(self, value: Value) -> Array:
         """The numbers of a value that `is_constant`."""
-        return self._constants.numbers(value)
+        return elements(self.stored(value))
+
+    def stored(self, value: Value) -> Data:
+        """Its `numbers`, not read yet if they are many. Weights are passed on like this."""
+        return self._constants.stored(value)
 
     def require(self, x: Value, condition: Value, message: str) -> Value:
         """`x`, checked as by `assertions.require`. A condition on constants is settled now."""

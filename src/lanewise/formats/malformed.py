@@ -20,5 +20,5 @@ def guarded(convert: Callable[..., T], *arguments: Any) -> T:
         raise
     except MemoryError:
         raise OutOfMemoryError("its constants do not fit in memory") from None
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, LookupError, ValueError) as error:
         raise ModelFormatError(f"its inputs and attributes do not fit the operator ({error})") from error

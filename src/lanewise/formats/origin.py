@@ -1,4 +1,4 @@
-"""The file that a graph came from, for the graphs that must read it again when a fixed size changes."""
+"""The file that a graph came from, for the graphs that must be converted again when a fixed size changes."""
 
 from __future__ import annotations
 
@@ -9,49 +9,55 @@ from typing import Any
 import numpy as np
 
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Graph, Rebuild, discard, extent
+from lanewise.graph.graph import Graph, Rebuild, extent
 from lanewise.graph.shapes import DeclaredShape
+from lanewise.graph.source import Bytes, Source, contents
+
+Shapes = Mapping[str, DeclaredShape | None]
 
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """A `Rebuild` that pickles, as the content that the importer holds anyway and never as a path."""
+    """A `Rebuild` that pickles, as the model's content and never as a path."""
 
     read: Callable[..., Graph]
-    content: Array
-    arguments: tuple[Any, ...]
-    shapes: Mapping[str, DeclaredShape | None] | None = None
+    """Gives the graph, from the `files` and then the `arguments`."""
+    files: Mapping[Hashable, Bytes]
+    """The model itself under None, and any external data by how the model refers to it."""
+    arguments: tuple[Any, ...] = ()
+    shapes: Shapes | None = None
     """Those that the graph was built for, if not the file's."""
     _rebuild: Rebuild | None = None
     _extent: Hashable = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.read, self.content, self.arguments, self.shapes)
+        arrays = {key: np.frombuffer(contents(data), np.uint8) for key, data in self.files.items()}
+        return _unpickled, (self.read, arrays, self.arguments, self.shapes)
 
-    def __call__(self, shapes: Mapping[str, DeclaredShape | None]) -> Graph:
-        if self._rebuild:
-            return replace(self, shapes=dict(shapes)).adopt(self._rebuild(shapes))
-        return self.from_a_copy(shapes)
-
-    def from_a_copy(self, shapes: Mapping[str, DeclaredShape | None]) -> Graph:
-        """The graph for these shapes, holding nothing of `content`, which may be a mapped file."""
-        first = replace(self, shapes=None).graph()
-        rebuild = first._rebuild
-        discard(first)
+    def __call__(self, shapes: Shapes) -> Graph:
+        rebuild = self._rebuild or self.read(self.files, *self.arguments)._rebuild
         assert rebuild
-        return rebuild(shapes)
+        return replace(self, shapes=dict(shapes)).adopt(rebuild(shapes))
 
     def graph(self) -> Graph:
-        return self.read(self.content.tobytes(), *self.arguments) if self.shapes is None else self(self.shapes)
+        return self.read(self.files, *self.arguments) if self.shapes is None else self(self.shapes)
+
+    def held_by(self, source: Source) -> Origin:
+        """The same, with `source` as the owner of the content."""
+        return replace(self, files={key: source.hold(contents(data)) for key, data in self.files.items()})
 
     def adopt(self, graph: Graph) -> Graph:
-        graph._rebuild = graph._rebuild and replace(self, _rebuild=graph._rebuild, _extent=extent(graph))
+        """Become the way to build `graph` again, if it needs one."""
+        rebuild = graph._rebuild._rebuild if isinstance(graph._rebuild, Origin) else graph._rebuild
+        graph._rebuild = rebuild and replace(self, _rebuild=rebuild, _extent=extent(graph))
         return graph
 
 
-def with_origin(graph: Graph, read: Callable[..., Graph], content: bytes, *arguments: Any) -> Graph:
-    """`graph`, which `read(content, *arguments)` would give again on any machine."""
-    return Origin(read, np.frombuffer(content, np.uint8), arguments).adopt(graph)
+def _unpickled(
+    read: Callable[..., Graph], arrays: Mapping[Hashable, Array], arguments: tuple[Any, ...], shapes: Shapes | None
+) -> Origin:
+    # Protocol 5 may have handed over buffers that their owner goes on writing to.
+    return Origin(read, {key: memoryview(array.tobytes()) for key, array in arrays.items()}, arguments, shapes)
 
 
 def origin_of(graph: Graph) -> Origin | None:

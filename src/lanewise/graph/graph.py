@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from lanewise import limits
 from lanewise.errors import Error, InvalidParameterError, OutOfMemoryError
 from lanewise.graph.dtypes import Array, DType
-from lanewise.graph.files import MappedFile
+from lanewise.graph.lazy import Data, LazyArray
 from lanewise.graph.operation import ControlFlow, Operation
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import DeclaredShape, Shape, as_declared, conforms, with_unknowns
@@ -38,10 +38,16 @@ class Value:
     graph: Graph
     name: str
     type: TensorType
-    data: Array | None = None
+    constant: Data | None = None
+    """A constant's elements, or the means to get them. Unlike `data`, looking at it reads nothing."""
     producer: Node | None = None
     sizes: Shape | Any = None
     """The shape with an `Unknown` for each size that varies, or None while the rank is open."""
+
+    @property
+    def data(self) -> Array | Any:
+        """A constant's elements, or else None. Large ones are read again, unless somebody still holds them."""
+        return self.constant.read() if isinstance(self.constant, LazyArray) else self.constant
 
     @property
     def dtype(self) -> DType:
@@ -88,7 +94,7 @@ class Value:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By its place in its graph, so that one that is pickled with the graph still belongs to it."""
-        if self.data is not None:
+        if self.constant is not None:
             return adopt_constant, (self.graph, self.data, self.type, self.name)
         if self.producer:
             return _result, (self.graph, self.graph._nodes.index(self.producer), self.producer.outputs.index(self))
@@ -161,7 +167,6 @@ class Graph:
         self._aliases: dict[str, Value] = {}
         """A model file's names for its tensors. Several may be one value."""
         self._rebuild: Rebuild | None = None
-        self._file: MappedFile | None = None
         self._relies_on_sizes = False
         self._pieces = 0
         self._named_outputs: set[Value] = set()
@@ -290,9 +295,10 @@ def refuse_to_rebuild(_: object) -> Graph:
     raise InvalidParameterError("a model that was given more inputs or outputs after reading keeps its fixed sizes")
 
 
-def adopt_constant(graph: Graph, data: Array, type: TensorType, name: str) -> Value:
+def adopt_constant(graph: Graph, data: Data, type: TensorType, name: str) -> Value:
     """A constant that keeps `data` itself, for callers that know that nobody will change it."""
-    data.flags.writeable = False
+    if isinstance(data, np.ndarray):
+        data.flags.writeable = False
     return Value(graph, name, type, data, sizes=data.shape)
 
 
@@ -301,13 +307,6 @@ def sizes_of(value: Value) -> Shape | None:
     value.graph._relies_on_sizes = True
     sizes: Shape | None = value.sizes
     return sizes
-
-
-def discard(graph: Graph) -> None:
-    """Let go of the arrays of a graph that nobody will use again. Its cycles would hold them until a collection."""
-    for value in (*consumers(graph._nodes), *graph._outputs.values(), *graph._aliases.values()):
-        value.data = None
-    graph._rebuild = None
 
 
 def add_node(
@@ -383,7 +382,7 @@ def consumers(nodes: Iterable[Node]) -> dict[Value, list[Node]]:
 def free_inputs(nodes: Sequence[Node]) -> list[Value]:
     """The values that `nodes` need from outside, constants aside, in order of first use."""
     produced = {value for node in nodes for value in node.outputs}
-    return [value for value in consumers(nodes) if value.data is None and value not in produced]
+    return [value for value in consumers(nodes) if value.constant is None and value not in produced]
 
 
 def apply_shape_rule(operation: Operation, inputs: list[Shape]) -> list[Shape]:

@@ -35,7 +35,7 @@ class Shapes(dict[Value, Shape]):
                 if operation.is_symbolic:
                     operation = operation.with_sizes(self._number)
                     self._bound[node] = replace(node, attributes=operation)
-                inputs = [self[v] if v.data is None else self.setdefault(v, v.data.shape) for v in node.inputs]
+                inputs = [self[v] if v.constant is None else self.setdefault(v, v.constant.shape) for v in node.inputs]
                 self.update(zip(node.outputs, apply_shape_rule(operation, inputs), strict=True))
             except Error as error:
                 raise error.within(str(node)) from None

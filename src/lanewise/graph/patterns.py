@@ -105,7 +105,9 @@ def matches(pattern: Pattern, value: Value, readers: Readers | None = None) -> I
 
 def scalar(value: Value) -> float | None:
     """The number that a constant with one element and no quantization holds."""
-    return None if value.data is None or value.data.size != 1 or value.quantization else float(value.data.flat[0])
+    return (
+        None if value.constant is None or value.constant.size != 1 or value.quantization else float(value.data.flat[0])
+    )
 
 
 def _fits(pattern: Pattern, value: Value, found: Match) -> Iterator[Match]:
@@ -123,7 +125,7 @@ def _fits(pattern: Pattern, value: Value, found: Match) -> Iterator[Match]:
         for choice in pattern.choices:
             yield from _fits(choice, value, found)
     elif isinstance(pattern, Constant):
-        if value.data is not None:
+        if value.constant is not None:
             yield from _fits(pattern.name, value, found)
     elif isinstance(pattern, str):
         if found.values.get(pattern, value) is value:

@@ -25,10 +25,8 @@ _OVERHANGS = (0.0, 0.25, 0.45)
 """How far, in steps, a group's extreme may lie beyond the last integer. Finer steps serve the other elements."""
 
 
-def choose_scales(
-    real: Array, dtype: DType, axis: int | None, block_size: int | None, symmetric: bool
-) -> tuple[Array, Quantization]:
-    """The integers of `dtype` that stand for `real`, and how they do."""
+def choose_scales(real: Array, dtype: DType, axis: int | None, block_size: int | None, symmetric: bool) -> Quantization:
+    """How integers of `dtype` are to stand for `real`."""
     if not dtype.is_integer or dtype.bits > 32:
         raise InvalidParameterError(f"numbers are quantized to integer types of up to 32 bits, not {dtype}")
     if not all(given is None or isinstance(given, (int, np.integer)) for given in (axis, block_size)):
@@ -51,11 +49,19 @@ def choose_scales(
     else:
         scale = _usable((high - low) / (most - least))
         zero_point = np.rint(least - low / scale).clip(least, most).astype(np.int64)
-    steps: Array = np.rint(groups / scale).astype(np.float32 if dtype.bits <= 16 else np.float64, copy=False)
-    steps += zero_point.astype(steps.dtype)
-    data = steps.clip(least, most, out=steps).astype(dtype.numpy).reshape(real.shape)
     zero_point = zero_point if symmetric else zero_point.reshape(scale_shape)
-    return data, Quantization(scale.reshape(scale_shape), zero_point, axis=axis, block_size=block_size)
+    return Quantization(scale.reshape(scale_shape), zero_point, axis=axis, block_size=block_size)
+
+
+def nearest_integers(real: Array, quantization: Quantization, dtype: DType) -> Array:
+    """`quantize`, in less time and memory, for the finite numbers that `choose_scales` has seen."""
+    grouped, within, _ = _grouping(real.shape, quantization.axis, quantization.block_size)
+    by_group = [1 if axis in within else size for axis, size in enumerate(grouped)]
+    scale = np.asarray(quantization.scale, np.float32).reshape(by_group)
+    steps: Array = np.rint(real.astype(np.float32, copy=False).reshape(grouped) / scale)
+    steps = steps if dtype.bits <= 16 else steps.astype(np.float64)
+    steps += np.asarray(quantization.zero_point, steps.dtype).reshape(by_group)
+    return steps.clip(*dtype.limits, out=steps).astype(dtype.numpy).reshape(real.shape)
 
 
 def _grouping(shape: Shape, axis: int | None, block_size: int | None) -> tuple[Shape, tuple[int, ...], Shape]:

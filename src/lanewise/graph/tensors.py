@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from lanewise.errors import InvalidParameterError, OutOfMemoryError
 from lanewise.graph.dtypes import DTYPES, Array, DType, as_dtype
 from lanewise.graph.quantization import Quantization, check_quantization, dequantize
-from lanewise.graph.scales import choose_scales
+from lanewise.graph.scales import choose_scales, nearest_integers
 from lanewise.graph.shapes import DeclaredShape, Shape, declared_shape
 
 
@@ -77,7 +77,8 @@ class Quantized:
         symmetric = element.kind == "i" if symmetric is None else symmetric
         real = as_array(array)
         try:
-            data, quantization = choose_scales(real, element, axis, block_size, symmetric)
+            quantization = choose_scales(real, element, axis, block_size, symmetric)
+            data = nearest_integers(real, quantization, element)
         except MemoryError:
             raise OutOfMemoryError(f"cannot allocate the memory to quantize the shape {real.shape}") from None
         return quantized_as(TensorType(element, quantization, shape=data.shape), data)

@@ -256,6 +256,6 @@ def batch_norm(
 
 def _numbers(given: Weights) -> Array:
     value = given if isinstance(given, Value) else Graph().constant(given)
-    if value.data is None:
+    if value.constant is None:
         raise UnsupportedError(f'"{value.name}" must be a constant')
     return to_real(value.data, value.type).astype(np.float64)

@@ -76,6 +76,6 @@ def relabel(x: Value, quantization: Quantization | None) -> Value:
         x = x.producer.inputs[0]
     if x.quantization == quantization:
         return x
-    if x.data is not None:
-        return adopt_constant(x.graph, x.data, TensorType(x.dtype, quantization, shape=x.shape), x.name)
+    if x.constant is not None:
+        return adopt_constant(x.graph, x.constant, TensorType(x.dtype, quantization, shape=x.shape), x.name)
     return add_node(x.graph, Relabel(), [x], name=f"{x.name}/relabel", quantization=quantization).outputs[0]

@@ -10,6 +10,7 @@ import numpy as np
 
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Node, Value, adopt_constant, sizes_of
+from lanewise.graph.lazy import Data, derive
 from lanewise.graph.patterns import Readers
 from lanewise.graph.tensors import TensorType
 from lanewise.operators.normalization import GroupNorm, LayerNorm, Normalization
@@ -43,7 +44,7 @@ def _layer(node: Node) -> _Layer | None:
     x, result = node.inputs[0], node.outputs[0]
     if x.dtype not in _TYPES or result.dtype != x.dtype or result.sizes is None:
         return None
-    if any(value.data is None for value in constants):
+    if any(value.constant is None for value in constants):
         return None
     weights: Value | None
     if isinstance(operation, Product):
@@ -78,10 +79,11 @@ def _fold(head: Node, readers: Readers) -> tuple[Node, Replacement] | None:
     if (scale != 1).any():
         axis = operation.channel_axis if isinstance(operation, Product) else -1
         factors = scale.reshape(-1, *[1] * (-1 - axis)).astype(x.dtype.numpy)
-        weights = _constant(x, factors if weights is None else weights.data * factors, f"{head.name}/weights")
+        scaled = factors if weights is None else _scaled(weights, factors)
+        weights = _constant(x, scaled, f"{head.name}/weights")
     if layer.bias or shift.any():
         data = shift if layer.bias is None else np.asarray(layer.bias.data, np.float64) * scale + shift
-        bias = _constant(x, data, f"{head.name}/bias")
+        bias = _constant(x, data.astype(x.dtype.numpy), f"{head.name}/bias")
     if not all(np.isfinite(np.asarray(v.data)).all() for v in (weights, bias) if v and v is not layer.weights):
         return None
     if isinstance(operation, Normalization):
@@ -129,7 +131,10 @@ def _per_channel(value: Value, y: Value, channels: int) -> Array | None:
     return data.astype(np.float64).ravel() if data.shape[-1:] in ((), (data.size,)) else None
 
 
-def _constant(like: Value, data: Array, name: str) -> Value:
-    return adopt_constant(
-        like.graph, np.asarray(data, like.dtype.numpy), TensorType(like.dtype, shape=data.shape), name
-    )
+def _scaled(weights: Value, factors: Array) -> Data:
+    assert weights.constant is not None
+    return derive(np.multiply, weights.constant, factors, shape=weights.shape)
+
+
+def _constant(like: Value, data: Data, name: str) -> Value:
+    return adopt_constant(like.graph, data, TensorType(like.dtype, shape=data.shape), name)

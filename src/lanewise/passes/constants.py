@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from lanewise import limits
-from lanewise.backends.reference import declared_size, fold
+from lanewise.backends.reference import declared_size, fold_lazily
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Node, Value, adopt_constant, consumers
+from lanewise.graph.lazy import LAZY_BYTES, LazyArray, elements
 from lanewise.graph.operation import ControlFlow
 from lanewise.graph.patterns import live_nodes
 from lanewise.passes.rewriting import prune, rewrite
@@ -27,12 +28,13 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def detach_constants(source: Graph) -> Graph:
-    """Copy the constants that are views, since the least of them would keep a whole model file in memory."""
+    """Give memory of their own to the constants that would keep larger arrays alive, such as a whole model file."""
     graph = prune(source)
     for value in consumers(graph.nodes):
-        if value.data is not None and not _is_whole(value.data):
-            value.data = value.data.copy()
-            value.data.flags.writeable = False
+        data = value.constant
+        if data is not None and (data.in_memory >= LAZY_BYTES if isinstance(data, LazyArray) else not _is_whole(data)):
+            value.constant = array if _is_whole(array := elements(data)) else array.copy()
+            value.constant.flags.writeable = False
     return graph
 
 
@@ -43,14 +45,16 @@ def _is_whole(data: Array) -> bool:
 
 def _is_foldable(node: Node, inputs: Sequence[Value]) -> bool:
     operation = node.attributes
-    return all(v.data is not None for v in inputs) and not (operation.is_symbolic or isinstance(operation, ControlFlow))
+    return all(v.constant is not None for v in inputs) and not (
+        operation.is_symbolic or isinstance(operation, ControlFlow)
+    )
 
 
 def _fold(graph: Graph, node: Node, inputs: list[Value]) -> list[Value] | None:
     if not _is_foldable(node, inputs):
         return None
-    arrays = [value.data for value in inputs if value.data is not None]
+    constants = [value.constant for value in inputs if value.constant is not None]
     return [
-        adopt_constant(graph, np.asarray(result, order="C"), value.type.with_shape(result.shape), value.name)
-        for value, result in zip(node.outputs, fold(node, arrays), strict=True)
+        adopt_constant(graph, result, value.type.with_shape(result.shape), value.name)
+        for value, result in zip(node.outputs, fold_lazily(node, constants), strict=True)
     ]

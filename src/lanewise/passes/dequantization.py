@@ -13,6 +13,7 @@ import numpy as np
 
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant
+from lanewise.graph.lazy import derive
 from lanewise.graph.operation import Operation
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.tensors import TensorType
@@ -59,7 +60,7 @@ def _sink(graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | No
     parts = [
         part for part in map(stored, moved) if part and (part.dtype, part.quantization) == (x.dtype, x.quantization)
     ]
-    if x.data is not None and count == 1 and (constant := _rearranged(node.attributes, x)):
+    if x.constant is not None and count == 1 and (constant := _rearranged(node.attributes, x)):
         results: Sequence[Value] = [constant]
     elif len(parts) == count and has_one_scale(x) and getattr(node.attributes, "value", 0) == 0:
         results = past(parts)
@@ -72,13 +73,14 @@ def _sink(graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | No
 
 def _rearranged(kind: Operation, x: Value) -> Value | None:
     """A transposed or reshaped quantized constant, if its scales can follow."""
-    assert x.data is not None and x.quantization is not None
+    assert x.constant is not None and x.quantization is not None
     own = x.quantization
     if kind.is_symbolic or not isinstance(kind, (Copy, Transpose)):
         return None
-    data = kind.evaluate(x.data)
+    (shape,) = kind.shapes(x.constant.shape)
+    data = derive(lambda array: np.asarray(kind.evaluate(array), order="C"), x.constant, shape=shape)
     if own.axis is not None:
-        axis, scale, zero_point = own.axis % x.data.ndim, own.scale, own.zero_point
+        axis, scale, zero_point = own.axis % x.constant.ndim, own.scale, own.zero_point
         if isinstance(kind, Transpose):
             axis = kind.view(x.shape)[1].index(axis)
             if own.block_size:
@@ -90,15 +92,15 @@ def _rearranged(kind: Operation, x: Value) -> Value | None:
                 return None
             axis = places.index(place)
         own = Quantization(scale, zero_point, axis=axis, block_size=own.block_size)
-    return adopt_constant(x.graph, np.asarray(data, order="C"), TensorType(x.dtype, own, shape=data.shape), x.name)
+    return adopt_constant(x.graph, data, TensorType(x.dtype, own, shape=data.shape), x.name)
 
 
 def _take_rows(node: Node, table: Value, indices: Value) -> Value | None:
     """Rows of a constant matrix with scales along either axis, which are dequantized once they are taken."""
     own = table.quantization
-    if own is None or own.axis is None or own.block_size or table.data is None or table.dtype.bits != 8:
+    if own is None or own.axis is None or own.block_size or table.constant is None or table.dtype.bits != 8:
         return None
-    if table.data.ndim != 2 or node.attributes.axis not in (0, -2) or node.outputs[0].dtype != "float32":
+    if table.constant.ndim != 2 or node.attributes.axis not in (0, -2) or node.outputs[0].dtype != "float32":
         return None
 
     def term(numbers: Array) -> Value:
@@ -114,7 +116,7 @@ def _take_rows(node: Node, table: Value, indices: Value) -> Value | None:
 def _with_packed_weights(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
     """A product by one dequantized constant matrix, as a fully connected layer that reads the integers."""
     x, weights = inputs[0], stored(inputs[1])
-    if weights is None or weights is inputs[1] or weights.data is None or weights.data.ndim != 2:
+    if weights is None or weights is inputs[1] or weights.constant is None or weights.constant.ndim != 2:
         return None
     if weights.dtype.bits > 8 or x.quantization or x.dtype != "float32":
         return None

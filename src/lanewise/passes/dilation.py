@@ -48,7 +48,7 @@ def _find(join: Node, readers: Readers) -> Replacement | None:
         padding.append([full[end] - saved[end] for end in (0, 1)])
         crops.append([saved[end] - cropped[end] for end in (0, 1)])
     operation = replace(layer.attributes, dilation=dilation, padding=padding)
-    constants = [*layer.inputs[1:], *(value for node in between for value in node.inputs if value.data is not None)]
+    constants = [*layer.inputs[1:], *(value for node in between for value in node.inputs if value.constant is not None)]
 
     def build(x: Value, *given: Value) -> Sequence[Value]:
         new = dict(zip(constants, given, strict=True))
@@ -62,8 +62,8 @@ def _find(join: Node, readers: Readers) -> Replacement | None:
 
 def _only_image(node: Node) -> Value | None:
     """The one operand that is not constant, of an elementwise node that treats all pixels alike."""
-    images = {value for value in node.inputs if value.data is None}
-    shapes = [value.data.shape for value in node.inputs if value.data is not None]
+    images = {value for value in node.inputs if value.constant is None}
+    shapes = [value.constant.shape for value in node.inputs if value.constant is not None]
     uniform = all(len(shape) <= 4 and set(shape[:-1]) <= {1} for shape in shapes)
     return images.pop() if isinstance(node.attributes, Elementwise) and len(images) == 1 and uniform else None
 
@@ -71,7 +71,7 @@ def _only_image(node: Node) -> Value | None:
 def _may_dilate(layer: Node) -> bool:
     """An input that is quantized during the run has a scale for each image, and so depends on the split."""
     weights, given = layer.inputs[1], layer.attributes
-    sizes = sizes_of(weights) if weights.data is None else weights.sizes
+    sizes = sizes_of(weights) if weights.constant is None else weights.sizes
     known = sizes is not None and is_fixed(*sizes) and not given.is_symbolic
     return known and given.stride == (1, 1) and not given.quantize_input
 

@@ -42,7 +42,9 @@ def merge_duplicates(graph: Graph) -> Graph:
 
 
 def _content(value: Value) -> Hashable:
-    return value if value.data is None or value.data.size > _MOST_COMPARED else (value.type, value.data.tobytes())
+    return (
+        value if value.constant is None or value.constant.size > _MOST_COMPARED else (value.type, value.data.tobytes())
+    )
 
 
 def _exactly(attribute: Any) -> Hashable:

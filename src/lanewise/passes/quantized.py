@@ -81,7 +81,7 @@ def _find_bias(node: Node, readers: Readers) -> Replacement | None:
         if (
             weights.quantization
             and result.dtype.is_float
-            and vector.data is not None
+            and vector.constant is not None
             and vector.shape == weights.shape[:1]
         ):
             return Replacement([*layer.inputs, vector], _replaying(layer))
@@ -162,9 +162,9 @@ def _narrows(clamp: Node, type: TensorType) -> bool:
 
 def _is_static_product(product: Product, operands: Sequence[Value], result: TensorType) -> bool:
     x, weights, *bias = operands
-    if not has_one_scale(x) or x.dtype != result.dtype or any(value.data is None for value in bias):
+    if not has_one_scale(x) or x.dtype != result.dtype or any(value.constant is None for value in bias):
         return False
-    if weights.data is None and not isinstance(product, MatMul):
+    if weights.constant is None and not isinstance(product, MatMul):
         return False
     format = product.format([value.type for value in operands], result)
     try:

@@ -39,10 +39,10 @@ def _fused(found: Match, readers: Readers) -> Replacement | None:
     inner = [sums, *(move.outputs[0] for move in moves), found["real"], *([found["scaled"]] if bias else [])]
     if not all(map(readers.only, inner)) or found["real"].dtype != x.dtype:
         return None
-    if weights.data is None or weights.quantization is None or (bias and layer.op == "matmul"):
+    if weights.constant is None or weights.quantization is None or (bias and layer.op == "matmul"):
         return None
     axis, rank = _channel_axis(sums, moves), len(found["sums"].shape)
-    channel_axis = layer.attributes.channel_axis % weights.data.ndim
+    channel_axis = layer.attributes.channel_axis % weights.constant.ndim
     channels = weights.shape[channel_axis]
     scales, offsets = (_by_channel(term, axis, rank, channels) for term in (found["scales"], bias))
     if scales is None or (bias and offsets is None):
@@ -96,9 +96,9 @@ def _channel_axis(sums: Value, moves: list[Node]) -> int | None:
 
 def _by_channel(constant: Value | None, axis: int | None, rank: int, channels: int) -> Array | None:
     """A constant's number for each channel, if it varies along no other axis and adds none."""
-    if constant is None or constant.data is None or constant.data.ndim > rank:
+    if constant is None or constant.constant is None or constant.constant.ndim > rank:
         return None
-    shape = (1,) * (rank - constant.data.ndim) + constant.data.shape
+    shape = (1,) * (rank - constant.constant.ndim) + constant.constant.shape
     if any(size != 1 and (other, size) != (axis, channels) for other, size in enumerate(shape)):
         return None
     return np.broadcast_to(constant.data.ravel(), channels)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant, copy_node, discard
+from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant, copy_node
 from lanewise.graph.operation import Operation
 from lanewise.graph.patterns import Readers, live_nodes
 from lanewise.graph.shapes import DeclaredShape, is_complete
@@ -37,8 +37,8 @@ class Counterparts(dict[Value, Value]):
             )
 
     def __missing__(self, old: Value) -> Value:
-        assert old.data is not None
-        return self.setdefault(old, adopt_constant(self.graph, old.data, old.type, old.name))
+        assert old.constant is not None
+        return self.setdefault(old, adopt_constant(self.graph, old.constant, old.type, old.name))
 
     def finish(self) -> Graph:
         """Name the outputs, each a result of its own."""
@@ -97,13 +97,10 @@ def substitute(source: Graph, find: Finder) -> Graph:
     return new.finish()
 
 
-def in_turn(source: Graph, *rewrites: Callable[[Graph], Graph]) -> Graph:
-    """Apply each to the result of the last, and let go of the graphs between."""
-    graph = source
+def in_turn(graph: Graph, *rewrites: Callable[[Graph], Graph]) -> Graph:
+    """Apply each to the result of the last."""
     for step in rewrites:
-        earlier, graph = graph, step(graph)
-        if earlier not in (source, graph):
-            discard(earlier)
+        graph = step(graph)
     return graph
 
 

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from lanewise.graph.graph import Graph, Node, Value, discard
+from lanewise.graph.graph import Graph, Node, Value
 from lanewise.graph.patterns import Readers
 from lanewise.graph.shapes import is_fixed, is_one
 from lanewise.graph.symbols import is_computable
@@ -43,7 +43,6 @@ def push_transposes(source: Graph) -> Graph:
         return source
     sweep = _Sweep(source, readers, regions, merged, pushed=budgets)
     if worse := {region for region in budgets if sweep.moved[region] > budgets[region]}:
-        discard(sweep.new.graph)
         sweep = _Sweep(source, readers, regions, merged, pushed=set(budgets) - worse)
     return sweep.new.finish()
 
@@ -71,7 +70,7 @@ def _regions(nodes: Iterable[Node]) -> dict[Node, Value]:
     members = list(filter(_takes_views, nodes))
     for node in members:
         for value in (*node.inputs, *node.outputs):
-            if value.data is None:
+            if value.constant is None:
                 parents[root(value)] = root(node.outputs[0])
     return {node: root(node.outputs[0]) for node in members}
 
@@ -84,7 +83,7 @@ def _takes_views(node: Node) -> bool:
         return False
     if node.op == "reshape" and not all(is_computable(size) for value in values for size in value.sizes):
         return False
-    return any(value.data is None for value in node.inputs)
+    return any(value.constant is None for value in node.inputs)
 
 
 class _Sweep:
@@ -147,7 +146,7 @@ class _Sweep:
         if not isinstance(node.attributes, Elementwise):
             return None
         views = {old: self._view(old) for old in node.inputs}
-        tensors = [old for old in views if old.data is None or old.data.size != 1]
+        tensors = [old for old in views if old.constant is None or old.constant.size != 1]
         lead = views[tensors[0]]
         if len(lead.shape) != len(node.outputs[0].sizes) or not all(lead.lies_like(views[old]) for old in tensors):
             return None
@@ -171,7 +170,7 @@ class _Sweep:
         offers = {
             view.frame(): view
             for view in sorted(views, key=lambda view: typical_bits(view.base))
-            if view.base.data is None
+            if view.base.constant is None
         }
         frame = max(offers, key=lambda frame: merit(frame, offers[frame]), default=tuple(range(rank)))
         reframe = reframer(node.attributes)
@@ -181,7 +180,7 @@ class _Sweep:
         inputs = []
         for old, view in zip(node.inputs, views, strict=True):
             view = view.arranged(frame)
-            if old.data is not None and isinstance(operation, Elementwise):
+            if old.constant is not None and isinstance(operation, Elementwise):
                 first = next((axis for axis, size in enumerate(view.shape) if not is_one(size)), len(frame))
                 view = view.arranged(range(first, len(frame)))
             inputs.append(self._realize(old, view))
@@ -212,4 +211,8 @@ class _Sweep:
 def _can_reorder_columns(weights: Value) -> bool:
     has_one_scale = weights.quantization is None or weights.quantization.axis is None
     by_row = weights.quantization and weights.quantization.axis == 0 and not weights.quantization.block_size
-    return weights.data is not None and weights.data.size <= _MOST_REORDERED_WEIGHTS and bool(has_one_scale or by_row)
+    return (
+        weights.constant is not None
+        and weights.constant.size <= _MOST_REORDERED_WEIGHTS
+        and bool(has_one_scale or by_row)
+    )

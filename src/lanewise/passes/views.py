@@ -19,6 +19,7 @@ from typing import TypeAlias
 import numpy as np
 
 from lanewise.graph.graph import Value, add_node, adopt_constant, sizes_of
+from lanewise.graph.lazy import derive
 from lanewise.graph.operation import Operation
 from lanewise.graph.shapes import Shape, is_one
 from lanewise.graph.symbols import Atom, Unknown, evaluate, is_computable, same
@@ -121,7 +122,7 @@ class Mover:
 
     def cost(self, view: View) -> int:
         """The bits that `realize` would move."""
-        is_free = view.base.data is not None or view.is_in_order or _identity(view) in self._transposed
+        is_free = view.base.constant is not None or view.is_in_order or _identity(view) in self._transposed
         return 0 if is_free else typical_bits(view.base)
 
     def realize(self, view: View, name: str) -> Value:
@@ -178,9 +179,10 @@ def _reshapes(old: Shape, new: Shape) -> Sequence[Operation]:
 
 
 def _applied(operation: Operation, value: Value, name: str) -> Value:
-    if value.data is None:
+    if value.constant is None:
         return add_node(value.graph, operation, [value], name=name).outputs[0]
-    data = np.asarray(operation.evaluate(value.data), order="C")
+    (shape,) = operation.shapes(value.constant.shape)
+    data = derive(lambda array: np.asarray(operation.evaluate(array), order="C"), value.constant, shape=shape)
     return adopt_constant(value.graph, data, value.type.with_shape(data.shape), value.name)
 
 

@@ -9,9 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from lanewise.errors import Error
-from lanewise.graph.dtypes import Array
+from lanewise.graph.dtypes import DTYPES, Array
 from lanewise.graph.graph import Graph, Node, Value, adopt_constant
-from lanewise.graph.tensors import Quantized, TensorType
+from lanewise.graph.lazy import derive
+from lanewise.graph.scales import choose_scales, nearest_integers
+from lanewise.graph.tensors import TensorType
 from lanewise.operators.products import FullyConnected, Product
 from lanewise.passes.rewriting import replay, rewrite
 
@@ -23,13 +25,15 @@ def quantize_weights(source: Graph, dtype: str) -> Graph:
 
     @functools.cache
     def quantized(weights: Value) -> Value:
-        assert weights.data is not None
+        assert weights.constant is not None
         try:
-            stored = _quantized(weights.data, dtype)
+            type = _quantized_type(weights.data, dtype)
         except Error as error:
             raise error.within(f'the weights "{weights.name}"') from None
-        type = TensorType(stored.dtype, stored.quantization, shape=stored.shape)
-        return adopt_constant(weights.graph, stored.data, type, weights.name)
+        assert type.quantization
+        rounded = functools.partial(nearest_integers, quantization=type.quantization, dtype=type.dtype)
+        data = derive(rounded, weights.constant, shape=type.shape, dtype=type.dtype.numpy)
+        return adopt_constant(weights.graph, data, type, weights.name)
 
     def rule(graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         if not isinstance(node.attributes, FullyConnected) or not _has_float_weights(inputs):
@@ -48,11 +52,12 @@ def halve_weights(source: Graph) -> Graph:
 
     @functools.cache
     def halved(weights: Value) -> Value:
-        assert weights.data is not None
+        assert weights.constant is not None
         if weights.dtype != "float32" or not _suits_float16(weights.data):
             return weights
         type = TensorType("float16", shape=weights.shape)
-        return adopt_constant(weights.graph, weights.data.astype(np.float16), type, weights.name)
+        data = derive(lambda array: array.astype(np.float16), weights.constant, shape=weights.shape, dtype=np.float16)
+        return adopt_constant(weights.graph, data, type, weights.name)
 
     def rule(graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         if not isinstance(node.attributes, Product) or not _has_float_weights(inputs):
@@ -64,15 +69,15 @@ def halve_weights(source: Graph) -> Graph:
 
 def _has_float_weights(inputs: Sequence[Value]) -> bool:
     x, weights = inputs[:2]
-    return x.dtype.is_float and x.dtype.bits <= 32 and weights.dtype.is_float and weights.data is not None
+    return x.dtype.is_float and x.dtype.bits <= 32 and weights.dtype.is_float and weights.constant is not None
 
 
-def _quantized(weights: Array, dtype: str) -> Quantized:
+def _quantized_type(weights: Array, dtype: str) -> TensorType:
     # One 4-bit scale for a whole channel loses too much, so a depth that no block divides gets 8 bits.
     block_size = next((size for size in _INT4_BLOCKS if weights.shape[1] % size == 0), None)
-    if dtype == "int4" and block_size and weights.size:
-        return Quantized.from_float(weights, "int4", block_size=block_size)
-    return Quantized.from_float(weights, "int8", axis=0)
+    in_blocks = dtype == "int4" and block_size and weights.size
+    element, axis, block_size = (DTYPES["int4"], 1, block_size) if in_blocks else (DTYPES["int8"], 0, None)
+    return TensorType(element, choose_scales(weights, element, axis, block_size, symmetric=True), shape=weights.shape)
 
 
 def _suits_float16(weights: Array) -> bool:

@@ -42,7 +42,7 @@ class Stages:
         known, outputs = dict(zip(self._whole.inputs, arrays, strict=True)), self._whole.outputs
         with self._resources.budget():
             for index, (reads, writes, function) in enumerate(self._parts):
-                results = function([known[value] if value.data is None else value.data for value in reads])
+                results = function([known[value] if value.constant is None else value.data for value in reads])
                 known.update(zip(writes, results, strict=True))
                 for value in reads:
                     if self._last_use[value] == index and value not in self._kept:

@@ -1,7 +1,7 @@
 """The work on a graph that no shape or thread count changes: passes, placing nodes and packing weights.
 
-It holds the weights, so everything that runs one graph with the same options shares it for as long as any lives.
-Then it lets go of them at once, since a graph has cycles that would hold them until a collection.
+It holds the packed weights and the model's `Source`, so everything that runs one graph with the same options shares
+it for as long as any lives.
 """
 
 from __future__ import annotations
@@ -18,7 +18,10 @@ from lanewise.backends import Backend
 from lanewise.backends.host import HostBackend, Segment
 from lanewise.errors import InvalidParameterError
 from lanewise.formats.origin import origin_of
-from lanewise.graph.graph import Graph, Node, Value, discard, extent
+from lanewise.graph.graph import Graph, Node, Value, extent
+from lanewise.graph.lazy import LazyArray, elements
+from lanewise.graph.operation import ControlFlow
+from lanewise.graph.source import source_of
 from lanewise.passes.interface import exposed, find_tensors, node_results
 from lanewise.passes.rewriting import prune
 from lanewise.runtime.partition import cut, place, resolve_backends
@@ -46,27 +49,23 @@ class Choices(NamedTuple):
 
 
 class Prepared:
-    lent = True
-    """Whether code that may outlive this has been shown the nodes, which must then keep their constants."""
-
-    def __init__(self, source: Graph, choices: Choices, *, optimized: bool = False) -> None:
+    def __init__(self, graph: Graph, choices: Choices, *, optimized: bool = False) -> None:
         if unknown := [name for name in choices.skip_passes if name not in passes.PASSES]:
             raise InvalidParameterError(f"there is no pass {unknown[0]!r}; the passes are {', '.join(passes.PASSES)}")
-        candidates = resolve_backends(choices.backends)
+        self.source, candidates = source_of(graph), resolve_backends(choices.backends)
         if not choices.winograd:
             candidates = [each.without_winograd() if isinstance(each, HostBackend) else each for each in candidates]
-        results = node_results(source) if choices.watch and not optimized else []
-        plain = source if optimized else exposed(source, find_tensors(source, choices.tensors) + results)
+        results = node_results(graph) if choices.watch and not optimized else []
+        plain = graph if optimized else exposed(graph, find_tensors(graph, choices.tensors) + results)
         self.choices = choices._replace(watched=tuple(value.name for value in results)) if results else choices
         with limits.borrowed(), np.errstate(all="ignore"):  # weights may hold anything, such as signalling NaN
             self.graph = prune(plain) if optimized else passes.optimize(plain, choices.skip_passes, choices.weights)
-        self.graph._file = source._file
         self.placements = place(self.graph.nodes, candidates)
-        self.rebuild, self.origin = source._rebuild, origin_of(source)
+        self.rebuild, self.origin = graph._rebuild, origin_of(graph)
         self.plain = prune(plain) if self.graph._relies_on_sizes and not self.rebuild else None
         """The graph before the passes, if they are all that relies on sizes."""
-        if plain is not source:
-            discard(plain)
+        if not (self.rebuild or self.plain or any(map(_may_read_source, self.graph.nodes))):
+            self.source = None
         self.reopened: weakref.WeakValueDictionary[Hashable, Prepared] = weakref.WeakValueDictionary()
         """What `remaking` has made of this, by the inputs' declared shapes."""
 
@@ -80,26 +79,18 @@ class Prepared:
                 for segment in cut(self.whole, [list(nodes) for _, nodes in runs])
             ]
             """The stages, and the nodes that split them."""
-            kept = {value: value.data for part in self.parts for value in _reads(part) if value.data is not None}
+            kept = {v: v.constant for part in self.parts for v in _reads(part) if v.constant is not None}
             limits.charge(sum(data.nbytes for data in kept.values()), "the constants")
+            self._held = list(map(elements, kept.values()))
+            """What plans and runs look at. While it is held, none of them reads the model's file."""
             self.weight_bytes = budget.held - before
             """Of the packed weights, and of the constants that are read as they are."""
-        if source._file:
-            source._file.detach(kept)
-            source._file.check()
-        self.lent = not all(isinstance(backend, HostBackend) for backend in candidates)
 
-    def lend(self) -> Prepared:
-        """Make the nodes fit to be shown to code that may outlive this, and the model's file."""
-        self.lent = True
-        if self.graph._file:
-            self.graph._file.detach(value for node in self.graph.nodes for value in node.inputs)
-        return self
-
-    def __del__(self) -> None:
-        for graph in () if self.lent else (self.graph, self.plain):
-            if graph:
-                discard(graph)
+    def show(self, nodes: Iterable[Node]) -> None:
+        """Keep the constants of these nodes readable for code that may outlive the runtime."""
+        if self.source:
+            for graph in {node.outputs[0].graph for node in nodes}:
+                self.source.keep_alive_for(graph)
 
     def __deepcopy__(self, _: object) -> Prepared:
         return self
@@ -123,6 +114,10 @@ def prepare(graph: Graph, choices: Choices) -> Prepared:
     key = extent(graph), backends, choices[1:], settings.target_name()
     known = _prepared.setdefault(graph, weakref.WeakValueDictionary())
     return known.get(key) or known.setdefault(key, Prepared(graph, choices))
+
+
+def _may_read_source(node: Node) -> bool:
+    return isinstance(node.attributes, ControlFlow) or any(isinstance(v.constant, LazyArray) for v in node.inputs)
 
 
 def _reads(part: Stage | Node) -> Iterable[Value]:

@@ -145,7 +145,9 @@ class Runtime:
     @property
     def placements(self) -> Sequence[Placement]:
         """For each node of the optimized graph: the `node`, its `backend`, and the `refusals` of earlier ones."""
-        return tuple(self._executable.prepared.lend().placements)
+        prepared = self._executable.prepared
+        prepared.show(prepared.graph.nodes)
+        return tuple(prepared.placements)
 
     @property
     def state(self) -> dict[str, Array]:
@@ -176,13 +178,14 @@ class Runtime:
             raise InvalidParameterError(f"runs must be a whole number of at least 1, not {runs!r}")
         (arrays, shapes), log, logs = self._arrays(inputs), list[Timing](), []
         (signature := self._signature).check(shapes)
-        timed = Executable(self._executable.prepared.lend(), self._executable.resources._replace(log=log))
+        timed = Executable(self._executable.prepared, self._executable.resources._replace(log=log))
         schedule = timed.schedule([*signature.marked(shapes), *self._state.shapes])
         arrays += self._state.read().values()
         for _ in range(runs + 1):
             schedule.results(arrays)
             logs.append(log.copy())
             log.clear()
+        timed.prepared.show(node for timing in logs[-1] for node in timing.nodes)
         return summarize(logs[1:])
 
     def reshape(self, shapes: Mapping[str, Iterable[int]]) -> bool:

@@ -102,7 +102,7 @@ class Stage:
         """Every value's shape, checked."""
         shapes, largest = Shapes(self.whole.nodes, given, pitches), _SMALL
         for value, shape in shapes.items():
-            if value.data is None and (value.type.quantization or not 0 < element_count(shape) < largest):
+            if value.constant is None and (value.type.quantization or not 0 < element_count(shape) < largest):
                 largest = max(largest, _check_size(value, as_declared(shape)) // 8)
         return shapes
 

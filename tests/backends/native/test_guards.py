@@ -14,6 +14,7 @@ from lanewise.backends.host import Plan
 from lanewise.backends.native import kernels
 from lanewise.backends.native.backend import NativeBackend, NativeProgram
 from lanewise.graph.graph import add_node
+from lanewise.operators.assertions import require
 from lanewise.operators.quantized import DynamicQuantize
 from lanewise.operators.sampling import GridSample
 from tests import guards
@@ -34,6 +35,7 @@ OTHERS = {
     "quantize_rows": (lambda x: ops.fully_connected(x, BYTES, quantize_input=True), (3, 19)),
     "quantize_blocks": (lambda x: ops.fully_connected(x, BLOCKS, quantize_input=True), (3, 18)),
     "find_ranges quantize_whole": (lambda x: add_node(x.graph, DynamicQuantize(), [x]).outputs, (3, 19)),
+    "require_all": (lambda x: require(x, ops.equal(x, x), "no NaN"), (3, 19)),
     "sparse_product": (lambda x: ops.fully_connected(x, weights(21, 19) * np.eye(21, 19, dtype="f4")), (35, 19)),
 }
 """For the kernels that no case has: a function, and the shapes of its inputs."""

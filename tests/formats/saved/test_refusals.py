@@ -69,7 +69,7 @@ def test_an_unknown_tflite_operator_that_waits_for_a_run(tmp_path):
     m.operator("TRANSPOSE", [m.input((2, 3)), m.input((2,), "int32")])
     lw.save(lw.read(m.content()), path := tmp_path / "model.onnx")
     model, m.model.operatorCodes[0].builtinCode = onnx.load(path), 9000
-    model.graph.initializer[0].raw_data = m.content()
+    model.graph.initializer[0].raw_data, model.graph.initializer[0].dims[0] = m.content(), len(m.content())
     with pytest.raises(lw.UnsupportedError, match="builtin 9000 is not supported"):
         lw.read(sealed(model))
 

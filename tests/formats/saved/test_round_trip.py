@@ -128,12 +128,25 @@ def test_a_tflite_operator_that_waits_for_a_run(reread):
     np.testing.assert_array_equal(*lw.Runtime(graph, backends=["reference"]).run([1, 0]).values(), *builder.run())
 
 
-def test_tflite_operators_that_wait_share_one_reading_of_their_file(reread):
-    builder = ModelBuilder()
-    permutation = builder.input((2,), "int32", feed=[1, 0])
-    builder.operator("TRANSPOSE", [builder.operator("TRANSPOSE", [builder.input((2, 3)), permutation]), permutation])
-    first, second = (node.attributes.recipe for node in reread(lw.read(builder.content())).nodes)
-    assert first._model is second._model
+def test_a_tflite_operator_that_waits_takes_only_its_own_weights_along(tmp_path):
+    builder, secret = ModelBuilder(), np.frombuffer(b"another signature's weights." * 999, np.float32)
+    other, table = builder.another(), np.arange(6, dtype=np.float32).reshape(2, 3)
+    builder.operator("TRANSPOSE", [builder.constant(table, "float32"), builder.input((2,), "int32")])
+    other.operator("NEG", [other.constant(secret, "float32")])
+    lw.save(lw.read(builder.content()), path := tmp_path / "model.onnx")
+    assert path.stat().st_size < secret.nbytes / 10
+    np.testing.assert_array_equal(*lw.load(path).run(np.int32([1, 0])).values(), table.T)
+
+
+def test_the_weights_of_a_node_that_nothing_needs_are_left_out(tmp_path):
+    graph, unused = lw.Graph(), np.frombuffer(b"unused weights.." * 4, np.float32).reshape(4, 4)
+    x = graph.input("x", (1, 4))
+    lw.ops.relu(lw.ops.fully_connected(x, unused))
+    lw.ops.add(x, 1.0, name="probe")
+    graph.output("y", lw.ops.negative(x))
+    lw.save(graph, path := tmp_path / "model.onnx")
+    assert b"unused weights" not in path.read_bytes()
+    assert lw.load(path, extra_outputs=["probe"]).run([[1, 2, 3, 4]])["probe"].tolist() == [[2, 3, 4, 5]]
 
 
 @pytest.mark.sweep

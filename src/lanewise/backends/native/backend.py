@@ -63,19 +63,24 @@ class NativeBackend(HostBackend):
 class NativeProgram:
     def __init__(self, segment: Segment, target: targets.Target, barred: tuple[str, ...] = ()) -> None:
         self._segment, self._target = segment, target
-        stored = [(value.data, value.dtype.bits) for value in consumers(segment.nodes) if value.data is not None]
+        stored = [(v.constant, v.dtype.bits) for v in consumers(segment.nodes) if v.constant is not None]
         limits.check_room(sum(data.size * bits for data, bits in stored) // 8, "the weights")
         weights = sum(data.nbytes for data, _ in stored)
         self._constants = Constants(weights + weights // 8)
         self._lowerings: dict[Node, Lowering] = {}
         self.reads: list[Value] = []
         for node in segment.nodes:
-            self._lowerings[node] = lowering = quickest_lowering(node, target, barred)(node, self._constants, target)
-            self.reads += node.inputs if lowering.packed is None else lowering.operands
-            if file := node.outputs[0].graph._file:
-                file.release(sum(value.data.nbytes for value in node.inputs if value.data is not None))
+            self._lowerings[node] = lowering = self._lowering(node, barred)
+            self.reads += lowering.operands
         self._fusion = Fusion(segment, absorbs_padding=target.masked_bits <= 32)
         self._repeats = Repeats(self._lowerings)
+
+    def _lowering(self, node: Node, barred: tuple[str, ...]) -> Lowering:
+        """Choosing and packing each look at the weights, which are held meanwhile so that they are read once."""
+        held = [value.data for value in node.inputs]
+        lowering = quickest_lowering(node, self._target, barred)(node, self._constants, self._target)
+        del held
+        return lowering
 
     def lower(self, shapes: Shapes, threads: int) -> tuple[Steps, list[Group]]:
         # No lock: a child forked while another thread held one could never plan.

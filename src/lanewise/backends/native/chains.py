@@ -84,7 +84,7 @@ def _as_layer(steps: Steps, group: Group, lowering: Lowering) -> _Layer | None:
     reads = [
         (value, Sweep(shape[1], 1, int(steps.shapes[value][:3] == shape[:3]), 1, 0, shape[1])) for value in operands
     ]
-    weights = sum(value.data.nbytes for value in group.nodes[0].inputs if value.data is not None)
+    weights = sum(value.constant.nbytes for value in group.nodes[0].inputs if value.constant is not None)
     line_bytes = shape[2] * shape[3] * result.dtype.itemsize
     return _Layer(group, result, shape[1], line_bytes, weights, [(group.nodes[0].inputs[0], down), *reads])
 

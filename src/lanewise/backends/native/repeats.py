@@ -86,7 +86,7 @@ class Repeats:
 
 def _lone_number(value: Value) -> bytes | None:
     """A constant of one element may become part of a table."""
-    return value.data.tobytes() if value.data is not None and value.data.size == 1 else None
+    return value.data.tobytes() if value.constant is not None and value.constant.size == 1 else None
 
 
 def _copy(steps: Steps, group: Group, original: _Original, pointers: list[Pointer]) -> None:

@@ -64,9 +64,9 @@ class Steps:
     def tensor(self, value: Value) -> Tensor:
         if value not in self._tensors:
             shape, type = self.shapes[value], lane_type(value.dtype)
-            if value.data is None:
+            if value.constant is None:
                 pointer = self.temporary(shape, type).pointer
-            elif value.data.nbytes >= _BORROWED_BYTES and value.data.flags.c_contiguous:
+            elif value.constant.nbytes >= _BORROWED_BYTES and value.data.flags.c_contiguous:
                 pointer = Pointer(type, Buffer.holding(value.data))
             else:
                 pointer = self.constants.shared(value, value.data, type)

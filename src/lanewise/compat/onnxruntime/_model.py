@@ -24,8 +24,8 @@ from lanewise.formats.detection import describe, is_onnx
 from lanewise.formats.onnx import interface, schema
 from lanewise.formats.onnx.reader import convert_model, parse_onnx
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import discard
 from lanewise.graph.shapes import DeclaredShape
+from lanewise.graph.source import Bytes, Source, contents
 from lanewise.runtime.runtime import Runtime
 
 _Shapes: TypeAlias = dict[str, DeclaredShape | None]
@@ -38,7 +38,9 @@ _STATUSES: dict[type[Error], type[errors.Status]] = {
 
 class Model:
     def __init__(self, source: str | bytes, options: SessionOptions) -> None:
-        content = source if isinstance(source, bytes) else _read(source)
+        self._weights = Source()
+        with _translated():
+            content = self._weights.hold(source) if isinstance(source, bytes) else _open(source, self._weights)
         header, parsed = _parse(content)
         version = 2**63 - 1 if header.version is None else header.version
         texts = header.description, header.graph_name, header.graph_description
@@ -49,7 +51,7 @@ class Model:
         with _translated():
             self._parsed = interface.without_output_shapes(parsed)
             overrides.seed_random_operators(graph)
-            self._tensors = overrides.tensors(graph, source, options)
+            self._tensors = overrides.tensors(graph, source, self._weights, options)
             entries = [entry for entry in graph.inputs if header.has_defaults or entry.name not in graph.initializers]
             sizes = options._sizes_by_name, options._sizes_by_denotation
             self._shapes = {entry.name: interface.fixed_shape(entry, *sizes) for entry in entries}
@@ -62,8 +64,10 @@ class Model:
             self.outputs = [node_argument(entry, type.dtype.numpy, shape) for entry, type, shape in results]
         self.inputs = [entry for entry in feedable if entry.name not in graph.initializers]
         self.overridable = [entry for entry in feedable if entry.name in graph.initializers]
-        if options.optimized_model_filepath:
-            with _translated():
+        with _translated():
+            self._tensors.open_external_data(parsed)
+            self._weights.finish_loading()
+            if options.optimized_model_filepath:
                 write_optimized(content, source if isinstance(source, str) else None, self._tensors, options)
 
     def run(self, feed: Mapping[str, Any]) -> list[Array]:
@@ -104,9 +108,8 @@ class Model:
         """A runtime for inputs declared so, and the shapes that its outputs are known to have."""
         key = tuple(shapes.items())
         if (variant := self._variants.get(key)) is None:
-            graph = convert_model(self._parsed, self._tensors, shapes)
+            graph = self._weights.own(convert_model(self._parsed, self._tensors, shapes))
             variant = Runtime(graph, threads=self._threads), [value.shape for value in graph.outputs.values()]
-            discard(graph)
             self._variants = dict([*self._variants.items(), (key, variant)][-_KEPT_VARIANTS:])
         return variant
 
@@ -126,19 +129,18 @@ def _translated() -> Iterator[None]:
         raise _status(error) from None
 
 
-def _read(path: str) -> bytes:
+def _open(path: str, weights: Source) -> Bytes:
     if os.path.exists(path) and not os.path.isfile(path):
         raise errors.InvalidProtobuf.saying(f"the model {path} is not a regular file")
     try:
-        with open(path, "rb") as file:
-            return file.read()
+        return weights.open(os.path.abspath(path))
     except OSError as error:
         status = errors.NoSuchFile if isinstance(error, FileNotFoundError) else errors.Fail
         raise status.saying(f"cannot read the model {path}: {error.strerror}") from None
 
 
-def _parse(content: bytes) -> tuple[interface.Header, schema.Model]:
-    if content[4:8] == b"ORTM":
+def _parse(content: Bytes) -> tuple[interface.Header, schema.Model]:
+    if bytes(contents(content[4:8])) == b"ORTM":
         raise errors.NotImplemented.saying("the model is in the .ort format; give the .onnx file that it was made from")
     try:
         if not (header := interface.read_header(content)).has_graph:

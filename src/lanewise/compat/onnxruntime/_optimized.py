@@ -14,6 +14,7 @@ from lanewise.formats.files import write_together
 from lanewise.formats.onnx import schema, writing
 from lanewise.formats.onnx.tensors import Tensors
 from lanewise.formats.onnx.wire import Message
+from lanewise.graph.source import Bytes, contents
 
 _DATA_FILE = "session.optimized_model_external_initializers_file_name"
 _LEAST_BYTES = "session.optimized_model_external_initializers_min_size_in_bytes"
@@ -35,13 +36,13 @@ _CHILDREN = {
 """For each kind of message, the fields of `onnx.proto` that lead to something to rewrite."""
 
 
-def write_optimized(content: bytes, source: str | None, tensors: Tensors, options: SessionOptions) -> None:
+def write_optimized(content: Bytes, source: str | None, tensors: Tensors, options: SessionOptions) -> None:
     """Write the model `content`, which was read from the path `source`, where the options say."""
     path, location = options.optimized_model_filepath, options._entries.get(_DATA_FILE)
     if options._entries.get(_FORMAT, "ORT" if path.lower().endswith(".ort") else "ONNX") == "ORT":
         raise UnsupportedError("a model cannot be written in the .ort format; ask for an .onnx file")
     rewriter = _Rewriter(tensors, options)
-    files: dict[str | os.PathLike[str], writing.Pieces] = {path: rewriter.rewritten("model", memoryview(content))}
+    files: dict[str | os.PathLike[str], writing.Pieces] = {path: rewriter.rewritten("model", contents(content))}
     if location and rewriter.data:
         data_path = os.path.realpath(os.path.join(os.path.dirname(path), location))
         taken = {path}
@@ -78,9 +79,9 @@ class _Rewriter:
     def _fields(self, kind: str, message: Message) -> Iterator[writing.Field]:
         for number, values in message.fields.items():
             if child := _CHILDREN[kind].get(number):
-                yield from ((number, self.rewritten(child, chunk)) for chunk in message.chunks(number))
+                yield from ((number, self.rewritten(child, contents(chunk))) for chunk in message.chunks(number))
             else:
-                yield from ((number, value) for value in values)
+                yield from ((number, value if isinstance(value, int) else contents(value)) for value in values)
 
     def _dimension(self, message: Message) -> writing.Pieces | None:
         by_name, by_denotation = self._options._sizes_by_name, self._options._sizes_by_denotation
@@ -102,7 +103,9 @@ class _Rewriter:
         if not self._location or kind == "tensor" or array.nbytes < self._least_bytes:
             return inline
         is_packed = dtype.bits < 8
-        octets = Message(memoryview(b"".join(inline))).chunk(9) if is_packed else array.reshape(-1).view("u1").data
+        octets = (
+            contents(Message(memoryview(b"".join(inline))).chunk(9)) if is_packed else array.reshape(-1).view("u1").data
+        )
         entries = {"location": self._location, "offset": self._offset, "length": len(octets)}
         padding = bytes(-len(octets) % _ALIGNMENT)
         self.data += octets, padding

@@ -14,6 +14,7 @@ from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.tensors import Tensors
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import DeclaredShape
+from lanewise.graph.source import Source
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _STRICT_SHAPES = "session.strict_shape_type_inference"
@@ -33,12 +34,12 @@ def seed_random_operators(graph: schema.Graph) -> None:
             node.attributes.setdefault("seed", generator.random())
 
 
-def tensors(graph: schema.Graph, source: str | bytes, options: SessionOptions) -> Tensors:
+def tensors(graph: schema.Graph, source: str | bytes, weights: Source, options: SessionOptions) -> Tensors:
     """The model's tensors, with those of the options in their places."""
     if folder := options._entries.get(_DATA_FOLDER):
-        found = Tensors(os.path.abspath(os.path.join(folder, "<model>")))
+        found = Tensors(os.path.abspath(os.path.join(folder, "<model>")), weights)
     else:
-        found = Tensors(os.path.abspath(source) if isinstance(source, str) else None)
+        found = Tensors(os.path.abspath(source) if isinstance(source, str) else None, weights)
     for name, array in options._external_initializers.items():
         _check_external(name, graph.initializers.get(name), array)
     for name, array in (options._external_initializers | options._initializers).items():

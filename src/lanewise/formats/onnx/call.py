@@ -20,6 +20,7 @@ from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.scope import Scope
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.graph import Value, add_node
+from lanewise.graph.lazy import Data, LazyArray
 from lanewise.graph.shapes import Shape, is_fixed
 from lanewise.graph.symbols import is_computable
 from lanewise.operators.assertions import require_size
@@ -136,6 +137,10 @@ class Call:
         """An input's numbers, which must not be written to."""
         return self.scope.numbers(self.weights(index))
 
+    def stored(self, index: int) -> Data:
+        """`constant`, for weights that are passed on: many numbers are not read yet."""
+        return self.scope.stored(self.weights(index))
+
     def weights(self, index: int) -> Value:
         """An input that must follow from constants alone, with the nodes that compute it left in the graph."""
         if not self.is_constant(index):
@@ -178,8 +183,10 @@ class Call:
             return self.attribute(name, default, kind=INTS)
         return self.integers(index, default, fixed=fixed)
 
-    def literal(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
+    def literal(self, data: ArrayLike | LazyArray, dtype: DTypeLike | None = None) -> Value:
         """A constant of the graph. An array is not copied, so it must not be changed later."""
+        if isinstance(data, LazyArray):
+            return self.scope.constant(data, dtype)
         array = np.asarray(data, None if dtype is None else as_dtype(dtype).numpy, order="C")
         return self.scope.constant(array, dtype)
 

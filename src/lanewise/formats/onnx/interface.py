@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lanewise.formats.onnx import schema, writing
 from lanewise.formats.onnx.wire import Message
 from lanewise.graph.shapes import DeclaredShape
+from lanewise.graph.source import Bytes
 
 _FIRST_WITH_DEFAULTS = 4
 """Before this version of the format, every initializer had to be listed as an input."""
@@ -26,8 +27,8 @@ class Header(NamedTuple):
     """Whether an initializer that is listed as an input may be fed."""
 
 
-def read_header(content: bytes) -> Header:
-    model = Message(memoryview(content))
+def read_header(content: Bytes) -> Header:
+    model = Message(content)
     graph, version = model.message(7), model.integer(5) if 5 in model else None
     texts = model.text(6), graph.text(2), graph.text(10)
     return Header(model.text(2), model.text(4), version, *texts, 7 in model, model.integer(1) >= _FIRST_WITH_DEFAULTS)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
 
 from lanewise.errors import InvalidParameterError, ModelFormatError, UnsupportedError
 from lanewise.formats.names import name_results, unique_names
@@ -14,21 +13,32 @@ from lanewise.formats.onnx.conversion import convert_graph
 from lanewise.formats.onnx.functions import check_supported, inlined_count
 from lanewise.formats.onnx.scope import Library, Scope
 from lanewise.formats.onnx.tensors import Tensors
-from lanewise.formats.origin import with_origin
-from lanewise.graph.dtypes import Array, DType
+from lanewise.formats.origin import Origin
+from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Graph, Value
 from lanewise.graph.patterns import live_nodes
 from lanewise.graph.shapes import DeclaredShape
+from lanewise.graph.source import Bytes, Source
 from lanewise.limits import Conversions
 
 
-def read_onnx(content: bytes, path: str | None, external: dict[Any, Array] | None = None) -> Graph:
-    """External data may lie beside the model's `path`, and `external` is what an earlier reading found there."""
-    tensors = Tensors(path, external)
-    return with_origin(convert_model(parse_onnx(content), tensors, {}), read_onnx, content, None, tensors.external)
+def read_onnx(content: Bytes, path: str | None, source: Source | None = None) -> Graph:
+    """External data may lie beside the model's `path`."""
+    return _read(content, Tensors(path, source))
 
 
-def parse_onnx(content: bytes) -> schema.Model:
+def _read_again(files: Mapping[Hashable, Bytes]) -> Graph:
+    return _read(files[None], Tensors(None, external=files))
+
+
+def _read(content: Bytes, tensors: Tensors) -> Graph:
+    graph = convert_model(model := parse_onnx(content), tensors, {})
+    if graph._rebuild:
+        tensors.open_external_data(model)
+    return Origin(_read_again, {**tensors.external, None: content}).adopt(graph)
+
+
+def parse_onnx(content: Bytes) -> schema.Model:
     with _blaming_the_file():
         return schema.parse_model(content)
 
@@ -73,9 +83,7 @@ def _build(model: schema.Model, library: Library, shapes: Mapping[str, DeclaredS
     for name, result in zip(output_names, results, strict=True):
         _check_feedable(name, result.dtype)
         graph.output(name, scope.as_value(result))
-    every, graph._nodes = graph._nodes, list(live_nodes(graph))
-    for node in set(every).difference(graph._nodes):
-        vars(node)["inputs"] = ()  # its cycle would keep the file until a collection
+    graph._nodes = list(live_nodes(graph))
     graph.metadata.update(model.metadata)
     if any(isinstance(size, int) for value in graph.inputs.values() for size in value.shape or ()):
         graph._rebuild = functools.partial(_rebuild, model, library)

@@ -11,6 +11,7 @@ from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.onnx.wire import Message
 from lanewise.graph.dtypes import DTYPES, DType
 from lanewise.graph.shapes import DeclaredShape
+from lanewise.graph.source import Bytes
 
 TYPE_NAMES = {
     **dict(enumerate(["float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "string", "bool"], 1)),
@@ -105,7 +106,7 @@ class Graph:
     inputs: list[Declaration]
     outputs: list[Declaration]
     initializers: dict[str, Tensor]
-    declarations: list[memoryview]
+    declarations: list[Bytes]
     """Of inner values. Few are ever needed, so they are not parsed yet."""
     captures: tuple[str, ...] = field(init=False)
     """The names that the graph uses and does not define."""
@@ -145,8 +146,17 @@ def every_node(nodes: list[Node]) -> Iterator[Node]:
             yield from every_node(graph.nodes)
 
 
-def parse_model(content: bytes) -> Model:
-    message = Message(memoryview(content))
+def every_tensor(model: Model) -> Iterator[Tensor]:
+    """The initializers of every graph, and the attributes that are tensors."""
+    yield from model.graph.initializers.values()
+    for nodes in model.graph.nodes, *(function.nodes for function in model.functions.values()):
+        for node in every_node(nodes):
+            yield from (value for value in node.attributes.values() if isinstance(value, Tensor))
+            yield from (tensor for graph in node.subgraphs for tensor in graph.initializers.values())
+
+
+def parse_model(content: Bytes) -> Model:
+    message = Message(content)
     if 7 not in message:
         raise ModelFormatError("the ONNX file has no graph, so it is damaged or cut short")
     functions = {(_domain(f.text(10)), f.text(1), f.text(13)): parse_function(f) for f in message.messages(25)}

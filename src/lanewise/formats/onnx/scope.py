@@ -71,7 +71,7 @@ class Scope(Knowledge):
         if isinstance(entry, Items):
             raise UnsupportedError(f'the sequence "{name}" can only be indexed, measured, extended or joined')
         if isinstance(entry, schema.Tensor):
-            entry = self.names[name] = self.constant(*self.library.tensors.decode(entry), name)
+            entry = self.names[name] = self.constant(*self.library.tensors.stored(entry), name)
         return entry
 
     def items(self, name: str) -> Items:

@@ -1,38 +1,50 @@
-"""Stored tensors as arrays: views of the file wherever it holds them as NumPy does."""
+"""Stored tensors as arrays, or as lazy arrays where their bytes are still in the file."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import os
 import stat
-from typing import Any
+import weakref
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
+from lanewise import limits
 from lanewise.errors import Error, ModelFormatError, UnsupportedError
 from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.wire import Message
 from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.lazy import LAZY_BYTES, Data, derive, elements
 from lanewise.graph.shapes import Shape
+from lanewise.graph.source import Bytes, Source, stored_array
 from lanewise.graph.tensors import allocate
 from lanewise.limits import MAX_RANK
 
 _EXTERNAL = 1
 _INTEGER_FIELDS = {"int64": 7, "uint32": 11, "uint64": 11}
-_REAL_FIELDS = {"float32": (4, "<f4"), "float64": (10, "<f8")}
+_REAL_FIELDS = {"float32": 4, "float64": 10}
 
 
 class Tensors:
-    """Decodes each tensor once. External data lies beside the model's `path`, which one given as bytes lacks."""
+    """Decodes each tensor once. External data lies beside the model's `path`, which one given as bytes lacks.
 
-    def __init__(self, path: str | None, external: dict[Any, Array] | None = None) -> None:
-        self._path = path
-        self.external = {} if external is None else external
-        """The external data that has been read, by how the model refers to it. It serves in place of the files."""
-        self._decoded: dict[schema.Tensor, tuple[Array, DType]] = {}
-        self._ranges: dict[tuple[str, int, int], bytes] = {}
+    With a `source`, external data stays in its files. Without one it is read at once.
+    """
 
-    def decode(self, tensor: schema.Tensor) -> tuple[Array, DType]:
+    def __init__(
+        self, path: str | None, source: Source | None = None, external: Mapping[Hashable, Bytes] | None = None
+    ) -> None:
+        self._path, self._source = path, source and weakref.proxy(source)
+        self.external = dict(external or {})
+        """The external data that has been opened, by how the model refers to it. It serves in place of the files."""
+        self._decoded: dict[schema.Tensor, tuple[Data, DType]] = {}
+        self._ranges: dict[tuple[str, int, int], Bytes] = {}
+
+    def stored(self, tensor: schema.Tensor) -> tuple[Data, DType]:
+        """A tensor's elements, which are not read yet if they are many, and its type."""
         if tensor not in self._decoded:
             try:
                 self._decoded[tensor] = (self._sparse if tensor.is_sparse else self._dense)(tensor.message)
@@ -40,47 +52,55 @@ class Tensors:
                 raise error.within(f'tensor "{tensor.name}"') from None
         return self._decoded[tensor]
 
+    def decode(self, tensor: schema.Tensor) -> tuple[Array, DType]:
+        data, dtype = self.stored(tensor)
+        return elements(data), dtype
+
     def replace(self, tensor: schema.Tensor, array: Array) -> None:
         """Have `decode` give a copy of `array`, whatever the file holds."""
         self._decoded[tensor] = np.array(array, order="C"), as_dtype(array.dtype)
 
-    def _dense(self, message: Message) -> tuple[Array, DType]:
+    def open_external_data(self, model: schema.Model) -> None:
+        """Also of the tensors that only other shapes need, so that no later conversion meets other files."""
+        for tensor in schema.every_tensor(model):
+            with contextlib.suppress(Error):  # a tensor that nothing uses may be missing
+                if tensor.message.integer(14) == _EXTERNAL:
+                    self.stored(tensor)
+        self._path = None
+
+    def _dense(self, message: Message) -> tuple[Data, DType]:
         dtype, shape = schema.dtype_of(message.integer(2)), _shape(message.integers(1))
         count = math.prod(shape)
         size = -(-count * dtype.bits // 8)
-        data: bytes | memoryview | Array
         if message.integer(14) == _EXTERNAL:
             entries = schema.string_pairs(message, 13)
             if (key := (size, *entries.items())) not in self.external:
-                self.external[key] = np.frombuffer(self._external(entries, size), np.uint8)
-            data = self.external[key]
+                self.external[key] = self._external(entries, size)
+            octets = _octets(self.external[key])
         elif 9 in message:
-            data = message.chunk(9)
+            octets = _octets(message.chunk(9))
         elif dtype in _REAL_FIELDS:
-            data = message.reals(*_REAL_FIELDS[dtype])
-        else:  # 16-bit floats are listed by their bits, and types under a byte by their packed bytes
-            data = message.integer_array(_INTEGER_FIELDS.get(dtype, 5)).astype(f"u{dtype.itemsize}")
-        octets = np.frombuffer(data, np.uint8)
+            octets = _octets(message.joined(_REAL_FIELDS[dtype]))
+        else:
+            octets = _listed_octets(message, dtype)
         if octets.size != size:
             raise ModelFormatError(f"{dtype} {shape} takes {size:,} bytes, but {octets.size:,} are stored")
-        if dtype.bits < 8:
-            return _unpacked(octets, dtype)[:count].reshape(shape), dtype
-        return (octets != 0 if dtype == "bool" else octets.view(dtype.numpy)).reshape(shape), dtype
+        if isinstance(octets, np.ndarray) and dtype.bits >= 8:
+            return _elements(dtype, shape, octets), dtype
+        return derive(functools.partial(_elements, dtype, shape), octets, shape=shape, dtype=dtype.numpy), dtype
 
-    def _sparse(self, message: Message) -> tuple[Array, DType]:
-        (values, dtype), (indices, kind) = self._dense(message.message(1)), self._dense(message.message(2))
-        shape = _shape(message.integers(3))
+    def _sparse(self, message: Message) -> tuple[Data, DType]:
+        (listed, dtype), (places, kind) = self._dense(message.message(1)), self._dense(message.message(2))
+        values, indices, shape = elements(listed), elements(places), _shape(message.integers(3))
         bounds = (math.prod(shape),) if indices.ndim == 1 else shape
         indices = indices[:, None] if indices.ndim == 1 else indices
         fit = kind == "int64" and values.ndim == 1 and indices.shape == (values.size, len(bounds))
         if not fit or (indices < 0).any() or (indices >= bounds).any():
             raise ModelFormatError(f"the indices of a sparse tensor do not fit its values and its shape {shape}")
-        dense = allocate(shape, dtype.numpy)
-        dense.fill(0)
-        dense.reshape(bounds)[tuple(indices.T)] = values
-        return dense, dtype
+        limits.check_room(math.prod(shape) * dtype.itemsize, "making it dense")
+        return derive(functools.partial(_made_dense, shape), listed, places, shape=shape), dtype
 
-    def _external(self, entries: dict[str, str], size: int) -> bytes:
+    def _external(self, entries: dict[str, str], size: int) -> Bytes:
         location = entries.get("location", "")
         if self._path is None:
             raise UnsupportedError(f"its data is in the file {location!r}, so the model must be given by its path")
@@ -96,15 +116,46 @@ class Tensors:
                     f"of the {status.st_size:,} in {location!r}"
                 )
             if (key := (path, offset, size)) not in self._ranges:
-                with open(path, "rb") as file:
-                    file.seek(offset)
-                    self._ranges[key] = file.read(size)
+                self._ranges[key] = self._source.open(*key) if self._source else _read_part(*key)
             return self._ranges[key]
         except Error:
             raise
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise ModelFormatError(f"cannot read the external data {location!r}: {reason}") from None
+
+
+def _read_part(path: str, offset: int, size: int) -> Bytes:
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return memoryview(file.read(size))
+
+
+def _octets(data: Bytes) -> Data:
+    return stored_array(data, np.dtype(np.uint8), (len(data),))
+
+
+def _listed_octets(message: Message, dtype: DType) -> Data:
+    """Of integers that are listed one by one. So are 16-bit floats, by their bits, and the bytes of packed types."""
+
+    def read() -> Array:
+        return message.integer_array(_INTEGER_FIELDS.get(dtype, 5)).astype(f"u{dtype.itemsize}").view(np.uint8)
+
+    octets = read()
+    return derive(read, shape=octets.shape, dtype=np.uint8) if octets.size >= LAZY_BYTES else octets
+
+
+def _elements(dtype: DType, shape: Shape, octets: Array) -> Array:
+    if dtype.bits < 8:
+        return _unpacked(octets, dtype)[: math.prod(shape)].reshape(shape)
+    return np.asarray(octets != 0 if dtype == "bool" else octets.view(dtype.numpy)).reshape(shape)
+
+
+def _made_dense(shape: Shape, values: Array, indices: Array) -> Array:
+    dense = allocate(shape, values.dtype)
+    dense.fill(0)
+    (dense.reshape(-1) if indices.ndim == 1 else dense)[tuple(np.atleast_2d(indices.T))] = values
+    return dense
 
 
 def _beside(model: str, location: str) -> str:

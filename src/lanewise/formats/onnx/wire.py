@@ -6,6 +6,7 @@ import numpy as np
 
 from lanewise.errors import ModelFormatError
 from lanewise.graph.dtypes import Array
+from lanewise.graph.source import Bytes, contents
 
 _VARINT, _BYTES = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
@@ -16,14 +17,14 @@ def _damaged(what: str) -> ModelFormatError:
 
 
 class Message:
-    """The fields of one message, by number. Bytes stay views of the file, and inner messages are parsed on demand."""
+    """The fields of one message, by number. Long ones stay in the file, and inner messages are parsed on demand."""
 
     __slots__ = ("fields",)
 
-    def __init__(self, data: memoryview) -> None:
-        self.fields: dict[int, list[int | memoryview]] = {}
+    def __init__(self, data: Bytes) -> None:
+        self.fields: dict[int, list[int | Bytes]] = {}
         fields, at, end = self.fields, 0, len(data)
-        value: int | memoryview
+        value: int | Bytes
         try:
             while at < end:
                 key, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
@@ -53,29 +54,33 @@ class Message:
         """A repeated field, whether or not it is packed."""
         result: list[int] = []
         for value in self.fields.get(number, ()):
-            result += [_signed(value)] if isinstance(value, int) else _packed(value).tolist()
+            result += [_signed(value)] if isinstance(value, int) else unpack_integers(value).tolist()
         return tuple(result)
 
     def integer_array(self, number: int) -> Array:
         values = self.fields.get(number, [])
-        packed = len(values) == 1 and isinstance(values[0], memoryview)
-        return _packed(self.chunk(number)) if packed else np.array(self.integers(number), np.int64)
+        packed = len(values) == 1 and not isinstance(values[0], int)
+        return unpack_integers(self.chunk(number)) if packed else np.array(self.integers(number), np.int64)
+
+    def joined(self, number: int) -> Bytes:
+        """The bytes of a repeated field of fixed width, whether or not it is packed."""
+        chunks = self.chunks(number)
+        return chunks[0] if len(chunks) == 1 else memoryview(b"".join(map(contents, chunks)))
 
     def reals(self, number: int, dtype: str) -> Array:
-        chunks = self.chunks(number)
-        data = chunks[0] if len(chunks) == 1 else b"".join(chunks)
+        data = contents(self.joined(number))
         if len(data) % np.dtype(dtype).itemsize:
             raise _damaged(f"field {number} ends within a number")
         return np.frombuffer(data, dtype)
 
-    def chunks(self, number: int) -> list[memoryview]:
+    def chunks(self, number: int) -> list[Bytes]:
         values = self.fields.get(number, ())
-        chunks = [value for value in values if isinstance(value, memoryview)]
+        chunks = [value for value in values if not isinstance(value, int)]
         if len(chunks) != len(values):
             raise _damaged(f"field {number} is an integer")
         return chunks
 
-    def chunk(self, number: int) -> memoryview:
+    def chunk(self, number: int) -> Bytes:
         return self.chunks(number)[-1] if number in self.fields else memoryview(b"")
 
     def text(self, number: int) -> str:
@@ -91,15 +96,15 @@ class Message:
         return list(map(Message, self.chunks(number)))
 
 
-def _text(data: memoryview) -> str:
-    return str(data, "utf-8", "backslashreplace")
+def _text(data: Bytes) -> str:
+    return str(contents(data), "utf-8", "backslashreplace")
 
 
 def _signed(value: int) -> int:
     return value if value < 1 << 63 else (value + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
+def _varint(data: Bytes, at: int) -> tuple[int, int]:
     """Seven bits a byte, the lowest first; the top bit says that more follow."""
     value = 0
     for count in range(10):
@@ -109,9 +114,9 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
     raise _damaged("an integer has more than 64 bits")
 
 
-def _packed(data: memoryview) -> Array:
+def unpack_integers(data: Bytes) -> Array:
     """A run of varints, as int64."""
-    octets = np.frombuffer(data, np.uint8)
+    octets = np.frombuffer(contents(data), np.uint8)
     if not octets.size:
         return np.zeros(0, np.int64)
     ends = np.flatnonzero(octets < 0x80)

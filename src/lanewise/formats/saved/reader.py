@@ -20,19 +20,21 @@ from lanewise.formats.onnx.wire import Message
 from lanewise.formats.saved import names, records
 from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.graph import Graph, Value, add_node, adopt_constant
+from lanewise.graph.lazy import Data, elements
 from lanewise.graph.operation import Operation
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import broadcast, computed
+from lanewise.graph.source import Bytes, pieces
 from lanewise.graph.symbols import Unknown
 from lanewise.graph.tensors import Quantized, TensorType
 
 _ENTRIES_PER_NODE = 4
-_Stored = Callable[[str], tuple[Array, DType]]
+_Stored = Callable[[str], tuple[Data, DType]]
 
 
-def is_saved(content: bytes) -> bool:
+def is_saved(content: Bytes) -> bool:
     """Whether an ONNX file is one of ours. There are two signs, since either may be damaged."""
-    model = Message(memoryview(content))
+    model = Message(content)
     return _version(model) is not None or model.text(6).startswith(names.NOTICE)
 
 
@@ -40,18 +42,19 @@ def _version(model: Message) -> int | None:
     return next((entry.integer(2) for entry in model.messages(8) if entry.text(1) == names.DOMAIN), None)
 
 
-def read_saved(content: bytes) -> Graph:
-    model = Message(memoryview(content))
+def read_saved(content: Bytes) -> Graph:
+    model = Message(content)
     if (version := _version(model) or 0) > names.VERSION:
         raise UnsupportedError(
             f"the model was saved in version {version} of the format, and this Lanewise reads up to "
             f"version {names.VERSION}; upgrade it"
         )
-    if version < 1 or 7 not in model or model.text(6) != names.seal([*model.chunks(7), *model.chunks(14)]):
+    sealed = (piece for number in (7, 14) for chunk in model.chunks(number) for piece in pieces(chunk))
+    if version < 1 or 7 not in model or model.text(6) != names.seal(sealed):
         raise ModelFormatError("the saved model is damaged, cut short or edited: its checksum does not match")
     body, decoder = model.message(7), Tensors(None)
     tensors = {tensor.name: tensor for tensor in map(schema.Tensor, body.messages(5))}
-    graph = _GraphReader(functools.cache(lambda name: decoder.decode(tensors[name]))).read(body)
+    graph = _GraphReader(functools.cache(lambda name: decoder.stored(tensors[name]))).read(body)
     graph.metadata.update(schema.string_pairs(model, 14))
     return graph
 
@@ -109,9 +112,9 @@ class _GraphReader:
         elif op == names.CONSTANT:
             array, dtype = self._stored(reads[0])
             type = TensorType(dtype, given["quantization"], shape=array.shape)
-            self._define(writes, [adopt_constant(graph, array.view(), type, name)])
+            self._define(writes, [adopt_constant(graph, array, type, name)])
         elif op == names.VARIABLE:
-            array, quantization = self._stored(reads[0])[0], given["quantization"]
+            array, quantization = elements(self._stored(reads[0])[0]), given["quantization"]
             initial = array if quantization is None else Quantized(array, quantization)
             self._values[writes[0]] = graph.variable(name, initial)
         elif op == names.ASSIGN:
@@ -147,7 +150,7 @@ class _GraphReader:
             case "bytes", digits:
                 return bytes.fromhex(digits)
             case "tensor", identifier:
-                return self._stored(identifier)[0]
+                return elements(self._stored(identifier)[0])
             case "quantization", (scale, zero_point, axis, block_size):
                 return Quantization(scale, zero_point, axis=axis, block_size=block_size)
             case "type", (dtype, quantization, shape):

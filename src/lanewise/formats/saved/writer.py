@@ -17,7 +17,8 @@ from lanewise.formats.onnx.writing import Field, Pieces, message
 from lanewise.formats.saved import names, records
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.graph import Graph, Node, Value
-from lanewise.graph.operation import Operation
+from lanewise.graph.operation import ControlFlow, Operation
+from lanewise.graph.patterns import live_nodes
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.symbols import Atom, Unknown, in_order
 from lanewise.graph.tensors import TensorType
@@ -50,7 +51,7 @@ def write_saved(graph: Graph) -> Pieces:
 
 def write_apart(graph: Graph) -> tuple[int, bytes, dict[str, tuple[Array, DType]]]:
     """The format's version, the nodes, and the arrays that they name, which may be of any size."""
-    body = _GraphWriter(shared := _Shared(graph, limited=False), graph).write(is_main=False)
+    body = _GraphWriter(shared := _Shared(graph, is_pickle=True), graph).write(is_main=False)
     return names.VERSION, b"".join(body), {name: (array, dtype) for array, dtype, name in shared.tensors}
 
 
@@ -62,10 +63,10 @@ def _check_length(count: int) -> None:
 class _Shared:
     """What the graphs of a model have in common: identifiers, which ONNX wants distinct, and the stored tensors."""
 
-    def __init__(self, main: Graph, *, limited: bool = True) -> None:
+    def __init__(self, main: Graph, *, is_pickle: bool = False) -> None:
         self._reserved, self._numbers = {*main.inputs, *main.outputs}, itertools.count()
         self._identifiers: dict[Hashable, str] = {}
-        self._bytes, self._limited = 0, limited
+        self._bytes, self.is_pickle = 0, is_pickle
         self.tensors: list[tuple[Array, DType, str]] = []
         self.functions = {function: name for name, function in names.size_functions().items()}
 
@@ -75,7 +76,7 @@ class _Shared:
     def tensor(self, array: Array, dtype: DType, name: str) -> str:
         key = array.ctypes.data, array.shape, array.strides, dtype  # `tensors` keeps the address taken
         if key not in self._identifiers:
-            self._bytes += array.size * dtype.bits // 8 if self._limited else 0
+            self._bytes += 0 if self.is_pickle else array.size * dtype.bits // 8
             _check_length(self._bytes)
             self._identifiers[key] = self.identifier(name)
             self.tensors.append((array, dtype, self._identifiers[key]))
@@ -97,7 +98,7 @@ class _GraphWriter:
         for name, (value, initial, _) in graph.variables.items():
             stored = self._shared.tensor(initial, value.dtype, name)
             self._emit(names.VARIABLE, name, [stored], [self._define(value)], {"quantization": value.quantization})
-        for node in graph.nodes:
+        for node in graph.nodes if self._shared.is_pickle else _without_unused_weights(graph):
             try:
                 self._operator(node)
             except Error as error:
@@ -117,7 +118,7 @@ class _GraphWriter:
 
     def _use(self, value: Value) -> str:
         if value not in self._identifiers:
-            if value.data is None:
+            if value.constant is None:
                 raise InvalidParameterError(f"{value!r} has no data and nothing computes it")
             stored = self._shared.tensor(value.data, value.dtype, value.name)
             self._emit(names.CONSTANT, "", [stored], [self._define(value)], {"quantization": value.quantization})
@@ -195,6 +196,19 @@ class _GraphWriter:
             case _ if callable(given) and given in self._shared.functions:
                 return {"function": self._shared.functions[given]}
         raise UnsupportedError(f"the attribute {given!r:.200} cannot be saved")
+
+
+def _without_unused_weights(graph: Graph) -> list[Node]:
+    """The nodes that outputs and variables need, and any others that hold no weights of their own."""
+    live = set(live_nodes(graph, [variable.next for variable in graph.variables.values()]))
+    used, dropped, kept = {value for node in live for value in node.inputs}, set[Value](), []
+    for node in graph.nodes:
+        weights = (v for v in node.inputs if v.constant is not None and v.constant.size > 1 and v not in used)
+        if node in live or not (isinstance(node.attributes, ControlFlow) or any(weights) or dropped & set(node.inputs)):
+            kept.append(node)
+        else:
+            dropped.update(node.outputs)
+    return kept
 
 
 def _fields(record: Any) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from lanewise.formats.tflite.scope import Argument
 from lanewise.formats.tflite.tensors import Tensors
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
+from lanewise.graph.lazy import Data, elements
 from lanewise.graph.shapes import Shape, is_fixed
 from lanewise.graph.symbols import is_computable
 from lanewise.graph.tensors import TensorType
@@ -118,9 +119,13 @@ class Call:
 
     def constant(self, position: int, role: str) -> Array:
         """The elements of an input that becomes an attribute."""
+        return elements(self.stored(position, role))
+
+    def stored(self, position: int, role: str) -> Data:
+        """`constant`, for weights that are passed on: many numbers are not read yet."""
         if not self.scope.is_constant(value := self.input(position)):
             raise NeedsRun(position, Need.NUMBERS, role)
-        return self.scope.numbers(value)
+        return self.scope.stored(value)
 
     def integers(self, position: int, role: str, count: int | None = None) -> list[int]:
         """An input's integers, flattened."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lanewise.errors import ModelFormatError
-from lanewise.formats import read_file
+from lanewise.formats import open_content
 from lanewise.formats.detection import describe, is_tflite
 from lanewise.formats.names import unique_names
 from lanewise.formats.tflite import schema
@@ -21,6 +20,7 @@ from lanewise.formats.tflite.tensors import Tensors
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph
 from lanewise.graph.shapes import DeclaredShape, Shape
+from lanewise.graph.source import Source
 
 _REPORTED_AS = {
     "string": "bytes",
@@ -53,29 +53,33 @@ class IndexedGraph(NamedTuple):
 
 class Catalog:
     def __init__(self, model: str | os.PathLike[str] | bytes) -> None:
-        content = model if isinstance(model, bytes) else read_file(model)
-        if not is_tflite(content):
+        source = Source()
+        if not is_tflite(content := open_content(model, source)):
             raise ModelFormatError(f"not a TFLite model, but {describe(content)}")
-        self._model = open_model(content)
-        self.subgraphs = [CatalogSubgraph(self, self._model, index) for index in range(len(self._model.subgraphs))]
+        root = open_model(content)
+        self.subgraphs = [CatalogSubgraph(source, root, index) for index in range(len(root.subgraphs))]
         self.signatures = {
             entry.key: Signature(entry.subgraph_index, _by_name(entry.inputs), _by_name(entry.outputs))
-            for entry in self._model.signatures
+            for entry in root.signatures
         }
-        self._entries = sorted({0, *(signature.subgraph for signature in self.signatures.values())})
-        for index in self._entries:
+        for index in _entry_points(root):
             schema.entry(self.subgraphs, index, "subgraph")
+        source.finish_loading()
 
-    @functools.cached_property
-    def initializers(self) -> list[schema.Operator]:
-        """What gives the resources, which all signatures share, their first values."""
-        codes = {index for index, code in enumerate(self._model.operator_codes) if code.name == "CALL_ONCE"}
-        return [op for at in self._entries for op in self._model.subgraphs[at].operators if op.opcode_index in codes]
+
+def _entry_points(model: schema.Model) -> list[int]:
+    return sorted({0, *(signature.subgraph_index for signature in model.signatures)})
+
+
+def _initializers(model: schema.Model) -> list[schema.Operator]:
+    """What gives the resources, which all signatures share, their first values."""
+    codes = {index for index, code in enumerate(model.operator_codes) if code.name == "CALL_ONCE"}
+    return [op for at in _entry_points(model) for op in model.subgraphs[at].operators if op.opcode_index in codes]
 
 
 class CatalogSubgraph:
-    def __init__(self, catalog: Catalog, model: schema.Model, index: int) -> None:
-        self._catalog, self._model, self._index, self._table = catalog, model, index, model.subgraphs[index]
+    def __init__(self, source: Source, model: schema.Model, index: int) -> None:
+        self._source, self._model, self._index, self._table = source, model, index, model.subgraphs[index]
         self.inputs, self.outputs, self.tensor_count = self._table.inputs, self._table.outputs, len(self._table.tensors)
 
     def tensor(self, index: int) -> schema.Tensor:
@@ -131,11 +135,11 @@ class CatalogSubgraph:
         declared = {name: _opened(self.tensor(index), shapes[index]) for name, index in inputs.items()}
         reopened = any(declared[n] != _opened(t, t.shape) for n, index in inputs.items() for t in [self.tensor(index)])
         given = {name: shapes[index] for name, index in inputs.items()} if fixed else declared
-        entry = Entry(self._index, inputs, ends, self._catalog.initializers)
+        entry = Entry(self._index, inputs, ends, _initializers(self._model))
         graph, _, _, tensors = import_entry(self._model, entry, given, reopened=reopened)
         written = {index for operator in self._table.operators for index in operator.outputs}
         return IndexedGraph(
-            graph,
+            self._source.own(graph),
             {index: name for name, index in inputs.items()},
             {index: name for name, index in ends.items()},
             {index: value.name for index, value in tensors.variables.items()},

@@ -43,7 +43,7 @@ def convert_operators(tensors: Tensors, kinds: Sequence[str]) -> None:
             try:
                 call.convert(converter)
             except NeedsRun as reason:
-                call.convert(functools.partial(defer, kind, converter, reason))
+                call.convert(functools.partial(defer, kind, reason))
         except Error as error:
             raise error.within(f"operator {number} ({kind})") from None
 

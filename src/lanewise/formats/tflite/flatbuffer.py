@@ -15,6 +15,7 @@ import numpy as np
 from lanewise import limits
 from lanewise.errors import ModelFormatError
 from lanewise.graph.dtypes import Array
+from lanewise.graph.source import Bytes, contents
 
 T = TypeVar("T")
 Child = TypeVar("Child", bound="Table")
@@ -28,18 +29,18 @@ _READS_PER_TABLE = 64
 """A table that is not shared takes 8 bytes or more, with its entry in a vector."""
 
 
-class Source:
-    """The bytes of a FlatBuffer."""
+class Reader:
+    """Reads the bytes of a FlatBuffer."""
 
-    def __init__(self, content: bytes | memoryview) -> None:
-        self.content = memoryview(content)
+    def __init__(self, content: Bytes) -> None:
+        self.content = content
         self._layouts: dict[int, list[int]] = {}
         self._allowance = _READS_PER_BYTE * len(content)
 
     def number(self, kind: NumberType, at: int) -> Any:
         if at < 0:
             raise ValueError("the position is before the file")
-        return kind.unpack_from(self.content, at)[0]
+        return kind.unpack(contents(self.content[at : at + kind.size]))[0]
 
     def indirect(self, at: int) -> int:
         position: int = at + self.number(UINT32, at)
@@ -51,7 +52,7 @@ class Source:
         if position not in self._layouts:
             size = self.number(UINT16, position)
             self.spend(size)
-            entries = struct.unpack_from(f"<{size // 2}H", self.content, position)
+            entries = struct.unpack_from(f"<{size // 2}H", contents(self.content[position : position + size]))
             self._layouts[position] = list(entries[2:])  # after the sizes of the vtable and of the table
         return self._layouts[position]
 
@@ -67,7 +68,7 @@ class Source:
     def vector(self, field: int, kind: NumberType) -> Array:
         start, stop = self.span(field, kind.size)
         self.spend(stop - start)
-        return np.frombuffer(self.content[start:stop], kind.format)
+        return np.frombuffer(bytes(contents(self.content[start:stop])), kind.format)
 
     def spend(self, size: int) -> None:
         self._allowance -= size
@@ -76,58 +77,62 @@ class Source:
 
 
 class Table:
-    """A table of the file, or, with no source, one whose fields all have their defaults."""
+    """A table of the file, or, with no reader, one whose fields all have their defaults."""
 
-    def __init__(self, source: Source | None = None, position: int = 0) -> None:
-        self._source, self._position = source, position
-        self._layout = source.layout(position) if source else []
+    def __init__(self, reader: Reader | None = None, position: int = 0) -> None:
+        self._reader, self._position = reader, position
+        self._layout = reader.layout(position) if reader else []
         self._views: dict[type[Table], Any] = {}
 
     @classmethod
-    def root(cls, content: bytes | memoryview) -> Self:
-        source = Source(content)
+    def root(cls, content: Bytes) -> Self:
+        reader = Reader(content)
         try:
-            return cls(source, source.indirect(0))
+            return cls(reader, reader.indirect(0))
         except _OUT_OF_BOUNDS:
             raise _damaged(cls.__name__) from None
 
-    @property
-    def content(self) -> memoryview:
-        """The whole file."""
-        return self._source.content if self._source else memoryview(b"")
-
     def spend(self, size: int) -> None:
         """Count work on so many bytes of the file, which other tables may share."""
-        if self._source:
-            self._source.spend(size)
+        if self._reader:
+            self._reader.spend(size)
 
-    def outside(self, offset: int, size: int) -> memoryview | None:
+    def outside(self, offset: int, size: int) -> Bytes | None:
         """Bytes that are stored after the FlatBuffer. An offset of 0, or a writer's placeholder of 1, means none."""
-        if offset <= 1 or self._source is None:
+        if offset <= 1 or self._reader is None:
             return None
-        if (stop := offset + size) > (length := len(self._source.content)):
+        if (stop := offset + size) > (length := len(self._reader.content)):
             raise ModelFormatError(f"its data ends at byte {stop}, but the file is truncated at {length}")
-        return self._source.content[offset:stop]
+        return self._reader.content[offset:stop]
+
+    def stored_fields(self) -> dict[str, Field[Any]]:
+        """The declared fields that the file has, by name."""
+        declared = {name: f for kind in type(self).__mro__ for name, f in vars(kind).items() if isinstance(f, Field)}
+        return {name: f for name, f in declared.items() if f.slot < len(self._layout) and self._layout[f.slot]}
 
     def viewed_as(self, kind: type[Child]) -> Child:
         """This member of a union, as the table that its tag names. Its fields are read, and paid for, only once."""
-        view: Child = self._views.get(kind) or self._views.setdefault(kind, kind(self._source, self._position))
+        view: Child = self._views.get(kind) or self._views.setdefault(kind, kind(self._reader, self._position))
         return view
 
 
 class Field(Generic[T]):
-    def __init__(self, slot: int, decode: Callable[[Source, int], T], default: T) -> None:
-        self._slot, self._decode, self._default = slot, decode, default
+    """`scalar` is its type if it is a number, which lies in the table itself."""
+
+    def __init__(
+        self, slot: int, decode: Callable[[Reader, int], T], default: T, scalar: NumberType | None = None
+    ) -> None:
+        self.slot, self._decode, self._default, self.scalar = slot, decode, default, scalar
 
     def __set_name__(self, owner: type[Table], name: str) -> None:
         self._name = name
 
     def __get__(self, table: Table, owner: type[Table]) -> T:
-        offset = table._layout[self._slot] if self._slot < len(table._layout) else 0
-        if not offset or table._source is None:
+        offset = table._layout[self.slot] if self.slot < len(table._layout) else 0
+        if not offset or table._reader is None:
             return self._default
         try:
-            vars(table)[self._name] = value = self._decode(table._source, table._position + offset)
+            vars(table)[self._name] = value = self._decode(table._reader, table._position + offset)
         except _OUT_OF_BOUNDS:
             raise _damaged(f"{owner.__name__}.{self._name}") from None
         return value
@@ -141,43 +146,43 @@ def _damaged(part: str) -> ModelFormatError:
 
 
 def integer(slot: int, kind: NumberType = INT32, default: int = 0) -> Field[int]:
-    return Field(slot, lambda source, at: source.number(kind, at), default)
+    return Field(slot, lambda reader, at: reader.number(kind, at), default, kind)
 
 
 def real(slot: int) -> Field[float]:
-    return Field(slot, lambda source, at: source.number(FLOAT32, at), 0.0)
+    return Field(slot, lambda reader, at: reader.number(FLOAT32, at), 0.0, FLOAT32)
 
 
 def flag(slot: int) -> Field[bool]:
-    return Field(slot, lambda source, at: source.number(UINT8, at) != 0, False)
+    return Field(slot, lambda reader, at: reader.number(UINT8, at) != 0, False, UINT8)
 
 
 def text(slot: int) -> Field[str]:
-    return Field(slot, lambda source, at: source.vector(at, UINT8).tobytes().decode(errors="replace"), "")
+    return Field(slot, lambda reader, at: reader.vector(at, UINT8).tobytes().decode(errors="replace"), "")
 
 
 def integers(slot: int) -> Field[tuple[int, ...]]:
-    return Field(slot, lambda source, at: tuple(source.vector(at, INT32).tolist()), ())
+    return Field(slot, lambda reader, at: tuple(reader.vector(at, INT32).tolist()), ())
 
 
 def array(slot: int, kind: NumberType) -> Field[Array]:
-    return Field(slot, lambda source, at: source.vector(at, kind), np.empty(0, kind.format))
+    return Field(slot, lambda reader, at: reader.vector(at, kind), np.empty(0, kind.format))
 
 
-def blob(slot: int) -> Field[memoryview]:
-    """Bytes, as a view of the file."""
-    return Field(slot, lambda source, at: source.content[slice(*source.span(at, 1))], memoryview(b""))
+def blob(slot: int) -> Field[Bytes]:
+    """Bytes, which stay in the file if they are many."""
+    return Field(slot, lambda reader, at: reader.content[slice(*reader.span(at, 1))], memoryview(b""))
 
 
 def table(slot: int, kind: type[Child]) -> Field[Child | None]:
-    return Field(slot, lambda source, at: kind(source, source.indirect(at)), None)
+    return Field(slot, lambda reader, at: kind(reader, reader.indirect(at)), None)
 
 
 def tables(slot: int, kind: type[Child], *, are_nodes: bool = False) -> Field[tuple[Child, ...]]:
-    def decode(source: Source, at: int) -> tuple[Child, ...]:
-        entries = range(*source.span(at, UINT32.size), UINT32.size)
+    def decode(reader: Reader, at: int) -> tuple[Child, ...]:
+        entries = range(*reader.span(at, UINT32.size), UINT32.size)
         limits.check_count(len(entries) if are_nodes else 0, limits.MAX_NODES, "nodes")
-        source.spend(_READS_PER_TABLE * len(entries))
-        return tuple(kind(source, source.indirect(entry)) for entry in entries)
+        reader.spend(_READS_PER_TABLE * len(entries))
+        return tuple(kind(reader, reader.indirect(entry)) for entry in entries)
 
     return Field(slot, decode, ())

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from lanewise.errors import InvalidParameterError, ModelFormatError
 from lanewise.formats.names import name_results, unique_names
-from lanewise.formats.origin import with_origin
+from lanewise.formats.origin import Origin
 from lanewise.formats.tflite import schema
 from lanewise.formats.tflite.call import Call
 from lanewise.formats.tflite.conversion import convert_operators, converter_of, supported_kinds
@@ -19,6 +19,7 @@ from lanewise.formats.tflite.scope import Batching, Reading, Scope
 from lanewise.formats.tflite.tensors import Tensors
 from lanewise.graph.graph import Graph
 from lanewise.graph.shapes import DeclaredShape
+from lanewise.graph.source import Bytes
 
 
 class Entry(NamedTuple):
@@ -40,18 +41,22 @@ class Imported(NamedTuple):
     tensors: Tensors
 
 
-def read_tflite(content: bytes, signature: str | None = None) -> Graph:
-    return with_origin(import_tflite(content, signature).graph, read_tflite, content, signature)
+def read_tflite(content: Bytes, signature: str | None = None) -> Graph:
+    return Origin(_read_again, {None: content}, (signature,)).adopt(import_tflite(content, signature).graph)
 
 
-def open_model(content: bytes) -> schema.Model:
+def _read_again(files: Mapping[Hashable, Bytes], signature: str | None) -> Graph:
+    return read_tflite(files[None], signature)
+
+
+def open_model(content: Bytes) -> schema.Model:
     model = schema.Model.root(content)
     if model.version != schema.VERSION:
         raise ModelFormatError(f"the TFLite schema version must be {schema.VERSION}, not {model.version}")
     return model
 
 
-def import_tflite(content: bytes, signature: str | None = None) -> Imported:
+def import_tflite(content: Bytes, signature: str | None = None) -> Imported:
     model, chosen = open_model(content), None
     if signature is not None and not (chosen := next((s for s in model.signatures if s.key == signature), None)):
         known = ", ".join(repr(entry.key) for entry in model.signatures) or "none"

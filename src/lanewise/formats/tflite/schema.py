@@ -12,6 +12,7 @@ from lanewise.errors import ModelFormatError
 from lanewise.formats.tflite import flatbuffer as fb
 from lanewise.formats.tflite.codes import BUILTINS, TENSOR_TYPES, name_of
 from lanewise.graph.dtypes import Array
+from lanewise.graph.source import Bytes, contents
 
 T = TypeVar("T")
 
@@ -92,7 +93,7 @@ class Buffer(fb.Table):
     size = fb.integer(2, fb.UINT64)
 
     @property
-    def data(self) -> memoryview:
+    def data(self) -> Bytes:
         return self.outside(self.offset, self.size) or self.inline
 
 
@@ -128,7 +129,7 @@ class Operator(fb.Table):
     def custom_options(self) -> bytes:
         stored = self.outside(self.options_offset, self.options_size) or self.inline_options
         self.spend(len(stored))
-        return bytes(stored)
+        return bytes(contents(stored))
 
 
 class SubGraph(fb.Table):

@@ -17,6 +17,7 @@ from lanewise.formats.knowledge import Knowledge, Symbolic
 from lanewise.formats.tflite import schema
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Node, Value, adopt_constant
+from lanewise.graph.lazy import Data, view_of
 from lanewise.graph.patterns import live_nodes
 from lanewise.graph.shapes import is_fixed
 from lanewise.graph.tensors import Quantized, TensorType
@@ -125,8 +126,8 @@ class Scope(Knowledge):
         self.graph._nodes = live_nodes(self.graph, [variable.next for variable in self.graph.variables.values()])
         return self.graph
 
-    def literal(self, array: Array, type: TensorType, name: str = "constant") -> Value:
-        return adopt_constant(self.graph, array.view(), type.with_shape(array.shape), name)
+    def literal(self, array: Data, type: TensorType, name: str = "constant") -> Value:
+        return adopt_constant(self.graph, view_of(array), type.with_shape(array.shape), name)
 
     def tensor_of(self, sizes: Any, dtype: Any) -> Value:
         """Integers, of which some may be symbolic, as a tensor whose elements are `symbolic`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,8 +17,10 @@ from lanewise.formats.tflite.scope import Argument, Handle, Scope
 from lanewise.formats.tflite.sparsity import stored_positions
 from lanewise.graph.dtypes import DTYPES, Array, DType
 from lanewise.graph.graph import Value, adopt_constant
+from lanewise.graph.lazy import Data, derive
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import DeclaredShape, Shape
+from lanewise.graph.source import Bytes, stored_array
 from lanewise.graph.tensors import TensorType
 
 _MOST_STATE = 1 << 26
@@ -95,12 +98,12 @@ class Tensors:
 
     def is_stored(self, index: int) -> bool:
         """Whether this tensor's elements are at hand."""
-        return self._values[index].data is not None if index in self._values else self.is_in_file(index)
+        return self._values[index].constant is not None if index in self._values else self.is_in_file(index)
 
     def stored_with(self, index: int, quantization: Quantization) -> Value:
         """A stored tensor as a vector, with `quantization` in place of the one that it declares."""
         with self._about(index) as tensor:
-            if (value := self._values.get(index)) is None or value.data is None:
+            if (value := self._values.get(index)) is None or value.constant is None:
                 if len(tensor.shape) == 1:
                     return self._constant(tensor, quantization)
                 value = self._constant(tensor, None)
@@ -163,8 +166,8 @@ class Tensors:
         if tensor.sparsity:
             positions = stored_positions(type.shape, tensor.sparsity, len(stored))
             limits.charge(math.prod(type.shape) * type.dtype.itemsize, "making it dense")
-            data = np.zeros(type.shape, type.dtype.numpy)
-            data.reshape(-1)[positions] = _elements(stored, type.dtype, positions.shape)
+            make_dense = functools.partial(_made_dense, type.shape, tensor.sparsity, len(stored))
+            data = derive(make_dense, _elements(stored, type.dtype, positions.shape), shape=type.shape)
         elif stored or not math.prod(type.shape):
             data = _elements(stored, type.dtype, type.shape)
         else:
@@ -226,7 +229,7 @@ class Tensors:
                 raise ModelFormatError(f"must have one element for each of {grid} blocks, not the shape {tensor.shape}")
             return data.reshape(grid)
 
-    def _stored_bytes(self, tensor: schema.Tensor) -> memoryview:
+    def _stored_bytes(self, tensor: schema.Tensor) -> Bytes:
         if tensor.buffer == 0:  # the schema reserves it for "no data"
             return memoryview(b"")
         return schema.entry(self._buffers, tensor.buffer, "buffer").data
@@ -269,20 +272,29 @@ def _block_axis(shape: Shape, blocks: schema.BlockwiseQuantization) -> tuple[int
     return axis, block[axis]
 
 
-def _elements(stored: memoryview, dtype: DType, shape: Shape) -> Array:
-    """A view of the file wherever the elements are whole, aligned bytes."""
+def _elements(stored: Bytes, dtype: DType, shape: Shape) -> Data:
     count = math.prod(shape)
     if len(stored) != (needed := (count * dtype.bits + 7) // 8):
         raise ModelFormatError(f"{dtype} {shape} takes {needed} bytes, but its buffer holds {len(stored)}")
-    elements = np.frombuffer(stored, dtype.numpy)
-    if dtype.bits < 8 or dtype == "bool" or not elements.flags.aligned:  # tensors may share a buffer, but not its copy
+    if math.prod(size or 1 for size in shape) > limits.MAX_ELEMENTS:
+        raise ModelFormatError(f"the shape {shape} is too large")
+    if dtype.bits < 8 or dtype == "bool":  # tensors may share a buffer, but not its copy
         limits.charge(count * dtype.itemsize, "unpacking it")
-    if dtype.bits < 8:  # the first element is in a byte's lowest bits; the right shift extends a sign
-        lifts = np.arange(8 - dtype.bits, -1, -dtype.bits, dtype=elements.dtype)
-        elements = ((elements[:, None] << lifts) >> (8 - dtype.bits)).ravel()[:count]
-    elif dtype == "bool":
-        elements = elements.view(np.uint8) != 0
-    try:
-        return (elements if elements.flags.aligned else elements.copy()).reshape(shape)
-    except ValueError:  # no elements, but the other sizes overflow
-        raise ModelFormatError(f"the shape {shape} is too large") from None
+        octets = stored_array(stored, np.dtype(np.uint8), (needed,))
+        return derive(functools.partial(_unpacked, dtype, shape), octets, shape=shape, dtype=dtype.numpy)
+    return stored_array(stored, dtype.numpy, shape)
+
+
+def _unpacked(dtype: DType, shape: Shape, octets: Array) -> Array:
+    """One element to a byte. The first is in a byte's lowest bits, and the right shift extends a sign."""
+    if dtype == "bool":
+        return np.asarray(octets != 0).reshape(shape)
+    lifts = np.arange(8 - dtype.bits, -1, -dtype.bits, dtype=dtype.numpy)
+    unpacked: Array = (octets.view(dtype.numpy)[:, None] << lifts) >> (8 - dtype.bits)
+    return unpacked.ravel()[: math.prod(shape)].reshape(shape)
+
+
+def _made_dense(shape: Shape, sparsity: schema.Sparsity, stored_bytes: int, listed: Array) -> Array:
+    dense = np.zeros(shape, listed.dtype)
+    dense.reshape(-1)[stored_positions(shape, sparsity, stored_bytes)] = listed
+    return dense

@@ -19,6 +19,7 @@ from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.numbers import convert
 from lanewise.simd.primitives import at_least, at_most, fma, select
 from lanewise.simd.shuffles import fold
+from lanewise.simd.system import flushing_denormals
 from lanewise.simd.types import f32
 from lanewise.simd.values import Number, Size, Value
 
@@ -56,6 +57,11 @@ class Attending(NamedTuple):
 
 
 def attention(k: Kernel, work: Work, a: Attending) -> None:
+    with flushing_denormals(k):
+        _attend(k, work, a)
+
+
+def _attend(k: Kernel, work: Work, a: Attending) -> None:
     lanes = k.target.lanes(f32)
     blocks, pitch = (a.query_count + (a.block - 1)) // a.block, (a.key_count + (lanes - 1)) // lanes * lanes
     scores = work.scratch.to(f32)

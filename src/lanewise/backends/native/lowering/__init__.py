@@ -64,7 +64,7 @@ def lowering_for(node: Node) -> type[Lowering] | None:
     """The lowering that decides whether a node is native."""
     if node.op in ("conv2d", "conv3d") and node.attributes.groups > 1 and (node.inputs[1].shape or ())[-1:] == (1,):
         return _named("depthwise.Depthwise")
-    if node.op == "matmul" and node.inputs[1].data is not None and math.prod(node.inputs[1].shape[:-2]) == 1:
+    if node.op == "matmul" and node.inputs[1].constant is not None and math.prod(node.inputs[1].shape[:-2]) == 1:
         return _named("products.FullyConnected")
     if node.op in ("resize", "scaled_resize") and node.attributes.is_filter:
         return _named("resizing.Filter")

@@ -42,7 +42,7 @@ class Lowering:
 
     @property
     def operands(self) -> tuple[Value, ...]:
-        """The inputs that are not part of `packed`."""
+        """The inputs that steps read as they are, since they were not packed."""
         return self.node.inputs
 
     @classmethod

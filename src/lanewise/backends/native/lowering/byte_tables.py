@@ -34,7 +34,8 @@ class Chain(NamedTuple):
         known = {self.source: inputs}
         for node in self.nodes:
             operands = [
-                known[value] if value in known or value.data is None else value.data.ravel() for value in node.inputs
+                known[value] if value in known or value.constant is None else value.data.ravel()
+                for value in node.inputs
             ]
             (known[node.outputs[0]],) = evaluate(node, operands)
         return known[self.nodes[-1].outputs[0]]
@@ -56,7 +57,7 @@ def chains_of(nodes: Sequence[Node]) -> dict[Value, Chain]:
     """The longest chain to each result of these elementwise nodes that has one."""
     chains: dict[Value, Chain] = {}
     for node in nodes:
-        inputs = [value for value in node.inputs if value.data is None or value.data.size != 1]
+        inputs = [value for value in node.inputs if value.constant is None or value.constant.size != 1]
         before = [chains.get(value, Chain(value, ())) for value in inputs]
         if len({chain.source for chain in before}) == 1 and holds_bytes(before[0].source):
             earlier = dict.fromkeys(link for chain in before for link in chain.nodes)

@@ -24,13 +24,13 @@ _SAMPLE = 4096
 def is_worth_switching(node: Node, channel_axis: int) -> bool:
     """Whether a product should flush its sums even if that means switching modes for each tile."""
     x, weights = node.inputs[:2]
-    if weights.data is None:
+    if weights.constant is None:
         depth = x.shape[-1] if x.shape else None
         return not isinstance(depth, int) or depth >= _LONG_SUM
-    if weights.data.size >= _LONG_SUM * weights.data.shape[channel_axis]:
+    if weights.constant.size >= _LONG_SUM * weights.constant.shape[channel_axis]:
         return True
     with np.errstate(invalid="ignore"):  # of a signalling NaN
-        sample = np.abs(weights.data.flat[:: weights.data.size // _SAMPLE | 1].astype(np.float64))
+        sample = np.abs(weights.data.flat[:: weights.constant.size // _SAMPLE | 1].astype(np.float64))
     return bool(((sample > 0) & (sample < _TINY_WEIGHT)).any())
 
 

@@ -20,7 +20,7 @@ class Elementwise(Lowering):
         """A cast also takes quantized types of any width, and `where` moves any plain type."""
         if node.op == "where" and not node.outputs[0].quantization:
             return ""
-        if node.op == "table" and node.inputs[0].data is not None:
+        if node.op == "table" and node.inputs[0].constant is not None:
             return "a table is looked up only for a tensor that is not constant"
         if isinstance(node.attributes, (Predicate, Where)):
             numbers = (value for value in (*node.inputs, *node.outputs) if value.dtype != "bool")

@@ -22,7 +22,7 @@ from lanewise.backends.native.lowering.products import with_row_scales
 from lanewise.backends.native.lowering.terms import format_of_product, inputs_of, keeps_integers, terms_of
 from lanewise.backends.native.lowering.weighted import Weighted
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.graph import Node
+from lanewise.graph.graph import Node, Value
 from lanewise.graph.shapes import ceil_divide, is_fixed, round_up
 from lanewise.simd.types import BY_NAME, f32, i16, i32, i64
 
@@ -39,6 +39,10 @@ class MatMul(Weighted):
         if b.quantization:
             return number_refusal(a) if keeps_integers(node) else f'"{b.name}" needs 8 bits, and scales by column'
         return number_refusal(a) or number_refusal(b)
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.node.inputs
 
     def takes_pitches(self, steps: Steps) -> bool:
         return False

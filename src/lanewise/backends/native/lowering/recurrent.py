@@ -33,7 +33,7 @@ class Recurrence(Lowering):
     def refusal(cls, node: Node) -> str:
         given = node.attributes.named(node.inputs)
         for name in MATRICES:
-            if name in given and ((data := given.pop(name).data) is None or not data.size):
+            if name in given and ((data := given.pop(name).constant) is None or not data.size):
                 return f"the {name.replace('_', ' ')} are not constant, or are empty"
         first, *rest = map(node.attributes.activations_of, range(node.attributes.directions))
         if any(each != first for each in rest) or any(each.name not in kernels.ACTIVATIONS for each in first):
@@ -54,12 +54,16 @@ class Recurrence(Lowering):
         *self.state_offsets, self.pitch = accumulate((round_up(size, self.lanes) for size in states), initial=products)
 
     @property
+    def operands(self) -> tuple[Value, ...]:
+        return tuple(value for name, value in self.attributes.named(self.node.inputs).items() if name not in MATRICES)
+
+    @property
     def _block_columns(self) -> int:
         return kernels.BLOCK_PANELS * kernels.PANEL_VECTORS * self.lanes
 
     def _packed(self, constants: Constants, weights: Value, rows: slice) -> kernels.Matrix:
         """Those `rows` of each direction."""
-        assert weights.data is not None
+        assert weights.constant is not None
         scales, directions, depth = _row_scales(weights), self.attributes.directions, weights.shape[1]
 
         def padded(matrix: Array) -> Array:

@@ -44,14 +44,14 @@ class SparseProduct(Weighted):
     @classmethod
     def pays(cls, node: Node, target: Target) -> bool:
         x, weights = node.inputs[:2]
-        if weights.data is None or x.dtype != "float32" or not weights.dtype.is_float or not _is_pointwise(node):
+        if weights.constant is None or x.dtype != "float32" or not weights.dtype.is_float or not _is_pointwise(node):
             return False
-        sample = weights.data.reshape(-1)[:: weights.data.size // _SAMPLE | 1]
+        sample = weights.data.reshape(-1)[:: weights.constant.size // _SAMPLE | 1]
         if np.count_nonzero(sample) > 2 * _MOST_DENSITY * sample.size or keeps_integers(node):
             return False
         outputs, lanes = weights.shape[format_of_product(node).channel_axis], target.lanes(f32)
-        inputs, kept = weights.data.size // max(outputs, 1), int(np.count_nonzero(weights.data))
-        if not (lanes <= inputs <= _MOST_INPUTS and kept <= _MOST_DENSITY * weights.data.size):
+        inputs, kept = weights.constant.size // max(outputs, 1), int(np.count_nonzero(weights.data))
+        if not (lanes <= inputs <= _MOST_INPUTS and kept <= _MOST_DENSITY * weights.constant.size):
             return False
         pixels = math.prod(typical_sizes(x))
         vectors = ceil_divide(pixels, lanes)

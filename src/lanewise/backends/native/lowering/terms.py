@@ -84,8 +84,8 @@ def byte_inputs(node: Node, dot: ByteDot | None) -> Inputs | None:
     format, weights = format_of_product(node), node.inputs[1]
     if dot is None or format.kind == "real" or format.block_size or weights.dtype.bits != 8 or format.gives_sums:
         return None
-    assert weights.data is not None
-    if not weights.data.size or weights.data.size > _DEEPEST_BYTES * weights.shape[format.channel_axis]:
+    assert weights.constant is not None
+    if not weights.constant.size or weights.constant.size > _DEEPEST_BYTES * weights.shape[format.channel_axis]:
         return None
     zero_points = np.asarray(weights.quantization.zero_point if weights.quantization else 0)
     least, most = dot.weights[0] + int(zero_points.max()), dot.weights[1] + int(zero_points.min())
@@ -109,7 +109,7 @@ def keeps_integers(node: Node) -> bool:
 def weights_of(node: Node) -> Array:
     """Constant weights: centred integers, 16-bit floats as they are, or float32."""
     value = node.inputs[1]
-    assert value.data is not None
+    assert value.constant is not None
     if keeps_integers(node):
         is_centred = value.dtype.kind == "i" and value.quantization and not np.any(value.quantization.zero_point)
         return value.data if is_centred else centred(value.data, value.type)

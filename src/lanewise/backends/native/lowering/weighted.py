@@ -43,7 +43,7 @@ class Weighted(Lowering):
 
     @classmethod
     def refusal(cls, node: Node) -> str:
-        if any(value.data is None for value in node.inputs[1:]):
+        if any(value.constant is None for value in node.inputs[1:]):
             return "the weights and the bias must be constants"
         format = format_of_product(node)
         inputs = inputs_of(format)

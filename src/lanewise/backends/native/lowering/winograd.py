@@ -60,7 +60,9 @@ class WinogradConvolution(Weighted):
         quicker = min(_cycles(node, side, target) for side in POINTS) < direct * _WORTHWHILE
         with np.errstate(all="ignore"):
             return (
-                quicker and weights.data is not None and bool(_channel_squares(weights.data).sum() < _LARGEST_SQUARES)
+                quicker
+                and weights.constant is not None
+                and bool(_channel_squares(weights.data).sum() < _LARGEST_SQUARES)
             )
 
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:

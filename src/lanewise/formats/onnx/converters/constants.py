@@ -44,7 +44,7 @@ def _dropout(call: Call) -> list[Entry | None]:
 
 
 def _stored(call: Call, tensor: schema.Tensor) -> Value:
-    return call.scope.constant(*call.scope.library.tensors.decode(tensor), call.node.label)
+    return call.scope.constant(*call.scope.library.tensors.stored(tensor), call.node.label)
 
 
 @converter("Constant")

@@ -72,7 +72,7 @@ def _subgraph(call: Call, source: schema.Graph, types: Sequence[TensorType]) -> 
         if name in captured:
             given = graph.input(f"outer {name}", value.shape, value.dtype)
         else:
-            given = visible.constant(outer.numbers(value), value.dtype, name)
+            given = visible.constant(outer.stored(value), value.dtype, name)
         visible.define(name, stated(visible, given, outer.value(name).dtype))
     return _Subgraph(scope, list(map(scope.as_value, _converted(scope, source))))
 

@@ -6,6 +6,9 @@ converted, which `passes.quantized` joins to the operators around it. Other scal
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import numpy as np
 
 from lanewise.errors import InvalidParameterError, ModelFormatError
@@ -14,6 +17,7 @@ from lanewise.formats.onnx.precision import as_type, stated, widened
 from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.graph import Value, add_node
+from lanewise.graph.lazy import Data, derive
 from lanewise.graph.quantization import Quantization, saturate
 from lanewise.graph.shapes import Shape, ceil_divide, smaller
 from lanewise.operators import elementwise, indexing, layout, logic, regions
@@ -30,7 +34,7 @@ def is_single(call: Call, index: int) -> bool:
 
 
 def stored_constant(
-    call: Call, data: Array, dtype: DType, scale: Array, zero_point: Array, axis: int | None, block: int | None = None
+    call: Call, data: Data, dtype: DType, scale: Array, zero_point: Array, axis: int | None, block: int | None = None
 ) -> Value:
     """A quantized constant. A file's scales may be zero or negative, so those groups are cleared or mirrored."""
     scale = scale.astype(np.float32)
@@ -38,10 +42,15 @@ def stored_constant(
         scale, zero_point = np.broadcast_arrays(scale, zero_point)
         mirror = data.dtype.type(sum(dtype.limits))
         zero_point = np.where(scale < 0, mirror - zero_point, zero_point)
-        signs, zeros = (_spread(each, data.ndim, axis, block) for each in (scale, zero_point))
-        data = np.where(np.abs(signs) < _TINY, zeros, np.where(signs < 0, mirror - data, data)).astype(data.dtype)
+        signs = np.where(np.abs(scale) < _TINY, 0, np.sign(scale)).astype(np.int8)
+        data = derive(functools.partial(_with_signs, mirror, axis, block), data, signs, zero_point, shape=data.shape)
         scale = np.where(np.abs(scale) < _TINY, max(np.abs(scale).max(), _TINY), np.abs(scale))
     return relabel(call.literal(data, dtype), Quantization(scale, zero_point, axis=axis, block_size=block))
+
+
+def _with_signs(mirror: Any, axis: int | None, block: int | None, data: Array, *by_group: Array) -> Array:
+    signs, zeros = (_spread(each, data.ndim, axis, block) for each in by_group)
+    return np.where(signs == 0, zeros, np.where(signs < 0, mirror - data, data)).astype(data.dtype)
 
 
 def _spread(numbers: Array, rank: int, axis: int | None, block: int | None) -> Array:
@@ -111,7 +120,7 @@ def _labelled(call: Call, first: int, axis: int | None, block: int | None) -> Va
     """An input as a quantized tensor, if its scales are constants that one can carry."""
     x = call.input(first)
     if _are_constant(call, first, first + 1, first + 2):
-        data, scale = call.constant(first), call.constant(first + 1).astype(np.float32)
+        data, scale = call.stored(first), call.constant(first + 1).astype(np.float32)
         if np.isfinite(scale).all() and (axis is None or block is None or data.shape[axis] % block == 0):
             return stored_constant(call, data, x.dtype, scale, zero_points(call, first + 2), axis, block)
     quantization = _one_quantization(call, first + 1) if 8 <= x.dtype.bits <= 16 else None
@@ -202,7 +211,7 @@ def _gather_block_quantized(call: Call) -> Value:
     _check_sizes("scales", (count, blocks), (call.size(0, 0), ceil_divide(depth, block)))
 
     def rows(index: int, columns: int) -> Result:
-        taken = indexing.take(call.literal(call.constant(index)), call.input(1), 0)
+        taken = indexing.take(call.literal(call.stored(index)), call.input(1), 0)
         if packed and bits < 8:
             fields = logic.right_shift(layout.expand_dims(taken, -1), np.arange(0, 8, bits, dtype=np.uint8))
             taken = layout.reshape(logic.bitwise_and(fields, (1 << bits) - 1), (*kept, taken.sizes[-1] * 8 // bits))

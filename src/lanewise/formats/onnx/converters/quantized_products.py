@@ -15,6 +15,7 @@ from lanewise.formats.onnx.converters.quantization import is_single, stored_cons
 from lanewise.formats.onnx.converters.windows import geometry
 from lanewise.formats.onnx.precision import as_type
 from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
+from lanewise.graph import lazy
 from lanewise.graph.dtypes import DTYPES, Array
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.quantization import Quantization
@@ -38,8 +39,9 @@ def _matrix_product(
     """`a @ b` with NumPy's rules for vectors."""
     a_rank, b_rank, b = call.rank(0), call.rank(b_index), call.input(b_index)
     if b_rank == 2 and call.is_constant(b_index):
-        data = call.constant(b_index)
-        return multiply(FullyConnected(False), a, label(call.literal(data if transposed else data.T), 0))
+        data = call.stored(b_index)
+        weights = call.literal(data if transposed else lazy.transposed(data, (1, 0)))
+        return multiply(FullyConnected(False), a, label(weights, 0))
     a, b = (layout.expand_dims(x, axis) if rank == 1 else x for x, rank, axis in ((a, a_rank, 0), (b, b_rank, 1)))
     result = multiply(MatMul(False, transposed), a, label(b, max(b_rank, 2) - 1 - transposed))
     added = [axis for axis, rank in ((-2, a_rank), (-1, b_rank)) if rank == 1]
@@ -47,9 +49,10 @@ def _matrix_product(
 
 
 def _convolution(call: Call, x: Value, weights_index: int, label: Label, multiply: Multiply) -> Result:
-    data, groups = call.constant(weights_index), call.attribute("group", 1)
+    data, groups = call.stored(weights_index), call.attribute("group", 1)
     options = geometry(call, data.shape[2:])
-    taps = np.moveaxis(data if data.ndim > 3 else data[:, :, None], 1, -1)
+    data = data if data.ndim > 3 else lazy.reshaped(data, (*data.shape[:2], 1, *data.shape[2:]))
+    taps = lazy.transposed(data, (0, *range(2, data.ndim), 1))
     kind = Conv3D if data.ndim == 5 else Conv2D
     operation = kind.of(False, options["stride"], options["dilation"], options["padding"], groups)
     return channels_first(multiply(operation, channels_last(x), label(call.literal(taps), 0)), call.rank(0))
@@ -76,8 +79,8 @@ def _by_channel(call: Call, scale: Array, zero_point: Array) -> Label:
 
     def label(weights: Value, axis: int) -> Value:
         along = None if scale.size == 1 else axis
-        if weights.data is not None and scale.size in (1, weights.shape[axis]):
-            return stored_constant(call, weights.data, weights.dtype, scale, zero_point, along)
+        if weights.constant is not None and scale.size in (1, weights.shape[axis]):
+            return stored_constant(call, weights.constant, weights.dtype, scale, zero_point, along)
         return relabel(weights, Quantization(scale, zero_point, axis=along))
 
     return label
@@ -149,7 +152,7 @@ def _centred(call: Call, x: Value, zero_point: Value | None) -> Value:
     source = x.producer
     if source and source.op == "dynamic_quantize" and (x, zero_point) == (source.outputs[0], source.outputs[2]):
         return source.inputs[0]
-    if zero_point is None or (zero_point.data is not None and zero_point.data.size == 1):
+    if zero_point is None or (zero_point.constant is not None and zero_point.constant.size == 1):
         return relabel(x, Quantization(1.0, 0 if zero_point is None else zero_point.data))
     steps = cast(zero_point, "int16")
     if zero_point.shape is None or len(zero_point.shape) < 2:  # one for each row, or for all
@@ -216,13 +219,17 @@ def scaled_product(call: Call, *, zero_points: tuple[int, int], scales: tuple[in
     return _rescaled(sums, call.input(scales[0]), call.input(scales[1]), call.optional(bias))
 
 
-def _fields(call: Call, index: int, bits: int, rows: int, count: int) -> Array:
+def _fields(call: Call, index: int, bits: int, rows: int, count: int) -> lazy.Data:
     """An input's bytes as `rows` of `count` numbers. Each row starts a byte, and each byte with its lowest bits."""
-    octets, pitch = call.constant(index), ceil_divide(count * bits, 8)
+    octets, pitch = call.stored(index), ceil_divide(count * bits, 8)
     if octets.dtype != np.uint8 or octets.size != rows * pitch:
         raise ModelFormatError(f"input {index} must hold {rows} by {pitch} bytes, not {octets.dtype} {octets.shape}")
-    fields = np.stack([octets >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], axis=-1)
-    return fields.reshape(rows, pitch * 8 // bits)[:, :count]
+
+    def unpacked(packed: Array) -> Array:
+        fields = np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], axis=-1)
+        return fields.reshape(rows, pitch * 8 // bits)[:, :count]
+
+    return lazy.derive(unpacked, octets, shape=(rows, count))
 
 
 @converter("MatMulNBits", domain=MICROSOFT, rank=same_rank, keeps=(2,))
@@ -241,7 +248,8 @@ def _matmul_nbits(call: Call) -> Value:
     is_packed = not call.has(3) or call.dtype(3) == "uint8"
     zero_point = np.array(1 << bits - 1, np.uint8)
     if call.has(3):
-        zero_point = _fields(call, 3, bits, outputs, blocks) if is_packed else call.constant(3).astype(np.float32)
+        given = _fields(call, 3, bits, outputs, blocks) if is_packed else call.constant(3).astype(np.float32)
+        zero_point = lazy.elements(given)
     if scale.size != outputs * blocks or zero_point.size != (scale.size if call.has(3) else 1):
         raise ModelFormatError(
             f"needs {outputs} by {blocks} scales and zero points, not {scale.shape}, {zero_point.shape}"
@@ -253,8 +261,12 @@ def _matmul_nbits(call: Call) -> Value:
             x = regions.pad(x, [(0, 0)] * (call.rank(0) - 1) + [(0, padding)])
         weights = stored_constant(call, data, DTYPES["uint8" if bits == 8 else "uint4"], scale, zero_point, 1, block)
     else:
-        real = (data - zero_point.reshape(scale.shape).repeat(block, 1)) * scale.repeat(block, 1)
-        weights = call.literal(real[:, :depth])
+
+        def real(steps: Array, zeros: Array, scales: Array) -> Array:
+            return np.asarray((steps - zeros.repeat(block, 1)) * scales.repeat(block, 1))[:, :depth]
+
+        terms = data, zero_point.reshape(scale.shape), scale
+        weights = call.literal(lazy.derive(real, *terms, shape=(outputs, depth), dtype=np.float32))
     in_integers = is_packed and call.attribute("accuracy_level", 0) == 4
     result: Value = fully_connected(x, weights, bias, quantize_input=in_integers)
     return result

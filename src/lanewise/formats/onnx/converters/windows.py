@@ -14,6 +14,7 @@ from lanewise.formats.onnx.converters.layout import channels_first, channels_las
 from lanewise.formats.onnx.precision import widened
 from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.graph import Value, adopt_constant
+from lanewise.graph.lazy import reshaped, transposed
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, ceil_divide, larger
 from lanewise.graph.tensors import TensorType
@@ -104,12 +105,12 @@ def geometry(call: Call, window: Shape) -> dict[str, Any]:
 
 def permuted(weights: Value, perm: Sequence[int]) -> Result:
     """Transposed weights. Stored ones stay a view, for packing to read, and a scale per channel follows its axis."""
-    if weights.data is None:
+    if weights.constant is None:
         return layout.transpose(weights, perm)
     scales: Quantization | None = weights.quantization
     if scales and scales.axis is not None:
         scales = Quantization(scales.scale, scales.zero_point, axis=list(perm).index(scales.axis % len(perm)))
-    data = weights.data.transpose(perm)
+    data = transposed(weights.constant, perm)
     return adopt_constant(weights.graph, data, TensorType(weights.dtype, scales, shape=data.shape), weights.name)
 
 
@@ -117,10 +118,10 @@ def _with_one_row(weights: Value) -> Result:
     """The weights (O, I, W) of a 1-D convolution as (O, I, 1, W)."""
     if len(weights.sizes) > 3:
         return weights
-    if weights.data is None:
+    if weights.constant is None:
         return layout.expand_dims(weights, 2)
-    data = weights.data[:, :, None]
-    return replace(weights, data=data, type=weights.type.with_shape(data.shape), sizes=data.shape)
+    data = reshaped(weights.constant, (*weights.sizes[:2], 1, *weights.sizes[2:]))
+    return replace(weights, constant=data, type=weights.type.with_shape(data.shape), sizes=data.shape)
 
 
 @converter("Conv", rank=same_rank, keeps=(1,))

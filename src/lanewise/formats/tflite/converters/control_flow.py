@@ -40,7 +40,7 @@ def _enter(
     inner.resources = dict(zip(outer.resources, inputs[len(fed) :], strict=True))
     inner.initializers, given = outer.initializers, dict(zip(fed, inputs, strict=False))
     return [
-        given.get(at) or (inner.literal(outer.numbers(a), a.type, a.name) if isinstance(a, Value) else a)
+        given.get(at) or (inner.literal(outer.stored(a), a.type, a.name) if isinstance(a, Value) else a)
         for at, a in enumerate(arguments)
     ]
 

@@ -15,6 +15,7 @@ from lanewise.formats.tflite.converters import requirements
 from lanewise.formats.tflite.converters.number_formats import as_stored, signed
 from lanewise.formats.tflite.converters.sources import arange
 from lanewise.graph.graph import Value
+from lanewise.graph.lazy import reshaped
 from lanewise.graph.shapes import check_axis
 from lanewise.graph.symbols import same
 from lanewise.graph.tensors import TensorType
@@ -29,8 +30,8 @@ def _with_axes(x: Value, axes: Sequence[int]) -> Result:
 
 def _gather(call: Call) -> Result:
     x, indices, given = call.input(0), requirements.not_negative(call, 1, "indices"), call.options(options.Gather)
-    if x.dtype.bits < 8 and x.data is not None:  # the result has a byte for each element
-        x = call.scope.literal(x.data, TensorType(x.data.dtype, x.quantization), x.name)
+    if x.dtype.bits < 8 and x.constant is not None:  # the result has a byte for each element
+        x = call.scope.literal(x.constant, TensorType(x.constant.dtype, x.quantization), x.name)
     axis, rank = check_axis(given.axis, x.shape), len(indices.shape)
     shared = given.batch_dims + (rank if given.batch_dims < 0 else 0)
     if not 0 <= shared <= min(axis, rank) or any(x.sizes[at] != indices.sizes[at] for at in range(shared)):
@@ -56,11 +57,11 @@ def _embedding_lookup(call: Call) -> Result:
         raise ModelFormatError(f"takes a vector of indices and a table, not the shapes {ids.shape} and {table.shape}")
     if not ((quantization := table.quantization) and call.output_type.dtype.is_float):
         return indexing.take(table, ids, 0, name=call.name)
-    rank, scale = call.constant(1, "table").ndim, np.asarray(quantization.scale, np.float32)
+    rank, scale = call.stored(1, "table").ndim, np.asarray(quantization.scale, np.float32)
     if np.any(quantization.zero_point) or quantization.axis not in (None, rank - 1 if scale.ndim > 1 else 0):
         raise UnsupportedError(f"a table needs symmetric scales for the whole, its rows or blocks, not {quantization}")
-    stored = call.scope.numbers(signed(call, table))
-    blocks = stored.reshape(*scale.shape, quantization.block_size) if quantization.block_size else stored
+    stored = call.scope.stored(signed(call, table))
+    blocks = reshaped(stored, (*scale.shape, quantization.block_size)) if quantization.block_size else stored
     rows = cast(indexing.take(call.scope.constant(blocks, name=table.name), ids, 0), "float32")
     scales = call.scope.constant(scale.reshape(*scale.shape, *[1] * (blocks.ndim - scale.ndim)))
     y = elementwise.multiply(rows, indexing.take(scales, ids, 0) if scale.ndim else scales, name=call.name)

@@ -8,6 +8,7 @@ import numpy as np
 
 from lanewise.formats.tflite.call import Call
 from lanewise.graph.graph import Value
+from lanewise.graph.lazy import derive
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.tensors import TensorType
 from lanewise.operators.conversion import convert
@@ -34,7 +35,9 @@ def signed(call: Call, weights: Value) -> Value:
     given = weights.quantization
     if weights.dtype != "uint8" or not given or np.any(given.zero_point) or not call.scope.is_constant(weights):
         return weights
-    return call.scope.literal(call.scope.numbers(weights).view(np.int8), TensorType("int8", given), weights.name)
+    stored = call.scope.stored(weights)
+    data = derive(lambda array: array.view(np.int8), stored, shape=stored.shape, dtype=np.int8)
+    return call.scope.literal(data, TensorType("int8", given), weights.name)
 
 
 def changes_type(call: Call, x: Value) -> bool:

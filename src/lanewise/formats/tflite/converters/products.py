@@ -93,7 +93,9 @@ def _fully_connected(call: Call) -> Value:
     x, weights = call.input(0), call.input(1)
     x = x if given.keep_num_dims else _rows(call, x, weights.shape[1] or call.shape(1, fixed=True)[1])
     y = products.matmul(x, weights, transpose_b=True, **call.result)
-    return activate(add(y, reshape(call.input(2), (-1,))) if call.has(2) else y, given.activation)
+    if call.has(2):
+        y = add(y, reshape(call.input(2), (-1,)), quantization=y.quantization)
+    return activate(y, given.activation)
 
 
 def _rows(call: Call, x: Value, depth: int) -> Result:

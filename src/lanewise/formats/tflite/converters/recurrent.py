@@ -20,10 +20,11 @@ from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.codes import ACTIVATIONS, name_of
 from lanewise.formats.tflite.converters.elementwise import activate
 from lanewise.formats.tflite.converters.number_formats import signed
-from lanewise.graph.graph import Value
+from lanewise.graph.graph import Value, adopt_constant
+from lanewise.graph.lazy import derive
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import is_complete
-from lanewise.graph.tensors import Quantized
+from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks, elementwise, reduction, regions
 from lanewise.operators.calls import Result
 from lanewise.operators.conversion import cast, convert
@@ -78,13 +79,15 @@ def _joined(parts: Sequence[Value]) -> Result:
     """Equal gates one after the other. int8 matrices stay int8."""
     if any(part.shape != parts[0].shape for part in parts):
         raise ModelFormatError(f"every gate needs the same shape, not {[part.shape for part in parts]}")
-    stored = [part.data for part in parts if part.dtype == "int8" and part.data is not None and part.data.ndim == 2]
+    stored = [p.constant for p in parts if p.dtype == "int8" and p.constant is not None and p.constant.ndim == 2]
     given = [part.quantization for part in parts if part.quantization and part.quantization.axis is None]
     if not len(stored) == len(given) == len(parts) or not stored[0].size or any(each.zero_point for each in given):
         return regions.concat(list(map(_real, parts)))
     limits.charge(sum(matrix.nbytes for matrix in stored), "joining the gates")
-    scales = np.repeat([each.scale for each in given], len(stored[0]))
-    return parts[0].graph.constant(Quantized(np.concatenate(stored), Quantization(scales, axis=0)))
+    rows, depth = stored[0].shape
+    scales = Quantization(np.repeat([each.scale for each in given], rows), axis=0)
+    data = derive(lambda *gates: np.concatenate(gates), *stored, shape=(len(stored) * rows, depth))
+    return adopt_constant(parts[0].graph, data, TensorType("int8", scales, shape=data.shape), "constant")
 
 
 def _counted(value: Value, scale: float) -> Result:
