@@ -23,8 +23,8 @@ from benchmarks.models import make_inputs
 from benchmarks.networks import NETWORKS, write_networks
 from benchmarks.report import print_header, print_machine, print_row
 from benchmarks.workers import Worker, time_in_turns
-from lanewise.backends.workspace import aligned_bytes
 from lanewise.export import export
+from lanewise.plan.workspace import aligned_bytes
 from lanewise.simd import host
 
 

@@ -22,7 +22,6 @@ from lanewise.backends.host import Segment
 from lanewise.backends.native import arguments
 from lanewise.backends.native.backend import NativeProgram
 from lanewise.graph.inference import Shapes
-from lanewise.graph.shapes import Varying
 from lanewise.simd import llvm
 from lanewise.simd.targets import TARGETS, Target
 

@@ -19,8 +19,8 @@ from lanewise.backends.native import table, walker
 from lanewise.backends.native.arguments import addresses_of
 from lanewise.backends.native.backend import NativeBackend, NativeProgram
 from lanewise.backends.native.buffers import ARENA, CONSTANTS, FIRST_ARRAY
-from lanewise.backends.native.threads import pool
-from lanewise.graph.shapes import round_up
+from lanewise.graph.dims import round_up
+from lanewise.plan.threads import pool
 from lanewise.simd.memory import CACHE_LINE, Pointer
 from tests.buffers import MARKER, POISON, between_fences
 

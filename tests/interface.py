@@ -12,7 +12,7 @@ import lanewise as lw
 import lanewise.compat
 import lanewise.testing
 from lanewise.cli.program import program
-from lanewise.runtime.partition import Placement
+from lanewise.compiler.placement import Placement
 from lanewise.runtime.profile import NodeProfile
 
 LIST = Path(__file__).with_suffix(".txt")

@@ -14,7 +14,7 @@ import lanewise as lw
 from lanewise import limits, ops, settings
 from lanewise.backends import workspace
 from lanewise.graph.graph import add_node
-from lanewise.graph.symbols import Unknown, evaluate
+from lanewise.graph.unported import Unknown, evaluate
 from lanewise.operators.control_flow import If
 from lanewise.simd import jit, targets
 from lanewise.simd.kernel import Kernel
@@ -159,7 +159,7 @@ def test_the_process_bounds_any_max_memory(given, monkeypatch, frugally):
 
 
 def test_a_failed_allocation_is_one_of_our_errors(monkeypatch):
-    monkeypatch.setattr("lanewise.backends.native.lowering.panels._in_panels", lambda *_: bytearray(2**62))
+    monkeypatch.setattr("lanewise.backends.native.ops.panels._in_panels", lambda *_: bytearray(2**62))
     with pytest.raises(lw.OutOfMemoryError, match="the process is out of memory"):
         lw.Runtime(graph_of(lambda x: ops.fully_connected(x, ones(2, 2)), x=(1, 2)))
 

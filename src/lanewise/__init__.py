@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from lanewise import backends
 from lanewise.api.models import load, read, save
-from lanewise.backends.workspace import Workspace
 from lanewise.errors import (
     Error,
     FallbackWarning,
@@ -17,6 +16,7 @@ from lanewise.errors import (
 from lanewise.graph.graph import Graph, Node, Value
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.tensors import Quantized, TensorType
+from lanewise.plan.workspace import Workspace
 from lanewise.runtime.runtime import Runtime
 
 if TYPE_CHECKING:

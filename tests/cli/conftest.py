@@ -8,7 +8,7 @@ import pytest
 import lanewise as lw
 from lanewise import ops
 from lanewise.cli import main
-from lanewise.passes.rewriting import prune
+from lanewise.compiler.passes.rewriting import prune
 
 
 class Command:

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 import lanewise as lw
-from lanewise import ops, passes
+from lanewise import ops
 from lanewise.backends.native.backend import NativeProgram
 from lanewise.cli import peers
-from lanewise.passes.rewriting import rewrite
+from lanewise.compiler import passes
+from lanewise.compiler.passes.rewriting import rewrite
 
 DIGITS = Path(__file__).parents[2] / "examples/digits/digits.tflite"
 

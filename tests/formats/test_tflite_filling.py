@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
-from lanewise.passes import optimize
+from lanewise.compiler.passes import optimize
 from tests.formats.builder import VALID, Activation, options
 
 INT8 = {"dtype": "int8", "quantization": (0.5, 3)}

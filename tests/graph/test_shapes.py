@@ -3,8 +3,7 @@ import math
 import pytest
 
 from lanewise.graph import shapes
-from lanewise.graph.shapes import Varying
-from lanewise.graph.symbols import Unknown
+from lanewise.graph.unported import Unknown
 
 ARITHMETIC = [
     lambda size: 3 + size - 1,
@@ -43,7 +42,7 @@ def test_every_comparison_with_an_unknown_size_is_false():
     ],
 )
 def test_broadcasting_keeps_what_is_known(a, b, expected):
-    assert shapes.as_declared(shapes.broadcast(shapes.with_unknowns(a), shapes.with_unknowns(b))) == expected
+    assert shapes.as_declared(shapes.broadcast(shapes.with_symbols(a), shapes.with_symbols(b))) == expected
 
 
 def test_a_varying_one_stays_varying_unless_a_fixed_size_decides():

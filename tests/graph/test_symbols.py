@@ -6,8 +6,9 @@ import pytest
 import lanewise as lw
 from lanewise import ops
 from lanewise.graph import shapes
+from lanewise.graph.dims import is_computable, same
 from lanewise.graph.graph import add_node
-from lanewise.graph.symbols import Unknown, evaluate, is_computable, same
+from lanewise.graph.unported import Unknown, evaluate
 from lanewise.operators.sources import Arange, Sizes
 
 A, B = Unknown.of(None, "a"), Unknown.of(None, "b")

@@ -8,9 +8,9 @@ import numpy as np
 import lanewise as lw
 from lanewise import ops
 from lanewise.backends.reference import evaluate
+from lanewise.graph.dims import same
 from lanewise.graph.graph import apply_shape_rule
 from lanewise.graph.inference import Shapes
-from lanewise.graph.symbols import same
 from lanewise.testing._samples import INTEGERS, numpy_type
 
 FLOAT = ("float32",) * 12 + ("float16", "float16", "bfloat16", "float64")

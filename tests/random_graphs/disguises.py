@@ -12,11 +12,11 @@ import numpy as np
 
 import lanewise as lw
 from lanewise import ops
+from lanewise.compiler.passes.rewriting import Counterparts, replay
 from lanewise.graph.graph import add_node, free_inputs
 from lanewise.graph.patterns import live_nodes
 from lanewise.graph.shapes import conforms
 from lanewise.operators.control_flow import If, Loop, Scan
-from lanewise.passes.rewriting import Counterparts, replay
 from tests.random_graphs.builder import need
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 import lanewise as lw
 from lanewise import ops
+from lanewise.graph.dims import is_computable
 from lanewise.graph.graph import add_node
-from lanewise.graph.symbols import is_computable
 from lanewise.operators.elementwise import Unary
 from lanewise.operators.quantized import DynamicQuantize
 from lanewise.operators.sampling import GridSample

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lanewise import ops, passes
+from lanewise import ops
+from lanewise.compiler import passes
 from lanewise.graph.patterns import live_nodes
 from tests.random_graphs.builder import ANY, kind_of
 from tests.random_graphs.trials import check, random_trial

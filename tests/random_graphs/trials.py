@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from unittest import mock
 
 import lanewise as lw
-from lanewise import passes, settings
+from lanewise import settings
 from lanewise.backends.native import chains, table
 from lanewise.backends.native.lowering import sparse, winograd
+from lanewise.compiler import passes
 from lanewise.errors import FallbackWarning
 from lanewise.graph.patterns import live_nodes
 from lanewise.simd import host

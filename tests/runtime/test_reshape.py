@@ -5,8 +5,8 @@ import pytest
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.graph.shapes import is_fixed
-from lanewise.runtime.signature import Signature
+from lanewise.graph.dims import is_fixed
+from lanewise.graph.signature import Signature
 from tests import answers
 from tests.runtime.graphs import graph_of, network
 from tests.samples import numbers

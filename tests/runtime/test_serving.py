@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from lanewise.backends.native.table import Table
 
 import lanewise as lw
 from examples.backend.lanewise_pocket import PocketBackend
@@ -20,8 +21,7 @@ from lanewise import ops, process, settings
 from lanewise.backends.host import Resources
 from lanewise.backends.native import walker
 from lanewise.backends.native.steps import Step
-from lanewise.backends.native.table import Table
-from lanewise.backends.native.threads import pool
+from lanewise.plan.threads import pool
 from lanewise.runtime import runtime as runtime_module
 from tests.backends.native.conftest import python as python
 from tests.backends.native.networks import busy_runtime

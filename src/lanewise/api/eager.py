@@ -1,7 +1,7 @@
 """The one wrapper that makes an operator's function run at once when it is given arrays.
 
-An eager call is a graph of one node with every size left open. Two caches keep a repeated call cheap: the
-executable, by types and attributes, and under it the schedule, by shapes as well. `eager_cache` bounds both.
+An eager call is a graph of one node with its sizes left open. Two caches keep a repeated call cheap: the executable,
+by types and attributes, and what was checked of its arrays, by their shapes as well. `eager_cache` bounds both.
 """
 
 from __future__ import annotations
@@ -16,18 +16,18 @@ from numpy import ndarray
 
 from lanewise.api.eager_cache import argument_key, cache, trimming, workspace
 from lanewise.api.tracing import build, check_call, parameters_of, trace
+from lanewise.backends.host import Executable
+from lanewise.compiler.compiled import Choices, CompiledGraph, compile_graph
+from lanewise.compiler.placement import DEFAULT_BACKENDS
 from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import Shape, Varying, declared_shape, is_complete
+from lanewise.graph.shapes import DeclaredShape, FixedShape, Shape, declared_shape, is_complete
 from lanewise.graph.source import Source
 from lanewise.graph.tensors import Quantized, TensorType, allocate, cast_within_kind, contiguous, quantized_as
 from lanewise.operators.calls import operand_dtype
+from lanewise.runtime.arguments import checked_resources
 from lanewise.runtime.arrays import as_buffer, check_overlaps
-from lanewise.runtime.executable import Executable, checked_resources
-from lanewise.runtime.partition import DEFAULT_BACKENDS
-from lanewise.runtime.preparation import Choices, prepare
-from lanewise.runtime.stages import Schedule
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,15 +37,23 @@ _SMALL_CALL_BYTES = 1 << 20
 """A call whose tensors take less cannot take the workspace far past its bound, and so does not trim it."""
 
 
+_LARGE = 1 << 14
+_MOST_FIXED = 8
+"""In a tensor of `_LARGE` elements, axes up to this size are worth kernels of their own, as the channels of a picture."""
+
+
 class _Call(NamedTuple):
-    executable: Executable
-    schedule: Schedule
+    compiled: CompiledGraph
+    run: Callable[..., None]
+    results: Callable[[Sequence[Array]], list[Array]]
+    shapes: Sequence[Any]
+    """Of the results, with None where the data decide."""
     gives_tuple: bool
     plain_result: tuple[Shape, np.dtype[Any]] | None
     """The shape and type of the result, if it is one plain array."""
     elementwise: bool
     nbytes: int
-    """Of the weights and tables that it keeps alive."""
+    """Of the weights and the plan that it keeps alive."""
 
 
 def eager(function: Function) -> Function:
@@ -76,7 +84,7 @@ def eager(function: Function) -> Function:
         known = calls.get(shortcut := tuple(key))
         if known is None:
             return dispatcher.call(args, kwargs, out, (shortcut, operands))
-        _, schedule, _, result, elementwise, _ = known
+        _, run, _, _, _, result, elementwise, _ = known
         if result is None:
             return _finish(known, operands, out)
         if out is None:
@@ -87,7 +95,7 @@ def eager(function: Function) -> Function:
                     return _finish(known, operands, out)
         else:
             return _finish(known, operands, out)
-        schedule.run(*operands, out)
+        run(*operands, out)
         return out
 
     call.__module__ = "lanewise.ops"  # where pickle finds it
@@ -98,7 +106,8 @@ class _Dispatcher:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._parameters = function, parameters_of(function)
         self._optional = [name for name in self._parameters.operands if "None" in function.__annotations__[name]]
-        self._executables: dict[Hashable, tuple[Executable, bool]] = cache.table()
+        self._graphs: dict[Hashable, tuple[CompiledGraph, bool]] = cache.table()
+        self._executables: dict[Hashable, tuple[CompiledGraph, Executable]] = cache.table()
         self.calls: dict[Hashable, _Call] = cache.table()
 
     def call(
@@ -132,25 +141,35 @@ class _Dispatcher:
         return _finish(known, arrays, out)
 
     def _plan(self, kind: Hashable, types: list[Any], arguments: dict[str, Any], arrays: list[Array]) -> _Call:
-        if (found := self._executables.get(kind)) is None:
-            threads, backends = arguments.pop("threads", 1), arguments.pop("backends", DEFAULT_BACKENDS)
+        threads, backends = arguments.pop("threads", 1), arguments.pop("backends", DEFAULT_BACKENDS)
+        resources = checked_resources(threads, workspace)
+        if (traced := self._graphs.get(kind)) is None:
             inputs = [TensorType(dtype, quantization, shape=shape) for dtype, quantization, shape in types]
-            graph, gives_tuple = trace(self._function, inputs, arguments)
+            (graph, gives_tuple), source = trace(self._function, inputs, arguments), Source()
             # Winograd's weights would take longer to pack than one call saves.
-            source = Source()
-            prepared = prepare(source.take_over(graph), Choices(backends, winograd=False))
-            found = Executable(prepared, checked_resources(threads, workspace)), gives_tuple
-            cache.keep(self._executables, kind, found, found[0].prepared.weight_bytes)
-        executable, gives_tuple = found
-        schedule = executable.schedule([tuple(map(Varying, declared_shape(array.shape))) for array in arrays])
+            traced = compile_graph(source.take_over(graph), Choices(backends, winograd=False)), gives_tuple
+            traced[0].warn_of_fallback()
+            cache.keep(self._graphs, kind, traced, traced[0].weight_bytes)
+        (compiled, gives_tuple), declared = traced, tuple(_declared(declared_shape(array.shape)) for array in arrays)
+        if (made := self._executables.get((kind, declared))) is None:
+            made = compiled, compiled.executable(declared, resources)
+            cache.keep(self._executables, (kind, declared), made, compiled.weight_bytes + made[1].nbytes)
+        compiled, executable = made
+        shapes, arena_bytes = executable.measure([array.shape for array in arrays])
         workspace.trim()
-        results = sum(math.prod(shape) * dtype.itemsize for shape, dtype in schedule.outputs if is_complete(shape))
-        if schedule.arena_bytes + results + sum(array.nbytes for array in arrays) > _SMALL_CALL_BYTES:
-            compute = schedule.compute and trimming(schedule.compute)
-            schedule = schedule._replace(run=trimming(schedule.run), compute=compute)
-        plain = None if gives_tuple or schedule.compute or executable.outputs[0].quantization else schedule.outputs[0]
-        nbytes = executable.prepared.weight_bytes + schedule.held_bytes
-        return _Call(executable, schedule, gives_tuple, plain, executable.is_elementwise, nbytes)
+        (first, *_), run, results = compiled.whole.outputs, executable.run, executable.results
+        is_known = all(map(is_complete, shapes))
+        if not is_known or arena_bytes + sum(array.nbytes for array in arrays) > _SMALL_CALL_BYTES:
+            run, results = trimming(run), trimming(results)
+        plain = None if gives_tuple or first.quantization or not is_known else (shapes[0], first.dtype.numpy)
+        nbytes = compiled.weight_bytes + executable.nbytes
+        return _Call(compiled, run, results, shapes, gives_tuple, plain, compiled.is_elementwise, nbytes)
+
+
+def _declared(shape: FixedShape) -> DeclaredShape:
+    """Sizes of 1 are fixed, so that a plan knows which axes broadcast."""
+    most = _MOST_FIXED if math.prod(shape) >= _LARGE else 1
+    return tuple(size if 1 <= size <= most else None for size in shape)
 
 
 def _as_operands(given: Sequence[Any], indexed: Sequence[int], shaped: bool) -> tuple[list[Array], list[Any]]:
@@ -175,22 +194,22 @@ def _layout(array: Array) -> tuple[Any, ...]:
 
 
 def _finish(call: _Call, operands: Sequence[Array], out: Any) -> Any:
-    values, planned = call.executable.outputs, call.schedule.outputs
+    graph, (_, inputs, values) = call.compiled.graph, call.compiled.whole
     if out is None:
-        results = call.schedule.results(operands)
-    elif call.schedule.compute:
-        raise InvalidParameterError(f"{call.executable.graph.nodes[-1].op}: takes no out, as the data decide the shape")
+        results = call.results(operands)
+    elif not all(map(is_complete, call.shapes)):
+        raise InvalidParameterError(f"{graph.nodes[-1].op}: takes no out, as the data decide the shape")
     else:
         results = list(out) if isinstance(out, (list, tuple)) else [out]
-        label = f"{call.executable.graph.nodes[-1].op}: out"
+        label = f"{graph.nodes[-1].op}: out"
         if len(results) != len(values):
             raise InvalidParameterError(f"{label} needs {len(values)} array(s), not {len(results)}")
         buffers = [
             as_buffer(label, result, value.type, shape, written=True)
-            for result, value, (shape, _) in zip(results, values, planned, strict=True)
+            for result, value, shape in zip(results, values, call.shapes, strict=True)
         ]
-        check_overlaps([*call.executable.inputs, *values], [*operands, *buffers], len(operands))
-        call.schedule.run(*operands, *buffers)
+        check_overlaps([*inputs, *values], [*operands, *buffers], len(operands))
+        call.run(*operands, *buffers)
     wrapped = [
         quantized_as(value.type, result) if value.quantization and not isinstance(result, Quantized) else result
         for result, value in zip(results, values, strict=True)

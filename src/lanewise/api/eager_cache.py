@@ -10,9 +10,9 @@ import numpy as np
 from numpy import ndarray
 
 from lanewise.backends import Backend
-from lanewise.backends.workspace import BoundedWorkspace
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.tensors import Quantized
+from lanewise.plan.workspace import BoundedWorkspace
 from lanewise.process import Turn
 
 _CACHE_BYTES = 32 << 20

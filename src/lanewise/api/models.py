@@ -11,11 +11,11 @@ from numpy.typing import DTypeLike
 
 from lanewise import limits
 from lanewise.backends import Backend
-from lanewise.backends.workspace import Workspace
+from lanewise.compiler.placement import DEFAULT_BACKENDS
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph
-from lanewise.runtime.executable import checked_memory
-from lanewise.runtime.partition import DEFAULT_BACKENDS
+from lanewise.plan.workspace import Workspace
+from lanewise.runtime.arguments import checked_memory
 from lanewise.runtime.runtime import Runtime
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview

@@ -3,34 +3,37 @@
 The public protocol binds nodes to tensors of one shape. Following shapes, sharing weights between threads and
 avoiding copies take two more stages, which are what a runtime drives:
 
-- a `Program` is some nodes, with their weights ready, for any shapes;
-- a `Plan` is a program at one set of shapes, with threads and a workspace, for any arrays and many callers at once.
+- a `Program` is some nodes, with their weights ready;
+- an `Executable` is a program for the sizes that its inputs may have, with threads and a workspace. It serves any
+  arrays, and many callers at once.
 
-`HostBackend` derives the public protocol from these, and `CopyingProgram` derives these from the public protocol.
+`HostBackend` derives the public protocol from these, and `copying` derives these from the public protocol.
 """
 
 from __future__ import annotations
 
 import time
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lanewise import limits
 from lanewise.backends.protocol import Backend, Bindings, Tensor, Workload
-from lanewise.backends.workspace import Workspace
 from lanewise.errors import InvalidParameterError, UnsupportedError
+from lanewise.graph.dims import Atom
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Node, Value, consumers, free_inputs
+from lanewise.graph.graph import Graph, Node, Value, consumers, free_inputs
 from lanewise.graph.inference import Shapes
+from lanewise.graph.lazy import elements
 from lanewise.graph.records import Record
-from lanewise.graph.shapes import Shape, as_declared, element_count, is_complete
+from lanewise.graph.shapes import DeclaredShape, FixedShape, as_declared, element_count, is_complete
 from lanewise.graph.tensors import TensorType, allocate, cast_within_kind
-from lanewise.process import Turn
+from lanewise.plan.runner import Measures
+from lanewise.plan.workspace import Workspace
 
 
 class Segment(NamedTuple):
@@ -40,6 +43,10 @@ class Segment(NamedTuple):
     inputs: Sequence[Value]
     outputs: Sequence[Value]
 
+    @classmethod
+    def of(cls, graph: Graph) -> Segment:
+        return cls(graph.nodes, list(graph.inputs.values()), list(graph.outputs.values()))
+
 
 class Timing(NamedTuple):
     """Some nodes that ran as one, in a run that is being profiled."""
@@ -48,14 +55,16 @@ class Timing(NamedTuple):
     backend: str
     kernel: str
     seconds: float
-    shapes: Mapping[Value, Shape]
+    shapes: Mapping[Value, FixedShape]
+    turns: int = 1
+    """How often they ran in those `seconds`."""
 
 
 class Resources(NamedTuple):
     threads: int
     workspace: Workspace
     log: list[Timing] | None = None
-    """If there is one, plans append to it as they run."""
+    """If there is one, executables append to it as they run."""
     max_memory: int | None = None
     weight_bytes: int = 0
     """What the weights have taken of that."""
@@ -63,27 +72,97 @@ class Resources(NamedTuple):
     def budget(self) -> limits.Budget:
         return limits.Budget(self.max_memory, self.weight_bytes)
 
-    def record(self, nodes: Sequence[Node], backend: str, start: float, shapes: Mapping[Value, Shape]) -> None:
+    def record(self, nodes: Sequence[Node], backend: str, start: float, shapes: Mapping[Value, FixedShape]) -> None:
         """Log work in Python that began at this `time.perf_counter` and has just ended."""
         if self.log is not None:
             self.log.append(Timing(nodes, backend, "python", time.perf_counter() - start, shapes))
 
 
-class Plan(NamedTuple):
-    run: Callable[..., None]
-    """Takes the input arrays and then the output arrays. It trusts them to have the planned shapes and pitches."""
-    arena_bytes: int = 0
-    copied_bytes: int = 0
-    """Of the back end's own tensors, which the arrays are copied to and from."""
+Symbols: TypeAlias = dict[Atom, Any]
+"""The numbers that a graph's symbols have in one run."""
+
+
+class Executable(Protocol):
+    """It trusts the types and the layouts of arrays, and raises `WrongInputs` for shapes that it was not made for."""
+
+    nbytes: int
+    """Roughly what it holds, beside its program."""
+
+    def run(self, *arrays: Array) -> None:
+        """Compute the outputs, which follow the inputs."""
+
+    def results(self, inputs: Sequence[Array], spare: Sequence[Array] = ()) -> list[Array]:
+        """Fresh outputs. It may use `spare` arrays for the last ones, which must have any fixed shapes of those."""
+
+    def call(self, inputs: Sequence[Array], symbols: Symbols) -> list[Array]:
+        """`results`, for a part of a graph. It reads the `symbols` of earlier parts, and adds its own."""
+
+    def measure(self, shapes: Sequence[FixedShape], symbols: Symbols | None = None) -> Measures:
+        """Check all that these shapes of the inputs decide."""
 
 
 class Program(Protocol):
-    @property
-    def reads(self) -> Iterable[Value]:
-        """The nodes' inputs, less the weights that it has no more use for, having packed them."""
+    def executable(
+        self, declared: Sequence[DeclaredShape], resources: Resources, pitches: Mapping[Value, int] | None = None
+    ) -> Executable:
+        """For inputs of these shapes. `pitches` has the elements from one row to the next, for the inputs and the
+        outputs that are slices of wider arrays."""
 
-    def plan(self, shapes: Shapes, resources: Resources) -> Plan:
-        """`shapes` has every value of the segment."""
+
+class PythonExecutable(ABC):
+    """The base of those that work their results out in Python, as new arrays."""
+
+    nbytes = 0
+
+    def __init__(self, segment: Segment, resources: Resources) -> None:
+        self.segment, self.resources = segment, resources
+
+    @abstractmethod
+    def call(self, inputs: Sequence[Array], symbols: Symbols) -> list[Array]: ...
+
+    def results(self, inputs: Sequence[Array], spare: Sequence[Array] = ()) -> list[Array]:
+        return self.call(inputs, {})
+
+    def run(self, *arrays: Array) -> None:
+        fill_outputs(self.results, arrays, len(self.segment.inputs))
+
+    def measure(self, shapes: Sequence[FixedShape], symbols: Symbols | None = None) -> Measures:
+        known = self.shapes(shapes, symbols or {})
+        outputs = [known[value] and as_declared(known[value]) for value in self.segment.outputs]
+        pairs = zip(outputs, self.segment.outputs, strict=True)
+        with self.resources.budget():
+            limits.charge(sum(element_count(s) * v.dtype.itemsize for s, v in pairs if is_complete(s)), "the outputs")
+            return Measures(outputs, self.prepare_for(known))
+
+    def shapes(self, given: Sequence[FixedShape], symbols: Symbols) -> Shapes:
+        """Every value's, as far as these of the inputs decide them."""
+        shapes = Shapes()
+        shapes.symbols.update(symbols)
+        for value, shape in zip(self.segment.inputs, given, strict=True):
+            shapes.give(value, shape)
+        shapes.infer(self.segment.nodes)
+        return shapes
+
+    def prepare_for(self, shapes: Shapes) -> int:
+        """Do and check ahead what runs with these shapes need. Gives the bytes of their arena."""
+        return 0
+
+
+def fill_outputs(results: Callable[[Sequence[Array]], list[Array]], arrays: Sequence[Array], inputs: int) -> None:
+    """An executable's `run`, by way of its `results`."""
+    pairs = list(zip(arrays[inputs:], results([np.asarray(a, order="C") for a in arrays[:inputs]]), strict=True))
+    for number, (buffer, result) in enumerate(pairs):
+        if result.shape != buffer.shape:
+            raise InvalidParameterError(f"output {number} has the shape {result.shape}, not {buffer.shape}")
+    for buffer, result in pairs:
+        buffer[...] = result
+
+
+def hold_constants(values: Iterable[Value]) -> list[Array]:
+    """The elements of those that are constants. While these are held, nothing reads the model's file for them."""
+    constants = {value: value.constant for value in values if value.constant is not None}
+    limits.charge(sum(data.nbytes for data in constants.values()), "the constants")
+    return list(map(elements, constants.values()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,16 +181,19 @@ class HostTensor:
 
 
 class HostWorkload(Record):
-    plan: Plan
+    executable: Executable
     arrays: list[Array]
 
     def execute(self) -> None:
-        self.plan.run(*self.arrays)
+        self.executable.run(*self.arrays)
 
 
 class HostBackend(Backend):
+    runs_control_flow = False
+    """Whether its programs take branches and loops whose graphs it supports throughout."""
+
     @property
-    def obstacle(self) -> str:
+    def unavailable_reason(self) -> str:
         """Why this back end can run nothing in this process, if it cannot."""
         return ""
 
@@ -149,15 +231,18 @@ class HostBackend(Backend):
             if missing := [value for value in node.inputs if value.constant is None and value not in known]:
                 raise InvalidParameterError(f"{node} reads {missing[0]!r}, which no tensor or earlier node provides")
             known.update(node.outputs)
-        shapes = Shapes(nodes, {value: tensor.array.shape for value, tensor in reads.items()})
+        shapes = Shapes.of(nodes, {value: tensor.array.shape for value, tensor in reads.items()})
+        if shapes.parameters:
+            raise InvalidParameterError("an attribute depends on the size of an input that was not given")
         tensors = [*reads.values(), *writes.values()]
         for value, tensor in writes.items():
             if value not in produced or tensors.count(tensor) > 1:
                 raise InvalidParameterError(f"the output {value!r} must be a node's result, with a tensor of its own")
             if tensor.array.shape != shapes[value]:
                 raise InvalidParameterError(f"{value!r} needs a tensor of {shapes[value]}, not {tensor.array.shape}")
-        plan = self.prepare(Segment(tuple(nodes), list(reads), list(writes))).plan(shapes, Resources(1, Workspace()))
-        return HostWorkload(plan, [tensor.array for tensor in tensors])
+        program = self.prepare(Segment(tuple(nodes), list(reads), list(writes)))
+        executable = program.executable([shapes[value] for value in reads], Resources(1, Workspace()))
+        return HostWorkload(executable, [tensor.array for tensor in tensors])
 
 
 def _bind(role: str, given: Bindings, expected: list[Value]) -> dict[Value, HostTensor]:
@@ -178,46 +263,3 @@ def _bind(role: str, given: Bindings, expected: list[Value]) -> dict[Value, Host
             )
         bound[value] = tensor
     return bound
-
-
-class CopyingProgram(Record):
-    """Runs a segment on any back end, by copying into and out of its tensors."""
-
-    backend: Backend
-    segment: Segment
-
-    @property
-    def reads(self) -> Iterable[Value]:
-        return consumers(self.segment.nodes)
-
-    def plan(self, shapes: Shapes, resources: Resources) -> Plan:
-        inputs, outputs = (
-            {value: self.backend.create_tensor(value.type.with_shape(as_declared(shapes[value]))) for value in values}
-            for values in (self.segment.inputs, self.segment.outputs)
-        )
-        workload = self.backend.create_workload(list(map(shapes.bound, self.segment.nodes)), inputs, outputs)
-        turn = Turn()
-
-        def run(*arrays: Array) -> None:
-            with turn.lock:
-                start = time.perf_counter()
-                for tensor, array in zip(inputs.values(), arrays, strict=False):
-                    tensor.write(array)
-                workload.execute()
-                for tensor, array in zip(outputs.values(), arrays[len(inputs) :], strict=True):
-                    np.copyto(array, self._checked(tensor.read(), array))
-                resources.record(self.segment.nodes, self.backend.name, start, shapes)
-
-        copied = sum(element_count(shapes[value]) * value.dtype.itemsize for value in (*inputs, *outputs))
-        return Plan(run, copied_bytes=copied)
-
-    def _checked(self, result: object, wanted: Array) -> Array:
-        """Copying would broadcast or cast a result of the wrong form into a wrong answer."""
-        if not isinstance(result, (np.ndarray, np.generic)):
-            found = f"a {type(result).__name__}"
-        elif (result.dtype, result.shape) != (wanted.dtype, wanted.shape):
-            found = f"{result.dtype} {result.shape}"
-        else:
-            return np.asarray(result)
-        rule = f"read must give an array of {wanted.dtype} {wanted.shape}, not {found}"
-        raise InvalidParameterError(f"the {self.backend.name} back end, after {self.segment.nodes[-1]}: {rule}")

@@ -5,20 +5,29 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from lanewise import limits
-from lanewise.backends.host import HostBackend, Plan, Program, Resources, Segment
+from lanewise.backends.host import (
+    Executable,
+    HostBackend,
+    Program,
+    PythonExecutable,
+    Resources,
+    Segment,
+    Symbols,
+    hold_constants,
+)
 from lanewise.backends.protocol import Support
 from lanewise.errors import Error, OutOfMemoryError
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Graph, Node, Value, apply_shape_rule, consumers, copy_node
+from lanewise.graph.graph import Graph, Node, Value, consumers, copy_node, result_shapes
 from lanewise.graph.inference import Shapes
 from lanewise.graph.lazy import Data, derive, elements
 from lanewise.graph.operation import Movement
-from lanewise.graph.shapes import element_count, is_complete
+from lanewise.graph.shapes import DeclaredShape, is_complete
 
 _MOST_LAZY_RESULTS = 4
 """A node is computed again for each result that is put off."""
@@ -40,7 +49,7 @@ def fold(node: Node, arrays: Sequence[Array]) -> list[Array]:
     """The results of a node on constants, which are charged for first, as far as their shapes are known."""
     if not all(is_complete(value.shape) for value in node.inputs):  # the shape rule has been waiting for these sizes
         try:
-            apply_shape_rule(node.attributes, [array.shape for array in arrays])
+            result_shapes(node.attributes, [array.shape for array in arrays], node.symbols, len(node.outputs))
         except Error as error:
             raise error.within(str(node)) from None
     limits.check_room(_working_bytes(node, declared_size), f"computing {node}")
@@ -78,40 +87,58 @@ def _working_bytes(node: Node, size_of: Callable[[Value], int]) -> int:
 
 class ReferenceProgram:
     def __init__(self, segment: Segment) -> None:
-        self._segment, self.reads = segment, list(consumers(segment.nodes))
-        self._last_reader = {value: readers[-1] for value, readers in consumers(segment.nodes).items()}
+        readers = consumers(segment.nodes)
+        self.segment, self._held = segment, hold_constants(readers)
+        self.last_reader = {value: nodes[-1] for value, nodes in readers.items()}
         for value in segment.outputs:
-            self._last_reader.pop(value, None)
+            self.last_reader.pop(value, None)
 
-    def plan(self, shapes: Shapes, resources: Resources) -> Plan:
+    def executable(
+        self, declared: Sequence[DeclaredShape], resources: Resources, pitches: Mapping[Value, int] | None = None
+    ) -> Executable:
+        return _Evaluation(self, resources)
+
+
+class _Evaluation(PythonExecutable):
+    def __init__(self, program: ReferenceProgram, resources: Resources) -> None:
+        super().__init__(program.segment, resources)
+        self._program, self._produced = program, {value for node in self.segment.nodes for value in node.outputs}
+
+    def prepare_for(self, shapes: Shapes) -> int:
+        held = 0
+        for node in self.segment.nodes:
+            held = self._check_room(node, shapes, held)
+        return 0
+
+    def call(self, inputs: Sequence[Array], symbols: Symbols) -> list[Array]:
+        known, shapes, held = dict(zip(self.segment.inputs, inputs, strict=True)), Shapes(), 0
+        shapes.symbols = symbols
+        for value, array in known.items():
+            shapes.give(value, array.shape)
+        with self.resources.budget():
+            for node in self.segment.nodes:
+                start = time.perf_counter()
+                shapes.infer([node])
+                held = self._check_room(node, shapes, held)
+                operands = [known[value] if value.constant is None else value.data for value in node.inputs]
+                known.update(zip(node.outputs, results := evaluate(shapes.bound(node), operands), strict=True))
+                if node.attributes.is_dynamic:
+                    shapes.observe(node, operands, results)
+                self.resources.record([node], ReferenceBackend.name, start, shapes)
+                for value in node.inputs:
+                    if self._program.last_reader.get(value) is node:
+                        known.pop(value, None)
+            return [np.array(known[value], value.dtype.numpy, order="C") for value in self.segment.outputs]
+
+    def _check_room(self, node: Node, shapes: Shapes, held: int) -> int:
+        """Given the bytes of the earlier results that are still needed, gives those after this node."""
+
         def size_of(value: Value) -> int:
-            return element_count(shapes[value])
+            return math.prod(size for size in shapes[value] or () if isinstance(size, int))
 
-        live: dict[Value, int] = {}
-        total = 0
-        for node in self._segment.nodes:
-            limits.check_room(total + _working_bytes(node, size_of), f"{node} on the reference back end")
-            total += sum(live.setdefault(value, size_of(value) * value.dtype.itemsize) for value in node.outputs)
-            total -= sum(live.pop(value, 0) for value in node.inputs if self._last_reader.get(value) is node)
-        return Plan(functools.partial(self._run, shapes, resources))
-
-    def _run(self, shapes: Shapes, resources: Resources, *arrays: Array) -> None:
-        with resources.budget():
-            self._compute(shapes, resources, arrays)
-
-    def _compute(self, shapes: Shapes, resources: Resources, arrays: Sequence[Array]) -> None:
-        nodes, inputs, outputs = self._segment
-        known = dict(zip(inputs, arrays, strict=False))
-        for node in nodes:
-            start = time.perf_counter()
-            operands = [known[value] if value.constant is None else value.data for value in node.inputs]
-            known.update(zip(node.outputs, evaluate(shapes.bound(node), operands), strict=True))
-            resources.record([node], ReferenceBackend.name, start, shapes)
-            for value in node.inputs:
-                if self._last_reader.get(value) is node:
-                    known.pop(value, None)
-        for value, array in zip(outputs, arrays[len(inputs) :], strict=True):
-            np.copyto(array, known[value], casting="no")
+        limits.check_room(held + _working_bytes(node, size_of), f"{node} on the reference back end")
+        dying = {value for value in node.inputs if self._program.last_reader.get(value) is node} & self._produced
+        return held + sum(size_of(v) * v.dtype.itemsize * (-1 if v in dying else 1) for v in (*node.outputs, *dying))
 
 
 class ReferenceBackend(HostBackend):

@@ -14,9 +14,9 @@ from lanewise.cli.comparison import FOREIGN, OWN, Difference, Rounding, Trace, c
 from lanewise.cli.feeds import given_or_random_feeds
 from lanewise.cli.peers import PEERS, run_peer
 from lanewise.cli.terminal import progress, say, say_json, say_table
+from lanewise.compiler.passes import PASSES
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
-from lanewise.passes import PASSES
 
 
 @dataclass

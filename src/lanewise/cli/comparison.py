@@ -16,12 +16,12 @@ import numpy as np
 
 import lanewise as lw
 from lanewise.backends.reference import evaluate
+from lanewise.compiler.passes import PASSES
+from lanewise.compiler.passes.rewriting import replay
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node, Value, adopt_constant, consumers, free_inputs
 from lanewise.graph.inference import Shapes
 from lanewise.graph.operation import ControlFlow, Movement
-from lanewise.passes import PASSES
-from lanewise.passes.rewriting import replay
 
 _OF_LARGEST = {"float16": 2e-3, "bfloat16": 2e-2}
 _OF_LARGEST_FLOAT32 = 1e-4
@@ -150,7 +150,7 @@ def _evaluate(node: Node, arrays: Mapping[Value, Array]) -> list[Array]:
 def _bound(node: Node, arrays: Mapping[Value, Array]) -> Node:
     if not node.attributes.is_symbolic:
         return node
-    return Shapes([node], {value: array.shape for value, array in arrays.items()}).bound(node)
+    return Shapes.of([node], {value: array.shape for value, array in arrays.items()}).bound(node)
 
 
 def _run_alone(

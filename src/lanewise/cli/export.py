@@ -8,10 +8,10 @@ from pathlib import Path
 import click
 
 import lanewise as lw
-from lanewise import passes
 from lanewise.cli import options
 from lanewise.cli.files import write_files
 from lanewise.cli.terminal import say
+from lanewise.compiler import passes
 from lanewise.simd.targets import TARGETS
 
 

@@ -13,8 +13,8 @@ import click
 
 import lanewise as lw
 from lanewise.cli import hub
+from lanewise.compiler.placement import DEFAULT_BACKENDS
 from lanewise.formats import open_model
-from lanewise.runtime.partition import DEFAULT_BACKENDS
 
 T = TypeVar("T")
 

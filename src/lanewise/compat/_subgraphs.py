@@ -217,9 +217,9 @@ class Subgraph:
             if (ranks := list(map(len, self.shapes.values()))) != self._ranks or not self._program:
                 self._program = self._build([*self.file.outputs, *(self._results() if self._preserve else ())])
                 self._ranks, self._allocations, self._probe = ranks, {}, None
-            program, executable = self._program, self._program.runtime._executable
+            program, session = self._program, self._program.runtime._session
             program.reshape(self.shapes)
-            if program.runtime._executable is not executable:  # the old calls would keep the old weights
+            if program.runtime._session is not session:  # the old calls would keep the old weights
                 self._allocations = {}
             arrays = {index: self._buffer(index, program) for index in self.shapes}
             allocation = _Allocation(arrays, program.bind(arrays))

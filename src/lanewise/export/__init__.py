@@ -6,17 +6,18 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from lanewise.backends.native.backend import NativeBackend, NativeProgram
+from lanewise.backends.native.assembly import assemble
+from lanewise.backends.native.backend import NativeBackend
+from lanewise.backends.native.program import NativeProgram
 from lanewise.backends.native.standalone import standalone
+from lanewise.compiler.compiled import Choices, compile_graph
+from lanewise.compiler.placement import Placement
 from lanewise.errors import InvalidParameterError, UnsupportedError
 from lanewise.export.header import Port, header
 from lanewise.graph.graph import Graph, Value
+from lanewise.graph.operation import ControlFlow
 from lanewise.graph.shapes import Shape, as_declared, is_complete
-from lanewise.runtime.partition import Placement
-from lanewise.runtime.preparation import Choices, prepare
-from lanewise.runtime.remaking import reopened
-from lanewise.runtime.signature import Signature
-from lanewise.runtime.stages import Stage
+from lanewise.graph.signature import Signature
 from lanewise.simd import llvm
 from lanewise.simd.targets import Target
 
@@ -31,7 +32,7 @@ class Exported(NamedTuple):
 class _CrossBackend(NativeBackend):
     """Its code runs elsewhere, so nothing about this process stands in its way."""
 
-    obstacle = ""
+    unavailable_reason = ""
 
 
 def export(
@@ -49,21 +50,17 @@ def export(
     given = {key: (shapes or {}).get(key, value.shape) for key, value in graph.inputs.items()}
     if unsized := [f'"{key}" {shape}' for key, shape in given.items() if not is_complete(shape)]:
         raise UnsupportedError(f"an exported model needs every size, so give --shape for {', '.join(unsized)}")
-    prepared = prepare(graph, Choices([_CrossBackend(target), "reference"], weights=weight_types, winograd=winograd))
-    declared = Signature({key: value.shape for key, value in graph.inputs.items()})
+    choices = Choices([_CrossBackend(target), "reference"], weights=weight_types, winograd=winograd)
+    compiled, declared = compile_graph(graph, choices), Signature({key: v.shape for key, v in graph.inputs.items()})
     if (signature := declared.widened(list(given.values()))) is not declared:
-        prepared = reopened(prepared, signature.declared)
+        compiled = compiled.reopened(signature.declared)
     signature.check(list(given.values()))
-    _check_native(prepared.placements)
-    (stage,) = prepared.parts
-    assert isinstance(stage, Stage)
-
-    _, inputs, outputs = prepared.whole
-    initial = [variable.initial for variable in graph.variables.values()]
-    known = stage.shapes(dict(zip(inputs, [*given.values(), *(array.shape for array in initial)], strict=True)))
-    (program,) = stage.programs
+    _check_native(compiled.placements)
+    (((_, inputs, outputs), program),) = compiled.parts
     assert isinstance(program, NativeProgram)
-    built = standalone(name, program.lower(known, threads)[0].steps, len(inputs), len(outputs), target)
+    initial = [variable.initial for variable in graph.variables.values()]
+    lowered, known = program.lower([*given.values(), *(array.shape for array in initial)], threads)
+    built = standalone(name, assemble(lowered), target)
     for index, array in enumerate(initial, len(given)):
         built.module.add_bytes(f"{name}_initial_input_{index}", array.tobytes(), public=True)
 
@@ -75,14 +72,16 @@ def export(
     if initial and reads[len(given) :] != writes[len(graph.outputs) :]:
         raise InvalidParameterError("the model's variables would change their shapes with these inputs")
     text = header(name, target, built, reads, writes, len(initial))
-    return Exported(llvm.emit_object(built.module.text, target), text, built.weight_bytes, built.layout.arena_bytes(1))
+    return Exported(
+        llvm.emit_object(built.module.text, target), text, built.weight_bytes, built.tensor_bytes + built.scratch_bytes
+    )
 
 
 def _check_native(placements: Sequence[Placement]) -> None:
     refused = [
-        f"{node} ({refusals[0].removeprefix('native: ') if refusals else 'control flow runs in Python'})"
+        f"{node} ({refusals[0].removeprefix('native: ') if refusals else 'only a run can tell its sizes or its course'})"
         for node, _, refusals in placements
-        if refusals or node.attributes.is_dynamic
+        if refusals or node.symbols or isinstance(node.attributes, ControlFlow)
     ]
     if refused:
         raise UnsupportedError(f"an exported model must be all native, unlike {', '.join(refused)}")

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from lanewise.formats.knowledge import Entry, Knowledge
+from lanewise.graph.dims import is_fixed, same
 from lanewise.graph.dtypes import Array, DType
-from lanewise.graph.shapes import computed, is_fixed
-from lanewise.graph.symbols import same, size_function
+from lanewise.graph.unported import computed, size_function
 
 MOST_ELEMENTS = 64
 TYPES = ("int64", "int32", "bool", "float32", "float64")

@@ -10,13 +10,13 @@ from numpy.typing import DTypeLike
 
 from lanewise.backends.reference import fold_lazily
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import is_fixed
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant
 from lanewise.graph.lazy import Data, elements, view_of
 from lanewise.graph.operation import ControlFlow
-from lanewise.graph.shapes import is_fixed
-from lanewise.graph.symbols import Terms, Unknown, is_size
 from lanewise.graph.tensors import TensorType
+from lanewise.graph.unported import Terms, Unknown, is_size
 from lanewise.operators.assertions import require
 from lanewise.operators.sources import Sizes
 

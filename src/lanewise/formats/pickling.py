@@ -8,10 +8,10 @@ from __future__ import annotations
 from typing import Any
 
 from lanewise.errors import UnsupportedError
-from lanewise.formats.origin import Origin, origin_of
 from lanewise.formats.saved.reader import read_apart, refuse_other_sizes
 from lanewise.formats.saved.writer import write_apart
 from lanewise.graph.graph import Graph, Rebuild, refuse_to_rebuild
+from lanewise.graph.origin import Origin, origin_of
 from lanewise.operators.custom import DEFINITIONS, Custom
 
 

@@ -7,7 +7,7 @@ Each node is verified as it is added, as far as the sizes are known.
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
 from types import MappingProxyType
@@ -22,7 +22,7 @@ from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.lazy import Data, LazyArray
 from lanewise.graph.operation import ControlFlow, Operation
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import DeclaredShape, Shape, as_declared, conforms, with_unknowns
+from lanewise.graph.shapes import DeclaredShape, Shape, as_declared, conforms, with_symbols
 from lanewise.graph.tensors import Quantized, TensorType, as_array, cast_within_kind, copy_of, natural_dtype
 
 _NUMBERS = (Number, np.ndarray, np.generic, list, tuple, range, Quantized)
@@ -42,7 +42,7 @@ class Value:
     """A constant's elements, or the means to get them. Unlike `data`, looking at it reads nothing."""
     producer: Node | None = None
     sizes: Shape | Any = None
-    """The shape with an `Unknown` for each size that varies, or None while the rank is open."""
+    """The shape with a `Dim` for each size that varies, or None while the rank is open."""
 
     @property
     def data(self) -> Array | Any:
@@ -128,6 +128,8 @@ class Node:
     attributes: Any  # an Operation; Any lets a reader ask for the fields of the operator in hand
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
+    symbols: tuple[Any, ...] = ()
+    """The numbers that it writes during a run, as formulas. Its results' shapes and later attributes may hold them."""
 
     @property
     def op(self) -> str:
@@ -139,7 +141,7 @@ class Node:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.outputs[0].producer is self:
             return getattr, (self.outputs[0], "producer")
-        return Node, (self.name, self.attributes, self.inputs, self.outputs)
+        return Node, (self.name, self.attributes, self.inputs, self.outputs, self.symbols)
 
 
 class Variable(NamedTuple):
@@ -207,7 +209,7 @@ class Graph:
         except Error as error:
             raise error.within(f'input "{name}"') from None
         self._inputs[name] = value = Value(self, name, type)
-        value.sizes = None if type.shape is None else with_unknowns(type.shape, name)
+        value.sizes = None if type.shape is None else with_symbols(type.shape, name)
         return value
 
     def constant(
@@ -316,8 +318,12 @@ def add_node(
     *,
     name: str | None = None,
     quantization: Quantization | None = None,
+    symbols: tuple[Any, ...] | None = None,
 ) -> Node:
-    """Verify a node, and append it. A graph is unchanged by a node that is refused."""
+    """Verify a node, and append it. A graph is unchanged by a node that is refused.
+
+    One that replaces a node of another graph takes over its `symbols`, which the attributes of others may hold.
+    """
     name = name or f"{operation.op}_{len(graph._nodes)}"
     try:
         if strangers := [value for value in inputs if value.graph is not graph]:
@@ -326,11 +332,8 @@ def add_node(
         if (pieces := operation.pieces(given)) > limits.MAX_PIECES and not isinstance(operation, ControlFlow):
             limits.check_count(pieces, limits.MAX_PIECES, "pieces (operands, groups or phases of a stride)")
         limits.check_count(graph._pieces + pieces, limits.MAX_NODES, "nodes")
-        shapes = [value.sizes for value in inputs]
-        if inputs and shapes[0] is None and operation.rank is not None:
-            shapes[0] = with_unknowns((None,) * operation.rank)
-        ranked = all(shape is not None for shape in shapes) or operation.is_dynamic
-        results: Sequence[Shape | None] = apply_shape_rule(operation, shapes) if ranked else [None] * len(types)
+        symbols = operation.new_symbols() if symbols is None else symbols
+        results = result_shapes(operation, [value.sizes for value in inputs], symbols, len(types))
         types = [
             type if shape is None else type.with_shape(as_declared(shape))
             for type, shape in zip(types, results, strict=True)
@@ -340,7 +343,7 @@ def add_node(
     except Error as error:
         raise error.within(_label(operation.op, name)) from None
     graph._pieces += pieces
-    return _append(graph, name, operation, inputs, zip(types, results, strict=True))
+    return _append(graph, name, operation, inputs, zip(types, results, strict=True), symbols)
 
 
 def _check_elements(shape: DeclaredShape) -> None:
@@ -353,17 +356,23 @@ def _check_elements(shape: DeclaredShape) -> None:
 
 def copy_node(graph: Graph, node: Node, inputs: Sequence[Value]) -> Node:
     """Append a node that was verified on inputs of the same types and fixed shapes."""
-    return _append(graph, node.name, node.attributes, inputs, ((value.type, value.sizes) for value in node.outputs))
+    results = ((value.type, value.sizes) for value in node.outputs)
+    return _append(graph, node.name, node.attributes, inputs, results, node.symbols)
 
 
 def _append(
-    graph: Graph, name: str, operation: Operation, inputs: Sequence[Value], results: Iterable[tuple[TensorType, Any]]
+    graph: Graph,
+    name: str,
+    operation: Operation,
+    inputs: Sequence[Value],
+    results: Iterable[tuple[TensorType, Any]],
+    symbols: tuple[Any, ...],
 ) -> Node:
     outputs = [
         Value(graph, f"{name}:{index}" if index else name, type, sizes=sizes)
         for index, (type, sizes) in enumerate(results)
     ]
-    node = Node(name, operation, tuple(inputs), tuple(outputs))
+    node = Node(name, operation, tuple(inputs), tuple(outputs), symbols)
     for value in outputs:
         value.producer = node
     graph._nodes.append(node)
@@ -385,10 +394,26 @@ def free_inputs(nodes: Sequence[Node]) -> list[Value]:
     return [value for value in consumers(nodes) if value.constant is None and value not in produced]
 
 
-def apply_shape_rule(operation: Operation, inputs: list[Shape]) -> list[Shape]:
-    if operation.rank is not None and len(inputs[0]) != operation.rank:
-        raise InvalidParameterError(f"the input must have {operation.rank} dimensions, not the shape {inputs[0]}")
-    return operation.shapes(*inputs)
+def every_node(nodes: Iterable[Node]) -> Iterator[Node]:
+    """These nodes, and those inside their control flow."""
+    for node in nodes:
+        yield node
+        for graph in node.attributes.graphs:
+            yield from every_node(graph.nodes)
+
+
+def result_shapes(
+    operation: Operation, inputs: Sequence[Shape | None], symbols: tuple[Any, ...], count: int
+) -> Sequence[Shape | None]:
+    """The shapes of an operator's `count` results, as far as its inputs' ranks tell them."""
+    shapes = list(inputs)
+    if shapes and operation.rank is not None:
+        shapes[0] = first = with_symbols((None,) * operation.rank) if shapes[0] is None else shapes[0]
+        if len(first) != operation.rank:
+            raise InvalidParameterError(f"the input must have {operation.rank} dimensions, not the shape {first}")
+    if operation.is_dynamic:
+        return operation.shapes(*shapes, symbols=symbols)
+    return [None] * count if None in shapes else operation.shapes(*shapes)
 
 
 def _label(op: str, name: str) -> str:

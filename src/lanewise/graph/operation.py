@@ -7,7 +7,7 @@ its fields by name, so those are permanent, and a field that is added later need
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import MISSING, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias
@@ -15,11 +15,11 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 
 from lanewise.errors import Error, InvalidParameterError
+from lanewise.graph.dims import Atom, Formula, symbols_of
 from lanewise.graph.dtypes import Array
 from lanewise.graph.quantization import Quantization, dequantize, quantize
 from lanewise.graph.records import Record
 from lanewise.graph.shapes import Shape
-from lanewise.graph.symbols import Unknown
 from lanewise.graph.tensors import TensorType
 
 Function: TypeAlias = Callable[[Sequence[Array]], list[Array]]
@@ -44,8 +44,8 @@ class Operation(Record):
     """Whether plain integers, with no quantization, are computed on too."""
 
     is_dynamic: ClassVar[bool] = False
-    """Whether only a run can tell the results' shapes, which splits the plan. `shapes` then says what it can, with
-    `Unknown()` for a size and None for a rank, and may be given None for a rank too."""
+    """Whether only a run can tell the results' shapes, or it writes other numbers that become sizes. Its `shapes` then
+    also takes the keyword `symbols`, which stand for its `new_symbols`, and may be given and give None for a rank."""
 
     @classmethod
     def of(cls, *attributes: Any) -> Self:
@@ -62,18 +62,36 @@ class Operation(Record):
 
     @cached_property
     def is_symbolic(self) -> bool:
-        """Whether an attribute holds a size that follows from the inputs' shapes."""
-        return _holds_unknown(self._values())
+        """Whether an attribute holds a size that varies."""
+        return bool(self.symbols_used)
 
-    def with_sizes(self, number: Callable[[Unknown], int]) -> Self:
-        """The operator for one run, checked again."""
+    @cached_property
+    def symbols_used(self) -> frozenset[Atom]:
+        """Those that the attributes hold."""
+        return symbols_of(*_leaves(self._values()))
+
+    @cached_property
+    def graphs(self) -> tuple[Any, ...]:
+        """Those that it runs."""
+        return ()
+
+    def with_sizes(self, replacement: Callable[[Formula], Any]) -> Self:
+        """The operator with something else for each formula among its attributes, checked again."""
 
         def bound(given: Any) -> Any:
-            return (
-                tuple(map(bound, given)) if type(given) is tuple else number(given) if type(given) is Unknown else given
-            )
+            if type(given) is tuple:
+                return tuple(map(bound, given))
+            return replacement(given) if isinstance(given, Formula) else given
 
         return replace(self, **{name: bound(getattr(self, name)) for name in self._by_name})
+
+    def new_symbols(self) -> tuple[Any, ...]:
+        """For a dynamic operator: a new formula for each number that a node of it writes."""
+        return ()
+
+    def written(self, arrays: Sequence[Array]) -> Sequence[Any]:
+        """Those numbers, given the inputs, unless they are sizes of the results."""
+        return ()
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         """The outputs' types, without shapes. `quantization` is the one asked for the result."""
@@ -136,8 +154,12 @@ class ControlFlow(Operation):
         raise NotImplementedError
 
 
-def _holds_unknown(given: Any) -> bool:
-    return any(map(_holds_unknown, given)) if type(given) is tuple else type(given) is Unknown
+def _leaves(given: tuple[Any, ...]) -> Iterator[Any]:
+    for entry in given:
+        if type(entry) is tuple:
+            yield from _leaves(entry)
+        else:
+            yield entry
 
 
 def _listed(results: Array | Sequence[Array]) -> list[Array]:

@@ -84,11 +84,12 @@ class Readers:
 
 
 def live_nodes(graph: Graph, results: Sequence[Value] = ()) -> list[Node]:
-    """The nodes that the outputs, and any other `results`, depend on."""
-    needed, live = {*graph.outputs.values(), *results}, []
+    """The nodes that the outputs, and any other `results`, depend on: for tensors, or for the sizes in attributes."""
+    needed: set[object] = {*graph.outputs.values(), *results}
+    live = []
     for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
+        if not needed.isdisjoint(node.outputs) or any(symbol.atom in needed for symbol in node.symbols):
+            needed.update(node.inputs, node.attributes.symbols_used)
             live.append(node)
     return live[::-1]
 

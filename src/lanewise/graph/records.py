@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import MISSING, Field, FrozenInstanceError, dataclass, field, fields
 from typing import Any, ClassVar, dataclass_transform
 
+from lanewise.graph.dims import same
+
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Record:
@@ -38,7 +40,7 @@ class Record:
         return tuple(map(vars(self).__getitem__, self._by_name))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Record) and type(other) is type(self) and self._values() == other._values()
+        return isinstance(other, Record) and type(other) is type(self) and same(self._values(), other._values())
 
     def __hash__(self) -> int:
         return hash(self._values())

@@ -1,107 +1,54 @@
-"""Sizes and shapes.
-
-A shape rule is written once, in plain integer arithmetic, and is given two special kinds of size as well:
-
-- `Unknown`, while a graph is built (see `symbols`). Arithmetic works, and *every* comparison with it is false. So a
-  rule states each check as its violation (`if height % block != 0: raise`), and the check waits for the real size.
-- `Varying`, while a run is planned. It is an ordinary number that marks whatever is computed from it. The native
-  back end passes marked sizes to a kernel as arguments and bakes the others in. Losing a mark costs a compilation,
-  never a wrong result.
-
-The built-in `min` and `max` respect neither; use `smaller` and `larger`, and `computed` for any other function.
-"""
+"""Shapes. Each size is an int if it is fixed, and a `Dim` if it varies, so a shape rule is written once for both."""
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.symbols import Unknown, same, size_function
+from lanewise.graph.dims import (
+    OPAQUE,
+    OPERATIONS,
+    Atom,
+    Condition,
+    Dim,
+    Size,
+    all_of,
+    bounds_of,
+    is_fixed,
+    is_one,
+    same,
+)
+from lanewise.graph.guards import assume_equal, require
 from lanewise.limits import MAX_RANK
 
-Shape: TypeAlias = tuple[int, ...]
+Shape: TypeAlias = tuple[Size, ...]
+FixedShape: TypeAlias = tuple[int, ...]
 DeclaredShape: TypeAlias = tuple[Any, ...]
 """As users write it: each size is an int, or None or a name where it varies."""
 
 
-class Varying(int):
-    __slots__ = ()
-
-    def __neg__(self) -> int:
-        return 0 - self
+def shapes_equal(a: Sequence[Size], b: Sequence[Size]) -> Condition:
+    """Python's own `==` of tuples would ask each size for its truth."""
+    return len(a) == len(b) and all_of(map(operator.eq, a, b))
 
 
-def _marking(method: Callable[[int, int], Any]) -> Callable[[int, int], Any]:
-    def marked(a: int, b: int) -> Any:
-        result = method(a, b)
-        return result if result is NotImplemented else Varying(result)
-
-    return marked
-
-
-for _name in (side + name for name in ("add", "sub", "mul", "floordiv", "mod") for side in ("", "r")):
-    setattr(Varying, f"__{_name}__", _marking(getattr(int, f"__{_name}__")))
-
-_OPEN = frozenset({Unknown, Varying})
-
-
-def is_fixed(*sizes: int) -> bool:
-    """Whether these sizes are the same in every run."""
-    return _OPEN.isdisjoint(map(type, sizes))
-
-
-def is_one(size: int) -> bool:
-    """Whether a size is 1 in every run."""
-    return type(size) is int and size == 1
-
-
-def derived(value: int, *sources: int) -> int:
-    """`value`, marked as varying if any of the sizes that it was worked out from is."""
-    return Varying(value) if Varying in map(type, sources) else value
-
-
-def computed(function: Callable[..., int], *arguments: Any) -> int:
-    """A function of plain ints, applied to sizes of any kind. It must be the same object in every call."""
-    kinds = set(map(type, arguments))
-    if Unknown in kinds:
-        return Unknown.of(function, *arguments)
-    if Varying in kinds:
-        return Varying(function(*(int(size) if type(size) is Varying else size for size in arguments)))
-    return function(*arguments)
-
-
-def smaller(a: int, b: int) -> int:
-    return computed(min, a, b)
-
-
-def larger(a: int, b: int) -> int:
-    return computed(max, a, b)
-
-
-def ceil_divide(a: int, b: int) -> int:
-    return (a + (b - 1)) // b
-
-
-def round_up(size: int, multiple: int) -> int:
-    return ceil_divide(size, multiple) * multiple
-
-
-def surest(sizes: Iterable[int]) -> int:
+def surest(sizes: Iterable[Size]) -> Size:
     """Of sizes that must be equal, the one that says most: a fixed one if there is any."""
     return min(sizes, key=lambda size: not is_fixed(size))
 
 
-def element_count(shape: Iterable[int]) -> int:
-    """A plain int, whatever the sizes' marks."""
-    return math.prod(map(int, shape))
+def element_count(shape: Iterable[Any]) -> int:
+    """Of a shape whose sizes are all known."""
+    return math.prod(map(operator.index, shape))
 
 
 def dense_strides(shape: Shape) -> Shape:
     """The strides of a C-contiguous tensor, in elements."""
-    strides = [1] * len(shape)
+    strides: list[Size] = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
     return tuple(strides)
@@ -109,39 +56,43 @@ def dense_strides(shape: Shape) -> Shape:
 
 def broadcast(*shapes: Shape) -> Shape:
     """NumPy's broadcasting rule."""
-    if shapes.count(shapes[0]) == len(shapes) and len({tuple(map(type, shape)) for shape in shapes}) == 1:
-        return shapes[0]
+
+    def joined(a: Size, b: Size) -> Size:
+        if same(a, b):
+            return a
+        require((a == b) | (a == 1) | (b == 1), f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+        return surest((a, b)) if assume_equal(a, b) else _stretched(a, b)
+
     result = []
     for axis in range(-max(map(len, shapes)), 0):
         sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and not is_one(shape[axis])]
-        if wide := [size for size in sizes if size != 1]:
-            if any(size != wide[0] for size in wide):
-                raise InvalidParameterError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
-            result.append(surest(wide))
-        else:
-            result.append(_one_of(sizes) if sizes else 1)
+        result.append(functools.reduce(joined, sizes) if sizes else 1)
     return tuple(result)
 
 
-def _one_of(sizes: Sequence[int]) -> int:
-    """What sizes broadcast to, where each is unknown or varies and is 1."""
-    if not isinstance(sizes[0], Unknown) or all(same(size, sizes[0]) for size in sizes):
-        return sizes[0]
-    parts = {}
+def _stretched(*sizes: Size) -> Size:
+    """What sizes that do broadcast broadcast to. Meeting one of them again gives the same formula."""
+    parts: dict[Size, None] = {}
     for size in sizes:
-        assert isinstance(size, Unknown)
-        for part in size.atom.arguments if size.atom and size.atom.function is _stretched else (size,):
-            parts[part.terms] = part
-    return Unknown.of(_stretched, *sorted(parts.values(), key=hash))
+        atom = size.atom if isinstance(size, Dim) else None
+        parts.update(
+            dict.fromkeys(atom.arguments if atom and atom.op == "broadcast" else () if is_one(size) else [size])
+        )
+    if wide := [size for size in parts if bounds_of(size)[0] > 1 or bounds_of(size)[1] < 1]:
+        return surest(wide)
+    if len(parts) < 2:
+        return next(iter(parts), 1)
+    lows, highs = zip(*map(bounds_of, parts), strict=True)
+    return Dim.of(Atom.of("broadcast", *sorted(parts, key=hash), bounds=(min(lows), max(highs))))
 
 
-@size_function("broadcast")
-def _stretched(*sizes: int) -> int:
-    return next((size for size in sizes if size != 1), 1)
+OPERATIONS["broadcast"] = _stretched
 
 
-def check_axis(axis: int, shape: Shape) -> int:
+def check_axis(axis: int, shape: Sequence[Any]) -> int:
     """An axis counted from the front."""
+    if not is_fixed(axis):
+        raise InvalidParameterError("an axis cannot depend on a size that varies")
     if not -len(shape) <= axis < len(shape):
         raise InvalidParameterError(f"axis {axis} is out of range for the shape {shape}")
     return axis % len(shape)
@@ -162,25 +113,25 @@ def declared_shape(given: Iterable[Any]) -> DeclaredShape:
     return shape
 
 
-def with_unknowns(shape: DeclaredShape, input_name: str | None = None) -> Shape:
+def with_symbols(shape: DeclaredShape, input_name: str | None = None) -> Shape:
     """Each size that varies becomes the one of its name, or else that axis of that input, or else an opaque one."""
 
-    def unknown(axis: int, name: str | None) -> Unknown:
-        return Unknown.of(None, name) if name else Unknown.of(None, input_name, axis) if input_name else Unknown()
+    def symbol(axis: int, name: str | None) -> Dim:
+        return Dim.of_input(name) if name else Dim.of_input(input_name, axis) if input_name else Dim.new(OPAQUE)
 
-    return tuple(size if isinstance(size, int) else unknown(axis, size) for axis, size in enumerate(shape))
+    return tuple(size if isinstance(size, int) else symbol(axis, size) for axis, size in enumerate(shape))
 
 
-def as_declared(shape: Sequence[int]) -> DeclaredShape:
-    """Undo `with_unknowns`, and drop `Varying` marks."""
-    return tuple(size.name if isinstance(size, Unknown) else int(size) for size in shape)
+def as_declared(shape: Sequence[Size]) -> DeclaredShape:
+    """Undo `with_symbols`."""
+    return tuple(size.name if isinstance(size, Dim) else int(size) for size in shape)
 
 
 def is_complete(shape: DeclaredShape | None) -> bool:
     return shape is not None and all(isinstance(size, int) for size in shape)
 
 
-def conforms(shape: Shape, declared: DeclaredShape | None) -> bool:
+def conforms(shape: FixedShape, declared: DeclaredShape | None) -> bool:
     """Whether a shape has the declared rank and fixed sizes."""
     return declared is None or (
         len(shape) == len(declared)

@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import same
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, check_axis
-from lanewise.graph.symbols import same
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import apply

@@ -12,9 +12,10 @@ import numpy as np
 
 from lanewise import limits
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import Dim, Size, is_computable
 from lanewise.graph.dtypes import DType, as_dtype
-from lanewise.graph.shapes import Shape, Varying, check_axis
-from lanewise.graph.symbols import Unknown, is_computable
+from lanewise.graph.guards import require
+from lanewise.graph.shapes import Shape, check_axis, shapes_equal
 from lanewise.graph.tensors import TensorType
 
 T = TypeVar("T")
@@ -25,11 +26,20 @@ LARGEST_FLOAT = (2 - 2.0**-23) * 2.0**127
 
 
 def integer(name: str, value: Any) -> int:
-    """An integer, or a size that follows from the inputs' shapes."""
-    if type(value) is Unknown and not is_computable(value):
-        raise InvalidParameterError(f"{name} must follow from the shapes of the graph's inputs")
+    """An integer that is the same in every run, such as an axis."""
+    if isinstance(value, Dim):
+        raise InvalidParameterError(f"{name} cannot depend on a size that varies")
+    return int(size(name, value))  # type: ignore[arg-type]
+
+
+def size(name: str, value: Any) -> Size:
+    """An integer, or a formula that a run works out."""
+    if isinstance(value, Dim) and not is_computable(value):
+        raise InvalidParameterError(f"{name} depends on a size that no formula gives")
+    if isinstance(value, Dim):
+        return value
     try:
-        number = value if type(value) in (Unknown, Varying) else operator.index(value)
+        number = operator.index(value)
     except TypeError:
         raise InvalidParameterError(f"{name} must be an integer, not {value!r}") from None
     if abs(number) > _LARGEST:
@@ -38,11 +48,15 @@ def integer(name: str, value: Any) -> int:
 
 
 def at_least(least: int, most: int = _LARGEST) -> Check[int]:
-    def check(name: str, value: Any) -> int:
-        if (number := integer(name, value)) < least:
-            raise InvalidParameterError(f"{name} must be at least {least}, not {number}")
-        if number > most:
-            raise InvalidParameterError(f"{name} must be at most {most}, not {number}")
+    """An `integer` within bounds."""
+    return lambda name, value: integer(name, size_at_least(least, most)(name, value))
+
+
+def size_at_least(least: int, most: int = _LARGEST) -> Check[Size]:
+    def check(name: str, value: Any) -> Size:
+        number = size(name, value)
+        require(number >= least, f"{name} must be at least {least}, not {number}")
+        require(number <= most, f"{name} must be at most {most}, not {number}")
         return number
 
     return check
@@ -86,9 +100,8 @@ def flag(name: str, value: Any) -> bool:
 
 
 def shape(name: str, given: Shape, wanted: Shape) -> None:
-    """Refuse an input of any other shape, as far as the sizes are known."""
-    if len(given) != len(wanted) or any(map(operator.ne, given, wanted)):
-        raise InvalidParameterError(f"{name} must have the shape {wanted}, not {given}")
+    """Refuse an input of any other shape."""
+    require(shapes_equal(given, wanted), f"{name} must have the shape {wanted}, not {given}")
 
 
 def real(name: str, given: TensorType) -> None:
@@ -130,6 +143,7 @@ def several(item: Check[T], count: int | None = None) -> Check[tuple[T, ...]]:
 
 
 integers = several(integer)
+sizes = several(size)
 pair = several(at_least(1, most=limits.MAX_SPAN), 2)
 triple = several(at_least(1, most=limits.MAX_SPAN), 3)
 margins = several(at_least(0, most=limits.MAX_SPAN), 2)

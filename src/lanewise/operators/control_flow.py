@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from lanewise import limits
 from lanewise.errors import Error, InvalidParameterError
+from lanewise.graph.dims import INTEGER, OPAQUE, Dim, Size
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Graph
-from lanewise.graph.operation import ControlFlow, Function, Movement
+from lanewise.graph.graph import Graph, Value, add_node
+from lanewise.graph.guards import require
+from lanewise.graph.operation import ControlFlow, Function, Movement, Operation, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, check_axis, is_complete, with_unknowns
-from lanewise.graph.symbols import Unknown
+from lanewise.graph.reals import Real
+from lanewise.graph.shapes import Shape, check_axis, is_complete
 from lanewise.graph.tensors import TensorType
+from lanewise.operators import checks
 
 Compile = Callable[[Graph], Function]
 
+LARGEST_NUMBER = (1 << 63) - 1
 _ARRAY_BYTES = 200
 """What Python takes to keep an array in a row, beside its elements."""
 
@@ -42,7 +48,7 @@ class Declared(ControlFlow):
     @cached_property
     def _extent(self) -> tuple[int, int]:
         """The levels of control flow and the nodes within, this one included."""
-        graphs = [field for field in self._values() if isinstance(field, Graph)]
+        graphs = self.graphs
         inner = [node.attributes for graph in graphs for node in graph.nodes if isinstance(node.attributes, Declared)]
         depth = max((operation._extent[0] for operation in inner), default=0)
         return depth + bool(graphs), 1 + sum(graph._pieces for graph in graphs)
@@ -51,8 +57,22 @@ class Declared(ControlFlow):
         """Whether the attributes agree with each other, and with this count of inputs."""
         return True
 
-    def shapes(self, *inputs: Any) -> list[Any]:
-        return [None if result.shape is None else with_unknowns(result.shape) for result in self.results]
+    @cached_property
+    def graphs(self) -> tuple[Graph, ...]:
+        return tuple(field for field in self._values() if isinstance(field, Graph))
+
+    def with_graphs(self, change: Callable[[Graph], Graph]) -> Self:
+        fields = {name: getattr(self, name) for name in self._by_name}
+        return replace(self, **{name: change(field) for name, field in fields.items() if isinstance(field, Graph)})
+
+    def new_symbols(self) -> tuple[Dim, ...]:
+        return tuple(Dim.new() for result in self.results for size in result.shape or () if not isinstance(size, int))
+
+    def shapes(self, *inputs: Any, symbols: Sequence[Size]) -> list[Any]:  # type: ignore[override]
+        supply = iter(symbols)
+        return [
+            r.shape and tuple(size if isinstance(size, int) else next(supply) for size in r.shape) for r in self.results
+        ]
 
 
 class If(Declared):
@@ -159,7 +179,7 @@ class Scan(Declared):
 
 
 class ShapeOf(Movement):
-    """The sizes `start:stop` of a tensor whose shape depends on the data."""
+    """The sizes `start:stop` of a tensor whose shape no formula gives."""
 
     op = "shape_of"
     is_dynamic = True
@@ -169,11 +189,48 @@ class ShapeOf(Movement):
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         return [TensorType("int64")]
 
-    def shapes(self, x: Shape | None) -> list[Shape]:
-        return [(Unknown() if x is None else len(x[self.start : self.stop]),)]
+    def shapes(self, x: Shape | None, symbols: Sequence[Size] = ()) -> list[Shape]:
+        return [(Dim.new(OPAQUE) if x is None else len(x[self.start : self.stop]),)]
 
     def evaluate(self, x: Array) -> Array:
         return np.array(x.shape[self.start : self.stop], np.int64)
+
+
+class ReadNumbers(Operation):
+    """Makes symbols of a small tensor's elements, so that attributes can hold them. Its result is its input."""
+
+    op = "read_numbers"
+    is_dynamic = True
+    count: int = attribute(checks.at_least(1, most=limits.MAX_PIECES))
+    as_reals: bool = attribute(checks.flag)
+
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        (x,) = inputs
+        if x.dtype.is_float != self.as_reals or x.quantization or x.dtype.bits < 8:
+            raise InvalidParameterError(f"takes plain {'floats' if self.as_reals else 'integers'}, not {x}")
+        return [x.with_shape(None)]
+
+    def new_symbols(self) -> tuple[Dim | Real, ...]:
+        return tuple(Real.new() if self.as_reals else Dim.new(INTEGER) for _ in range(self.count))
+
+    def shapes(self, x: Shape | None, symbols: Sequence[Any] = ()) -> list[Any]:
+        if x is not None:
+            require(math.prod(x) == self.count, f"needs {self.count} number(s), not the shape {x}")
+        return [x]
+
+    def written(self, arrays: Sequence[Array]) -> Sequence[Any]:
+        numbers = arrays[0].ravel()
+        return [float(number) if self.as_reals else min(int(number), LARGEST_NUMBER) for number in numbers]
+
+    def reference(
+        self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
+    ) -> list[Array]:
+        return [arrays[0]]
+
+
+def read_numbers(x: Value, count: int) -> tuple[Any, ...]:
+    """The `count` elements of a tensor as formulas: `Real`s for floats, and otherwise `Dim`s of any sign."""
+    return add_node(x.graph, ReadNumbers(count, x.dtype.is_float), [x]).symbols
 
 
 def _ends(graph: Graph) -> tuple[int, int]:

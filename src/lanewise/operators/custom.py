@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lanewise.errors import Error, InvalidParameterError, UnsupportedError
+from lanewise.graph.dims import is_fixed
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.operation import Operation, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import DeclaredShape, Shape, Varying, as_declared, is_complete, is_fixed
-from lanewise.graph.symbols import Unknown
+from lanewise.graph.shapes import DeclaredShape, Shape, as_declared, is_complete
 from lanewise.graph.tensors import Quantized, TensorType, as_array, quantized_as
+from lanewise.graph.unported import Unknown
 from lanewise.operators.calls import Result, ShapedOperand
 
 HOW_TO_REGISTER = "register it first with @lw.custom_operator(name, results=rule)"

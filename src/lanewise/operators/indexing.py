@@ -14,8 +14,8 @@ from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.operation import Movement, Operation, attribute
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, broadcast, check_axis
-from lanewise.graph.symbols import Unknown
 from lanewise.graph.tensors import TensorType
+from lanewise.graph.unported import Unknown
 from lanewise.operators import checks
 from lanewise.operators.calls import IndexOperand, Operand, Options, Result, apply, typed
 from lanewise.operators.layout import within_rank

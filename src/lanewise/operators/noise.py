@@ -1,4 +1,4 @@
-"""Random numbers. NumPy draws them afresh in each run, between the stages of the plan."""
+"""Random numbers. NumPy draws them afresh in each run, between the native segments."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Noise(ControlFlow):
             raise InvalidParameterError(f"draws floats, not {self.dtype}")
         return [TensorType(self.dtype)]
 
-    def shapes(self, x: Shape | None) -> list[Any]:
+    def shapes(self, x: Shape | None, symbols: Sequence[Any] = ()) -> list[Any]:
         return [x]
 
     def start(self, compile: Compile) -> Function:

@@ -9,11 +9,12 @@ from typing import TypeVar, Unpack
 import numpy as np
 
 from lanewise.errors import Error, InvalidParameterError, UnsupportedError
+from lanewise.graph.dims import smaller
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Value
 from lanewise.graph.operation import Operation, attribute, to_real
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, broadcast, check_axis, smaller
+from lanewise.graph.shapes import Shape, broadcast, check_axis
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, Weights, apply, supplied

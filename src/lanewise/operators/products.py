@@ -9,10 +9,11 @@ from typing import ClassVar, Unpack
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import larger
 from lanewise.graph.dtypes import DTYPES, Array
 from lanewise.graph.operation import Operation, attribute, from_real, result_type
 from lanewise.graph.quantization import Quantization, saturate
-from lanewise.graph.shapes import Shape, broadcast, larger
+from lanewise.graph.shapes import Shape, broadcast
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, Weights, apply, supplied

@@ -11,13 +11,14 @@ import numpy as np
 
 from lanewise import limits
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import larger, smaller
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Value
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization, quantize
-from lanewise.graph.shapes import Shape, check_axis, computed, larger, smaller, surest
-from lanewise.graph.symbols import Unknown, size_function
+from lanewise.graph.shapes import Shape, check_axis, surest
 from lanewise.graph.tensors import Quantized, TensorType
+from lanewise.graph.unported import Unknown, computed, size_function
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, ShapedOperand, apply, check_options
 from lanewise.operators.conversion import convert

@@ -16,9 +16,9 @@ from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.operation import Operation, attribute
 from lanewise.graph.quantization import round_to_integer, saturate
-from lanewise.graph.shapes import Shape, computed
-from lanewise.graph.symbols import size_function
+from lanewise.graph.shapes import Shape
 from lanewise.graph.tensors import TensorType
+from lanewise.graph.unported import computed, size_function
 from lanewise.operators import checks, integer_sums
 from lanewise.operators.calls import Operand, Options, Result, apply
 from lanewise.operators.windows import Pair, PairLike

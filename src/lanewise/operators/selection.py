@@ -13,8 +13,8 @@ from lanewise.graph.graph import Value
 from lanewise.graph.operation import Movement, Operation, attribute
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, check_axis
-from lanewise.graph.symbols import Unknown
 from lanewise.graph.tensors import TensorType
+from lanewise.graph.unported import Unknown
 from lanewise.operators import checks
 from lanewise.operators.calls import Options, Result, ShapedOperand, apply
 from lanewise.operators.regions import unstack

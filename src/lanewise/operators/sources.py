@@ -12,9 +12,9 @@ from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, computed
-from lanewise.graph.symbols import is_size, size_function
+from lanewise.graph.shapes import Shape
 from lanewise.graph.tensors import TensorType
+from lanewise.graph.unported import computed, is_size, size_function
 from lanewise.operators import checks
 
 

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from lanewise.errors import InvalidParameterError, UnsupportedError
+from lanewise.graph.dims import ceil_divide, is_fixed
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import ceil_divide, is_fixed
 from lanewise.operators import layout, regions
 from lanewise.operators.elementwise import add, multiply, subtract
 from lanewise.operators.products import fully_connected

@@ -10,8 +10,9 @@ import numpy as np
 
 from lanewise import limits
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import ceil_divide, larger
 from lanewise.graph.dtypes import Array
-from lanewise.graph.shapes import Shape, ceil_divide, larger
+from lanewise.graph.shapes import Shape
 from lanewise.operators import checks
 
 Pair: TypeAlias = tuple[int, ...]

@@ -1,12 +1,17 @@
-"""The checks of the names and shapes that a runtime's methods are given."""
+"""The checks of the options, names and shapes that a runtime is given."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
+from lanewise import settings
+from lanewise.backends.host import Resources
 from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.shapes import Shape, declared_shape, is_complete
+from lanewise.plan.workspace import Workspace
 
 
 def listed_names(option: str, given: Collection[str]) -> tuple[str, ...]:
@@ -31,3 +36,20 @@ def full_shape(name: str, given: Iterable[int] | None) -> Shape:
     except Error as error:
         raise error.within(f'input "{name}"') from None
     return shape
+
+
+def checked_resources(threads: int, workspace: Workspace | None = None, max_memory: int | None = None) -> Resources:
+    if not isinstance(threads, (int, np.integer)) or threads < 1:
+        raise InvalidParameterError(f"threads must be a whole number of at least 1, not {threads!r}")
+    if workspace is not None and not isinstance(workspace, Workspace):
+        raise InvalidParameterError(f"workspace must be an lw.Workspace, not a {type(workspace).__name__}")
+    usable = min(int(threads), settings.most_threads()) if threads > 1 else 1
+    return Resources(usable, workspace or Workspace(), max_memory=checked_memory(max_memory))
+
+
+def checked_memory(max_memory: int | None) -> int | None:
+    if max_memory is not None and (
+        type(max_memory) is bool or not isinstance(max_memory, (int, np.integer)) or max_memory < 1
+    ):
+        raise InvalidParameterError(f"max_memory must be a whole number of bytes, at least 1, not {max_memory!r}")
+    return max_memory and int(max_memory)

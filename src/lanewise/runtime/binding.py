@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from lanewise.compiler.compiled import CompiledGraph
 from lanewise.errors import InvalidStateError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import is_complete
 from lanewise.graph.tensors import TensorType, allocate
 from lanewise.runtime.arguments import check_names
 from lanewise.runtime.arrays import as_buffer, check_overlaps, pitch_of
-from lanewise.runtime.executable import Executable
-from lanewise.runtime.stages import Schedule
 
 
 class Binding(NamedTuple):
@@ -26,13 +25,12 @@ def bind(
     buffers: Mapping[str, Any],
     inputs: Mapping[str, TensorType],
     outputs: Mapping[str, TensorType],
-    executable: Executable,
-    dense: Schedule,
-    pitched: Callable[[tuple[int | None, ...]], Schedule],
+    compiled: CompiledGraph,
+    function_for: Callable[[tuple[int | None, ...]], Callable[..., None]],
     *,
     sliced: bool,
 ) -> Binding:
-    """`sliced` allows slices of wider rows, and `pitched` plans for those, given each buffer's pitch."""
+    """`sliced` allows slices of wider rows. `function_for` gives what runs in buffers, given the pitch of each."""
     if unsure := [name for name, type in outputs.items() if not is_complete(type.shape)]:
         raise InvalidStateError(f'the shape of "{unsure[0]}" depends on the data, so it has no buffer; use run')
     types, copies = {**inputs, **outputs}, []
@@ -41,10 +39,9 @@ def bind(
         as_buffer(f'the buffer of "{name}"', buffers[name], type, type.shape, written=name in outputs, sliced=sliced)
         for name, type in types.items()
     ]
-    in_place = check_overlaps([*executable.inputs[: len(inputs)], *executable.outputs], arrays, len(inputs))
-    if len(executable.outputs) > 1 or not executable.is_elementwise:
+    in_place = check_overlaps([*compiled.whole.inputs[: len(inputs)], *compiled.whole.outputs], arrays, len(inputs))
+    if len(compiled.whole.outputs) > 1 or not compiled.is_elementwise:
         for index in in_place:  # some other node may still need the input, so the result waits elsewhere
             copies.append((allocate(arrays[index].shape, arrays[index].dtype), arrays[index]))
             arrays[index] = copies[-1][0]
-    pitches = tuple(map(pitch_of, arrays))
-    return Binding((pitched(pitches) if any(pitches) else dense).run, arrays, copies)
+    return Binding(function_for(tuple(map(pitch_of, arrays))), arrays, copies)

@@ -11,7 +11,7 @@ from lanewise.backends.host import Timing
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.operation import Movement
 from lanewise.graph.records import Record
-from lanewise.graph.shapes import Shape, element_count
+from lanewise.graph.shapes import FixedShape, element_count
 
 
 class NodeProfile(Record):
@@ -49,14 +49,14 @@ def summarize(runs: Sequence[Sequence[Timing]]) -> list[NodeProfile]:
     for node, timings in turns[-1].items():
         seconds = float(np.median([sum(timing.seconds for timing in run[node]) for run in turns if node in run]))
         nodes, backend, kernel = timings[0][:3]
-        flops = sum(_flops(each, timing.shapes) for timing in timings for each in nodes)
-        moved = sum(_bytes(nodes, timing.shapes) for timing in timings) if kernel != "view" else 0
+        flops = sum(_flops(each, timing.shapes) * timing.turns for timing in timings for each in nodes)
+        moved = sum(_bytes(nodes, timing.shapes) * timing.turns for timing in timings) if kernel != "view" else 0
         profiles.append(NodeProfile(node, tuple(nodes[1:]), backend, kernel, clock, seconds, flops, moved))
         clock += seconds
     return profiles
 
 
-def _bytes(nodes: Sequence[Node], shapes: Mapping[Value, Shape]) -> int:
+def _bytes(nodes: Sequence[Node], shapes: Mapping[Value, FixedShape]) -> int:
     read, written = ({value for node in nodes for value in getattr(node, end)} for end in ("inputs", "outputs"))
     bits = {value: element_count(shapes[value]) * value.dtype.bits for value in read ^ written}
     if nodes[0].op in _PICKING:
@@ -64,7 +64,7 @@ def _bytes(nodes: Sequence[Node], shapes: Mapping[Value, Shape]) -> int:
     return sum(bits.values()) // 8
 
 
-def _flops(node: Node, shapes: Mapping[Value, Shape]) -> int:
+def _flops(node: Node, shapes: Mapping[Value, FixedShape]) -> int:
     inputs, result = [shapes[value] for value in node.inputs], shapes[node.outputs[0]]
     if multiply_adds := _MULTIPLY_ADDS.get(node.op):
         return 2 * int(multiply_adds(node, inputs, result))
@@ -73,27 +73,27 @@ def _flops(node: Node, shapes: Mapping[Value, Shape]) -> int:
     return int(max(math.prod(shape) for shape in (result, *inputs[:1])))
 
 
-def _weighted(_: Node, inputs: list[Shape], result: Shape) -> int:
+def _weighted(_: Node, inputs: list[FixedShape], result: FixedShape) -> int:
     return math.prod(result[:-1]) * math.prod(inputs[1])
 
 
-def _transposed(_: Node, inputs: list[Shape], result: Shape) -> int:
+def _transposed(_: Node, inputs: list[FixedShape], result: FixedShape) -> int:
     return math.prod(inputs[0][:-1]) * math.prod(inputs[1])
 
 
-def _attention(node: Node, inputs: list[Shape], result: Shape) -> int:
+def _attention(node: Node, inputs: list[FixedShape], result: FixedShape) -> int:
     keys: int = node.attributes.ordered(inputs[1])[2]
     return (math.prod(inputs[0]) + math.prod(result)) * keys
 
 
-def _recurrent(node: Node, inputs: list[Shape], result: Shape) -> int:
+def _recurrent(node: Node, inputs: list[FixedShape], result: FixedShape) -> int:
     from lanewise.operators.recurrent import MATRICES
 
     given = node.attributes.named(inputs)
     return math.prod(inputs[0][:-1]) * sum(math.prod(given[name]) for name in MATRICES if name in given)
 
 
-_MULTIPLY_ADDS: dict[str, Callable[[Node, list[Shape], Shape], int]] = {
+_MULTIPLY_ADDS: dict[str, Callable[[Node, list[FixedShape], FixedShape], int]] = {
     **dict.fromkeys(("conv2d", "conv3d", "depthwise_conv2d", "fully_connected"), _weighted),
     **dict.fromkeys(("lstm", "gru", "rnn"), _recurrent),
     "conv_transpose2d": _transposed,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -13,27 +12,27 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import DTypeLike
 
-from lanewise import passes, settings
+from lanewise import settings
 from lanewise.backends import Backend
 from lanewise.backends.host import Resources, Timing
-from lanewise.backends.workspace import Workspace
+from lanewise.compiler import passes
+from lanewise.compiler.compiled import Choices, CompiledGraph, compile_graph
+from lanewise.compiler.placement import DEFAULT_BACKENDS, Placement
 from lanewise.errors import InvalidParameterError, InvalidStateError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph
-from lanewise.graph.shapes import Shape, declared_shape, is_complete
-from lanewise.graph.tensors import TensorType, allocate
-from lanewise.runtime.arguments import check_names, full_shape, listed_names
+from lanewise.graph.shapes import FixedShape, is_complete
+from lanewise.graph.signature import Signature
+from lanewise.graph.tensors import TensorType
+from lanewise.plan.runner import WrongInputs
+from lanewise.plan.workspace import Workspace
+from lanewise.runtime import pickling  # noqa: F401  (it registers how compiled graphs pickle)
+from lanewise.runtime.arguments import check_names, checked_resources, full_shape, listed_names
 from lanewise.runtime.arrays import as_input
 from lanewise.runtime.binding import Binding, bind
-from lanewise.runtime.executable import Executable, checked_resources
-from lanewise.runtime.partition import DEFAULT_BACKENDS, Placement
-from lanewise.runtime.preparation import Choices, prepare
 from lanewise.runtime.profile import NodeProfile, summarize
-from lanewise.runtime.remaking import reopened
-from lanewise.runtime.signature import Signature
-from lanewise.runtime.stages import KEPT_SCHEDULES, Schedule
+from lanewise.runtime.session import Session
 from lanewise.runtime.state import State
-from lanewise.runtime.watching import Watcher
 
 
 class Runtime:
@@ -80,45 +79,45 @@ class Runtime:
         choices = Choices(backends, skipped, passes.weight_types(precision, quantize_weights), extra, watch is not None)
         choices = choices._replace(winograd=bool(winograd))
         with resources.budget():
-            self._executable = Executable(prepare(graph, choices), resources)
+            compiled = compile_graph(graph, choices)
         self._metadata = dict(graph.metadata)
         self._state = State({name: (value.type, initial) for name, (value, initial, _) in graph.variables.items()})
         self._watch = watch
-        self._inputs = {name: value.type for name, value in zip(graph.inputs, self._executable.inputs, strict=False)}
+        self._inputs = {name: value.type for name, value in zip(graph.inputs, compiled.whole.inputs, strict=False)}
         if repeated := [name for name in extra if name in self._inputs]:
             raise InvalidParameterError(f'"{repeated[0]}" is an input, so it cannot be among extra_outputs')
         names = *graph.outputs, *extra
-        self._outputs = {name: value.type for name, value in zip(names, self._executable.outputs, strict=False)}
-        self._signature = Signature({name: type.shape for name, type in self._inputs.items()})
-        self._start()
+        self._outputs = {name: value.type for name, value in zip(names, compiled.whole.outputs, strict=False)}
+        self._start(compiled, Signature({name: type.shape for name, type in self._inputs.items()}), resources)
 
     def __getstate__(self) -> dict[str, Any]:
         own = vars(self).copy()  # in one step, as another thread may `reshape`
-        executable = own["_executable"]
+        session = own["_session"]
         return {
-            "kept": {name: own[name] for name in ("_metadata", "_watch", "_inputs", "_outputs", "_signature")},
-            "prepared": executable.prepared,
-            "resources": (self._asked_threads, executable.resources.workspace, executable.resources.max_memory),
+            "kept": {name: own[name] for name in ("_metadata", "_watch", "_inputs", "_outputs")},
+            "model": (session.compiled, session.signature),
+            "resources": (self._asked_threads, session.resources.workspace, session.resources.max_memory),
             "state": (self._state.variables, self._state.read()),
         }
 
     def __setstate__(self, given: dict[str, Any]) -> None:
         vars(self).update(given["kept"])
-        self._executable = Executable(given["prepared"], self._resources(*given["resources"]))
-        variables, state = given["state"]
+        (variables, state), (compiled, signature) = given["state"], given["model"]
         self._state = State(variables)
         self._state.reset(state)
-        self._start()
+        self._start(compiled, signature, self._resources(*given["resources"]))
 
     def _resources(self, threads: int | None, workspace: Workspace | None, max_memory: int | None) -> Resources:
         self._asked_threads, self._threads = threads, settings.default_threads() if threads is None else threads
         return checked_resources(self._threads, workspace, max_memory)
 
-    def _start(self) -> None:
+    def _start(self, compiled: CompiledGraph, signature: Signature, resources: Resources) -> None:
+        self._session = Session(compiled, signature, resources, self._state, self._watch)
+        compiled.warn_of_fallback()
         self._feeds = [(name, type.dtype.numpy.num) for name, type in self._inputs.items()]
-        self._schedules: dict[tuple[Any, ...], Schedule] = {}
         self._largest = [-1] * (len(self._outputs) + 1)
-        self._current: Schedule | None = None
+        self._shapes: tuple[FixedShape, ...] | None = None
+        """Those of the last `reshape`."""
         self._setup: Binding | None = None
         if all(is_complete(type.shape) for type in self._inputs.values()):
             self.reshape({})
@@ -145,9 +144,9 @@ class Runtime:
     @property
     def placements(self) -> Sequence[Placement]:
         """For each node of the optimized graph: the `node`, its `backend`, and the `refusals` of earlier ones."""
-        prepared = self._executable.prepared
-        prepared.show(prepared.graph.nodes)
-        return tuple(prepared.placements)
+        compiled = self._session.compiled
+        compiled.show(compiled.graph.nodes)
+        return tuple(compiled.placements)
 
     @property
     def state(self) -> dict[str, Array]:
@@ -162,30 +161,28 @@ class Runtime:
     def run(self, *inputs: Any) -> dict[str, Array]:
         """Compute fresh outputs from a dict of inputs, or from one array per input. Safe from many threads."""
         # On a tiny model this function takes as long as the kernels, so it makes few calls.
-        arrays, shapes = self._arrays(inputs)
-        schedule = self._schedules.get(shapes) or self._schedule(shapes, self._signature, self._executable)
-        if schedule.compute:
-            return dict(zip(self._outputs, schedule.compute(arrays), strict=True))
-        results, planned = {}, iter(schedule.outputs)
-        for name in self._outputs:
-            results[name] = allocate(*next(planned))
-        schedule.run(*arrays, *results.values())
-        return results
+        arrays, session = self._arrays(inputs), self._session
+        try:
+            return dict(zip(self._outputs, session.results(arrays)))  # noqa: B905 (the keyword costs a tenth of the call)
+        except WrongInputs:
+            pass
+        session.signature.check([array.shape for array in arrays])
+        raise InvalidParameterError("an input changed its shape during the run")
 
     def profile(self, *inputs: Any, runs: int = 20) -> list[NodeProfile]:
         """Time each node, as the median of some `runs` on these inputs. The variables are left as they were."""
         if not isinstance(runs, (int, np.integer)) or runs < 1:
             raise InvalidParameterError(f"runs must be a whole number of at least 1, not {runs!r}")
-        (arrays, shapes), log, logs = self._arrays(inputs), list[Timing](), []
-        (signature := self._signature).check(shapes)
-        timed = Executable(self._executable.prepared, self._executable.resources._replace(log=log))
-        schedule = timed.schedule([*signature.marked(shapes), *self._state.shapes])
+        arrays, session, log, logs = self._arrays(inputs), self._session, list[Timing](), []
+        session.signature.check([array.shape for array in arrays])
+        declared = [*session.signature.declared.values(), *self._state.shapes]
+        timed = session.compiled.executable(declared, session.resources._replace(log=log))
         arrays += self._state.read().values()
         for _ in range(runs + 1):
-            schedule.results(arrays)
+            timed.results(arrays)
             logs.append(log.copy())
             log.clear()
-        timed.prepared.show(node for timing in logs[-1] for node in timing.nodes)
+        session.compiled.show(node for timing in logs[-1] for node in timing.nodes)
         return summarize(logs[1:])
 
     def reshape(self, shapes: Mapping[str, Iterable[int]]) -> bool:
@@ -195,22 +192,23 @@ class Runtime:
         """
         check_names("input", shapes, self._inputs, complete=False)
         wanted = tuple(full_shape(name, shapes.get(name, type.shape)) for name, type in self._inputs.items())
-        if self._current and wanted == self._current.inputs:
+        if wanted == self._shapes:
             return False
-        signature, earlier = self._signature.widened(wanted), self._largest
-        executable = old = self._executable
-        if signature is not self._signature:
+        session = old = self._session
+        if (signature := old.signature.widened(wanted)) is not old.signature:
             with old.resources.budget():
-                new = reopened(old.prepared, signature.declared)
-            executable = old if new is old.prepared else Executable(new, old.resources)
-        schedule = self._schedule(wanted, signature, executable)
-        schedules = self._schedules if executable is old else {wanted: schedule}  # old plans would keep old weights
-        inputs = _with_shapes(self._inputs, wanted)
-        outputs = _with_shapes(self._outputs, [shape for shape, _ in schedule.outputs])
+                compiled = old.compiled.reopened(signature.declared)
+            session = Session(compiled, signature, old.resources, self._state, self._watch)
+            if compiled is not old.compiled:
+                compiled.warn_of_fallback()
+        results, arena_bytes = session.measure(wanted)
+        sizes = [arena_bytes, *(math.prod(shape) if is_complete(shape) else 0 for shape in results)]
+        earlier, largest = self._largest, list(map(max, self._largest, sizes))
+        inputs, outputs = _with_shapes(self._inputs, wanted), _with_shapes(self._outputs, results)
         # No call comes between these, so neither Ctrl-C nor another thread can find the shapes of another plan.
-        self._executable, self._schedules, self._signature = executable, schedules, signature
-        self._current, self._setup, self._inputs, self._outputs = schedule, None, inputs, outputs
-        return self._largest != earlier
+        self._session, self._shapes, self._largest = session, wanted, largest
+        self._setup, self._inputs, self._outputs = None, inputs, outputs
+        return largest != earlier
 
     def setup(self, buffers: Mapping[str, Any]) -> None:
         """Bind an array to every input and output, for `invoke`. They are used in place, and kept alive."""
@@ -231,17 +229,16 @@ class Runtime:
         return functools.partial(self._setup.run, *self._setup.buffers)
 
     def _bind(self, buffers: Mapping[str, Any], sliced: bool) -> None:
-        if self._current is None:
+        if self._shapes is None:
             raise InvalidStateError("setup needs the input shapes, and some vary; call reshape first")
-        plan = functools.partial(self._schedule, self._current.inputs, self._signature, self._executable)
-        self._setup = bind(buffers, self._inputs, self._outputs, self._executable, self._current, plan, sliced=sliced)
+        session = self._session
+        self._setup = bind(buffers, self._inputs, self._outputs, session.compiled, session.function, sliced=sliced)
 
-    def _arrays(self, inputs: Sequence[Any]) -> tuple[list[Array], tuple[Shape, ...]]:
+    def _arrays(self, inputs: Sequence[Any]) -> list[Array]:
         given = inputs[0] if len(inputs) == 1 and type(inputs[0]) is dict else self._by_name(inputs)
         if len(given) != len(self._feeds):
             check_names("input", given, self._inputs, complete=True)
         arrays: list[Array] = []
-        shapes: tuple[Shape, ...] = ()
         for name, number in self._feeds:
             array = given.get(name)
             if not (
@@ -253,8 +250,7 @@ class Runtime:
                 check_names("input", given, self._inputs, complete=True)
                 array = as_input(name, array, self._inputs[name])
             arrays.append(array)
-            shapes += (array.shape,)
-        return arrays, shapes
+        return arrays
 
     def _by_name(self, inputs: Sequence[Any]) -> Mapping[str, Any]:
         if len(inputs) == 1 and type(inputs[0]) is not ndarray and isinstance(inputs[0], Mapping):
@@ -263,30 +259,6 @@ class Runtime:
             raise InvalidParameterError(f"expected the inputs {list(self._inputs)}, but got {len(inputs)} array(s)")
         return dict(zip(self._inputs, inputs, strict=True))
 
-    def _schedule(
-        self, shapes: tuple[Shape, ...], signature: Signature, executable: Executable, pitches: tuple[Any, ...] = ()
-    ) -> Schedule:
-        key = (shapes, pitches) if pitches else shapes
-        schedules = self._schedules if executable is self._executable else {}
-        if known := schedules.get(key):
-            return known
-        signature.check(shapes)
-        marked = signature.marked([declared_shape(shape) for shape in shapes])
-        schedule = executable.schedule([*marked, *self._state.shapes], pitches)
-        schedule = self._state.around(schedule) if self._state.shapes else schedule
-        if self._watch is not None:
-            schedule = Watcher(self._watch, executable.prepared.choices.watched).around(schedule)
-        sizes = [
-            schedule.arena_bytes,
-            *(math.prod(shape) if is_complete(shape) else 0 for shape, _ in schedule.outputs),
-        ]
-        self._largest = list(map(max, self._largest, sizes))
-        schedules[key] = schedule
-        while len(schedules) > KEPT_SCHEDULES:
-            with contextlib.suppress(KeyError, RuntimeError):  # another thread is evicting too
-                del schedules[next(iter(schedules))]
-        return schedule
 
-
-def _with_shapes(types: Mapping[str, TensorType], shapes: Sequence[Shape]) -> dict[str, TensorType]:
+def _with_shapes(types: Mapping[str, TensorType], shapes: Sequence[Any]) -> dict[str, TensorType]:
     return {name: type.with_shape(shape) for (name, type), shape in zip(types.items(), shapes, strict=True)}

@@ -1,17 +1,17 @@
-"""A graph's variables, from one run to the next. They are the last inputs and the last outputs of a schedule."""
+"""A graph's variables, from one run to the next. They are the last inputs and the last outputs of its executable."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lanewise.backends.host import Executable
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
-from lanewise.graph.shapes import Shape, is_complete
+from lanewise.graph.shapes import is_complete
 from lanewise.graph.tensors import TensorType, allocate, copy_of
 from lanewise.process import Turn
 from lanewise.runtime.arrays import as_input
-from lanewise.runtime.stages import Schedule, filling
 
 
 class State:
@@ -35,35 +35,27 @@ class State:
 
     def reset(self, given: Mapping[str, Any]) -> None:
         arrays = [as_input(n, given.get(n, self._initial[n]), type, "variable") for n, type in self._types.items()]
-        self._check([array.shape for array in arrays])
+        self.check([array.shape for array in arrays])
         with self._turn.lock:
             self._sets = [copy_of(array) for array in arrays], self._sets[1]
 
-    def around(self, schedule: Schedule) -> Schedule:
-        """The same schedule, which feeds and keeps the variables by itself."""
-        inputs, outputs = (len(ends) - len(self.shapes) for ends in (schedule.inputs, schedule.outputs))
-        self._check([shape for shape, _ in schedule.outputs[outputs:]])
+    def run(self, executable: Executable, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        """Compute these outputs, for an executable that is known to keep the variables' shapes."""
+        with self._turn.lock:
+            current, following = self._sets
+            executable.run(*inputs, *current, *outputs, *following)
+            self._sets = following, current
 
-        def run(*arrays: Array) -> None:
-            with self._turn.lock:
-                current, following = self._sets
-                schedule.run(*arrays[:inputs], *current, *arrays[inputs:], *following)
-                self._sets = following, current
+    def results(self, executable: Executable, inputs: Sequence[Array]) -> list[Array]:
+        with self._turn.lock:
+            current, spare = self._sets
+            results = executable.results([*inputs, *current], spare)
+            following = results[-len(current) :]
+            self.check([array.shape for array in following])
+            self._sets = following, current
+            return results[: -len(current)]
 
-        def compute(arrays: Sequence[Array]) -> list[Array]:
-            with self._turn.lock:
-                results = schedule.results([*arrays, *self._sets[0]])
-                self._check([result.shape for result in results[outputs:]])
-                self._sets = results[outputs:], self._sets[1]
-                return results[:outputs]
-
-        own = schedule.inputs[:inputs], schedule.outputs[:outputs]
-        unsure = not all(is_complete(shape) for shape, _ in schedule.outputs[outputs:])
-        return Schedule(
-            filling(compute, inputs) if unsure else run, *own, schedule.arena_bytes, schedule.compute and compute
-        )
-
-    def _check(self, shapes: Sequence[Shape]) -> None:
+    def check(self, shapes: Sequence[Any]) -> None:
         for name, own, shape in zip(self._types, self.shapes, shapes, strict=True):
             if is_complete(shape) and shape != own:
                 raise InvalidParameterError(f'the variable "{name}" has the shape {own}, so it cannot become {shape}')

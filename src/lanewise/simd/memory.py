@@ -50,15 +50,15 @@ def spans(k: Kernel, count: Size, lanes: int, *, start: Size = 0, unroll: int = 
 class Pointer:
     """The address `offset` bytes past `base`. Adding a size moves it by that many elements.
 
-    In a kernel `base` is a value. Whoever plans a kernel's arguments may use a base of its own, and add ints.
+    In a kernel `base` is a value. Whoever plans a kernel's arguments may use a base and sizes of its own.
     """
 
     type: Type
     base: Any
-    offset: int = 0
+    offset: Any = 0
 
-    def __add__(self, elements: Size) -> Pointer:
-        if isinstance(elements, int):
+    def __add__(self, elements: Size | Any) -> Pointer:
+        if not isinstance(elements, Value):
             return Pointer(self.type, self.base, self.offset + elements * self.type.size)
         assert isinstance(elements, Index)
         step = f"getelementptr {self.type.llvm()}, ptr {self.base.ref}, i64 {elements.root.ref}"

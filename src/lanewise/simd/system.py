@@ -38,6 +38,22 @@ def compare_and_swap(place: Pointer, old: Value, new: Value) -> Value:
     return Value(k, condition, 1, k.emit(f"extractvalue {{i64, i1}} {outcome}, 1"))
 
 
+def checked_add(a: Value, b: Value) -> tuple[Value, Value]:
+    """The sum of two int64s, and whether it overflowed."""
+    return _with_overflow("sadd", a, b)
+
+
+def checked_multiply(a: Value, b: Value) -> tuple[Value, Value]:
+    return _with_overflow("smul", a, b)
+
+
+def _with_overflow(name: str, a: Value, b: Value) -> tuple[Value, Value]:
+    k = a.k
+    both = k.emit(k.call("{i64, i1}", f"llvm.{name}.with.overflow.i64", a.argument, b.argument))
+    result, overflowed = (k.emit(f"extractvalue {{i64, i1}} {both}, {index}") for index in range(2))
+    return k.value(i64, 1, result), Value(k, condition, 1, overflowed)
+
+
 def pause(k: Kernel) -> None:
     """Tell the core that it is spinning."""
     if k.target.family == "x86":

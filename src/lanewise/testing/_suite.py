@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import lanewise as lw
-from lanewise import ops, passes
+from lanewise import ops
 from lanewise.backends import Backend, Support
-from lanewise.runtime.partition import resolve_backends
+from lanewise.compiler import passes
+from lanewise.compiler.placement import resolve_backends
 from lanewise.testing._case import Case
 from lanewise.testing._samples import raw
 from lanewise.testing._tables import collect

@@ -11,8 +11,8 @@ import numpy as np
 
 import lanewise as lw
 from lanewise import ops
+from lanewise.graph.dims import smaller
 from lanewise.graph.graph import add_node
-from lanewise.graph.shapes import smaller
 from lanewise.operators.control_flow import If, Loop, Scan
 
 FOLDER = Path(__file__).parent

@@ -14,7 +14,7 @@ import pytest
 import lanewise as lw
 from lanewise import ops, testing
 from lanewise.graph.dtypes import DTYPES
-from lanewise.graph.symbols import Unknown
+from lanewise.graph.unported import Unknown
 from tests.formats.builder import ModelBuilder
 from tests.formats.onnx import test_node_cases
 from tests.formats.saved import graphs

@@ -1,54 +1,164 @@
-"""The memory planner: an offset in the arena for each tensor between steps.
+"""The memory planner: an offset for each tensor between steps, and the life of each slot.
 
-A buffer lives from the first step that names it to the last. Views have already become parts of other buffers, and
-here a result takes over an operand that dies in its step. The rest get the lowest gap that fits, in running order,
-which reuses the memory that is still in cache.
+A buffer lives from the first step that names it to the last, or to the end of a loop that it lives into. Views have
+already become parts of other buffers, and here a result takes over an operand that dies in its step. The rest get the
+lowest gap that fits, in running order, which reuses the memory that is still in cache.
+
+Where sizes vary, that is done for typical ones, and decides only which buffers lie above which. Each offset is then a
+formula: the highest end among the buffers below it that live at the same time.
 """
 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
-from lanewise.backends.native.buffers import ARENA, Buffer
-from lanewise.backends.native.steps import Step
-from lanewise.graph.shapes import round_up
+from lanewise.backends.native.bodies import Allocate, Body, Branch, Call, Move, Phase, Repeat
+from lanewise.backends.native.buffers import Buffer
+from lanewise.graph.dims import Atom, Size, is_fixed, larger, round_up, same, substitute, symbols_of
+from lanewise.plan.format import ARENA
 from lanewise.simd.memory import CACHE_LINE, Pointer
 
 _SEARCHED_GAPS = 64
 """Looking through all of them would be quadratic where thousands of tensors live at once."""
+_TYPICAL_SIZE = 96
 
 
-def place_buffers(steps: Sequence[Step], start: int) -> int:
-    """Give each buffer of the arena an offset from `start` on. Returns the end of the arena."""
-    named = [[word.base.locate()[0] for word in step.block if isinstance(word, Pointer)] for step in steps]
-    for index in range(1, len(steps)):
-        if not steps[index - 1].tasks:  # a chain's members all run during its last step
-            named[index], named[index - 1] = named[index - 1] + named[index], []
-    last_use = {buffer: index for index, buffers in enumerate(named) for buffer in buffers}
-    space, end = _Space(start), start
-    placed: set[Buffer] = set()
-    for index, (step, buffers) in enumerate(zip(steps, named, strict=True)):
-        dying = {buffer for buffer in buffers if buffer.base == ARENA and last_use[buffer] == index}
-        for pair in step.in_place:
-            result, operand = (buffer.locate()[0] for buffer in pair)
-            fresh = result.base == ARENA and result not in placed
-            if fresh and operand in dying and operand.size == result.size and buffers.count(operand) == 1:
-                result.offset = operand.offset
-                placed.add(result)
-                dying.remove(operand)
+class Lifetimes:
+    """The first and the last position at which each outermost buffer is needed. Items are numbered in order."""
+
+    def __init__(self, root: Body) -> None:
+        self.first: dict[Buffer, int] = {}
+        self.last: dict[Buffer, int] = {}
+        self.calls: list[tuple[int, Call, list[Buffer]]] = []
+        self.ends: dict[int, list[int]] = {}
+        """For each body, by its `id`: the position at which each of its items ends."""
+        self.owners: dict[Buffer, Body] = {}
+        """For each slot, the innermost body that holds all its uses."""
+        self._position, self._open = 0, list[tuple[int, Body]]()
+        self._visit(root)
+
+    def _visit(self, body: Body) -> set[Buffer]:
+        self._open.append((self._position, body))
+        used, members, ends = set[Buffer](), list[Buffer](), self.ends.setdefault(id(body), [])
+        for item in body:
+            self._position += 1
+            if isinstance(item, Phase):
+                region = item.region
+                self.first[region] = self.last[region] = self._position
+                self.owners[region] = body
+            elif isinstance(item, Call):
+                members += [word.base.locate()[0] for word in item.block if isinstance(word, Pointer)]
+                if item.tasks is not None:  # a chain's members all run during its last call
+                    self.calls.append((self._position, item, members))
+                    regions = [buffer.region for buffer in members if buffer.region]
+                    used.update(self._use([*members, *regions, *([] if is_fixed(item.scratch_bytes) else [region])]))
+                    members = []
+            elif isinstance(item, (Allocate, Move)):
+                used.update(self._use([item.slot, item.source] if isinstance(item, Move) else [item.slot]))
+            elif isinstance(item, Branch):
+                used |= self._visit(item.taken) | self._visit(item.otherwise)
+            elif isinstance(item, Repeat):
+                start, inside = self._position, self._visit(item.body)
+                self._position += 1
+                self._use([buffer for buffer in inside if self.first[buffer] < start])
+                used |= inside
+            ends.append(self._position)
+        self._open.pop()
+        return used
+
+    def _use(self, buffers: Sequence[Buffer]) -> Sequence[Buffer]:
         for buffer in buffers:
-            if buffer.base == ARENA and buffer not in placed:
-                placed.add(buffer)
-                buffer.offset = space.take(_footprint(buffer))
-                end = max(end, space.top)
-        for buffer in dying:
-            space.free(buffer.offset, _footprint(buffer))
-    return end
+            first, self.last[buffer] = self.first.setdefault(buffer, self._position), self._position
+            if buffer.base > ARENA:
+                self.owners[buffer] = next(body for start, body in reversed(self._open) if start < first)
+        return buffers
 
 
-def _footprint(buffer: Buffer) -> int:
-    return round_up(buffer.size, CACHE_LINE)
+@dataclass(eq=False)
+class _Tenant:
+    """Buffers that have one place, one after the other."""
+
+    size: Size
+    first: int
+    last: int
+    buffers: list[Buffer] = field(default_factory=list)
+    offset: Size = 0
+
+
+def place_buffers(lifetimes: Lifetimes, start: int) -> dict[Buffer | None, Size]:
+    """Give each buffer of the arena an offset: within its region, or else from `start` on. Gives the end of each."""
+    ends: dict[Buffer | None, Size] = {None: start}
+    for region, tenants in _tenants(lifetimes).items():
+        ends[region] = _stack(tenants, 0 if region else start)
+        for tenant in tenants:
+            for buffer in tenant.buffers:
+                buffer.offset = tenant.offset
+    return ends
+
+
+def largest(sizes: Iterable[Size]) -> Size:
+    return functools.reduce(larger, dict.fromkeys(sizes), 0)
+
+
+def _tenants(lifetimes: Lifetimes) -> dict[Buffer | None, list[_Tenant]]:
+    """By region, in order of first use."""
+    by_region: dict[Buffer | None, list[_Tenant]] = defaultdict(list)
+    homes: dict[Buffer, _Tenant] = {}
+    for position, call, buffers in lifetimes.calls:
+        for pair in call.in_place:
+            result, operand = (buffer.locate()[0] for buffer in pair)
+            dies = operand in homes and homes[operand].buffers[-1] is operand and lifetimes.last[operand] == position
+            fits = result.base == ARENA and result.region is operand.region and same(result.size, operand.size)
+            if dies and fits and result not in homes and buffers.count(operand) == 1:
+                homes[result] = tenant = homes[operand]
+                tenant.buffers.append(result)
+                tenant.last = lifetimes.last[result]
+        for buffer in buffers:
+            if buffer.base == ARENA and buffer not in homes:
+                homes[buffer] = _Tenant(round_up(buffer.size, CACHE_LINE), position, lifetimes.last[buffer], [buffer])
+                by_region[buffer.region].append(homes[buffer])
+    return by_region
+
+
+def _stack(tenants: Sequence[_Tenant], start: int) -> Size:
+    """Set the offsets, and give the end."""
+    sizes = [tenant.size for tenant in tenants]
+    if is_fixed(*sizes):
+        offsets = _lowest_gaps(tenants, _typical(sizes), start)
+        for tenant, offset in zip(tenants, offsets, strict=True):
+            tenant.offset = offset
+        return largest(tenant.offset + tenant.size for tenant in tenants)
+    offsets = _lowest_gaps(tenants, [max(size, CACHE_LINE) for size in _typical(sizes)], start)
+    times, heights = [0], list[Size]([start])  # the top of what is placed, from each time to the next
+    for _, index in sorted(zip(offsets, range(len(tenants)), strict=True)):
+        tenant = tenants[index]
+        low, high = bisect.bisect_right(times, tenant.first) - 1, bisect.bisect_right(times, tenant.last)
+        tenant.offset = largest(heights[low:high])
+        spans = [(times[low], heights[low])] * (times[low] < tenant.first) + [
+            (tenant.first, tenant.offset + tenant.size)
+        ]
+        spans += [(tenant.last + 1, heights[high - 1])] * (times[high : high + 1] != [tenant.last + 1])
+        times[low:high], heights[low:high] = [time for time, _ in spans], [height for _, height in spans]
+    return largest(heights)
+
+
+def _typical(sizes: Sequence[Size]) -> list[int]:
+    known: dict[Atom, object] = {s: 1.0 if s.is_real else _TYPICAL_SIZE for s in symbols_of(*dict.fromkeys(sizes))}
+    return [int(substitute(size, known)) for size in sizes]
+
+
+def _lowest_gaps(tenants: Sequence[_Tenant], sizes: Sequence[int], start: int) -> list[int]:
+    space, offsets = _Space(start), list[int]()
+    dying = sorted(range(len(tenants)), key=lambda index: tenants[index].last, reverse=True)
+    for tenant, size in zip(tenants, sizes, strict=True):
+        while tenants[dying[-1]].last < tenant.first:
+            space.free(offsets[dead := dying.pop()], sizes[dead])
+        offsets.append(space.take(size))
+    return offsets
 
 
 class _Space:

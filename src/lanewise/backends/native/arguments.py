@@ -5,8 +5,8 @@ The type of each leaf decides whether it goes into the code or into the argument
 | Lowering gives | The kernel gets | |
 |---|---|---|
 | int, bool, str, None, a `Type` | the same | baked in |
-| `Varying` | an int64 value | from the block |
-| float | a float32 value | from the block, where it is used |
+| `Dim`, or `passed(int)` | an int64 value | from the block |
+| float, `Real` | a float32 value | from the block, where it is used |
 | `Pointer` into a `Buffer` | a `Pointer` | from the block: the number of a base, and an offset |
 
 The baked leaves are the kernel's cache key, so layers that differ only in the others share its code.
@@ -14,14 +14,14 @@ The baked leaves are the kernel's cache key, so layers that differ only in the o
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from lanewise.graph.shapes import Varying
+from lanewise.graph.dims import Dim, Size
+from lanewise.graph.reals import Real
 from lanewise.simd import jit
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer
@@ -29,10 +29,12 @@ from lanewise.simd.targets import Target
 from lanewise.simd.types import Type, address, f32, i64, u8
 from lanewise.simd.values import Stored, Value
 
+Word: TypeAlias = Any
+"""The type of a size in an argument tree: an int or a `Dim` in a lowering, and an int or a `Value` in the kernel."""
+
 _BAKED = frozenset({int, bool, str, type(None), Type})
-_BITS = ctypes.c_uint32
 _PACKAGE = Path(__file__).parents[2]
-SOURCES = (Path(__file__).parent, _PACKAGE / "operators")
+SOURCES = (Path(__file__).parent, _PACKAGE / "operators", _PACKAGE / "plan")
 """Where the code that generates kernels lies, apart from `simd` itself."""
 
 
@@ -43,6 +45,17 @@ class Work(NamedTuple):
     stop: Value
     scratch: Pointer
     bases: Pointer
+
+
+class Passed(int):
+    """A fixed number that goes into the block."""
+
+    __slots__ = ()
+
+
+def passed(size: Size) -> Word:
+    """A size that the kernel reads from its block even if it is fixed, so that more layers share the kernel."""
+    return size if isinstance(size, Dim) else Passed(size)
 
 
 class Calls(int):
@@ -61,21 +74,21 @@ class Code(NamedTuple):
     key: Hashable
 
 
-def split(tree: tuple[Any, ...], block: list[int | Pointer]) -> Hashable:
-    """The baked part of a tree. The other leaves are appended to `block`. Every new shape waits for this."""
+def split(tree: tuple[Any, ...], block: list[Any]) -> Hashable:
+    """The baked part of a tree. The other leaves are appended to `block`."""
     baked: list[Any] = [type(tree).__name__]
     for leaf in tree:
         kind = type(leaf)
         if kind in _BAKED:
             baked.append(leaf)
-        elif kind is Varying or kind is Calls:
+        elif kind is Dim or kind is Passed or kind is Calls:
             block.append(leaf)
             baked.append("*size")
         elif kind is Pointer:
             block.append(leaf)
             baked += "*pointer", leaf.type
-        elif kind is float:
-            block.append(_BITS.from_buffer(ctypes.c_float(leaf)).value)
+        elif kind is float or kind is Real:
+            block.append(leaf)
             baked.append("*float")
         else:
             baked.append(split(leaf, block) if isinstance(leaf, tuple) else leaf)
@@ -97,22 +110,20 @@ def generate(generator: Generator, tree: Any, target: Target) -> str:
             return Pointer(tree.type, (Pointer(u8, base) + next(words)[0]).value)
         if kind is Calls:
             return next(words)
-        if kind is float:
+        if kind is float or kind is Real:
             return Stored(k, f32, 1, next(words).value.ref)
-        return next(words)[0] if kind is Varying else tree
+        return next(words)[0] if kind is Dim or kind is Passed else tree
 
     generator(k, Work(first, stop, Pointer(u8, scratch), Pointer(address, bases)), bound(tree))
     return k.finish(generator.__name__)
 
 
-def addresses_of(codes: Sequence[Code | int], target: Target) -> list[int]:
-    """Load or compile each kernel. An int is an address already."""
-    distinct = {id(code): code for code in codes if isinstance(code, Code)}
+def addresses_of(codes: Sequence[Code], target: Target) -> list[int]:
+    """Load or compile each kernel."""
     requests = [
         jit.Request(
             generator.__name__, (generator.__module__, key), partial(generate, generator, tree, target), SOURCES
         )
-        for generator, tree, key in distinct.values()
+        for generator, tree, key in codes
     ]
-    found = dict(zip(distinct, jit.addresses_of(requests, target), strict=True))
-    return [code if isinstance(code, int) else found[id(code)] for code in codes]
+    return jit.addresses_of(requests, target)

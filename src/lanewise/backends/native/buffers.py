@@ -1,44 +1,54 @@
-"""The memory that a plan refers to, before it has addresses."""
+"""The memory that a plan refers to, before it has offsets."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from lanewise import limits
-from lanewise.backends.workspace import aligned_bytes
+from lanewise.graph.dims import Formula, Size
 from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, dense_strides, round_up
+from lanewise.graph.shapes import Shape, dense_strides
+from lanewise.plan.format import ARENA, CONSTANTS
+from lanewise.plan.workspace import aligned_bytes
 from lanewise.simd import types
 from lanewise.simd.memory import CACHE_LINE, Pointer
 
-CONSTANTS, ARENA, FIRST_ARRAY = range(3)
-"""The base addresses of a run: zero, the arena, and then the caller's inputs and outputs."""
+NEVER = 1 << 62
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """`size` bytes at `offset` from one of the bases or, once it has become part of one, from a `parent`."""
+    """`size` bytes at `offset` from one of the plan's bases or, once it has become part of one, from a `parent`."""
 
-    size: int
+    size: Size
     base: int = ARENA
-    offset: int = 0
+    offset: Size = 0
     parent: Buffer | None = None
     data: Array | None = None
-    """Keeps a constant's memory alive."""
+    """A constant's memory."""
+    words: Sequence[Size | Formula] = ()
+    """For a buffer in the frame: the sizes that it lists, or the one symbol that a kernel writes to it."""
+    region: Buffer | None = None
+    """For a tensor of the arena whose size becomes known during the run: the slot that it lies in."""
+    body: object = None
+    """What made it. No other may move it."""
+    first_used: int = 0
+    ready: int = 0
+    """The numbers of the phases from which it may be used, and from which it has memory."""
 
     @classmethod
     def holding(cls, data: Array) -> Buffer:
-        return cls(data.nbytes, CONSTANTS, data.ctypes.data, data=data)
+        return cls(data.nbytes, CONSTANTS, data=data)
 
-    def locate(self) -> tuple[Buffer, int]:
+    def locate(self) -> tuple[Buffer, Size]:
         """The outermost buffer around this one, and the offset within it."""
-        buffer, offset = self, 0
+        buffer, offset = self, _ZERO
         while buffer.parent:
             buffer, offset = buffer.parent, offset + buffer.offset
         inner, within = self, offset
@@ -48,16 +58,19 @@ class Buffer:
         return buffer, offset
 
 
+_ZERO: Size = 0
+
+
 class Tensor(NamedTuple):
     """The pointer's base is a `Buffer`. The tensor is C-contiguous unless it has a `pitch` (see `pitches`)."""
 
     pointer: Pointer
     shape: Shape
     quantization: Quantization | None = None
-    pitch: int | None = None
+    pitch: Size | None = None
 
     @property
-    def row_pitch(self) -> int:
+    def row_pitch(self) -> Size:
         """The elements from one row of the last axis to the next."""
         return self.shape[-1] if self.pitch is None else self.pitch
 
@@ -66,20 +79,16 @@ class Tensor(NamedTuple):
         return dense_strides(self.shape if self.pitch is None else (*self.shape[:-1], self.pitch))
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> Size:
+        return self.size * self.pointer.type.size
 
     @property
     def raw(self) -> Pointer:
         return self.pointer.to(types.RAW[self.pointer.type.size])
-
-    def move_to(self, place: Pointer) -> bool:
-        """Have this tensor computed at `place` from the start, if it has a buffer of the arena to itself."""
-        root = self.pointer.base.locate()[0]
-        if root.base != ARENA or root.size != self.size * self.pointer.type.size or root is place.base.locate()[0]:
-            return False
-        root.parent, root.offset = place.base, int(place.offset)
-        return True
 
 
 def lane_type(dtype: DType) -> types.Type:
@@ -100,13 +109,13 @@ class Constants:
         stored.view(data.dtype).reshape(data.shape)[...] = data
         return Pointer(type, Buffer.holding(stored))
 
-    def reserve(self, shape: Shape, type: types.Type) -> tuple[Pointer, Array]:
+    def reserve(self, shape: tuple[int, ...], type: types.Type) -> tuple[Pointer, Array]:
         """Room for large weights, and the array for the caller to pack them into."""
         stored = self._take(math.prod(shape) * type.size)
         return Pointer(type, Buffer.holding(stored)), stored.view(type.name).reshape(shape)
 
     def _take(self, count: int) -> Array:
-        limits.charge(size := round_up(count, CACHE_LINE), "the packed weights")
+        limits.charge(size := count + -count % CACHE_LINE, "the packed weights")
         if size > len(self._free):
             self._free = aligned_bytes(max(size, self._expected_bytes))
         self._expected_bytes = max(self._expected_bytes - size, 1 << 12)
@@ -114,7 +123,7 @@ class Constants:
         return taken
 
     def shared(self, key: Hashable, data: Array, type: types.Type) -> Pointer:
-        """A copy that is made once for each key. Unlike `add`, threads may call this at once, as they plan."""
+        """A copy that is made once for each key. Unlike `add`, threads may call this at once, as they lower."""
         if key not in self._shared:
             self._shared.setdefault(key, Constants(0).add(data, type))
         return self._shared[key]

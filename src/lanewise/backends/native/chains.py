@@ -7,26 +7,28 @@ worth making where a tensor inside it would not fit in the second cache.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from lanewise.backends.host import Segment
-from lanewise.backends.native.arguments import Calls
-from lanewise.backends.native.buffers import FIRST_ARRAY
+from lanewise.backends.native.arena import largest
+from lanewise.backends.native.arguments import Calls, passed
+from lanewise.backends.native.bodies import calls_of
+from lanewise.backends.native.buffers import Buffer
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.chain import Chain, Lines, chain
-from lanewise.backends.native.lowering.base import Lowering
+from lanewise.backends.native.lowering import Lowering
 from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import Size, is_fixed, round_up, same, select
 from lanewise.graph.graph import Node, Value
-from lanewise.graph.shapes import Varying, is_fixed, round_up
 from lanewise.operators.windows import Sweep
-from lanewise.simd.memory import CACHE_LINE
+from lanewise.plan.format import FIRST_WINDOW, MAX_WINDOWS
+from lanewise.simd.memory import CACHE_LINE, Pointer
+from lanewise.simd.types import u8
 
 _CACHED_BYTES = 768 << 10
 """A thread's share of a tensor that can stay in cache, beside the next tensor."""
 _WINDOW_BYTES = 384 << 10
 _WEIGHT_BYTES = 192 << 10
-_MOST_MEMBERS = 12
 _MOST_MOVED = 0.7
 """The bytes that slide down the windows after a band, for each that it computes."""
 _MOST_REPEATED = 0.12
@@ -47,17 +49,17 @@ class _Layer(NamedTuple):
 
 
 def find_chains(
-    segment: Segment, steps: Steps, groups: list[Group], lowerings: Mapping[Node, Lowering]
+    steps: Steps, groups: Sequence[Group], lowerings: Mapping[Node, Lowering], is_needed_later: Callable[[Value], bool]
 ) -> list[list[_Layer]]:
     """The chains of two or more layers, in order."""
     if not any(_is_large(steps, value) for group in groups for value in group.nodes[-1].outputs):
         return []
     last_read = {value: index for index, group in enumerate(groups) for value in group.inputs}
-    last_read.update(dict.fromkeys(segment.outputs, len(groups)))
+    last_read.update({value: len(groups) for value in last_read if is_needed_later(value)})
     layers = [_as_layer(steps, group, lowerings[group.nodes[0]]) for group in groups]
     chains, start = [], 0
     while start < len(layers):
-        found = _longest(steps, layers[start : start + _MOST_MEMBERS], start, last_read)
+        found = _longest(steps, layers[start : start + MAX_WINDOWS], start, last_read)
         chains += [found] if found else []
         start += len(found) or 1
     return chains
@@ -65,12 +67,21 @@ def find_chains(
 
 def _is_large(steps: Steps, value: Value) -> bool:
     shape = steps.shapes[value]
-    return len(shape) == 4 and math.prod(shape[1:]) * value.dtype.itemsize > _CACHED_BYTES * steps.threads
+    return (
+        len(shape) == 4
+        and is_fixed(*shape[1:])
+        and math.prod(shape[1:]) * value.dtype.itemsize > _CACHED_BYTES * steps.threads
+    )
 
 
 def _as_layer(steps: Steps, group: Group, lowering: Lowering) -> _Layer | None:
     shape = steps.shapes[result := group.nodes[-1].outputs[0]]
-    if len(shape) != 4 or not is_fixed(*shape[1:]) or 0 in shape or not (down := lowering.line_sweep(steps)):
+    if (
+        len(shape) != 4
+        or not is_fixed(*shape[1:])
+        or any(same(size, 0) for size in shape)
+        or not (down := lowering.line_sweep(steps))
+    ):
         return None
     # Every window must touch the image, or else a reader could ask for fewer lines than none.
     if (
@@ -82,7 +93,7 @@ def _as_layer(steps: Steps, group: Group, lowering: Lowering) -> _Layer | None:
     operands = [group.unpadded.get(value, value) for node in group.nodes[1:] for value in node.inputs]
     # An operand that is broadcast has one line for all, so it can be neither read from a window nor left in one.
     reads = [
-        (value, Sweep(shape[1], 1, int(steps.shapes[value][:3] == shape[:3]), 1, 0, shape[1])) for value in operands
+        (value, Sweep(shape[1], 1, int(same(steps.shapes[value][:3], shape[:3])), 1, 0, shape[1])) for value in operands
     ]
     weights = sum(value.constant.nbytes for value in group.nodes[0].inputs if value.constant is not None)
     line_bytes = shape[2] * shape[3] * result.dtype.itemsize
@@ -152,32 +163,33 @@ def _band(members: Sequence[_Layer]) -> int:
 
 
 def add_chain(steps: Steps, members: Sequence[_Layer], lowerings: Mapping[Node, Lowering]) -> None:
-    count, bases, start = len(members), FIRST_ARRAY + steps.arrays, len(steps.steps)
-    batch, band = int(steps.shapes[members[-1].result][0]), _band(members)
+    count, start, batch, band = len(members), len(steps.body), steps.shapes[members[-1].result][0], _band(members)
     for index, member in enumerate(members):
         if index < count - 1:
-            steps.tensor(member.result).pointer.base.base = bases + index
+            steps.bind(member.result, Pointer(u8, Buffer(0, FIRST_WINDOW + index)))
         steps.node, steps.by_lines = member.group.nodes[0], True
         lowerings[steps.node].bound(steps.shapes).lower(steps, member.group)
-    steps.node, steps.by_lines, own = members[0].group.nodes[0], False, steps.steps[start:]
-    steps.steps[start:] = [step._replace(node=steps.node, tasks=0, cycles=0, in_place=()) for step in own]
-
-    end, rows = round_up((bases + count * (1 + len(Lines))) * 8, CACHE_LINE), []
-    for member, step, size in zip(members, own, [*_window_bytes(members, band), 0], strict=True):
-        rows.append((step.tasks // (batch * member.height), member.height, member.line_bytes if size else 0, end))
+    steps.node, steps.by_lines, own = members[0].group.nodes[0], False, calls_of(steps.body[start:])
+    steps.body[start:] = [call._replace(node=steps.node, tasks=None, in_place=()) for call in own]
+    bases = steps.context.bases
+    end, rows = round_up((bases + count * len(Lines)) * 8, CACHE_LINE), list[Size]()
+    for member, call, size in zip(members, own, [*_window_bytes(members, band), 0], strict=True):
+        assert call.tasks is not None
+        rows += call.tasks // (batch * member.height), member.height, member.line_bytes if size else 0, end
         end += size
     edges = [(reader, writer, down.stride, down.before, down.extent) for reader, writer, down in _edges(members)]
-    strips = steps.threads // math.gcd(steps.threads, batch)
+    threads = steps.threads
+    strips = threads // math.gcd(threads, batch) if isinstance(batch, int) else select(batch % threads == 0, 1, threads)
     tree = Chain(
         members=steps.table(rows),
-        length=Varying(count),
+        length=passed(count),
         edges=steps.table(edges),
-        edge_count=Varying(len(edges)),
-        bases=Varying(bases),
-        strips=Varying(strips),
-        band=Varying(band),
-        scratch=Varying(end),
+        edge_count=passed(len(edges)),
+        bases=passed(bases),
+        strips=passed(strips),
+        band=passed(band),
+        scratch=passed(end),
         calls=Calls(count),
     )
-    scratch_bytes = end + max(step.scratch_bytes for step in own)
-    steps.add(chain, tree, tasks=batch * strips, cycles=sum(step.cycles for step in own), scratch_bytes=scratch_bytes)
+    scratch_bytes = end + largest(call.scratch_bytes for call in own)
+    steps.add(chain, tree, tasks=batch * strips, cycles=sum(call.cycles for call in own), scratch_bytes=scratch_bytes)

@@ -1,7 +1,7 @@
 """Which elementwise nodes run inside the kernel of the node before them.
 
-Groups are formed for each set of shapes, because a broadcast can only be ruled out then. No decision looks at the
-value of a varying size where it has a choice, so that new shapes give the same groups.
+A node is fused only where its shapes are sure to allow it in every run. Sizes that broadcast are usually assumed to be
+equal, which `graph.inference` has seen to by then.
 """
 
 from __future__ import annotations
@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from lanewise.backends.host import Segment
+from lanewise.graph.dims import Condition, is_fixed, is_one, same
 from lanewise.graph.graph import Node, Value, consumers
-from lanewise.graph.shapes import Shape, is_one
+from lanewise.graph.shapes import Shape
 from lanewise.operators.elementwise import Elementwise
 
 _LONGEST_GROUP = 12
@@ -34,8 +35,11 @@ class Group(NamedTuple):
         return list(dict.fromkeys(read))
 
 
-def follows(operand: Shape, result: Shape) -> list[bool | None]:
-    """For each axis of a result: whether an operand moves along it or is broadcast, and None if it is always 1."""
+def follows(operand: Shape, result: Shape) -> list[Condition | None]:
+    """For each axis of a result: whether an operand moves along it or is broadcast, and None if it is always 1.
+
+    It is a `Dim` where only a run can tell.
+    """
     padded = (1,) * (len(result) - len(operand)) + operand
     return [None if is_one(size) else not is_one(own) and own == size for own, size in zip(padded, result, strict=True)]
 
@@ -89,20 +93,20 @@ class Fusion:
             for node in group.nodes[1:]
             for value in node.inputs
             if (pad := value.producer) in self._position and pad and pad.op == "pad" and _appends_zero_channels(pad)
-            if self._readers[value] == [node] and value not in self._outputs and shapes[value] == result
+            if self._readers[value] == [node] and value not in self._outputs and same(shapes[value], result)
         }
 
 
 def _appends_zero_channels(pad: Node) -> bool:
     margins = [margin for pair in pad.attributes.padding for margin in pair]
     zeros = pad.outputs[0].dtype == "float32" and str(float(pad.attributes.value)) == "0.0"
-    return pad.attributes.only_fills and zeros and bool(margins) and not any(margins[:-1])
+    return is_fixed(*margins) and pad.attributes.only_fills and zeros and bool(margins) and not any(margins[:-1])
 
 
 def _fits(head: Node, node: Node, shapes: Mapping[Value, Shape]) -> bool:
     """Whether `node` keeps the head's shape, with operands that the head's kernel can index."""
     own, result = shapes[head.outputs[0]], shapes[node.outputs[0]]
-    if len(own) != len(result) or False in follows(own, result):
+    if not same(own, result):
         return False
     if isinstance(head.attributes, Elementwise):
         return True
@@ -112,4 +116,5 @@ def _fits(head: Node, node: Node, shapes: Mapping[Value, Shape]) -> bool:
     if holds_bytes(node.inputs[0]) and node.op not in ("clamp", "relu"):
         return False
     # Other kernels count pixels through the whole batch, so an operand has all of them or one.
-    return all(len(set(follows(shapes[value], result)[:-1]) - {None}) <= 1 for value in node.inputs)
+    moves = [follows(shapes[value], result) for value in node.inputs]
+    return all(is_fixed(*axes) and len(set(axes[:-1]) - {None}) <= 1 for axes in moves)

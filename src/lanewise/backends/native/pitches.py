@@ -6,33 +6,36 @@ A lowering that `takes_pitches` reads and writes them where they lie. For any ot
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from lanewise.backends.host import Segment
 from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.lowering.base import Lowering
-from lanewise.backends.native.lowering.nests import add_copy, merged_axes
+from lanewise.backends.native.lowering import Lowering
+from lanewise.backends.native.ops.nests import add_copy, merged_axes
 from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import is_fixed
 from lanewise.graph.graph import Node, Value
-from lanewise.graph.shapes import is_fixed
 
 _LEAST_CHANNELS = 8
 """Narrower rows are quicker dense, where elementwise kernels run them together."""
 
 
-def plan_pitches(segment: Segment, steps: Steps, groups: Sequence[Group], lowerings: Mapping[Node, Lowering]) -> None:
+def plan_pitches(
+    steps: Steps, groups: Sequence[Group], lowerings: Mapping[Node, Lowering], is_needed_later: Callable[[Value], bool]
+) -> None:
     """Find the tensors that need not be dense, and have the parts of each join of channels computed in their places."""
     if not any(group.nodes[0].op in ("concat", "split", "slice") for group in groups):
         return
-    dense, written = {*segment.inputs, *segment.outputs}, set[Value]()
+    dense, written = set[Value](), set[Value]()
     for group in groups:
         if lowerings[group.nodes[0]].takes_pitches(steps):
             written.update(group.nodes[-1].outputs if group.nodes[0].op not in ("split", "slice") else ())
         else:
             dense.update(group.inputs)
     for value in (value for group in groups for value in group.nodes[-1].outputs if value not in dense):
+        if is_needed_later(value) or steps.has_tensor(value):
+            continue
         if len(shape := steps.shapes[value]) > 1 and is_fixed(shape[-1]) and shape[-1] >= _LEAST_CHANNELS:
             steps.sliceable.add(value)
     for node in (group.nodes[0] for group in reversed(groups) if group.nodes[0].op == "concat"):
@@ -45,14 +48,10 @@ def plan_pitches(segment: Segment, steps: Steps, groups: Sequence[Group], loweri
                 first += steps.shapes[part][-1]
 
 
-def is_pitched(steps: Steps, group: Group) -> bool:
-    return bool(steps.pitched) and any(value in steps.pitched for value in _ends(group))
-
-
 @contextmanager
 def handling_pitches(steps: Steps, group: Group, lowering: Lowering) -> Iterator[None]:
     """A body that lowers the group."""
-    if lowering.takes_pitches(steps):
+    if not steps.pitched or lowering.takes_pitches(steps):
         yield
         return
     homes = {value: steps.evict(value) for value in _ends(group) if value in steps.pitched}

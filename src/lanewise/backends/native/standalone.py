@@ -1,25 +1,24 @@
 """A plan as one module with its kernels, weights and table, and entry points for C in place of Python's.
 
-A *team* is a board (see `walker`) that the caller has zeroed once. Its threads each call once for every run, and
+A *team* is a board (see `plan.sharing`) that the caller has zeroed once. Its threads each call once for every run, and
 count their calls. A helper leaves when as many runs have finished, so one that comes late finds nothing to do and
 touches nothing but the team.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from lanewise.backends.native import arguments, walker
-from lanewise.backends.native.buffers import ARENA, CONSTANTS, FIRST_ARRAY, Buffer
-from lanewise.backends.native.steps import Step
-from lanewise.backends.native.table import Layout
+from lanewise.backends.native import arguments
+from lanewise.backends.native.assembly import Assembled
 from lanewise.errors import UnsupportedError
+from lanewise.plan import sharing, walker
+from lanewise.plan.format import ARENA, CONSTANTS, FIRST_ARRAY, STATUS_BITS, STEP_WORDS, Header
 from lanewise.simd import system
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import CACHE_LINE, Pointer
 from lanewise.simd.modules import Module, constant_named, is_aligned
-from lanewise.simd.primitives import cast
+from lanewise.simd.primitives import cast, select
 from lanewise.simd.targets import Target
 from lanewise.simd.types import address, i32, i64, u8
 from lanewise.simd.values import Size, Value
@@ -31,42 +30,41 @@ _MOST_WEIGHT_BYTES = 3 << 29
 
 class Standalone(NamedTuple):
     module: Module
-    layout: Layout
+    tensor_bytes: int
+    scratch_bytes: int
+    """The workspace takes the first, and the second for each thread."""
     weight_bytes: int
     failures: dict[int, str]
     """What each positive status means."""
 
 
-def standalone(name: str, steps: Sequence[Step], inputs: int, outputs: int, target: Target) -> Standalone:
-    """The module defines `{name}_run` and `{name}_run_team`."""
-    module, layout = Module(), Layout(steps, inputs + outputs)
-    kernels: dict[Hashable, str] = {}
-    names = []
-    for step in steps:
-        assert isinstance(step.code, arguments.Code)
-        generator, tree, key = step.code
-        if (generator, key) not in kernels:
-            kernels[generator, key] = own = f"{name}_{generator.__name__}_{len(kernels)}"
-            module.add_function(own, arguments.generate(generator, tree, target))
-        names.append(kernels[generator, key])
-
-    weights, offsets = bytearray(), dict[tuple[int, int], int]()
-
-    def offset_of(constant: Buffer) -> int:
-        if (place := (constant.offset, constant.size)) not in offsets:
-            offsets[place] = len(weights)
-            weights.extend(b"" if constant.data is None else constant.data.tobytes())
-            weights.extend(bytes(-len(weights) % CACHE_LINE))
-        return offsets[place]
-
-    module.add_words(f"{name}_table", layout.words(steps, names, offset_of, walker.MAX_THREADS))
+def standalone(name: str, assembled: Assembled, target: Target) -> Standalone:
+    """The module of a static plan defines `{name}_run` and `{name}_run_team`."""
+    (plan, codes, _), module, weights = assembled, Module(), bytearray()
+    words: list[Any] = plan.words.tolist()
+    for number, ((generator, tree, _), places) in enumerate(zip(codes, plan.kernel_words, strict=True)):
+        module.add_function(own := f"{name}_{generator.__name__}_{number}", arguments.generate(generator, tree, target))
+        for place in places:
+            words[place] = own
+    for array, places in zip(plan.weights, plan.weight_words, strict=True):
+        for place in places:
+            words[place] += len(weights)
+        weights.extend(array.tobytes())
+        weights.extend(bytes(-len(weights) % CACHE_LINE))
     if len(weights) > _MOST_WEIGHT_BYTES:
         raise UnsupportedError(f"an object holds {_MOST_WEIGHT_BYTES:,} bytes of weights at most, not {len(weights):,}")
+    module.add_words(f"{name}_table", words)
     module.add_bytes(f"{name}_weights", weights)
-    module.add_function(f"{name}_run", _alone(name, inputs, outputs, target), public=True)
-    module.add_function(f"{name}_run_team", _in_team(name, inputs, outputs, target), public=True)
-    failures = {number: f"{step.node}: {step.failure}" for number, step in enumerate(steps, 1) if step.failure}
-    return Standalone(module, layout, len(weights), failures)
+    module.add_function(f"{name}_run", _alone(name, plan.inputs, len(plan.outputs), target), public=True)
+    module.add_function(f"{name}_run_team", _in_team(name, plan.inputs, len(plan.outputs), target), public=True)
+    failures = {_step_number(at, words[Header.STEPS]): "".join(map(str, f.message)) for at, f in plan.failures.items()}
+    scratch_bytes = words[plan.scratch_bytes]
+    tensor_bytes = words[Header.FIXED_PART] - scratch_bytes * words[Header.MAX_THREADS]
+    return Standalone(module, tensor_bytes, scratch_bytes, len(weights), failures)
+
+
+def _step_number(at: Any, first: Any) -> Any:
+    return (at - first) // STEP_WORDS
 
 
 def _alone(name: str, inputs: int, outputs: int, target: Target) -> str:
@@ -80,17 +78,17 @@ def _in_team(name: str, inputs: int, outputs: int, target: Target) -> str:
     """`run(workspace, inputs, outputs, team, thread, threads)`."""
     k = Kernel(target, [*[address] * 4, i32, i32])
     board, me, threads = Pointer(i64, k.parameters[3]), *(cast(number, i64) for number in k.parameters[4:])
-    k.fail(board.value.equals(0) | (me < 0) | (me >= threads) | (threads > walker.MAX_THREADS), BAD_ARGUMENT)
+    k.fail(board.value.equals(0) | (me < 0) | (me >= threads) | (threads > sharing.MAX_THREADS), BAD_ARGUMENT)
     status = k.variable(k.constant(0, i32))
     with k.when(me.equals(0)):
         status.value = _lead(k, name, inputs, outputs, board, threads)
-        system.atomic_add(board + walker.RUNS, k.constant(1))
+        system.atomic_add(board + sharing.RUNS, k.constant(1))
     with k.when(me > 0):
-        calls = walker.hand_of(board, me) + walker.Hand.CALLS
+        calls = sharing.queue_of(board, me) + sharing.Queue.CALLS
         calls[0] = awaited = calls[0] + 1
         with system.ieee_mode(k), k.repeat() as again:
-            walker.help_if_dealt(k, board, me)
-            again.value = system.acquire(board + walker.RUNS) < awaited
+            sharing.help_if_asked(k, board, me)
+            again.value = system.acquire(board + sharing.RUNS) < awaited
     return k.finish("run", status.value)
 
 
@@ -108,5 +106,8 @@ def _lead(k: Kernel, name: str, inputs: int, outputs: int, board: Pointer, threa
                 given.value &= array.differs(0)
         with k.when(given.value):
             table = constant_named(k, f"{name}_table", i64)
-            status.value = walker.walk(k, table, workspace, board, k.as_value(threads))
+            ended = walker.walk(k, table, workspace, board, k.as_value(threads), None)
+            status.value = cast(
+                select(ended.equals(0), 0, _step_number(ended >> STATUS_BITS, table[Header.STEPS])), i32
+            )
     return status.value

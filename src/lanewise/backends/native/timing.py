@@ -1,43 +1,90 @@
-"""A plan that times its nodes. It is the usual one, with a step between the nodes that calls back to read the clock."""
+"""Timing a plan's nodes. The plan is the usual one, with a step after each group that reads the clock."""
 
 from __future__ import annotations
 
 import ctypes
-import functools
-import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from lanewise.backends.host import Plan, Resources, Timing
-from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.steps import Step, Steps
-from lanewise.backends.native.table import Table
+import numpy as np
+
+from lanewise.backends.host import Timing
+from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.bodies import Call
+from lanewise.backends.native.buffers import Buffer
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import Atom, substitute
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Node
+from lanewise.graph.graph import Node, Value
+from lanewise.graph.shapes import Shape
+from lanewise.simd import system
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Pointer
+from lanewise.simd.types import address, i64
 
 _CALIBRATIONS = 4
 
 
-def timed_plan(steps: Steps, groups: Sequence[Group], arrays: int, resources: Resources, log: list[Timing]) -> Plan:
-    stamps: list[float] = []
-    # Made of built-ins alone, so that no Python frame runs, in which Ctrl-C would be swallowed. It gives False.
-    read = functools.partial(next, map(bool, map(stamps.append, iter(time.perf_counter, None))))
-    callback = ctypes.CFUNCTYPE(ctypes.c_int32)(read)
-    clock = Step(steps.node, "clock", ctypes.cast(callback, ctypes.c_void_p).value or 0, [], 1, 0, 0, (), "")
-    own: dict[Node, list[Step]] = {group.nodes[0]: [] for group in groups}
-    for step in steps.steps:
-        own[step.node].append(step)
-    listed = [clock] * _CALIBRATIONS + [step for each in own.values() for step in (*each, clock)]
-    table = Table(listed, arrays, resources, steps.target)
+class Tick(NamedTuple):
+    clock: Pointer
+    """The address of the function that reads it, and its last reading."""
+    total: Pointer
+    """The nanoseconds so far, and the number of turns."""
 
-    def run(*arrays: Array, _alive: object = callback) -> None:
-        stamps.clear()
-        table.run(*arrays)
-        gaps = [later - earlier for earlier, later in itertools.pairwise(stamps)]
-        overhead = min(gaps[: _CALIBRATIONS - 1])
-        for group, each, gap in zip(groups, own.values(), gaps[_CALIBRATIONS - 1 :], strict=True):
-            kernels = "+".join(dict.fromkeys(step.kernel for step in each))
-            seconds = max(gap - overhead, 1e-9) if each else 0.0
-            log.append(Timing(group.nodes, "native", kernels or "view", seconds, steps.shapes))
 
-    return Plan(run, table.tensor_bytes)
+def tick(k: Kernel, _: Work, t: Tick) -> None:
+    now = system.call(t.clock.to(address)[0], result=i64)
+    t.total[0], t.total[1] = t.total[0] + now - t.clock[1], t.total[1] + 1
+    t.clock[1] = now
+
+
+class _Row(NamedTuple):
+    nodes: Sequence[Node]
+    kernels: str
+    shapes: Mapping[Value, Shape]
+    total: Array
+
+
+class Timer:
+    """Lowering calls it before the first group of nodes and after each. Only one run at a time may use its plan."""
+
+    def __init__(self, log: list[Timing]) -> None:
+        # A built-in, so that no Python frame runs, in which Ctrl-C would be swallowed.
+        self._read = ctypes.CFUNCTYPE(ctypes.c_int64)(time.perf_counter_ns)
+        self._clock = np.array([ctypes.cast(self._read, ctypes.c_void_p).value, 0], np.int64)
+        self._log, self._rows, self._calibrations = log, list[_Row](), list[Array]()
+
+    def __call__(self, steps: Steps, nodes: Sequence[Node]) -> None:
+        if not nodes:
+            self._calibrations = [self._tick(steps) for _ in range(_CALIBRATIONS)]
+            return
+        kernels = []
+        for item in reversed(steps.body):
+            if isinstance(item, Call):
+                if item.code.generator is tick:
+                    break
+                kernels.append(item.kernel)
+        row = _Row(nodes, "+".join(dict.fromkeys(reversed(kernels))), steps.shapes, self._tick(steps))
+        if not nodes[0].attributes.graphs:  # their nodes have rows of their own
+            self._rows.append(row)
+
+    def report(self, symbols: dict[Atom, Any]) -> None:
+        """Log the run that has just ended with these values. A loop's shapes are those of its last trip."""
+        overhead = min(int(total[0]) for total in self._calibrations[1:])
+        for nodes, kernels, shapes, total in self._rows:
+            nanoseconds, turns = total.tolist()
+            if turns:
+                values = (value for node in nodes for value in (*node.inputs, *node.outputs))
+                own = {v: tuple(substitute(size, symbols, lambda _: 0) for size in shapes[v]) for v in values}
+                seconds = max(nanoseconds - overhead * turns, 1) / 1e9 if kernels else 0.0
+                self._log.append(Timing(nodes, "native", kernels or "view", seconds, own, turns))
+        for total in (*self._calibrations, *(row.total for row in self._rows)):
+            total[:] = 0
+
+    def _tick(self, steps: Steps) -> Array:
+        total = np.zeros(2, np.int64)
+        steps.add(
+            tick, Tick(*(Pointer(i64, Buffer.holding(array)) for array in (self._clock, total))), tasks=1, cycles=0
+        )
+        return total

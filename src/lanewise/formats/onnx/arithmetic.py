@@ -17,9 +17,9 @@ from lanewise.formats import arithmetic
 from lanewise.formats.knowledge import Entry, Symbolic
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.converters.layout import slice_ranges, split_lengths
+from lanewise.graph.dims import is_fixed, same
 from lanewise.graph.dtypes import Array, DType, as_dtype
-from lanewise.graph.shapes import computed, is_fixed
-from lanewise.graph.symbols import same
+from lanewise.graph.unported import computed
 
 
 def fold(call: Call) -> list[Entry] | None:

@@ -18,11 +18,11 @@ from lanewise.formats.deferred import Need, NeedsRun
 from lanewise.formats.knowledge import Symbolic
 from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.scope import Scope
+from lanewise.graph.dims import is_computable, is_fixed
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.lazy import Data, LazyArray
-from lanewise.graph.shapes import Shape, is_fixed
-from lanewise.graph.symbols import is_computable
+from lanewise.graph.shapes import Shape
 from lanewise.operators.assertions import require_size
 from lanewise.operators.sources import Arange
 

@@ -18,9 +18,9 @@ from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.scope import Scope
 from lanewise.formats.onnx.table import CONVERTERS, Converter
+from lanewise.graph.dims import is_fixed
 from lanewise.graph.dtypes import DType, as_dtype
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import is_fixed
 from lanewise.operators.conversion import cast
 
 _LEAST_KEPT = 1 << 16

@@ -15,7 +15,7 @@ import numpy as np
 from lanewise import operators
 from lanewise.formats.deferred import Recipe
 from lanewise.graph.operation import Operation
-from lanewise.graph.symbols import SIZE_FUNCTIONS
+from lanewise.graph.unported import SIZE_FUNCTIONS
 
 DOMAIN = "lanewise"
 VERSION = 1

@@ -23,10 +23,10 @@ from lanewise.graph.graph import Graph, Value, add_node, adopt_constant
 from lanewise.graph.lazy import Data, elements
 from lanewise.graph.operation import Operation
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import broadcast, computed
+from lanewise.graph.shapes import broadcast
 from lanewise.graph.source import Bytes, pieces
-from lanewise.graph.symbols import Unknown
 from lanewise.graph.tensors import Quantized, TensorType
+from lanewise.graph.unported import Unknown, computed
 
 _ENTRIES_PER_NODE = 4
 _Stored = Callable[[str], tuple[Data, DType]]

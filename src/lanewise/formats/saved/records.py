@@ -19,7 +19,7 @@ import numpy as np
 
 from lanewise.errors import InvalidParameterError, UnsupportedError
 from lanewise.graph.dtypes import DType, as_dtype
-from lanewise.graph.symbols import Unknown
+from lanewise.graph.unported import Unknown
 
 
 class Fields(dict[str, Any]):

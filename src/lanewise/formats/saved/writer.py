@@ -15,13 +15,14 @@ from lanewise.formats.deferred import Recipe
 from lanewise.formats.onnx import writing
 from lanewise.formats.onnx.writing import Field, Pieces, message
 from lanewise.formats.saved import names, records
+from lanewise.graph.dims import Atom, in_order
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.graph import Graph, Node, Value
 from lanewise.graph.operation import ControlFlow, Operation
 from lanewise.graph.patterns import live_nodes
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.symbols import Atom, Unknown, in_order
 from lanewise.graph.tensors import TensorType
+from lanewise.graph.unported import Unknown
 
 MOST_BYTES = (1 << 31) - 1
 """Of any protocol buffer."""

@@ -16,11 +16,11 @@ from lanewise.formats.tflite import schema
 from lanewise.formats.tflite.options import BuiltinOptions
 from lanewise.formats.tflite.scope import Argument
 from lanewise.formats.tflite.tensors import Tensors
+from lanewise.graph.dims import is_computable, is_fixed
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
 from lanewise.graph.lazy import Data, elements
-from lanewise.graph.shapes import Shape, is_fixed
-from lanewise.graph.symbols import is_computable
+from lanewise.graph.shapes import Shape
 from lanewise.graph.tensors import TensorType
 from lanewise.operators.calls import Options
 

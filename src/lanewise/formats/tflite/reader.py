@@ -11,13 +11,13 @@ import numpy as np
 
 from lanewise.errors import InvalidParameterError, ModelFormatError
 from lanewise.formats.names import name_results, unique_names
-from lanewise.formats.origin import Origin
 from lanewise.formats.tflite import schema
 from lanewise.formats.tflite.call import Call
 from lanewise.formats.tflite.conversion import convert_operators, converter_of, supported_kinds
 from lanewise.formats.tflite.scope import Batching, Reading, Scope
 from lanewise.formats.tflite.tensors import Tensors
 from lanewise.graph.graph import Graph
+from lanewise.graph.origin import Origin
 from lanewise.graph.shapes import DeclaredShape
 from lanewise.graph.source import Bytes
 

@@ -15,11 +15,11 @@ from lanewise.errors import Error, InvalidParameterError, ModelFormatError, Unsu
 from lanewise.formats import arithmetic
 from lanewise.formats.knowledge import Knowledge, Symbolic
 from lanewise.formats.tflite import schema
+from lanewise.graph.dims import is_fixed
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Node, Value, adopt_constant
 from lanewise.graph.lazy import Data, view_of
 from lanewise.graph.patterns import live_nodes
-from lanewise.graph.shapes import is_fixed
 from lanewise.graph.tensors import Quantized, TensorType
 
 _MOVEMENTS = ("broadcast_to", "concat", "expand_dims", "reshape", "slice", "split", "squeeze", "stack", "transpose")

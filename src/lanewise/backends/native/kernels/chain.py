@@ -12,6 +12,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Calls, Work
+from lanewise.plan.format import FIRST_WINDOW
 from lanewise.simd import system
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, spans
@@ -35,7 +36,7 @@ class Chain(NamedTuple):
     """The last reader's first."""
     edge_count: Size
     bases: Size
-    """How many the plan has. Those of the windows follow."""
+    """How many the plan has."""
     strips: Size
     band: Size
     scratch: Size
@@ -45,7 +46,7 @@ class Chain(NamedTuple):
 
 def chain(k: Kernel, work: Work, c: Chain) -> None:
     bases = work.scratch.to(address)
-    lines = bases.to(i64) + c.bases + c.length
+    lines = bases.to(i64) + c.bases
     last, height = lines + (c.length - 1) * len(Lines), (c.members + (c.length - 1) * len(Member))[Member.HEIGHT]
     for index in k.loop(0, c.bases):
         bases[index] = work.bases[index]
@@ -89,7 +90,7 @@ def _advance(k: Kernel, scratch: Pointer, c: Chain, index: Size, lines: Pointer,
         kept = window + (low - lines[Lines.KEPT]) * line_bytes
         for span in spans(k, (done - low) * line_bytes, k.target.lanes(u8), unroll=4):
             window[span] = kept[span]
-    scratch.to(address)[c.bases + index] = (window + (0 - origin - low) * line_bytes).value
+    scratch.to(address)[FIRST_WINDOW + index] = (window + (0 - origin - low) * line_bytes).value
     lines[Lines.KEPT], lines[Lines.DONE] = low, at_least(done, high)
     first, stop = ((origin + line) * member[Member.TASKS_PER_LINE] for line in (at_least(done, low), high))
     with k.when(first < stop):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.arguments import Word, Work
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer
 from lanewise.simd.primitives import at_most
@@ -19,9 +19,9 @@ from lanewise.simd.values import Size
 class Cut(NamedTuple):
     """An axis of `size` elements, in `blocks` blocks of `block`."""
 
-    size: Size
-    block: Size
-    blocks: Size
+    size: Word
+    block: Word
+    blocks: Word
 
     def part(self, index: Size) -> tuple[Size, Size]:
         """The first element of a block, and how many it has."""

@@ -11,10 +11,9 @@ from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.converters.indexing import within
 from lanewise.formats.onnx.precision import as_type
 from lanewise.formats.onnx.table import converter
+from lanewise.graph.dims import is_fixed, same
 from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import is_fixed
-from lanewise.graph.symbols import same
 from lanewise.operators import attention, conversion, elementwise, layout, logic, products, reduction, regions
 from lanewise.operators.calls import Result, apply, supplied
 

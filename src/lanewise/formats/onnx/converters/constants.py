@@ -13,10 +13,10 @@ from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.call import FLOATS, INTS, Call
 from lanewise.formats.onnx.precision import as_type, unrounded
 from lanewise.formats.onnx.table import converter
+from lanewise.graph.dims import is_computable
 from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Value, add_node
-from lanewise.graph.shapes import computed
-from lanewise.graph.symbols import is_computable, size_function
+from lanewise.graph.unported import computed, size_function
 from lanewise.operators import conversion, elementwise, layout, logic
 from lanewise.operators.calls import Result
 from lanewise.operators.control_flow import ShapeOf

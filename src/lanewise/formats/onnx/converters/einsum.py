@@ -10,9 +10,9 @@ from typing import NamedTuple
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.table import converter
+from lanewise.graph.dims import is_one, same
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import broadcast, is_one
-from lanewise.graph.symbols import same
+from lanewise.graph.shapes import broadcast
 from lanewise.operators import layout, reduction, regions
 from lanewise.operators.calls import Result
 from lanewise.operators.elementwise import multiply

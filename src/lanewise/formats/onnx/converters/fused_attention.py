@@ -12,9 +12,8 @@ from lanewise.formats.onnx.converters.quantized_products import scaled_product
 from lanewise.formats.onnx.converters.windows import permuted
 from lanewise.formats.onnx.precision import as_type
 from lanewise.formats.onnx.table import MICROSOFT, converter
+from lanewise.graph.dims import larger, same
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import larger
-from lanewise.graph.symbols import same
 from lanewise.operators import elementwise, indexing, layout, logic, products, regions
 from lanewise.operators.assertions import require_size
 from lanewise.operators.calls import Result, apply

@@ -10,9 +10,8 @@ from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.precision import as_type, widened
 from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.dims import is_computable, is_fixed
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import is_fixed
-from lanewise.graph.symbols import is_computable
 from lanewise.operators import indexing, layout, logic, regions, selection
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import cast

@@ -10,9 +10,9 @@ from lanewise.errors import ModelFormatError
 from lanewise.formats.arithmetic import or_inferred
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.dims import ceil_divide, is_computable, is_fixed, same
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import ceil_divide, computed, is_fixed
-from lanewise.graph.symbols import is_computable, is_size, same, size_function
+from lanewise.graph.unported import computed, is_size, size_function
 from lanewise.operators import layout, regions
 from lanewise.operators.assertions import require_size
 from lanewise.operators.calls import Result

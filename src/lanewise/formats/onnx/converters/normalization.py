@@ -14,10 +14,9 @@ from lanewise.formats.onnx.converters.indexing import table_rows
 from lanewise.formats.onnx.converters.layout import unstretched
 from lanewise.formats.onnx.precision import as_type
 from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
+from lanewise.graph.dims import is_fixed, same
 from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import is_fixed
-from lanewise.graph.symbols import same
 from lanewise.operators import conversion, elementwise, layout, logic, normalization, reduction
 
 

@@ -15,11 +15,12 @@ from lanewise.errors import InvalidParameterError, ModelFormatError
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.precision import as_type, stated, widened
 from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
+from lanewise.graph.dims import ceil_divide, smaller
 from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.lazy import Data, derive
 from lanewise.graph.quantization import Quantization, saturate
-from lanewise.graph.shapes import Shape, ceil_divide, smaller
+from lanewise.graph.shapes import Shape
 from lanewise.operators import elementwise, indexing, layout, logic, regions
 from lanewise.operators.calls import Result
 from lanewise.operators.conversion import cast, convert

@@ -16,10 +16,10 @@ from lanewise.formats.onnx.converters.windows import geometry
 from lanewise.formats.onnx.precision import as_type
 from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph import lazy
+from lanewise.graph.dims import ceil_divide
 from lanewise.graph.dtypes import DTYPES, Array
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import ceil_divide
 from lanewise.operators import elementwise, layout, regions
 from lanewise.operators.calls import Result
 from lanewise.operators.conversion import cast, convert

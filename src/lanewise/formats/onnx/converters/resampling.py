@@ -11,9 +11,8 @@ from lanewise.formats.onnx.call import FLOATS, Call
 from lanewise.formats.onnx.converters.indexing import within
 from lanewise.formats.onnx.converters.layout import channels_first, channels_last
 from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.dims import larger, same, smaller
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import larger, smaller
-from lanewise.graph.symbols import same
 from lanewise.operators import checks, elementwise, layout, logic, pooling, regions
 from lanewise.operators.assertions import require_size
 from lanewise.operators.calls import Result, apply

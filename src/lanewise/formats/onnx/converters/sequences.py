@@ -13,8 +13,8 @@ from lanewise.formats.onnx.converters.layout import split_into
 from lanewise.formats.onnx.precision import stated, unrounded, widened
 from lanewise.formats.onnx.scope import Items
 from lanewise.formats.onnx.table import converter
+from lanewise.graph.dims import ceil_divide, is_fixed
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import ceil_divide, is_fixed
 from lanewise.operators import layout, logic, regions
 
 

@@ -13,10 +13,11 @@ from lanewise.formats.onnx.converters.indexing import not_negative
 from lanewise.formats.onnx.converters.layout import channels_first, channels_last
 from lanewise.formats.onnx.precision import widened
 from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.dims import ceil_divide, larger
 from lanewise.graph.graph import Value, adopt_constant
 from lanewise.graph.lazy import reshaped, transposed
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, ceil_divide, larger
+from lanewise.graph.shapes import Shape
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import (
     checks,

@@ -7,8 +7,7 @@ from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.codes import name_of
 from lanewise.formats.tflite.converters import requirements
-from lanewise.graph.shapes import larger
-from lanewise.graph.symbols import same
+from lanewise.graph.dims import larger, same
 from lanewise.operators import blocks, filling, indexing, layout, logic, regions, subscripts
 from lanewise.operators.calls import Result
 from lanewise.operators.conversion import cast

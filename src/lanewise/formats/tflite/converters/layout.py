@@ -11,9 +11,10 @@ from lanewise.formats.deferred import Need, NeedsRun
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.scope import Batching
+from lanewise.graph.dims import is_fixed, same
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import check_axis, computed, is_complete, is_fixed
-from lanewise.graph.symbols import same
+from lanewise.graph.shapes import check_axis, is_complete
+from lanewise.graph.unported import computed
 from lanewise.operators import layout
 from lanewise.operators.calls import Result
 

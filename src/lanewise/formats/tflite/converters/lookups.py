@@ -14,10 +14,10 @@ from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.converters import requirements
 from lanewise.formats.tflite.converters.number_formats import as_stored, signed
 from lanewise.formats.tflite.converters.sources import arange
+from lanewise.graph.dims import same
 from lanewise.graph.graph import Value
 from lanewise.graph.lazy import reshaped
 from lanewise.graph.shapes import check_axis
-from lanewise.graph.symbols import same
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import elementwise, indexing, layout, logic, regions, selection
 from lanewise.operators.calls import Result, apply

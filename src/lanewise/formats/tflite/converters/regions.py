@@ -10,10 +10,11 @@ from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.converters import requirements
 from lanewise.formats.tflite.converters.elementwise import activate
 from lanewise.formats.tflite.converters.number_formats import as_stored
+from lanewise.graph.dims import is_fixed
 from lanewise.graph.graph import Value
 from lanewise.graph.operation import to_real
-from lanewise.graph.shapes import check_axis, computed, is_fixed
-from lanewise.graph.symbols import SIZE_FUNCTIONS, size_function
+from lanewise.graph.shapes import check_axis
+from lanewise.graph.unported import SIZE_FUNCTIONS, computed, size_function
 from lanewise.operators import regions
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import convert

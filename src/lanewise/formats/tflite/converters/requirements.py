@@ -8,9 +8,8 @@ import numpy as np
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.tflite.call import Call
+from lanewise.graph.dims import is_computable, is_fixed
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import is_fixed
-from lanewise.graph.symbols import is_computable
 from lanewise.operators import logic
 from lanewise.operators.assertions import require_size
 from lanewise.operators.regions import element_of

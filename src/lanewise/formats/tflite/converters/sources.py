@@ -10,9 +10,9 @@ from lanewise import limits
 from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.converters import requirements
+from lanewise.graph.dims import is_computable, is_fixed, larger
 from lanewise.graph.graph import Value, add_node
-from lanewise.graph.shapes import Shape, broadcast, is_fixed, larger
-from lanewise.graph.symbols import is_computable
+from lanewise.graph.shapes import Shape, broadcast
 from lanewise.operators import layout
 from lanewise.operators.calls import Result
 from lanewise.operators.control_flow import ShapeOf

@@ -1,0 +1,384 @@
+"""From lowered bodies to a `Plan`: memory is laid out, formulas become the size program, and all becomes words."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lanewise import limits
+from lanewise.backends.native.arena import Lifetimes, largest, place_buffers
+from lanewise.backends.native.arguments import Calls, Code
+from lanewise.backends.native.bodies import Allocate, Assign, Body, Branch, Call, Move, Phase, Repeat
+from lanewise.backends.native.buffers import NEVER, Buffer
+from lanewise.backends.native.size_program import SizeProgram
+from lanewise.backends.native.steps import PlanContext
+from lanewise.graph.dims import Atom, Formula, Size, is_fixed, possibly, round_up, symbols_of
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Node
+from lanewise.graph.guards import Message
+from lanewise.graph.inference import MEMORY_LIMIT, Check
+from lanewise.graph.reals import Real, float32_bits
+from lanewise.graph.shapes import Shape
+from lanewise.plan.format import (
+    ARENA,
+    CONSTANTS,
+    FIRST_ARRAY,
+    FRAME,
+    INSTRUCTION_WORDS,
+    SHARED_RUN_CYCLES,
+    SHARED_STEP_CYCLES,
+    STEP_WORDS,
+    Failure,
+    Header,
+    Instruction,
+    Place,
+    Plan,
+    Slot,
+    Step,
+)
+from lanewise.plan.sharing import MAX_THREADS
+from lanewise.simd.memory import CACHE_LINE, Pointer
+
+
+class Lowered(NamedTuple):
+    """A graph's steps, and its interface."""
+
+    body: Body
+    context: PlanContext
+    inputs: Sequence[Shape]
+    """Each size is fixed, or a symbol that takes the array's."""
+    outputs: Sequence[tuple[Shape, np.dtype[Any]]]
+
+
+class Assembled(NamedTuple):
+    plan: Plan
+    codes: Sequence[Code]
+    """What generates each of the plan's kernels."""
+    variables: Mapping[Atom, int]
+    """The word of each symbol."""
+
+
+def assemble(lowered: Lowered, wanted: Iterable[Atom] = ()) -> Assembled:
+    """The `wanted` symbols get words even if the plan has no use for them."""
+    return _Assembler(lowered).finish(wanted)
+
+
+class _Assembler:
+    """The words are the header, then all that is appended to `_words`, the steps, the instructions and the copies.
+
+    Until the end a step's word is known by its place among the steps, as a negative number: see `_step`.
+    """
+
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered, self._context = lowered, lowered.context
+        self._words, self._steps, self._copies = [0] * len(Header), list[int](), list[int]()
+        self._sizes = SizeProgram(self._words)
+        self._sizes.variables.update(dict.fromkeys(symbols_of(MEMORY_LIMIT), int(Header.TENSOR_LIMIT)))
+        self._lifetimes = Lifetimes(lowered.body)
+        self._base_bytes = int(round_up(self._context.bases * 8, CACHE_LINE))
+        self._ends = place_buffers(self._lifetimes, self._base_bytes)
+        self._threads = self._useful_threads()
+        self._kernels: dict[Hashable, tuple[Code, list[int]]] = {}
+        self._usual_kernels: set[Hashable] = set()
+        self._weights: dict[int, tuple[Array, list[int]]] = {}
+        self._tables: dict[Buffer, int] = {}
+        self._members: list[tuple[Call, int]] = []
+        """Those of a chain, and where their blocks are."""
+        self._step_failures: dict[int, Failure] = {}
+        self._instruction_failures: dict[int, Failure] = {}
+        self._frees = self._slots_to_free()
+        self._open_sizes: int | None = None
+        """The step whose instructions and copies are being added."""
+        self._node: Node | None = None
+        self._phase_number = 0
+
+    def finish(self, wanted: Iterable[Atom]) -> Assembled:
+        lowered, words = self._lowered, self._words
+        self._step(Step.INPUTS, self._input_shapes(), len(lowered.inputs))
+        self._body(lowered.body)
+        self._close_sizes()
+        self._step(Step.END)
+        for symbol in wanted:
+            self._sizes.variable(symbol)
+        limits.check_count(len(self._kernels), limits.MAX_KERNELS, "different kernels")
+        is_static = len(self._sizes.variables) == 1 and not (self._sizes.instructions or self._context.slots)
+        words[Header.SLOTS], words[Header.SLOT_COUNT] = len(words), self._context.slots
+        words += [0] * (self._context.slots * len(Slot))
+        words[Header.FIRST_SLOT_BASE] = FIRST_ARRAY + self._context.arrays
+        words[Header.MAX_THREADS], words[Header.THREADS] = self._threads, self._threads if is_static else 1
+        words[Header.SIZES_HOLD] = is_static
+        words[Header.STEPS] = steps = len(words)
+        instructions = steps + len(self._steps)
+
+        def located(places: Iterable[int]) -> tuple[int, ...]:
+            return tuple(place if place >= 0 else steps + ~place for place in places)
+
+        self._relocate_steps(steps, instructions, instructions + len(self._sizes.instructions))
+        plan = Plan(
+            words=np.array([*words, *self._steps, *self._sizes.instructions, *located(self._copies)], np.int64),
+            is_static=is_static,
+            inputs=len(lowered.inputs),
+            outputs=tuple(dtype for _, dtype in lowered.outputs),
+            output_shapes=self._output_shapes,
+            measured_at=steps + ~self._measured_at,
+            base_bytes=self._base_bytes,
+            scratch_bytes=self._root_scratch + 2,
+            kernels=tuple(code.generator.__name__ for code, _ in self._kernels.values()),
+            kernel_words=tuple(located(places) for _, places in self._kernels.values()),
+            variants=frozenset(n for n, key in enumerate(self._kernels) if key not in self._usual_kernels),
+            weights=tuple(array for array, _ in self._weights.values()),
+            weight_words=tuple(tuple(places) for _, places in self._weights.values()),
+            failures={steps + ~at: failure for at, failure in self._step_failures.items()}
+            | {instructions + at: failure for at, failure in self._instruction_failures.items()},
+        )
+        return Assembled(plan, [code for code, _ in self._kernels.values()], self._sizes.variables)
+
+    def _relocate_steps(self, steps: int, instructions: int, copies: int) -> None:
+        shifts = {
+            Step.JUMP: [steps],
+            **dict.fromkeys((Step.SIZES, Step.FIRST_SIZES), [instructions] * 2 + [copies] * 2),
+        }
+        for at in range(0, len(self._steps), STEP_WORDS):
+            for operand, shift in enumerate(shifts.get(Step(self._steps[at]), ()), at + 1):
+                self._steps[operand] += shift
+
+    def _useful_threads(self) -> int:
+        calls = [call for _, call, _ in self._lifetimes.calls if call.tasks is not None and possibly(call.tasks > 1)]
+        costs = [call.cycles for call in calls if possibly(call.cycles >= SHARED_STEP_CYCLES)]
+        is_enough = (costs and self._context.slots) or not is_fixed(*costs) or sum(costs) >= SHARED_RUN_CYCLES
+        return min(self._context.threads, MAX_THREADS) if is_enough else 1
+
+    def _slots_to_free(self) -> dict[tuple[int, int], list[Buffer]]:
+        """By the `id` of a body, and the index of the item after which they are not needed."""
+        frees, lifetimes = defaultdict(list), self._lifetimes
+        for slot, body in lifetimes.owners.items():
+            if slot.base >= FIRST_ARRAY + self._context.arrays and lifetimes.last[slot] > lifetimes.first[slot]:
+                frees[id(body), bisect.bisect_left(lifetimes.ends[id(body)], lifetimes.last[slot])].append(slot)
+        return frees
+
+    # Steps
+
+    def _step(self, kind: Step, *operands: Size) -> int:
+        """Add a step, and give the place of its first word. That of operand n is `place - 1 - n`."""
+        place = ~len(self._steps)
+        self._steps += [kind] + [0] * (STEP_WORDS - 1)
+        for number, operand in enumerate(operands, 1):
+            self._set(place - number, operand)
+        return place
+
+    def _body(self, body: Body) -> None:
+        for index, item in enumerate(body):
+            match item:
+                case Call():
+                    self._call(item)
+                case Phase():
+                    self._phase(item, body, index)
+                case Allocate(slot, size, keeps_contents):
+                    self._step(Step.GROW if keeps_contents else Step.ALLOCATE, self._slot_number(slot), size)
+                case Move(slot, source):
+                    self._step(Step.MOVE, self._slot_number(slot), self._slot_number(source))
+                case Assign():
+                    self._assign(item)
+                case Branch():
+                    self._branch(item)
+                case Repeat():
+                    self._repeat(item)
+            for slot in self._frees.get((id(body), index), ()):
+                self._step(Step.FREE, self._slot_number(slot))
+
+    def _slot_number(self, slot: Buffer) -> int:
+        return slot.base - FIRST_ARRAY - self._context.arrays
+
+    def _phase(self, phase: Phase, body: Body, index: int) -> None:
+        self._start_sizes(Step.SIZES if phase.number else Step.FIRST_SIZES)
+        self._phase_number = phase.number
+        for check in phase.checks:
+            self._check(check)
+        self._node = phase.node
+        if not phase.number:
+            self._measured_at = ~len(self._steps)
+            self._output_shapes = tuple(tuple(map(self._word_if_known, shape)) for shape, _ in self._lowered.outputs)
+        if phase.outputs:
+            entries = [
+                [buffer.base - FIRST_ARRAY, len(shape), *map(self._word, shape)] for buffer, shape in phase.outputs
+            ]
+            self._step(Step.OUTPUTS, self._append(word for entry in entries for word in entry), len(entries))
+        stride = round_up(largest(self._scratch_sizes(phase, body, index)), 2 * CACHE_LINE)
+        end = self._ends.get(phase.region if phase.number else None, 0)
+        self._scratch = self._append([phase.region.base, end, stride])
+        if not phase.number:
+            self._root_scratch = self._scratch
+            self._set(Header.FIXED_PART, end + stride * self._threads)
+            self._step(Step.BEGIN)
+        elif self._lifetimes.last[phase.region] > self._lifetimes.first[phase.region]:
+            self._step(Step.ALLOCATE, self._slot_number(phase.region), end + stride * self._threads)
+
+    def _scratch_sizes(self, phase: Phase, body: Body, index: int) -> Iterable[Size]:
+        """The first phase's scratch also serves every later call that needs a fixed amount."""
+        if not phase.number:
+            yield from (call.scratch_bytes for _, call, _ in self._lifetimes.calls if is_fixed(call.scratch_bytes))
+        for at in range(index + 1, len(body)):
+            if isinstance(item := body[at], Phase):
+                break
+            if isinstance(item, Call) and not is_fixed(item.scratch_bytes):
+                yield item.scratch_bytes
+
+    def _call(self, call: Call) -> None:
+        self._node = call.node
+        block = self._block(call)
+        if call.tasks is None:
+            self._members.append((call, block))
+            return
+        scratch = self._root_scratch if is_fixed(call.scratch_bytes) else self._scratch
+        place = self._step(Step.KERNEL, 0, block, call.tasks, call.cycles, scratch)
+        self._link(call, place - 1)
+        if any(call.failure):
+            self._step_failures[place] = self._failure(
+                "InvalidParameterError", (self._context.label(call.node), *call.failure)
+            )
+
+    def _link(self, call: Call, place: int) -> None:
+        key = call.code.generator, call.code.key
+        self._kernels.setdefault(key, (call.code, []))[1].append(place)
+        if not call.is_variant:
+            self._usual_kernels.add(key)
+
+    def _assign(self, assign: Assign) -> None:
+        held = self._append(value for _, value in assign.values)  # so that no symbol takes another's new value
+        self._start_sizes(Step.SIZES)
+        for number, (symbol, _) in enumerate(assign.values):
+            self._copies += self._sizes.word(symbol), held + number
+
+    def _branch(self, branch: Branch) -> None:
+        to_otherwise = self._step(Step.JUMP, 0, self._word(branch.condition))
+        with self._sizes.scope():
+            self._body(branch.taken)
+        to_end = self._step(Step.JUMP, 0, self._sizes.word(0))
+        self._steps[~to_otherwise + 1] = len(self._steps)
+        with self._sizes.scope():
+            self._body(branch.otherwise)
+        self._steps[~to_end + 1] = len(self._steps)
+
+    def _repeat(self, repeat: Repeat) -> None:
+        top = len(self._steps)
+        with self._sizes.scope():
+            self._start_sizes(Step.SIZES)
+            self._phase_number = NEVER - 1  # the condition may use what the trips assign
+            to_end = self._step(Step.JUMP, 0, self._word(repeat.condition))
+            self._body(repeat.body)
+        self._step(Step.JUMP, top, self._sizes.word(0))
+        self._steps[~to_end + 1] = len(self._steps)
+
+    # Sizes
+
+    def _start_sizes(self, kind: Step) -> None:
+        self._close_sizes()
+        self._open_sizes = ~self._step(kind, len(self._sizes.instructions), 0, len(self._copies), 0)
+
+    def _close_sizes(self) -> None:
+        if (at := self._open_sizes) is not None:
+            self._steps[at + 2], self._steps[at + 4] = len(self._sizes.instructions), len(self._copies)
+
+    def _word(self, number: Any) -> int:
+        """Have the size program work a number out, and say what it means if that overflows."""
+        assert self._context.phase_of(number) <= self._phase_number, f"{self._node} uses a size before it is known"
+        start, word = len(self._sizes.instructions), self._sizes.word(number)
+        if added := range(start, len(self._sizes.instructions), INSTRUCTION_WORDS):
+            symbols = sorted(symbols_of(number) - symbols_of(MEMORY_LIMIT), key=lambda symbol: symbol.number)
+            places = [Place(self._sizes.variable(symbol), symbol.is_real, "") for symbol in symbols]
+            listed = [part for place in places for part in (", ", place)][1:]
+            message = f"{self._context.label(self._node)}a size overflows, in a formula of ", *listed
+            self._instruction_failures.update(dict.fromkeys(added, Failure("OutOfMemoryError", message)))
+        return word
+
+    def _word_if_known(self, size: Size) -> int | None:
+        return self._word(size) if self._context.phase_of(size) <= self._phase_number else None
+
+    def _check(self, check: Check) -> None:
+        self._node, guard = check.node, check.guard
+        if check.assumption is not None:
+            failure = Failure("", (str(check.assumption),))
+        else:
+            failure = self._failure(guard.error.__name__, (self._context.label(check.node), *guard.message))
+        if self._sizes.check(self._word(guard.condition)):
+            self._instruction_failures[len(self._sizes.instructions) - INSTRUCTION_WORDS] = failure
+
+    def _failure(self, error: str, message: Message) -> Failure:
+        def placed(formula: Formula, format: str) -> Place | str:
+            is_known = self._context.phase_of(formula) <= self._phase_number
+            return Place(self._word(formula), isinstance(formula, Real), format) if is_known else "None"
+
+        return Failure(error, tuple(part if isinstance(part, str) else placed(*part) for part in message))
+
+    # Words
+
+    def _set(self, place: int, number: Any) -> None:
+        if isinstance(number, Formula):
+            self._copies += place, self._word(number)
+        elif place >= 0:
+            self._words[place] = max(-NEVER, min(int(number), NEVER)) if abs(number) >> 63 else int(number)
+        else:
+            self._steps[~place] = min(int(number), NEVER)
+
+    def _append(self, numbers: Iterable[Any]) -> int:
+        """Consecutive words, and where they start."""
+        listed = list(numbers)
+        start = len(self._words)
+        self._words += [0] * len(listed)
+        for place, number in enumerate(listed, start):
+            self._set(place, number)
+        return start
+
+    def _input_shapes(self) -> int:
+        entries, met = [], set[int]()
+        for array, shape in enumerate(self._lowered.inputs):
+            entries += array, len(shape)
+            for size in shape:
+                word = self._sizes.word(size)
+                entries.append(word if is_fixed(size) or word in met else -word)
+                met.add(word)
+        return self._append(entries)
+
+    def _block(self, call: Call) -> int:
+        widths = (2 if isinstance(leaf, Pointer) else 2 * leaf if type(leaf) is Calls else 1 for leaf in call.block)
+        start = place = self._append([0] * sum(widths))
+        for leaf in call.block:
+            if isinstance(leaf, Pointer):
+                self._pointer(place, leaf)
+                place += 2
+            elif type(leaf) is Calls:
+                for member, block in self._members:
+                    self._link(member, place)
+                    self._words[place + 1], place = block - place, place + 2
+                self._members = []
+            else:
+                self._set(place, float32_bits(leaf) if isinstance(leaf, (float, Real)) else leaf)
+                place += 1
+        return start
+
+    def _pointer(self, place: int, pointer: Pointer) -> None:
+        root, offset = pointer.base.locate()
+        offset += pointer.offset
+        self._words[place] = root.region.base if root.region and root.base == ARENA else root.base
+        if root.base == FRAME:
+            offset += self._table(root) * 8
+        elif root.base == ARENA:
+            offset += root.offset
+        elif root.base == CONSTANTS and root.data is not None:
+            relocated = self._weights.setdefault(id(root.data), (root.data, []))[1]
+            relocated.append(start := place + 1 if is_fixed(offset) else self._sizes.new_word())
+            if not is_fixed(offset):
+                self._copies += place + 1, self._sizes.emit(Instruction.ADD, start, self._word(offset))
+                return
+        self._set(place + 1, offset)
+
+    def _table(self, buffer: Buffer) -> int:
+        if buffer.ready == NEVER:  # a kernel writes it
+            return self._sizes.word(buffer.words[0])
+        if buffer not in self._tables:
+            self._tables[buffer] = self._append(buffer.words)
+        return self._tables[buffer]

@@ -1,0 +1,148 @@
+"""`Lowering`, which turns one node into steps, and the registry of lowerings.
+
+Those for the operators of `operators/NAME.py` are in `ops/NAME.py`, which is imported when a graph first has one.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+
+from lanewise.backends.native.buffers import Constants
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import is_fixed
+from lanewise.graph.graph import Graph, Node, Value
+from lanewise.graph.inference import Shapes
+from lanewise.graph.operation import Operation
+from lanewise.simd.targets import Target
+from lanewise.simd.types import f32
+
+if TYPE_CHECKING:
+    from lanewise.backends.native.graphs import GraphLowering
+    from lanewise.operators.windows import Sweep
+
+WINOGRAD = "winograd"
+
+COSTLY_FORMULAS = frozenset(
+    {"exp", "log", "elu", "gelu", "gelu_tanh", "sigmoid", "tanh"}
+    | {"expm1", "softplus", "erf", "sin", "cos", "power", "remainder", "fmod", "log1p", "cbrt"}
+    | {"tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "arcsinh", "arccosh", "arctanh"}
+)
+
+
+class Lowering:
+    """One node's way to steps. Construction packs the weights, and `lower` adds the steps for all sizes."""
+
+    fuses: ClassVar[bool] = False
+    """Whether the kernel ends in an `Expression`."""
+    name: ClassVar[str] = ""
+    """By which an alternative can be disabled."""
+    subgraphs: Mapping[Graph, GraphLowering]
+    """For control flow."""
+
+    def __init__(self, node: Node, constants: Constants, target: Target) -> None:
+        self.node, self.attributes, self.target = node, node.attributes, target
+        self.lanes = target.lanes(f32)
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        """The inputs that steps read as they are, since they were not packed."""
+        return self.node.inputs
+
+    @classmethod
+    def refusal(cls, node: Node) -> str:
+        """Why this node has no kernel, if it has none."""
+        return next(filter(None, map(number_refusal, (*node.inputs, *node.outputs))), "")
+
+    @classmethod
+    def alternatives(cls, node: Node) -> Collection[type[Lowering]]:
+        """Special lowerings, of which the first that `is_faster` is used instead."""
+        return ()
+
+    @classmethod
+    def is_faster(cls, node: Node, target: Target) -> bool:
+        """For an alternative: whether it can run this node, and more quickly."""
+        raise NotImplementedError
+
+    def takes(self, node: Node, shapes: Shapes) -> bool:
+        """Whether to compute this elementwise node too. A long formula is quicker alone than in sparse vectors."""
+        if not self.fuses:
+            return False
+        channels = shapes[self.node.outputs[0]][-1]
+        return node.attributes.formula not in COSTLY_FORMULAS or not is_fixed(channels) or channels > self.lanes // 2
+
+    def takes_pitches(self, steps: Steps) -> bool:
+        """Whether the operands and results may be slices of wider rows."""
+        return False
+
+    def line_sweep(self, steps: Steps) -> Sweep | None:
+        """For an image that can be one step with equally many tasks for each line, if `steps.by_lines` asks for that:
+        the lines of the first input that each needs. See `chains`."""
+        return None
+
+    def bound(self, shapes: Shapes) -> Self:
+        """This lowering, with the sizes among its attributes in the terms of `shapes`."""
+        if not self.attributes.is_symbolic:
+            return self
+        bound = copy.copy(self)
+        bound.attributes = shapes.bound(self.node).attributes
+        return bound
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        raise NotImplementedError
+
+
+def number_refusal(value: Value) -> str:
+    if value.dtype in ("float64", "bool") or value.dtype.bits < 8:
+        return f"kernels do not compute in {value.dtype}"
+    if value.quantization and value.quantization.axis is not None:
+        return f'"{value.name}" has more than one scale'
+    if value.quantization and value.dtype.bits > 16:
+        return f"kernels do not compute in quantized {value.dtype}"
+    return ""
+
+
+Kind = TypeVar("Kind", bound=type[Lowering])
+_registered: dict[type[Operation], list[tuple[Callable[[Node], Any] | None, type[Lowering]]]] = {}
+
+
+def lowers(*operations: type[Operation], when: Callable[[Node], Any] | None = None) -> Callable[[Kind], Kind]:
+    """Register a lowering for these operators and their subclasses. One with a `when` comes before one without."""
+
+    def register(lowering: Kind) -> Kind:
+        for operation in operations:
+            known = _registered.setdefault(operation, [])
+            known.insert(0 if when else len(known), (when, lowering))
+        return lowering
+
+    return register
+
+
+def lowering_for(node: Node) -> type[Lowering] | None:
+    """The lowering that decides whether a node is native."""
+    for kind in type(node.attributes).__mro__:
+        _import_family(kind.__module__)
+        for when, lowering in _registered.get(kind, ()):
+            if when is None or when(node):
+                return lowering
+    return None
+
+
+def fastest_lowering(node: Node, target: Target, disabled: Collection[str] = ()) -> type[Lowering]:
+    """The lowering for a native node: the usual one, or a special one where that is quicker."""
+    usual = lowering_for(node)
+    assert usual is not None
+    allowed = (other for other in usual.alternatives(node) if other.name not in disabled)
+    return next((other for other in allowed if other.is_faster(node, target)), usual)
+
+
+@functools.cache
+def _import_family(operators_module: str) -> None:
+    package, _, family = operators_module.rpartition(".")
+    if package == "lanewise.operators" and importlib.util.find_spec(name := f"{__package__}.ops.{family}"):
+        importlib.import_module(name)

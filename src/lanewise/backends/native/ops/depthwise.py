@@ -1,0 +1,95 @@
+"""Depthwise convolution, in every number format.
+
+Integers are multiplied as float32, which is exact while the sums stay below 2**24 and takes half the instructions.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from lanewise import limits
+from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.buffers import Constants
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.kernels.window import Taps
+from lanewise.backends.native.lowering import lowers
+from lanewise.backends.native.ops.images import add_window
+from lanewise.backends.native.ops.nests import add_copy, merged_axes
+from lanewise.backends.native.ops.terms import largest_sum, terms_of, weights_of
+from lanewise.backends.native.ops.weighted import Weighted
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import round_up
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Node
+from lanewise.operators import products as products_operators
+from lanewise.operators import volumes as volumes_operators
+from lanewise.operators.windows import Sweep
+from lanewise.simd.targets import Target
+from lanewise.simd.types import Type, f32, i32, i64
+
+_EXACT_IN_FLOAT = 1 << 24
+
+
+@lowers(
+    products_operators.Conv2D,
+    volumes_operators.Conv3D,
+    when=lambda node: node.attributes.groups > 1 and (node.inputs[1].shape or ())[-1:] == (1,),
+)
+@lowers(products_operators.DepthwiseConv2D)
+class Depthwise(Weighted):
+    """Also a convolution with as many groups as input channels."""
+
+    def __init__(self, node: Node, constants: Constants, target: Target) -> None:
+        super().__init__(node, constants, target)
+        weights = np.moveaxis(weights_of(node), self.format.channel_axis, 0)
+        channels = len(weights)
+        taps, terms = weights.reshape(channels, weights.size // max(channels, 1)), terms_of(node, channels)
+        type, bias, before = f32, np.zeros(channels) if terms.bias is None else terms.bias, None
+        if self.format.kind != "real":
+            type, bias, before = _exact_sums(largest_sum(taps, self.inputs), bias)
+        limits.check_room(taps.shape[1] * round_up(channels, self.lanes) * type.size, "the packed weights")
+        rows = np.zeros((1 + taps.shape[1], round_up(channels, self.lanes)), type.name)
+        rows[0, :channels], rows[1:, :channels] = bias, taps.T
+        rescaling = terms.rescaling(constants.add, self.lanes, before)
+        packed = constants.add(rows.reshape(len(rows), rows.shape[1] // self.lanes, self.lanes).swapaxes(0, 1), type)
+        zero_point = passed(self.inputs.centre + self.inputs.zero) if self.format.kind == "static" else None
+        self._taps = Taps(packed, zero_point, rescaling)
+        self.packed = self._taps, weights.shape
+
+    def line_sweep(self, steps: Steps) -> Sweep | None:
+        x, weights, result = (steps.shapes[value] for value in (*self.node.inputs[:2], *self.node.outputs))
+        if x[-1] != result[-1] or self.format.kind == "dynamic":
+            return None
+        down: Sweep = self.bound(steps.shapes).attributes.sweeps(x, weights)[0]
+        return down
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        (x, scales), (_, *size, channels) = self.source(steps), steps.shapes[self.node.outputs[0]]
+        if not channels:
+            return
+        if (multiplier := channels // int(x.shape[-1])) > 1:
+            repeated = steps.temporary((*x.shape[:-1], channels), x.pointer.type)
+            shape = math.prod(x.shape[:-1]), channels // multiplier, multiplier
+            strides = (x.pitch or shape[1], 1, 0), (channels, multiplier, 1)
+            add_copy(steps, x.raw, repeated.raw, merged_axes(shape, strides))
+            x = repeated
+        sweeps = self.attributes.sweeps(x.shape, steps.shapes[self.node.inputs[1]])
+        taps = self._taps
+        if scales:
+            taps = taps._replace(rescaling=taps.rescaling._replace(row_scales=scales, rows_per_scale=math.prod(size)))
+        x = x._replace(shape=(*x.shape[:-1], channels), quantization=None)
+        add_window(steps, group, "depthwise", x, sweeps, self.expression(steps, group), taps)
+
+
+def _exact_sums(largest: Array, bias: Array) -> tuple[Type, Array, Array | None]:
+    """The quickest type for sums of this size, their start, and the float32 that is added to them at the end."""
+    total = (largest + np.abs(bias.astype(np.float64))).max(initial=0)
+    if total < _EXACT_IN_FLOAT:
+        return f32, bias, None
+    if total >= 2**31:
+        return i64, bias, None
+    rounded = bias.astype(np.float32)  # one addition of two exact floats rounds as converting their sum would
+    rest = bias.astype(np.int64) - rounded.astype(np.int64)
+    return (f32, rest, rounded) if (largest + np.abs(rest)).max() < _EXACT_IN_FLOAT else (i32, bias, None)

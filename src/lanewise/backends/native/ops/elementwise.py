@@ -1,0 +1,63 @@
+"""Groups that are elementwise throughout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from lanewise.backends.native.fusion import Group, follows
+from lanewise.backends.native.lowering import Lowering, lowers, number_refusal
+from lanewise.backends.native.ops.expressions import expression_of, in_place, operand_of
+from lanewise.backends.native.ops.nests import add_elementwise, merged_axes
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import Condition, Dim, Size, all_of, negated, select
+from lanewise.graph.graph import Node, Value
+from lanewise.graph.shapes import Shape, dense_strides
+from lanewise.operators import elementwise as elementwise_operators
+from lanewise.operators.logic import Predicate, Where
+
+
+@lowers(elementwise_operators.Elementwise)
+class Elementwise(Lowering):
+    @classmethod
+    def refusal(cls, node: Node) -> str:
+        """A cast also takes quantized types of any width, and `where` moves any plain type."""
+        if node.op == "where" and not node.outputs[0].quantization:
+            return ""
+        if node.op == "table" and node.inputs[0].constant is not None:
+            return "a table is looked up only for a tensor that is not constant"
+        if isinstance(node.attributes, (Predicate, Where)):
+            numbers = (value for value in (*node.inputs, *node.outputs) if value.dtype != "bool")
+            return next(filter(None, map(number_refusal, numbers)), "")
+        types, given = (node.inputs[0].dtype, node.outputs[0].dtype), node.inputs[0].quantization
+        casts = node.op == "cast" and "float64" not in types and types[0].bits >= 8
+        return "" if casts and (given is None or given.axis is None) else super().refusal(node)
+
+    def takes(self, node: Node, shapes: Mapping[Value, Shape]) -> bool:
+        return True
+
+    def takes_pitches(self, steps: Steps) -> bool:
+        return True
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        result = group.nodes[-1].outputs[0]
+        shape = steps.shapes[result]
+        expression, operands = expression_of(steps, group, lambda value: operand_of(steps.tensor(value), 0))
+        tensors = [steps.tensor(value) for value in (*operands, result)]
+        moves = [follows(tensor.shape, shape) for tensor in tensors]
+        may_stretch = [moving for each in moves for moving in each if isinstance(moving, Dim)]
+        for stretches in steps.choose(negated(all_of(may_stretch))):
+            known = moves if stretches else [[isinstance(m, Dim) or m for m in each] for each in moves]
+            strides = [_strides(shape, each, tensor.pitch) for each, tensor in zip(known, tensors, strict=True)]
+            add_elementwise(steps, expression, merged_axes(shape, strides), in_place(steps, group))
+
+
+def broadcast_strides(operand: Shape, result: Shape, pitch: Size | None = None) -> Shape:
+    """An operand's stride along each axis of the result that it is broadcast to."""
+    return _strides(result, follows(operand, result), pitch)
+
+
+def _strides(result: Shape, moves: Sequence[Condition | None], pitch: Size | None) -> Shape:
+    conditions = [False if moving is None else moving for moving in moves]
+    own = tuple(select(moving, size, 1) for size, moving in zip(result, conditions, strict=True))
+    strides = dense_strides(own if pitch is None else (*own[:-1], pitch))
+    return tuple(select(moving, stride, 0) for stride, moving in zip(strides, conditions, strict=True))

@@ -1,0 +1,141 @@
+"""From a group's nodes to the instructions of an `Expression`.
+
+Instructions are chosen from the result backwards, and one may stand for several nodes: a table for a chain from bytes
+to bytes, or a quantized node with the clamps that follow it folded into its limits.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.buffers import lane_type
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.kernels.expressions import Cast, Choice, Format, Formula, Instruction, Scaling, Sum
+from lanewise.backends.native.ops.byte_tables import chains_of
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.dtypes import DTYPES, DType
+from lanewise.graph.graph import Node, Value
+from lanewise.graph.quantization import Quantization
+from lanewise.graph.tensors import TensorType
+from lanewise.operators.elementwise import LARGEST_TAME_SCALE, Binary, Elementwise, multiplies_by_reciprocal
+from lanewise.operators.fixed_point import fixed_point_sum
+from lanewise.simd.types import Type, f32
+
+_MAY_GIVE_NAN = frozenset({"sqrt", "rsqrt", "log", "log1p", "arcsin", "arccos", "arccosh", "arctanh"})
+LEAST_NORMAL = 2.0**-126
+
+
+def format_of(type: Type, quantization: Quantization | None) -> Format:
+    if quantization is None:
+        return Format(type)
+    (low, high), zero = type.limits, quantization.zero_point
+    return Format(type, Scaling(float(quantization.scale), float(zero), float(low - zero), float(high - zero)))
+
+
+def compute_type(node: Node) -> Type:
+    """Plain integers stay as they are. Everything else is computed in float32."""
+    ends = node.inputs[0], node.outputs[0]
+    plain = all(not value.dtype.is_float and (node.op == "cast" or not value.quantization) for value in ends)
+    return lane_type(node.inputs[0].dtype) if plain else f32
+
+
+def only_clamps(node: Node) -> bool:
+    """Whether a node does no more than limit the range of its input, whose type and quantization it keeps."""
+    return node.op in ("clamp", "relu") and node.inputs[0].quantization == node.outputs[0].quantization
+
+
+def quantized_limits(value: Value, clamps: Iterable[Node]) -> tuple[int, int]:
+    """The least and the greatest stored integer that is left of `value` by nodes that `only_clamps`."""
+    low, high = value.dtype.limits
+    for node in clamps:
+        low, high = _clamped(node.attributes, node.outputs[0].dtype, node.outputs[0].quantization, low, high)
+    return low, high
+
+
+@functools.lru_cache(256)
+def _clamped(
+    clamp: Elementwise, dtype: DType, quantization: Quantization | None, low: int, high: int
+) -> tuple[int, int]:
+    types = [TensorType(dtype, quantization)]
+    with np.errstate(all="ignore"):
+        (limits,) = clamp.reference([np.array([low, high], dtype.numpy)], types, types)
+    return int(limits[0]), int(limits[1])
+
+
+class Selection:
+    """The `instructions` for a group, and the `operands` that they read from memory."""
+
+    def __init__(self, steps: Steps, group: Group) -> None:
+        self._steps, self._head = steps, group.nodes[0]
+        self._producers = {node.outputs[0]: node for node in group.nodes}
+        self._chains = chains_of([node for node in group.nodes if isinstance(node.attributes, Elementwise)])
+        self._chosen: dict[Value, tuple[Instruction, tuple[Value | None, ...]]] = {}
+        self.operands: list[Value] = []
+        self._choose(group.nodes[-1].outputs[0])
+
+        own = [] if isinstance(self._head.attributes, Elementwise) else [None]
+        order: list[Value | None] = [*own, *self.operands, *self._chosen]
+        self.instructions = tuple(
+            instruction._replace(operands=tuple(map(order.index, inputs)))
+            for instruction, inputs in self._chosen.values()
+        )
+
+    def _choose(self, value: Value) -> None:
+        if value in self._chosen or value in self.operands:
+            return
+        if value not in self._producers:
+            self.operands.append(value)
+            return
+        instruction, inputs = self._instruction(value)
+        for operand in filter(None, inputs):
+            self._choose(operand)
+        self._chosen[value] = instruction, inputs
+
+    def _instruction(self, value: Value) -> tuple[Instruction, tuple[Value | None, ...]]:
+        """One that gives `value`, with its operands not yet numbered, and those: None is the kernel's own value."""
+        node, clamps = self._producers[value], list[Node]()
+        while value.quantization and only_clamps(node) and node.inputs[0] in self._producers:
+            node, clamps = self._producers[node.inputs[0]], [node, *clamps]
+        if (chain := self._chains.get(node.outputs[0])) and chain.is_table:
+            chain, result = self._chains[value], format_of(lane_type(value.dtype), value.quantization)
+            return chain.instruction(self._steps, result), (chain.source,)
+
+        result, compute, attributes = _result_format(node, clamps), compute_type(node), node.attributes
+        if not isinstance(attributes, Elementwise):
+            return Formula((), result, compute), (None,)
+        inputs = tuple(node.inputs)
+        if node.op == "cast":
+            return Cast((), result, compute, to_bool=value.dtype == "bool"), inputs
+        if node.op == "where":
+            return Choice((), result, compute), inputs
+        if terms := fixed_point_sum(node.op, [operand.type for operand in inputs], value.type):
+            multipliers = tuple(map(passed, terms.multipliers))
+            return Sum((), result, multipliers, passed(terms.bias), passed(terms.shift)), inputs
+        name = None if node.op == "convert" else attributes.formula
+        return Formula((), result, compute, name, attributes.parameters(DTYPES[compute.name])), inputs
+
+
+def _result_format(node: Node, clamps: list[Node]) -> Format:
+    (value,) = node.outputs
+    rounds = node.op == "convert" and value.dtype.is_integer and compute_type(node) is f32
+    type, scaling, _ = format_of(lane_type(value.dtype), value.quantization)
+    if scaling and value.quantization:
+        low, high = (float(limit - value.quantization.zero_point) for limit in quantized_limits(value, clamps))
+        reciprocal = 1 / float(np.float32(value.quantization.scale)) if _may_skip_division(node) else None
+        scaling = scaling._replace(low=low, high=high, reciprocal=reciprocal)
+    return Format(type, scaling, half_away=rounds and node.attributes.rounding == "half_away")
+
+
+def _may_skip_division(node: Node) -> bool:
+    """Whether a result is never NaN, and is owed only to within one step."""
+    if isinstance(node.attributes, Binary):
+        return multiplies_by_reciprocal(node.op, [value.type for value in node.inputs], node.outputs[0].type)
+    exact = node.op in ("convert", "max_pool2d", "max_pool3d")
+    given = [value.quantization for value in (*node.inputs, *node.outputs)]
+    tame = all(each and each.axis is None and each.scale <= LARGEST_TAME_SCALE for each in given)
+    divides_by_zero = getattr(node.attributes, "epsilon", 1.0) < LEAST_NORMAL
+    return tame and not exact and not divides_by_zero and node.op not in _MAY_GIVE_NAN

@@ -1,0 +1,300 @@
+"""Data movement, as views where the elements already lie right and as copies where they do not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.kernels.transpose import (
+    Strands,
+    Transposition,
+    deinterleave,
+    interleave,
+    interleave_rows,
+    transpose,
+)
+from lanewise.backends.native.kernels.triangle import Triangles, triangle
+from lanewise.backends.native.lowering import Lowering, lowers
+from lanewise.backends.native.ops.elementwise import broadcast_strides
+from lanewise.backends.native.ops.nests import Axis, add_copy, cut, merged_axes, nest_of, whole
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import ceil_divide, is_fixed, is_one, same, smaller
+from lanewise.graph.graph import Node, Value
+from lanewise.graph.shapes import Shape, dense_strides
+from lanewise.operators import assertions as assertions_operators
+from lanewise.operators import blocks as blocks_operators
+from lanewise.operators import layout as layout_operators
+from lanewise.operators import regions
+from lanewise.operators import regions as regions_operators
+from lanewise.operators import sources as sources_operators
+from lanewise.operators.regions import Region, element_of
+from lanewise.simd.memory import Pointer
+from lanewise.simd.types import RAW
+
+_MOST_WAYS = 8
+_MOST_STRANDS = 4
+_LONG_PLANE = 1024
+_BLOCK_BYTES = 256
+
+
+class Movement(Lowering):
+    @classmethod
+    def refusal(cls, node: Node) -> str:
+        return ""
+
+    def gather(self, steps: Steps, result: Value, source: Pointer, shape: Shape, strides: Shape) -> None:
+        """Make `result` of the elements that `shape` and `strides` visit from `source`."""
+        define_as(steps, result, source, shape, strides)
+
+
+def define_as(steps: Steps, result: Value, source: Pointer, shape: Shape | None = None, strides: Shape = (1,)) -> None:
+    """Make `result` of the elements that `shape` and `strides` visit from `source`, by default its dense ones.
+
+    It is a view where that takes no copy.
+    """
+    source = source.to(steps.raw_type(result))
+    shape = (math.prod(steps.shapes[result]),) if shape is None else shape
+    axes = merged_axes(shape, [strides, dense_strides(shape)])
+    contiguous = not axes or (len(axes) == 1 and is_one(axes[0].strides[0]))
+    if any(same(size, 0) for size in shape) or not (contiguous and steps.view(result, source)):
+        add_gather(steps, source, steps.tensor(result).raw, shape, strides)
+
+
+def add_gather(steps: Steps, source: Pointer, destination: Pointer, shape: Shape, strides: Shape) -> None:
+    """A step that makes a dense tensor of the elements that `shape` and `strides` visit from `source`."""
+    axes = merged_axes(shape, [strides, dense_strides(shape)])
+    across = next((axis for axis in reversed(axes) if is_one(axis.strides[0])), None)
+    if across is None or across is axes[-1] or any(same(size, 0) for size in shape):
+        add_copy(steps, source, destination, axes)
+    else:
+        _add_transposition(steps, source, destination, axes[-1], across, [a for a in axes[:-1] if a is not across])
+
+
+def _add_transposition(
+    steps: Steps, source: Pointer, destination: Pointer, rows: Axis, columns: Axis, outer: list[Axis]
+) -> None:
+    source_pitch, destination_pitch, block = rows.strides[0], columns.strides[1], _BLOCK_BYTES // source.type.size
+    if _are_strands(rows.size, columns.size) and destination_pitch == rows.size and len(outer) == 1:
+        sources = [source + way * int(source_pitch) for way in range(rows.size)]
+        _add_interleaving(steps, sources, outer[0].strides[0], destination, outer[0].size, columns.size)
+        return
+    if columns.size == source_pitch <= _MOST_WAYS and rows.size >= _LONG_PLANE:
+        kernel, cuts = deinterleave, (cut(rows.size, block * 16), whole(columns.size))
+    elif rows.size == destination_pitch <= _MOST_WAYS and columns.size >= _LONG_PLANE:
+        kernel, cuts = interleave, (whole(rows.size), cut(columns.size, block * 16))
+    else:
+        kernel, cuts = transpose, (cut(rows.size, block * 4), cut(columns.size, block // 2))
+    nest, tasks = nest_of(steps, *cuts, outer)
+    tree = Transposition(nest, source, passed(source_pitch), destination, passed(destination_pitch))
+    size = math.prod(int(axis.size) for axis in (rows, columns, *outer)) * source.type.size
+    steps.add(kernel, tree, tasks=tasks, cycles=size / 4)
+
+
+def _are_strands(ways: int, columns: int) -> bool:
+    return is_fixed(ways, columns) and 2 <= ways <= _MOST_STRANDS and 4 <= columns < _LONG_PLANE
+
+
+def _add_interleaving(
+    steps: Steps, sources: list[Pointer], pitch: int, destination: Pointer, rows: int, columns: int
+) -> None:
+    row_bytes = len(sources) * columns * destination.type.size
+    block = ceil_divide(_BLOCK_BYTES * 64, row_bytes)
+    tree = Strands(tuple(sources), passed(pitch), destination, cut(rows, block), columns)
+    steps.add(interleave_rows, tree, tasks=ceil_divide(rows, block), cycles=rows * row_bytes / 16)
+
+
+def _located(tensor: Tensor, region: Region) -> tuple[Pointer, Shape]:
+    """The first element of a region, and its strides."""
+    strides = tensor.strides
+    offset = sum(int(start) * int(stride) for start, stride in zip(region.start, strides, strict=True))
+    # A step can be huge where it is never taken.
+    steps = [
+        step if size > 1 or abs(step) < 1 << 16 else 1 for step, size in zip(region.step, region.shape, strict=True)
+    ]
+    return tensor.raw + offset, tuple(stride * step for stride, step in zip(strides, steps, strict=True))
+
+
+@lowers(layout_operators.Copy, assertions_operators.RequireSize)
+class Reshape(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x = steps.tensor(self.node.inputs[0])
+        self.gather(steps, self.node.outputs[0], x.raw, (x.size,), (1,))
+
+
+@lowers(layout_operators.Permutation)
+class Permute(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x = steps.tensor(self.node.inputs[0])
+        self.gather(steps, self.node.outputs[0], x.raw, *_permuted(*self.attributes.view(x.shape)))
+
+
+def _permuted(shape: Shape, order: tuple[int, ...]) -> tuple[Shape, Shape]:
+    """The sizes and the strides of a dense tensor, in another order."""
+    strides = dense_strides(shape)
+    return tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order)
+
+
+@lowers(layout_operators.BroadcastTo)
+class Broadcast(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, shape = steps.tensor(self.node.inputs[0]), steps.shapes[self.node.outputs[0]]
+        self.gather(steps, self.node.outputs[0], x.raw, shape, broadcast_strides(x.shape, shape))
+
+
+@lowers(sources_operators.Source)
+class Source(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        data = self.attributes.evaluate().reshape(-1)
+        type = RAW[data.itemsize]
+        self.gather(steps, self.node.outputs[0], steps.table(data.view(type.name), type), (passed(data.size),), (1,))
+
+
+@lowers(regions_operators.Extraction)
+class Extract(Movement):
+    def takes_pitches(self, steps: Steps) -> bool:
+        return self.node.op in ("split", "slice") and steps.pitched.isdisjoint(self.node.outputs)
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        x = steps.tensor(self.node.inputs[0])
+        for result, region in zip(self.node.outputs, self.attributes.regions(x.shape), strict=True):
+            start, strides = _located(x, region)
+            channels_only = region.shape[:-1] == x.shape[:-1] and set(region.step) == {1} and is_fixed(*x.shape[-1:])
+            if result in steps.sliceable and channels_only and steps.shapes[result] == region.shape != x.shape:
+                steps.place(result, start, x.row_pitch)
+            else:
+                self.gather(steps, result, start, region.shape, strides)
+
+
+def _scatter(steps: Steps, part: Tensor, result: Tensor, region: Region) -> None:
+    start, strides = _located(result, region)
+    own = dense_strides(region.shape) if part.pitch is None else part.strides
+    axes = merged_axes(region.shape, [own, strides])
+    contiguous = part.pitch is result.pitch is None and (not axes or (len(axes) == 1 and is_one(axes[0].strides[1])))
+    in_place = part.raw.base is start.base and same(part.raw.offset, start.offset) and same(own, strides)
+    if part.size and not in_place and not (contiguous and steps.move(part, start)):
+        add_copy(steps, part.raw, start, axes)
+
+
+@lowers(regions_operators.Concat)
+class Concat(Movement):
+    def takes_pitches(self, steps: Steps) -> bool:
+        return self.node.op == "concat"
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        parts, result = [steps.tensor(value) for value in self.node.inputs], steps.tensor(self.node.outputs[0])
+        shape = parts[0].shape
+        if (
+            self.node.op == "stack"
+            and self.attributes.axis in (-1, len(shape))
+            and shape
+            and _are_strands(len(parts), shape[-1])
+        ):
+            _add_interleaving(
+                steps, [part.raw for part in parts], shape[-1], result.raw, math.prod(shape[:-1]), shape[-1]
+            )
+            return
+        places = self.attributes.regions(*(part.shape for part in parts))
+        for part, region in zip(parts, places, strict=True):
+            _scatter(steps, part, result, region)
+
+
+@lowers(regions_operators.Pad)
+class Pad(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        self.pad(steps, self.attributes, steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0]))
+
+    def pad(self, steps: Steps, pad: regions.Pad, x: Tensor, result: Tensor) -> None:
+        filler = steps.constants.shared(self.node, pad.filler(self.node.inputs[0].type), x.raw.type)
+        _add_padding(steps, pad, x, result, filler)
+
+
+@lowers(blocks_operators.SpaceToBatch)
+class SpaceToBatch(Pad):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x = padded = steps.tensor(self.node.inputs[0])
+        if self.attributes.has_margins:
+            pad = self.attributes.pad(x.shape)
+            padded = steps.temporary(pad.shapes(x.shape)[0], x.pointer.type)
+            self.pad(steps, pad, x, padded)
+        self.gather(steps, self.node.outputs[0], padded.raw, *_permuted(*self.attributes.view(padded.shape)))
+
+
+@lowers(blocks_operators.BatchToSpace)
+class BatchToSpace(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x = steps.tensor(self.node.inputs[0])
+        source, walk = x.raw, _permuted(*self.attributes.view(x.shape))
+        if self.attributes.has_margins:
+            joined = steps.temporary(self.attributes.joined(x.shape), x.pointer.type)
+            add_gather(steps, source, joined.raw, *walk)
+            kept, _ = self.attributes.crop(x.shape).kept(joined.shape)
+            source, strides = _located(joined, kept)
+            walk = kept.shape, strides
+        self.gather(steps, self.node.outputs[0], source, *walk)
+
+
+def _add_padding(steps: Steps, pad: regions.Pad, x: Tensor, result: Tensor, filler: Pointer) -> None:
+    if not result.size:
+        return
+    kept, inside = pad.kept(x.shape)
+    if kept.shape == x.shape:
+        _scatter(steps, x, result, inside)
+    else:
+        _copy_region(steps, x, kept, result, inside)
+    # From the last axis, so that the margins of later ones are there to be repeated.
+    for axis in reversed(range(len(x.shape))):
+        first, length, size = inside.start[axis], inside.shape[axis], result.shape[axis]
+        if pad.mode == "constant":
+            for start, count in (0, first), (first + length, size - first - length):
+                border = _band(result, inside, axis, start, count)
+                corner, strides = _located(result, border)
+                add_copy(steps, filler, corner, merged_axes(border.shape, [(0,) * len(strides), strides]))
+        else:
+            for start, count, source, step in _repeats(pad.mode, first, length, size):
+                repeated = _band(result, inside, axis, source, count, step)
+                _copy_region(steps, result, repeated, result, _band(result, inside, axis, start, count))
+
+
+def _band(result: Tensor, inside: Region, axis: int, start: int, count: int, step: int = 1) -> Region:
+    """Positions along one axis, within `inside` on the axes before it and all across those after it."""
+    later = result.shape[axis + 1 :]
+    return Region(
+        (*inside.start[:axis], start, *[0] * len(later)),
+        (*inside.shape[:axis], count, *later),
+        (*[1] * axis, step, *[1] * len(later)),
+    )
+
+
+def _repeats(mode: str, first: int, length: int, size: int) -> Iterator[tuple[int, int, int, int]]:
+    """The copies that grow `length` positions from `first` to all `size`: start, count, source and source's step."""
+    low, high = first, first + length
+    if mode == "edge" or length == 1:
+        yield from ((0, low, low, 0), (high, size - high, high - 1, 0))
+        return
+    mirror, skipped = mode != "wrap", int(mode == "reflect")
+    period = length - skipped
+    while low > 0 or high < size:
+        reach = (high - low - skipped) // period * period
+        before, after = smaller(low, reach), smaller(size - high, reach)
+        yield low - before, before, *((low + before - 1 + skipped, -1) if mirror else (low - before + reach, 1))
+        yield high, after, *((high - 1 - skipped, -1) if mirror else (high - reach, 1))
+        low, high = low - before, high + after
+
+
+def _copy_region(steps: Steps, source: Tensor, taken: Region, destination: Tensor, place: Region) -> None:
+    (start, strides), (first, pitches) = _located(source, taken), _located(destination, place)
+    add_copy(steps, start, first, merged_axes(place.shape, [strides, pitches]))
+
+
+@lowers(regions_operators.Triangle)
+class Triangle(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
+        zero = steps.constants.shared(self.node, element_of(self.node.inputs[0].type, 0), x.raw.type)
+        upper = self.node.op == "triu"
+        rows, columns, boundary = map(passed, (*x.shape[-2:], self.attributes.k + (0 if upper else 1)))
+        tree, tasks = Triangles(x.raw, result.raw, zero, rows, columns, boundary, upper), math.prod(x.shape[:-1])
+        steps.add(triangle, tree, tasks=tasks, cycles=tasks * 20 + x.size * x.raw.type.size / 16)

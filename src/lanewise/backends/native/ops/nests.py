@@ -1,0 +1,130 @@
+"""Loop nests over strided tensors: merging axes, and cutting them into tasks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.buffers import Buffer
+from lanewise.backends.native.kernels.elementwise import Chunk, Mapping, elementwise
+from lanewise.backends.native.kernels.expressions import Expression, Format, Operand
+from lanewise.backends.native.kernels.nests import Cut, Nest
+from lanewise.backends.native.ops.expressions import cycles_per_vector, pace_of
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import (
+    Size,
+    ceil_divide,
+    floor_divide,
+    is_fixed,
+    is_one,
+    larger,
+    possibly,
+    round_up,
+    same,
+    select,
+    surely,
+)
+from lanewise.graph.shapes import Shape, dense_strides
+from lanewise.simd.memory import CACHE_LINE, Pointer
+
+_TASK_BYTES = 16 << 10
+_LONGEST_BAKED_ROW = 256
+_LEAST_CHUNK = 512
+
+
+class Axis(NamedTuple):
+    size: Size
+    strides: tuple[Size, ...]
+    """In each tensor."""
+
+
+def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[Axis]:
+    """The fewest axes that visit the same elements in the same order."""
+    axes: list[Axis] = []
+    for size, own in zip(shape, zip(*strides, strict=True), strict=True):
+        if is_one(size):
+            continue
+        if axes and all(same(outer, inner * size) for outer, inner in zip(axes[-1].strides, own, strict=True)):
+            size *= axes.pop().size
+        axes.append(Axis(size, own))
+    return axes
+
+
+def stretching_strides(shape: Shape) -> Shape:
+    """Those of a dense tensor, but 0 along each axis whose size is 1 in the run."""
+    return tuple(select(size == 1, 0, stride) for size, stride in zip(shape, dense_strides(shape), strict=True))
+
+
+def cut(size: Size, block: Size) -> Cut:
+    """Blocks whose sizes are all left to run time."""
+    return Cut(passed(size), passed(block), passed(ceil_divide(size, block)))
+
+
+def whole(size: Size) -> Cut:
+    """One block, whose size is baked in if it is fixed."""
+    return Cut(size, 0, 1)
+
+
+def nest_of(steps: Steps, rows: Cut, columns: Cut, outer: Sequence[Axis]) -> tuple[Nest, Size]:
+    """The nest, and its number of tasks."""
+    table = steps.table([word for axis in reversed(outer) for word in (axis.size, *axis.strides)])
+    tasks = math.prod([rows.blocks, columns.blocks, *(axis.size for axis in outer)])
+    return Nest(rows, columns, table, passed(len(outer))), tasks
+
+
+def add_elementwise(
+    steps: Steps, expression: Expression, axes: list[Axis], in_place: Sequence[tuple[Buffer, Buffer]] = ()
+) -> None:
+    """A step for `expression`, whose operands and result move along `axes`. Their own pitches are ignored."""
+    tensors = (*expression.operands, expression.result)
+    if any(same(axis.size, 0) for axis in axes):
+        return
+    still = Axis(1, (0,) * len(tensors))
+    contiguous = axes and is_one(axes[-1].strides[-1]) and all(is_fixed(s) and s in (0, 1) for s in axes[-1].strides)
+    outer, columns = (axes[:-1], axes[-1]) if contiguous else (list(axes), still._replace(strides=(1,) * len(tensors)))
+    few_rows = len(outer) > 1 and surely(outer[-1].size < 16) and possibly(outer[-2].size > outer[-1].size)
+    rows = outer.pop(-2 if few_rows else -1) if outer else still
+
+    item = max(tensor.format.type.size for tensor in tensors)
+    per_task = _TASK_BYTES // item
+    short = is_fixed(columns.size) and columns.size <= _LONGEST_BAKED_ROW
+    pace = pace_of(expression, steps.target)
+    chunk, scratch_bytes = _chunk(tensors, rows, columns, pace.wide) if short and expression.instructions else (None, 0)
+    row_cut = cut(rows.size, round_up(larger(floor_divide(per_task, columns.size), 1), chunk.rows if chunk else 1))
+    nest, tasks = nest_of(steps, row_cut, whole(columns.size) if short else cut(columns.size, per_task), outer)
+    *operands, result = (
+        tensor._replace(pitch=pitch if chunk else passed(pitch), step=step)
+        for tensor, pitch, step in zip(tensors, rows.strides, columns.strides, strict=True)
+    )
+    vectors = math.prod(axis.size for axis in (rows, *outer)) * ceil_divide(columns.size, pace.lanes)
+    cycles = vectors * cycles_per_vector(expression) * steps.target.vector_bytes // 64
+    mapping = Mapping(nest, expression._replace(operands=tuple(operands), result=result), pace, chunk)
+    steps.add(elementwise, mapping, tasks=tasks, cycles=cycles, scratch_bytes=scratch_bytes, in_place=in_place)
+
+
+def _chunk(tensors: Sequence[Operand], rows: Axis, columns: Axis, lanes: int) -> tuple[Chunk | None, int]:
+    """How to run rows together if they would leave many lanes empty, and the scratch that it takes."""
+    dense, still = (columns.size, 1), (0, 0)
+    *layouts, result = zip(rows.strides, columns.strides, strict=True)
+    few = is_fixed(rows.size) and rows.size < lanes
+    if not is_fixed(*rows.strides):
+        return None, 0
+    copied_per_row = any(layout != dense and layout[0] != 0 for layout in layouts)
+    sparse = round_up(columns.size, lanes) > columns.size * (2 if copied_per_row else 1.4)
+    if few or not (sparse and result == dense):
+        return None, 0
+    count = round_up(ceil_divide(_LEAST_CHUNK, columns.size), lanes // math.gcd(columns.size, lanes))
+    offsets, end = list[int | None](), 0
+    for tensor, layout in zip(tensors, layouts, strict=False):
+        offsets.append(None if layout in (dense, still) else end)
+        if offsets[-1] is not None:  # whole vectors are written, and the last one overhangs
+            end += round_up(count * columns.size * tensor.format.type.size, CACHE_LINE) + CACHE_LINE
+    return Chunk(count, tuple(offsets)), end
+
+
+def add_copy(steps: Steps, source: Pointer, destination: Pointer, axes: list[Axis]) -> None:
+    """A step that copies bits."""
+    source_rows, destination_rows = (Operand(end, Format(end.type), 0) for end in (source, destination))
+    add_elementwise(steps, Expression((source_rows,), (), destination_rows, source.type), axes)

@@ -1,0 +1,3 @@
+"""TEMPORARY."""
+
+from lanewise.backends.native.ops import images  # noqa: F401  TEMPORARY: registers them

@@ -1,0 +1,72 @@
+"""Three-dimensional convolution: a two-dimensional one whose input channels are those of a window's planes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.buffers import Constants
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.kernels.planes import Planes, stack_planes
+from lanewise.backends.native.lowering import lowers
+from lanewise.backends.native.ops.bands import Geometry, add_product
+from lanewise.backends.native.ops.panels import pack
+from lanewise.backends.native.ops.products import with_row_scales
+from lanewise.backends.native.ops.terms import terms_of, weights_of
+from lanewise.backends.native.ops.weighted import Weighted
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import is_fixed
+from lanewise.graph.graph import Node
+from lanewise.operators import volumes as volumes_operators
+from lanewise.simd.targets import Target
+
+
+@lowers(volumes_operators.Conv3D)
+class Convolution3D(Weighted):
+    """One product for each group of channels."""
+
+    multiplies_bytes = True
+
+    def __init__(self, node: Node, constants: Constants, target: Target) -> None:
+        super().__init__(node, constants, target)
+        weights, groups = weights_of(node), self.attributes.groups
+        self._shape = outputs, depth, height, width, channels = weights.shape
+        stacked = np.moveaxis(weights, 1, 3).reshape(outputs, height, width, depth * channels)
+        terms, joined, count = terms_of(node, outputs), self.attributes.dilation[2] == 1, outputs // groups
+        self._parts = [
+            pack(stacked[own], terms.of_channels(own), self.inputs, 8, joined, constants.add, target)
+            for own in (slice(index * count, (index + 1) * count) for index in range(groups))
+        ]
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        (x, scales), expression, channels = self.source(steps), self.expression(steps, group), self._shape[4]
+        deep, down, across = self.attributes.sweeps(x.shape, self._shape)
+        images, pitch = x.shape[0] * deep.outputs, x.pitch or channels * len(self._parts)
+        border = passed(self.inputs.centre + self.inputs.zero)
+        whole = Geometry(x.pointer, pitch, images, down, across)
+        whole = whole._replace(padded=whole.overhangs if is_fixed(*down, *across) else self._pads(1) or self._pads(2))
+        for index, packed in enumerate(self._parts):
+            source, step = x.pointer + index * channels, pitch
+            if deep.taps > 1 or deep.stride > 1 or self._pads(0):
+                stacked = steps.temporary((images, down.size, across.size, packed.shape[3]), source.type)
+                tree = Planes(source, stacked.pointer, deep, down.size, across.size, pitch, channels, border)
+                tasks = images * down.size if stacked.size else 0
+                steps.add(stack_planes, tree, tasks=tasks, cycles=stacked.size * 2 / self.lanes)
+                source, step = stacked.pointer, packed.shape[3]
+            geometry = whole._replace(source=source, pitch=step)
+            if geometry.is_pointwise:
+                geometry = Geometry.of_matrices(source, step, images * down.size * across.size)
+            scaled = with_row_scales(packed, scales, math.prod(sweep.outputs for sweep in (deep, down, across)))
+            add_product(steps, geometry, scaled, expression.moved(0, index * packed.shape[0]), ())
+
+    def _pads(self, axis: int) -> bool:
+        """Whether some size of the input is padded along this axis of the window."""
+        padding = self.attributes.padding
+        if isinstance(padding, str):
+            return padding == "same" and self._shape[1 + axis] > 1
+        return not is_fixed(*padding[axis]) or any(padding[axis])
+
+
+from lanewise.backends.native.ops import depthwise  # noqa: E402, F401  TEMPORARY: registers them

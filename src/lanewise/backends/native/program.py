@@ -1,0 +1,207 @@
+"""A native segment: its packed weights, and the plans that are made of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lanewise import limits, settings
+from lanewise.backends.host import Executable, Resources, Segment, hold_constants
+from lanewise.backends.native.arguments import addresses_of
+from lanewise.backends.native.assembly import Assembled, Lowered, assemble
+from lanewise.backends.native.bodies import calls_of
+from lanewise.backends.native.buffers import Buffer, Constants
+from lanewise.backends.native.graphs import GraphLowering
+from lanewise.backends.native.steps import PlanContext, Steps
+from lanewise.backends.native.timing import Timer
+from lanewise.errors import Error
+from lanewise.graph.dims import Atom, Dim, symbols_of
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Node, Value, every_node
+from lanewise.graph.guards import recording
+from lanewise.graph.inference import MEMORY_LIMIT, Assumptions, Shapes, worked_out
+from lanewise.graph.reals import formula_of
+from lanewise.graph.shapes import DeclaredShape, FixedShape
+from lanewise.plan.format import FIRST_ARRAY
+from lanewise.plan.runner import BrokenAssumption, Measures, Runner, bits_of, real_of
+from lanewise.simd.memory import Pointer
+from lanewise.simd.targets import Target
+from lanewise.simd.types import u8
+
+AfterGroup = Callable[[Steps, Sequence[Node]], None]
+
+
+class NativeProgram:
+    def __init__(self, segment: Segment, target: Target, disabled: Collection[str] = ()) -> None:
+        self.segment, self.target = segment, target
+        values = {value: value.constant for node in every_node(segment.nodes) for value in node.inputs}
+        stored = [(data, value.dtype.bits) for value, data in values.items() if data is not None]
+        limits.check_room(sum(data.size * bits for data, bits in stored) // 8, "the weights")
+        weights = sum(data.nbytes for data, _ in stored)
+        self._constants = Constants(weights + weights // 8)
+        self._graph = GraphLowering(segment, self._constants, target, disabled)
+        self._held = hold_constants(self._graph.reads)
+
+    def executable(
+        self, declared: Sequence[DeclaredShape], resources: Resources, pitches: Mapping[Value, int] | None = None
+    ) -> Executable:
+        return NativeExecutable(self, declared, resources, pitches or {})
+
+    def lower(
+        self,
+        declared: Sequence[DeclaredShape],
+        threads: int = 1,
+        assumptions: Assumptions | None = None,
+        pitches: Mapping[Value, Any] | None = None,
+        after_group: AfterGroup | None = None,
+    ) -> tuple[Lowered, Shapes]:
+        """The steps for inputs of these shapes. It takes no lock, which a child of a fork could find held."""
+        nodes, inputs, outputs = self.segment
+        with recording() as recorder, np.errstate(all="ignore"):
+            shapes, named = Shapes(recorder, assumptions), dict[str, Dim]()
+            given = [tuple(_input_size(size, named) for size in shape) for shape in declared]
+            for value, shape in zip(inputs, given, strict=True):
+                shapes.give(value, shape)
+            shapes.infer(nodes)
+            context = PlanContext(
+                self._constants, self.target, threads, recorder, len(inputs) + len(outputs), after_group
+            )
+            steps = Steps(context, shapes, nodes[0])
+            for base, value in enumerate((*inputs, *outputs), FIRST_ARRAY):
+                buffer = Buffer(0, base)
+                if base < FIRST_ARRAY + len(inputs):
+                    steps.bind(value, Pointer(u8, buffer))
+                else:
+                    steps.bind_unallocated(value, buffer)
+                if pitches and value in pitches:
+                    steps.place(value, Pointer(u8, buffer), pitches[value])
+            sizes = (size for shape in given for size in shape)
+            steps.next_phase([MEMORY_LIMIT, *sizes, *shapes.parameters.values(), *(pitches or {}).values()])
+            if after_group:
+                after_group(steps, ())
+            self._graph.lower(steps)
+        return Lowered(steps.body, context, given, [(shapes[value], value.dtype.numpy) for value in outputs]), shapes
+
+    def runner(self, assembled: Assembled, resources: Resources, held_bytes: int) -> Runner:
+        plan, codes, _ = assembled
+        target = self.target
+
+        def addresses(kernels: Sequence[int]) -> list[int]:
+            return addresses_of([codes[kernel] for kernel in kernels], target)
+
+        return Runner(plan, addresses, target, resources.workspace, resources.max_memory, held_bytes)
+
+
+def _input_size(size: int | str | None, named: dict[str, Dim]) -> int | Dim:
+    return size if isinstance(size, int) else Dim.new() if size is None else named.setdefault(size, Dim.new())
+
+
+class _Loaded(NamedTuple):
+    runner: Runner
+    assumptions: Assumptions
+    parameters: Mapping[Atom, int]
+    """The word of each of the graph's symbols that a run must be given."""
+    written: Mapping[Atom, int]
+    """Likewise for those that it writes."""
+    timer: Timer | None
+    variables: Mapping[Atom, int]
+
+
+class NativeExecutable:
+    """A plan for all sizes of the inputs. It is replaced by a more general one if an assumption of it proves wrong."""
+
+    def __init__(
+        self,
+        program: NativeProgram,
+        declared: Sequence[DeclaredShape],
+        resources: Resources,
+        pitches: Mapping[Value, int],
+    ) -> None:
+        self._program, self._declared, self._resources, self._pitches = program, declared, resources, pitches
+        self.nbytes = 0
+        self._loaded = loaded = self._load(frozenset())
+        if not (loaded.assumptions.nodes or loaded.parameters or loaded.timer):  # a tiny model notices each call
+            vars(self).update(run=loaded.runner.run, results=loaded.runner.results)
+
+    def run(self, *arrays: Array) -> None:
+        self._attempt(lambda loaded: loaded.runner.run(*arrays))
+
+    def results(self, inputs: Sequence[Array], spare: Sequence[Array] = ()) -> list[Array]:
+        if self._loaded.timer or self._loaded.parameters:
+            return self.call(inputs, {})
+        results: list[Array] = self._attempt(lambda loaded: loaded.runner.results(inputs, spare))
+        return results
+
+    def call(self, inputs: Sequence[Array], symbols: dict[Atom, Any]) -> list[Array]:
+        def attempt(loaded: _Loaded) -> list[Array]:
+            wanted = {**loaded.written, **(loaded.variables if loaded.timer else {})}
+            results, words = loaded.runner.call(inputs, _words_of(loaded.parameters, symbols), list(wanted.values()))
+            numbers = {s: real_of(word) if s.is_real else word for s, word in zip(wanted, words, strict=False)}
+            symbols.update({symbol: numbers[symbol] for symbol in loaded.written})
+            if loaded.timer:
+                loaded.timer.report(numbers)
+            return results
+
+        results: list[Array] = self._attempt(attempt)
+        return results
+
+    def measure(self, shapes: Sequence[FixedShape], symbols: dict[Atom, Any] | None = None) -> Measures:
+        measures: Measures = self._attempt(
+            lambda loaded: loaded.runner.measure(shapes, _words_of(loaded.parameters, symbols or {}))
+        )
+        return measures
+
+    def _attempt(self, use: Callable[[_Loaded], Any]) -> Any:
+        while True:
+            loaded = self._loaded
+            try:
+                return use(loaded)
+            except BrokenAssumption as broken:
+                if self._loaded is loaded:
+                    refuted = loaded.assumptions.refuted or frozenset()
+                    self._loaded = self._load(refuted | {loaded.assumptions.nodes[int(broken.args[0])]})
+
+    def _load(self, refuted: frozenset[Node] | None) -> _Loaded:
+        program, resources, assumptions = self._program, self._resources, Assumptions(refuted)
+        timer = None if resources.log is None else Timer(resources.log)
+        pitches = {value: Dim.new() for value in self._pitches}  # so that other pitches need no other kernels
+        with resources.budget() as budget:
+            try:
+                lowered, shapes = program.lower(self._declared, resources.threads, assumptions, pitches, timer)
+            except Error:
+                if not assumptions.nodes:
+                    raise
+                return self._load(None)  # it may be the assumptions that contradict a rule
+            own = {
+                old.atom: new
+                for n in program.segment.nodes
+                for old, new in zip(n.symbols, shapes.written_by(n), strict=True)
+            }
+            assembled = assemble(lowered, symbols_of(*own.values(), *shapes.parameters.values(), *pitches.values()))
+        plan, _, variables = assembled
+        for value, pitch in pitches.items():
+            plan.words[variables[_atom(pitch)]] = self._pitches[value]
+        self.nbytes = budget.held - resources.weight_bytes + 3 * plan.words.nbytes
+        if settings.debug_level() >= 2:
+            lines = [f"  {call.kernel:16}{call.tasks or 0!s:>7} tasks  {call.node}" for call in calls_of(lowered.body)]
+            settings.debug("\n".join([f"plan of {len(plan.words):,} words for {list(self._declared)}", *lines]))
+        return _Loaded(
+            program.runner(assembled, resources, budget.held),
+            assumptions,
+            {symbol: variables[_atom(formula)] for symbol, formula in shapes.parameters.items()},
+            {symbol: variables[_atom(formula)] for symbol, formula in own.items()},
+            timer,
+            {} if plan.is_static else variables,
+        )
+
+
+def _atom(symbol: Any) -> Atom:
+    atom: Atom = symbol.atom
+    return atom
+
+
+def _words_of(parameters: Mapping[Atom, int], symbols: dict[Atom, Any]) -> dict[int, int]:
+    numbers = ((word, symbol.is_real, worked_out(formula_of(symbol), symbols)) for symbol, word in parameters.items())
+    return {word: bits_of(number) if is_real else number for word, is_real, number in numbers}

@@ -1,0 +1,100 @@
+"""From formulas to the instructions of a plan's size program. Equal subformulas are worked out once."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lanewise.graph.dims import Atom, Dim, Formula, in_order
+from lanewise.plan.format import Instruction
+from lanewise.plan.runner import bits_of
+
+_WORD_RANGE = range(-(1 << 63), 1 << 63)
+_HALF_WORD = 1 << 62
+
+
+class SizeProgram:
+    """Its constants, variables and results are appended to the plan's `words`."""
+
+    def __init__(self, words: list[int]) -> None:
+        self._words = words
+        self.instructions: list[int] = []
+        self.variables: dict[Atom, int] = {}
+        self._constants: dict[int, int] = {}
+        self._known: ChainMap[Any, int] = ChainMap()
+        """The words of the atoms, formulas and instructions that every way to this point has worked out."""
+
+    def new_word(self, initial: int = 0) -> int:
+        self._words.append(initial)
+        return len(self._words) - 1
+
+    def variable(self, symbol: Atom) -> int:
+        if symbol not in self.variables:
+            self.variables[symbol] = self.new_word()
+        return self.variables[symbol]
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Instructions that a run may skip or repeat, so that nothing after them may use their results."""
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+
+    def word(self, number: Any) -> int:
+        """Where an int, a float or a formula is, once the instructions so far have run."""
+        if not isinstance(number, Formula):
+            return self._constant(bits_of(number) if isinstance(number, float) else int(number))
+        if number.key not in self._known:
+            for atom in in_order(list(number.atoms), self._known):
+                self._known[atom] = self.variable(atom) if atom.symbols is None else self._operation(atom)
+            self._known[number.key] = self._polynomial(number) if isinstance(number, Dim) else self._known[number.key]
+        return self._known[number.key]
+
+    def check(self, word: int) -> bool:
+        """End the run unless this word is true. Gives False, and adds nothing, if that has been checked already."""
+        before = len(self.instructions)
+        self.emit(Instruction.CHECK, word)
+        return len(self.instructions) > before
+
+    def emit(self, op: Instruction, a: int, b: int | None = None) -> int:
+        """The word of an instruction's result, given those of its operands."""
+        if (key := (op, a, a if b is None else b)) not in self._known:
+            self._known[key] = self.new_word()
+            self.instructions += op, self._known[key], *key[1:]
+        return self._known[key]
+
+    def _constant(self, number: int) -> int:
+        if number not in _WORD_RANGE:  # the run that needs it overflows
+            return self.emit(Instruction.MULTIPLY, self._constant(_HALF_WORD), self._constant(_HALF_WORD))
+        if number not in self._constants:
+            self._constants[number] = self.new_word(number)
+        return self._constants[number]
+
+    def _polynomial(self, dim: Dim) -> int:
+        multiply, add = (functools.partial(self.emit, op) for op in (Instruction.MULTIPLY, Instruction.ADD))
+        terms = []
+        for atoms, coefficient in reversed(dim.terms):
+            factors = [self._known[atom] for atom in atoms]
+            factors += [self._constant(coefficient)] if coefficient != 1 or not atoms else []
+            terms.append(functools.reduce(multiply, factors))
+        return functools.reduce(add, terms)
+
+    def _operation(self, atom: Atom) -> int:
+        operands = list(map(self.word, atom.arguments))
+        if atom.op in ("select", "real_select"):
+            return self._select(*operands)
+        if atom.op == "broadcast":
+            one = self._constant(1)
+            return functools.reduce(lambda a, b: self._select(self.emit(Instruction.EQUAL, a, one), b, a), operands)
+        return self.emit(Instruction[atom.op.upper()], *operands)
+
+    def _select(self, condition: int, a: int, b: int) -> int:
+        """Each is multiplied by 0 or 1, which cannot overflow and keeps the bits of a real number."""
+        chosen, zero = self.emit(Instruction.MULTIPLY, condition, a), self._constant(0)
+        if b == zero:
+            return chosen
+        other = self.emit(Instruction.MULTIPLY, self.emit(Instruction.EQUAL, condition, zero), b)
+        return other if a == zero else self.emit(Instruction.ADD, chosen, other)

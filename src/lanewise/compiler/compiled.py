@@ -1,0 +1,214 @@
+"""The work on a graph that no shape or thread count changes: passes, placing nodes and packing weights.
+
+It holds the packed weights and the model's `Source`, so everything that runs one graph with the same options shares
+it for as long as any lives.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from lanewise import limits, settings
+from lanewise.backends import Backend
+from lanewise.backends.copying import CopyingProgram
+from lanewise.backends.host import Executable, HostBackend, Program, Resources, Segment
+from lanewise.backends.native.program import NativeProgram
+from lanewise.backends.reference import ReferenceProgram
+from lanewise.compiler import passes
+from lanewise.compiler.dispatch import Dispatcher
+from lanewise.compiler.interpreter import Interpreter, Part, SteeredProgram
+from lanewise.compiler.passes.interface import exposed, find_tensors, node_results
+from lanewise.compiler.passes.rewriting import prune
+from lanewise.compiler.placement import Placement, cut, is_steered_by_python, place, resolve_backends
+from lanewise.errors import FallbackWarning, InvalidParameterError
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Graph, Node, every_node, extent
+from lanewise.graph.lazy import LazyArray
+from lanewise.graph.operation import ControlFlow, Function
+from lanewise.graph.origin import origin_of
+from lanewise.graph.shapes import DeclaredShape, FixedShape
+from lanewise.graph.signature import Signature
+from lanewise.graph.source import source_of
+from lanewise.graph.tensors import cast_within_kind, contiguous
+from lanewise.operators.elementwise import Elementwise
+
+
+class Choices(NamedTuple):
+    """The options of a runtime that shape this work."""
+
+    backends: Sequence[str | Backend]
+    skip_passes: tuple[str, ...] = ()
+    weights: tuple[str, ...] = ()
+    """The names of the passes that store weights in fewer bits."""
+    tensors: tuple[str, ...] = ()
+    """Those to give after the graph's own outputs."""
+    watch: bool = False
+    """Whether the result of every node follows those."""
+    winograd: bool = True
+    watched: tuple[str, ...] = ()
+    """Their names, once they are known. A model that is read again for other sizes may have other nodes."""
+
+    def for_exposed(self) -> Choices:
+        """For a graph that has all its outputs already."""
+        return self._replace(tensors=(), watch=False)
+
+
+class CompiledGraph:
+    def __init__(self, graph: Graph, choices: Choices, *, optimized: bool = False) -> None:
+        if unknown := [name for name in choices.skip_passes if name not in passes.PASSES]:
+            raise InvalidParameterError(f"there is no pass {unknown[0]!r}; the passes are {', '.join(passes.PASSES)}")
+        self.source, candidates = source_of(graph), resolve_backends(choices.backends)
+        if not choices.winograd:
+            candidates = [each.without_winograd() if isinstance(each, HostBackend) else each for each in candidates]
+        results = node_results(graph) if choices.watch and not optimized else []
+        plain = graph if optimized else exposed(graph, find_tensors(graph, choices.tensors) + results)
+        self.choices = choices._replace(watched=tuple(value.name for value in results)) if results else choices
+        with limits.borrowed(), np.errstate(all="ignore"):  # weights may hold anything, such as signalling NaN
+            self.graph = prune(plain) if optimized else passes.optimize(plain, choices.skip_passes, choices.weights)
+        self.placements = place(self.graph.nodes, candidates)
+        self.rebuild, self.origin = graph._rebuild, origin_of(graph)
+        self.plain = prune(plain) if self.graph._relies_on_sizes and not self.rebuild else None
+        """The graph before the passes, if they are all that relies on sizes."""
+        if not (self.rebuild or self.plain or any(map(_may_read_source, every_node(self.graph.nodes)))):
+            self.source = None
+        self._reopened: weakref.WeakValueDictionary[Hashable, CompiledGraph] = weakref.WeakValueDictionary()
+        self.whole = Segment.of(self.graph)
+        with limits.borrowed() as budget, np.errstate(all="ignore"):
+            before = budget.held
+            self.parts = self._parts(candidates)
+            self.weight_bytes = budget.held - before
+            """Of the packed weights, and of the constants that are read as they are."""
+
+    def __deepcopy__(self, _: object) -> CompiledGraph:
+        return self
+
+    @property
+    def is_elementwise(self) -> bool:
+        return all(isinstance(node.attributes, Elementwise) for node in self.graph.nodes)
+
+    def executable(
+        self, declared: Sequence[DeclaredShape | None], resources: Resources, pitches: Sequence[int | None] = ()
+    ) -> Executable:
+        """For inputs of these shapes. `pitches` has one for each input and output that is a slice of wider rows."""
+        with resources.budget() as budget:  # another runtime, with more room, may have packed them
+            limits.charge(self.weight_bytes, "the weights")
+        resources = resources._replace(weight_bytes=budget.held)
+        if len(self.parts) > 1 or not isinstance(program := self.parts[0].program, NativeProgram):
+            signature = Signature(dict(zip(self.graph.inputs, declared, strict=True)))
+            return Interpreter(self.whole, self.parts, signature, resources)
+        ends = zip((*self.whole.inputs, *self.whole.outputs), pitches, strict=False)
+        make = functools.partial(program.executable, resources=resources, pitches={v: p for v, p in ends if p})
+        if None not in declared:
+            return make(cast(Sequence[DeclaredShape], declared))
+        return Dispatcher(len(declared), functools.partial(_with_ranks, declared), make)
+
+    def reopened(self, shapes: Mapping[str, DeclaredShape | None]) -> CompiledGraph:
+        """For inputs in which more sizes vary: this one, unless it relies on their being fixed."""
+        if known := self._reopened.get(key := tuple(shapes.items())):
+            return known
+        if self.rebuild:
+            graph, choices = self.rebuild(shapes), self.choices
+        elif self.plain:  # the inputs that stand for variables keep their shapes
+            graph = prune(self.plain, {name: shapes.get(name, v.shape) for name, v in self.plain.inputs.items()})
+            choices = self.choices.for_exposed()
+        else:
+            return self
+        return self._reopened.setdefault(key, CompiledGraph(self.source.own(graph) if self.source else graph, choices))
+
+    def show(self, nodes: Iterable[Node]) -> None:
+        """Keep the constants of these nodes readable for code that may outlive the runtime."""
+        if self.source:
+            for graph in {node.outputs[0].graph for node in nodes}:
+                self.source.keep_alive_for(graph)
+
+    def warn_of_fallback(self) -> None:
+        built_in = [p for p in self.placements if p.node.op != "custom"]
+        if fallen := [p for p in built_in if p.refusals and p.backend.name == "reference"]:
+            examples = "; ".join(f"{p.node} ({p.refusals[0]})" for p in fallen[:3])
+            count = f"{len(fallen)} of {len(self.placements)} nodes"
+            warnings.warn(
+                f"{count} run on the slow reference back end: {examples}", FallbackWarning, _depth_of_caller()
+            )
+
+    def _parts(self, candidates: Sequence[Backend]) -> list[Part]:
+        """The graph is cut where the back end changes."""
+
+        def home(placement: Placement) -> Backend | Node:
+            node, backend, _ = placement
+            is_foreign = node.attributes.is_dynamic and not isinstance(backend, HostBackend)
+            return node if is_foreign or is_steered_by_python(placement, candidates) else backend
+
+        runs = [(key, [p.node for p in run]) for key, run in itertools.groupby(self.placements, home)]
+        segments = cut(self.whole, [nodes for _, nodes in runs])
+        return [Part(segment, self._program(key, segment)) for (key, _), segment in zip(runs, segments, strict=True)]
+
+    def _program(self, home: Backend | Node, segment: Segment) -> Program:
+        if isinstance(home, Backend):
+            return home.prepare(segment) if isinstance(home, HostBackend) else CopyingProgram(home, segment)
+        if isinstance(home.attributes, ControlFlow):
+            return SteeredProgram(
+                segment, functools.partial(_function, self.choices.for_exposed(), home.attributes.graphs)
+            )
+        return ReferenceProgram(segment)
+
+
+_compiled: weakref.WeakKeyDictionary[Graph, weakref.WeakValueDictionary[Hashable, CompiledGraph]]
+_compiled = weakref.WeakKeyDictionary()
+
+
+def compile_graph(graph: Graph, choices: Choices, *, optimized: bool = False) -> CompiledGraph:
+    if not isinstance(graph, Graph):
+        raise InvalidParameterError(f"expected an lw.Graph, not a {type(graph).__name__}; lw.load opens a file")
+    if not graph.outputs:
+        raise InvalidParameterError("the graph has no outputs; name one with graph.output(name, value)")
+    if not isinstance(choices.backends, (list, tuple)) or not choices.backends:
+        raise InvalidParameterError(
+            f'backends must be a list such as ["native", "reference"], not {choices.backends!r}'
+        )
+    choices = choices._replace(backends=tuple(choices.backends))
+    backends = tuple(entry if isinstance(entry, str) else id(entry) for entry in choices.backends)
+    key = extent(graph), backends, choices[1:], settings.target_name()
+    known = _compiled.setdefault(graph, weakref.WeakValueDictionary())
+    return known.get(key) or known.setdefault(key, CompiledGraph(graph, choices, optimized=optimized))
+
+
+def _function(choices: Choices, optimized: Sequence[Graph], graph: Graph, resources: Resources) -> Function:
+    """A graph that Python's control flow runs. Its sizes are as declared, or else it is told so by an error."""
+    with resources.budget():
+        compiled = compile_graph(graph, choices, optimized=graph in optimized)
+    signature = Signature({name: value.shape for name, value in compiled.graph.inputs.items()})
+    executable = compiled.executable(list(signature.declared.values()), resources)
+    if resources.log is None:
+        compiled.warn_of_fallback()
+
+    def run(arrays: Sequence[Array]) -> list[Array]:
+        signature.check([array.shape for array in arrays])
+        pairs = zip(compiled.whole.inputs, arrays, strict=True)
+        return executable.results([contiguous(cast_within_kind(array, value.dtype)) for value, array in pairs])
+
+    return run
+
+
+def _with_ranks(declared: Sequence[DeclaredShape | None], shapes: Sequence[FixedShape]) -> tuple[DeclaredShape, ...]:
+    return tuple([(None,) * len(shape) if own is None else own for own, shape in zip(declared, shapes, strict=True)])
+
+
+def _may_read_source(node: Node) -> bool:
+    return any(isinstance(value.constant, LazyArray) for value in node.inputs)
+
+
+def _depth_of_caller() -> int:
+    """The `stacklevel` of the nearest frame outside this package."""
+    package, frame, depth = os.path.dirname(settings.__file__) + os.sep, sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, depth = frame.f_back, depth + 1
+    return depth

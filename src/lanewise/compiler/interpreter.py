@@ -1,0 +1,129 @@
+"""Running a graph that is not one native plan. Python calls its segments in turn, and keeps the symbols between them.
+
+That serves back ends other than `native`, control flow around their nodes, random numbers, and ranks that a run decides.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lanewise.backends.host import (
+    Executable,
+    Program,
+    PythonExecutable,
+    Resources,
+    Segment,
+    Symbols,
+    hold_constants,
+)
+from lanewise.backends.native.program import NativeProgram
+from lanewise.compiler.dispatch import Dispatcher
+from lanewise.errors import Error, InvalidParameterError
+from lanewise.graph.dims import is_fixed
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Graph, Value
+from lanewise.graph.inference import Shapes, bind_symbols, observe
+from lanewise.graph.operation import Function
+from lanewise.graph.shapes import DeclaredShape, FixedShape, conforms
+from lanewise.graph.signature import Signature
+from lanewise.plan.runner import Measures
+
+
+class Part(NamedTuple):
+    segment: Segment
+    program: Program
+
+
+class Interpreter(PythonExecutable):
+    def __init__(self, whole: Segment, parts: Sequence[Part], signature: Signature, resources: Resources) -> None:
+        super().__init__(whole, resources)
+        self._signature = signature
+        self._parts = [(segment, _for_any_shapes(segment, program, resources)) for segment, program in parts]
+        self._last_use = {value: segment for segment, _ in parts for value in segment.inputs}
+        for value in whole.outputs:
+            self._last_use.pop(value, None)
+
+    def call(self, inputs: Sequence[Array], symbols: Symbols) -> list[Array]:
+        self._signature.check([array.shape for array in inputs])
+        known = dict(zip(self.segment.inputs, inputs, strict=True))
+        for value, array in known.items():
+            bind_symbols(value, array.shape, symbols)
+        for segment, executable in self._parts:
+            results = executable.call([known[value] for value in segment.inputs], symbols)
+            known.update(zip(segment.outputs, results, strict=True))
+            for value in segment.inputs:
+                if self._last_use.get(value) is segment:
+                    del known[value]
+        return [known[value] for value in self.segment.outputs]
+
+    def measure(self, shapes: Sequence[FixedShape], symbols: Symbols | None = None) -> Measures:
+        self._signature.check(shapes)
+        return super().measure(shapes, symbols)
+
+    def prepare_for(self, shapes: Shapes) -> int:
+        """Up to the first part that the data have a say in."""
+        arena_bytes = 0
+        for segment, executable in self._parts:
+            arena_bytes = max(arena_bytes, executable.measure([shapes[v] for v in segment.inputs], shapes.symbols)[1])
+            results = [shapes[value] for node in segment.nodes for value in node.outputs]
+            if any(node.symbols for node in segment.nodes) or not all(s is not None and is_fixed(*s) for s in results):
+                break
+        return arena_bytes
+
+
+def _for_any_shapes(segment: Segment, program: Program, resources: Resources) -> Executable:
+    def declared(shapes: Sequence[FixedShape]) -> tuple[DeclaredShape, ...]:
+        """The graph's own fixed sizes, unless `reshape` has changed them."""
+        return tuple(
+            tuple(size if size == own else None for size, own in zip(shape, expected, strict=True))
+            for shape, value in zip(shapes, segment.inputs, strict=True)
+            for expected in [value.shape if len(value.shape or ()) == len(shape) and shape else [None] * len(shape)]
+        )
+
+    if not isinstance(program, NativeProgram):  # the others look at the shapes in each run
+        return program.executable([value.shape for value in segment.inputs], resources)
+    return Dispatcher(len(segment.inputs), declared, functools.partial(program.executable, resources=resources))
+
+
+class SteeredProgram:
+    """One node of control flow, which Python runs. `compile` makes a function of one of its graphs."""
+
+    def __init__(self, segment: Segment, compile: Callable[[Graph, Resources], Function]) -> None:
+        self.segment, self.compile, self._held = segment, compile, hold_constants(segment.nodes[0].inputs)
+
+    def executable(
+        self, declared: Sequence[DeclaredShape], resources: Resources, pitches: Mapping[Value, int] | None = None
+    ) -> Executable:
+        return _Steered(self, resources)
+
+
+class _Steered(PythonExecutable):
+    def __init__(self, program: SteeredProgram, resources: Resources) -> None:
+        super().__init__(program.segment, resources)
+        self._program, (self._node,) = program, program.segment.nodes
+        self._function: Function = self._node.attributes.start(lambda graph: program.compile(graph, resources))
+
+    def call(self, inputs: Sequence[Array], symbols: Symbols) -> list[Array]:
+        node, given = self._node, dict(zip(self.segment.inputs, inputs, strict=True))
+        operands = [given[value] if value.constant is None else value.data for value in node.inputs]
+        try:
+            with self.resources.budget():
+                results = [np.array(result, order="C") for result in self._function(operands)]
+            self._check(results)
+        except Error as error:
+            raise error.within(str(node)) from None
+        observe(node, operands, results, symbols)
+        by_value = dict(zip(node.outputs, results, strict=True))
+        return [by_value[value] for value in self.segment.outputs]
+
+    def _check(self, results: Sequence[Any]) -> None:
+        """Later nodes were chosen for what this one declared."""
+        if len(results) != len(self._node.outputs):
+            raise InvalidParameterError(f"gave {len(results)} results, not {len(self._node.outputs)}")
+        for value, result in zip(self._node.outputs, results, strict=True):
+            if result.dtype != value.dtype.numpy or not conforms(result.shape, value.shape):
+                raise InvalidParameterError(f"gave {result.dtype} {result.shape} for {value.type}")

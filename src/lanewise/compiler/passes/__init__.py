@@ -1,0 +1,98 @@
+"""Portable graph rewrites.
+
+A pass may rely on types, ranks and constants. It asks for any other size through `graph.sizes_of`, because `reshape`
+can change a fixed one later.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeAlias
+
+from numpy.typing import DTypeLike
+
+from lanewise.compiler.passes.rewriting import in_turn, replay, rewrite
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.dtypes import as_dtype
+from lanewise.graph.graph import Graph, Node, Value
+
+Pass: TypeAlias = Callable[[Graph], Graph]
+"""Gives a new graph, which shares arrays with the old one but no values, or the old one if it has nothing to do."""
+
+
+def _pass(module: str, name: str, *needs: str, **options: object) -> Pass:
+    """A function of a module here, which is imported and run only for a graph that has one of the operators that it
+    `needs`, if it needs any."""
+
+    def apply(graph: Graph) -> Graph:
+        if needs and not any(node.op in needs for node in graph.nodes):
+            return graph
+        result: Graph = getattr(importlib.import_module(f"{__name__}.{module}"), name)(graph, **options)
+        return result
+
+    return apply
+
+
+PASSES: dict[str, Pass] = {
+    name: _pass(module, name, *needs)
+    for module, name, *needs in (
+        ("dequantization", "sink_dequantization", "convert", "relabel"),
+        ("quantized", "fuse_quantization", "convert"),
+        ("constants", "fold_constants"),
+        ("quantized_sums", "fuse_dynamic_products", "dynamic_quantize"),
+        ("attention", "recognize_attention", "matmul"),
+        ("norms", "recognize_norms", "sqrt", "rsqrt", "power", "instance_norm"),
+        ("activations", "recognize_activations", "multiply", "divide"),
+        ("dilation", "recognize_dilation", "batch_to_space"),
+        ("duplicates", "merge_duplicates"),
+        ("transposes", "push_transposes"),
+        ("shuffles", "stack_shuffled_parts", "concat"),
+        ("affine", "fold_affine"),
+        ("padding", "fold_padding", "pad"),
+        ("upsampling", "widen_upsampling", "conv_transpose2d"),
+    )
+}
+
+_WEIGHT_PASSES: dict[str, Pass] = {
+    "int8": _pass("weights", "quantize_weights", dtype=as_dtype("int8")),
+    "int4": _pass("weights", "quantize_weights", dtype=as_dtype("int4")),
+    "float16": _pass("weights", "halve_weights"),
+}
+
+
+def optimize(source: Graph, skip: Collection[str] = (), weight_types: Sequence[str] = ()) -> Graph:
+    """A private copy of `source`, in which each output is a result of its own.
+
+    It is rewritten by each pass not in `skip`, and then by those that store weights in these types. So are the
+    graphs of its control flow.
+    """
+    usual = [apply for name, apply in PASSES.items() if name not in skip and len(source.nodes) > 1]
+    requested = (
+        [*(_WEIGHT_PASSES[name] for name in weight_types), _pass("constants", "detach_constants")]
+        if weight_types
+        else []
+    )
+
+    def with_optimized_graphs(graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if not node.attributes.graphs:
+            return None
+        return replay(
+            graph, node, inputs, node.attributes.with_graphs(lambda inner: optimize(inner, skip, weight_types))
+        )
+
+    return rewrite(in_turn(source, *usual, *requested), with_optimized_graphs)
+
+
+def weight_types(precision: DTypeLike, quantize_weights: DTypeLike | None) -> tuple[str, ...]:
+    """What a runtime's options of these names ask of `optimize`."""
+    types = [] if quantize_weights is None else [_choice("quantize_weights", quantize_weights, "int8", "int4")]
+    return (*types, "float16") if _choice("precision", precision, "float32", "float16") == "float16" else tuple(types)
+
+
+def _choice(option: str, given: DTypeLike, *choices: str) -> str:
+    with contextlib.suppress(InvalidParameterError):
+        if (dtype := as_dtype(given)) in choices:
+            return dtype
+    raise InvalidParameterError(f"{option} must be {' or '.join(map(repr, choices))}, not {given!r}")

@@ -1,0 +1,60 @@
+"""Compute at load whatever depends on constants alone, such as weights stored in float16."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lanewise import limits
+from lanewise.backends.reference import declared_size, fold_lazily
+from lanewise.compiler.passes.rewriting import prune, rewrite
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Graph, Node, Value, adopt_constant, consumers
+from lanewise.graph.lazy import LAZY_BYTES, LazyArray, elements
+from lanewise.graph.operation import ControlFlow
+from lanewise.graph.patterns import live_nodes
+
+
+def fold_constants(graph: Graph) -> Graph:
+    if not any(_is_foldable(node, node.inputs) for node in graph.nodes):
+        return graph
+    results: set[Value] = set()
+    for node in live_nodes(graph):
+        if _is_foldable(node, [value for value in node.inputs if value not in results]):
+            results.update(node.outputs)
+    limits.check_room(sum(declared_size(value) * value.dtype.itemsize for value in results), "the folded constants")
+    return rewrite(graph, _fold)
+
+
+def detach_constants(source: Graph) -> Graph:
+    """Give memory of their own to the constants that would keep larger arrays alive, such as a whole model file."""
+    graph = prune(source)
+    for value in consumers(graph.nodes):
+        data = value.constant
+        if data is not None and (data.in_memory >= LAZY_BYTES if isinstance(data, LazyArray) else not _is_whole(data)):
+            value.constant = array if _is_whole(array := elements(data)) else array.copy()
+            value.constant.flags.writeable = False
+    return graph
+
+
+def _is_whole(data: Array) -> bool:
+    owner = data if data.base is None else data.base
+    return isinstance(owner, np.ndarray) and owner.flags.owndata and owner.nbytes == data.nbytes
+
+
+def _is_foldable(node: Node, inputs: Sequence[Value]) -> bool:
+    operation = node.attributes
+    return all(v.constant is not None for v in inputs) and not (
+        operation.is_symbolic or isinstance(operation, ControlFlow)
+    )
+
+
+def _fold(graph: Graph, node: Node, inputs: list[Value]) -> list[Value] | None:
+    if not _is_foldable(node, inputs):
+        return None
+    constants = [value.constant for value in inputs if value.constant is not None]
+    return [
+        adopt_constant(graph, result, value.type.with_shape(result.shape), value.name)
+        for value, result in zip(node.outputs, fold_lazily(node, constants), strict=True)
+    ]

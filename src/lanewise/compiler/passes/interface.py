@@ -1,0 +1,45 @@
+"""Giving a graph more inputs and outputs, so that no other pass needs to know about variables or watched tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lanewise.compiler.passes.rewriting import Counterparts, replay
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.graph import Graph, Value
+from lanewise.graph.patterns import live_nodes
+
+
+def node_results(graph: Graph) -> list[Value]:
+    return [value for node in graph.nodes for value in node.outputs]
+
+
+def find_tensors(graph: Graph, names: Sequence[str]) -> list[Value]:
+    """Of several results with one name, the last counts."""
+    known = {**{value.name: value for value in node_results(graph)}, **graph._aliases, **graph.inputs, **graph.outputs}
+    if unknown := [name for name in names if name not in known]:
+        import difflib
+
+        hint = "".join(f"; is it {name!r}?" for name in difflib.get_close_matches(unknown[0], known, 1))
+        raise InvalidParameterError(f"the graph has no tensor {unknown[0]!r}{hint}")
+    return [known[name] for name in names]
+
+
+def exposed(source: Graph, tensors: Sequence[Value]) -> Graph:
+    """A graph without variables. Its inputs are the old ones and then the variables. Its outputs are the old ones,
+    these `tensors`, and then the variables' next values."""
+    if not (tensors or source.variables):
+        return source
+    results = [*source.outputs.values(), *tensors, *(v.next for v in source.variables.values())]
+    new = Counterparts(source)
+    for name, (value, _, _) in source.variables.items():
+        new[value] = new.graph.input(name, value.shape, value.dtype, value.quantization)
+    for node in live_nodes(source, results):
+        new.update(zip(node.outputs, replay(new.graph, node, [new[value] for value in node.inputs]), strict=True))
+    graph = new.finish()
+    for value in results[len(source.outputs) :]:
+        name = value.name
+        while name in graph.inputs or name in graph.outputs:
+            name += "'"
+        graph.output(name, new[value])
+    return graph

@@ -1,0 +1,121 @@
+"""Recognize the normalizations that exporters spell out. `affine` then gives them the scale and bias that follow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from lanewise.compiler.passes.rewriting import Replacement, substitute
+from lanewise.compiler.passes.views import same_shape
+from lanewise.graph.dims import same
+from lanewise.graph.graph import Graph, Node, Value, sizes_of
+from lanewise.graph.patterns import Constant, Either, Match, Op, Pattern, Readers, match, matches, scalar
+from lanewise.operators import checks, elementwise
+from lanewise.operators.layout import transpose
+from lanewise.operators.normalization import group_norm, layer_norm, rms_norm
+
+
+def _mean(x: Pattern) -> Pattern:
+    return Op("mean", x, where=lambda mean: mean.keepdims)
+
+
+def _squared(x: Pattern) -> Pattern:
+    return Either(Op("square", x), Op("multiply", x, x), Op("power", x, 2))
+
+
+def _steadied(squares: Pattern) -> Pattern:
+    return Op("add", _mean(squares), Constant("epsilon"))
+
+
+def _inverse_root(x: Pattern) -> Pattern:
+    return Either(Op("rsqrt", x), Op("divide", 1, Op("sqrt", x)), Op("power", x, -0.5))
+
+
+def _normalized(x: Pattern, squares: Pattern) -> Pattern:
+    variance = _steadied(squares)
+    return Either(Op("divide", x, Op("sqrt", variance)), Op("multiply", x, _inverse_root(variance)))
+
+
+_CENTRED = Op("subtract", "x", _mean("x"))
+_DEVIATIONS = Either(_squared(_CENTRED), Op("squared_difference", "x", _mean("x")))
+_KERAS_FACTOR = Op("multiply", _inverse_root(_steadied(_DEVIATIONS)), Constant("scale"), name="factor")
+_KERAS = Op(
+    "add", Op("multiply", "x", _KERAS_FACTOR), Op("subtract", Constant("bias"), Op("multiply", _mean("x"), "factor"))
+)
+_FORMS: list[tuple[Pattern, Callable[..., Value]]] = [
+    (_normalized(_CENTRED, _DEVIATIONS), layer_norm),
+    (_KERAS, layer_norm),
+    (_normalized("x", _squared("x")), rms_norm),
+]
+
+
+def _swapped(x: Pattern) -> Pattern:
+    return Op("transpose", x, where=lambda transpose: transpose.perm == (0, 2, 1))
+
+
+_GROUPS = _swapped(Op("reshape", "x", name="groups"))
+_GROUP_NORM = Op("reshape", _swapped(Op("instance_norm", _GROUPS, Constant("scale"), Constant("bias"), name="norm")))
+
+
+def recognize_norms(graph: Graph) -> Graph:
+    return substitute(graph, _find)
+
+
+def _find(node: Node, readers: Readers) -> Replacement | None:
+    result = node.outputs[0]
+    if not result.dtype.is_float or result.sizes is None:
+        return None
+    if node.op == "reshape":
+        return _group_norm(node, found) if (found := match(_GROUP_NORM, result, readers)) else None
+    if node.op in ("divide", "multiply", "add"):
+        for pattern, norm in _FORMS:
+            for found in matches(pattern, result, readers):
+                if replacement := _layer_norm(node, found, norm):
+                    return replacement
+    return None
+
+
+def _layer_norm(node: Node, found: Match, norm: Callable[..., Value]) -> Replacement | None:
+    x, epsilon, rank = found["x"], scalar(found["epsilon"]), len(node.outputs[0].sizes)
+    if len(x.sizes) != rank or epsilon is None or not 0 <= epsilon <= checks.LARGEST_FLOAT:
+        return None
+    axes, *others = {tuple(sorted(n.attributes.axes(n.inputs[0].sizes))) for n in found.nodes if n.op == "mean"}
+    is_trailing = axes == tuple(range(rank - len(axes), rank))
+    if others or not axes or not (is_trailing or len(axes) == 1):
+        return None
+
+    def build(x: Value, *affine: Value) -> Value:
+        if is_trailing:
+            y = norm(x, axis=-len(axes), epsilon=epsilon, name=node.name)
+        else:
+            y = _with_axis_last(x, axes[0], lambda x: norm(x, epsilon=epsilon, name=node.name), node.name)
+        return elementwise.add(elementwise.multiply(y, affine[0]), affine[1]) if affine else y
+
+    return Replacement([x, *filter(None, map(found.get, ("scale", "bias")))], build)
+
+
+def _group_norm(node: Node, found: Match) -> Replacement | None:
+    """PyTorch's: an instance norm of (batch, groups, the rest)."""
+    x, (batch, groups, _), weights = found["x"], found["groups"].sizes, (found["scale"], found["bias"])
+    shape = sizes_of(x)
+    if shape is None or len(shape) < 2 or not same_shape(shape, node.outputs[0].sizes) or not same(batch, shape[0]):
+        return None
+    if type(groups) is not int or type(shape[1]) is not int or not groups or shape[1] % groups:
+        return None
+    if any(value.quantization for value in weights):
+        return None
+    scale, bias = (np.repeat(np.asarray(value.data), shape[1] // groups) for value in weights)
+
+    def norm(x: Value) -> Value:
+        y: Value = group_norm(x, scale, bias, groups=groups, epsilon=found.attributes("norm").epsilon, name=node.name)
+        return y
+
+    return Replacement([x], lambda x: _with_axis_last(x, 1, norm, node.name))
+
+
+def _with_axis_last(x: Value, axis: int, compute: Callable[[Value], Value], name: str) -> Value:
+    order: Sequence[int] = [*(other for other in range(len(x.sizes)) if other != axis), axis]
+    y = compute(transpose(x, order, name=f"{name}/in"))
+    result: Value = transpose(y, np.argsort(order).tolist(), name=f"{name}/out")
+    return result

@@ -1,0 +1,217 @@
+"""Push transposes through the graph until they cancel, so that an NCHW network runs channels-last.
+
+One sweep keeps a `View` for each value. Transposes and reshapes only change the view. Operators that can work in any
+order of axes do so in the one that their operands already have. Only the others, and the outputs, make data move.
+
+Those others also divide the graph into *regions*, which do not affect each other. A region with nothing to gain is
+copied as it is, and one where pushing would move more data only has its neighbouring transposes and reshapes merged.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from lanewise.compiler.passes.frames import reframer
+from lanewise.compiler.passes.rewriting import Counterparts, replay
+from lanewise.compiler.passes.views import Frame, Mover, View, same_shape, typical_bits
+from lanewise.graph.dims import is_computable, is_fixed, is_one
+from lanewise.graph.graph import Graph, Node, Value
+from lanewise.graph.patterns import Readers
+from lanewise.limits import MAX_RANK
+from lanewise.operators.elementwise import Elementwise
+
+_VIEWS = ("transpose", "reshape", "squeeze", "expand_dims")
+_MOST_REORDERED_WEIGHTS = 1 << 22
+"""Beyond this, a copy of the weights costs more than the transpose that it saves."""
+
+
+def push_transposes(source: Graph) -> Graph:
+    readers = Readers(source)
+    regions = _regions(readers.nodes)
+    budgets: Counter[Value] = Counter()
+    merged = set()
+    for node in regions:
+        if node.op == "transpose":
+            budgets[regions[node]] += Mover().cost(View.of(node.inputs[0]).arranged(_perm(node)))
+        if node.op == "transpose" or _is_needless_reshape(node):
+            merged.add(regions[node])
+    if not merged:
+        return source
+    sweep = _Sweep(source, readers, regions, merged, pushed=budgets)
+    if worse := {region for region in budgets if sweep.moved[region] > budgets[region]}:
+        sweep = _Sweep(source, readers, regions, merged, pushed=set(budgets) - worse)
+    return sweep.new.finish()
+
+
+def _is_needless_reshape(node: Node) -> bool:
+    x, y = node.inputs[0], node.outputs[0]
+    return node.op in _VIEWS and (same_shape(x.sizes, y.sizes) or (x.producer is not None and x.producer.op in _VIEWS))
+
+
+def _perm(node: Node) -> Sequence[int]:
+    perm: Sequence[int] = node.attributes.view(node.inputs[0].sizes)[1]
+    return perm
+
+
+def _regions(nodes: Iterable[Node]) -> dict[Node, Value]:
+    """The region of each node that can take a view, named by one of its values."""
+    parents: dict[Value, Value] = {}
+
+    def root(value: Value) -> Value:
+        while (parent := parents.setdefault(value, value)) is not value:
+            parents[value] = parents[parent]
+            value = parents[parent]
+        return value
+
+    members = list(filter(_takes_views, nodes))
+    for node in members:
+        for value in (*node.inputs, *node.outputs):
+            if value.constant is None:
+                parents[root(value)] = root(node.outputs[0])
+    return {node: root(node.outputs[0]) for node in members}
+
+
+def _takes_views(node: Node) -> bool:
+    values = (*node.inputs, *node.outputs)
+    if node.op not in _VIEWS and reframer(node.attributes) is None:
+        return False
+    if any(value.sizes is None or (value.quantization and value.quantization.axis is not None) for value in values):
+        return False
+    if node.op == "reshape" and not all(is_computable(size) for value in values for size in value.sizes):
+        return False
+    return any(value.constant is None for value in node.inputs)
+
+
+class _Sweep:
+    def __init__(
+        self,
+        source: Graph,
+        readers: Readers,
+        regions: dict[Node, Value],
+        merged: Collection[Value],
+        pushed: Collection[Value],
+    ) -> None:
+        self.new = Counterparts(source)
+        self.moved: Counter[Value | None] = Counter()
+        self._readers, self._mover = readers, Mover()
+        self._views: dict[Value, View] = {}
+        self._regions = {value: regions[node] for node in regions for value in (*node.inputs, *node.outputs)}
+        for node in readers.nodes:
+            views: Sequence[View] | None = None
+            if regions.get(node) in merged and node.op in _VIEWS:
+                views = self._look(node)
+            elif regions.get(node) in pushed:
+                views = self._on_bases(node) or self._in_frame(node)
+            if views:
+                self._views.update(zip(node.outputs, views, strict=True))
+            else:
+                results = self._absorb(node) or replay(self.new.graph, node, list(map(self._value, node.inputs)))
+                self.new.update(zip(node.outputs, results, strict=True))
+        self.new.update({old: self._value(old) for old in source.outputs.values()})
+
+    def _view(self, old: Value) -> View:
+        return self._views.get(old) or View.of(self.new[old])
+
+    def _value(self, old: Value) -> Value:
+        return self._realize(old, self._views[old]) if old in self._views else self.new[old]
+
+    def _realize(self, old: Value, view: View) -> Value:
+        self.moved[self._regions.get(old)] += self._mover.cost(view)
+        is_view = old.producer is not None and old.producer.op in _VIEWS
+        return self._mover.realize(view, old.producer.name if old.producer and is_view else f"{old.name}/layout")
+
+    def _look(self, node: Node) -> list[View] | None:
+        view, rank = self._view(node.inputs[0]), len(node.outputs[0].sizes)
+        if node.op == "transpose":
+            return [view.arranged(_perm(node))]
+        if node.op == "expand_dims":
+            return [view.expanded(rank, [axis % rank for axis in node.attributes.axis])]
+        if node.op == "squeeze":
+            dropped = [axis % len(view.shape) for axis in node.attributes.axis or ()]
+            kept = [axis for axis, size in enumerate(view.shape) if not (axis in dropped and is_one(size))]
+            return [view.arranged(kept)] if len(kept) == rank else None
+        (shape,) = node.attributes.shapes(view.shape)
+        if reshaped := view.reshaped(shape):
+            return [reshaped]
+        if view.is_in_order and same_shape((math.prod(shape),), (math.prod(view.shape),)):
+            return [View.of(view.base, shape)]
+        return None
+
+    def _on_bases(self, node: Node) -> list[View] | None:
+        """Elementwise work on operands that all lie alike, which needs no axes at all."""
+        if not isinstance(node.attributes, Elementwise):
+            return None
+        views = {old: self._view(old) for old in node.inputs}
+        tensors = [old for old in views if old.constant is None or old.constant.size != 1]
+        lead = views[tensors[0]]
+        if len(lead.shape) != len(node.outputs[0].sizes) or not all(lead.lies_like(views[old]) for old in tensors):
+            return None
+        if not lead.arranged(lead.frame()).is_in_order and not all(map(self._readers.only, tensors)):
+            return None
+        shapes = [lead.base.sizes if old in tensors else () for old in node.inputs]
+        inputs = [
+            self._mover.reshape(views[old].base, shape, node.name)
+            for old, shape in zip(node.inputs, shapes, strict=True)
+        ]
+        return [replace(lead, base=result) for result in replay(self.new.graph, node, inputs)]
+
+    def _in_frame(self, node: Node) -> list[View] | None:
+        rank = max(len(value.sizes) for value in (*node.inputs, *node.outputs))
+        views = [self._view(old).expanded(rank) for old in node.inputs]
+
+        def merit(frame: Frame, owner: View) -> tuple[int, int, bool]:
+            cost = sum(self._mover.cost(view.arranged(frame)) for view in views)
+            return -cost, typical_bits(owner.base), frame != tuple(range(rank))
+
+        offers = {
+            view.frame(): view
+            for view in sorted(views, key=lambda view: typical_bits(view.base))
+            if view.base.constant is None
+        }
+        frame = max(offers, key=lambda frame: merit(frame, offers[frame]), default=tuple(range(rank)))
+        reframe = reframer(node.attributes)
+        if reframe is None or (reframed := reframe(node.attributes, frame, rank)) is None:
+            return None
+        operation, result_frame = reframed
+        inputs = []
+        for old, view in zip(node.inputs, views, strict=True):
+            view = view.arranged(frame)
+            if old.constant is not None and isinstance(operation, Elementwise):
+                first = next((axis for axis, size in enumerate(view.shape) if not is_one(size)), len(frame))
+                view = view.arranged(range(first, len(frame)))
+            inputs.append(self._realize(old, view))
+        back = [result_frame.index(axis) for axis in range(rank) if axis in result_frame]
+        return [View.of(result).arranged(back) for result in replay(self.new.graph, node, inputs, operation)]
+
+    def _absorb(self, node: Node) -> Sequence[Value] | None:
+        """Let a product read an operand as it lies."""
+        if node.op == "matmul" and (b := self._views.get(node.inputs[1])):
+            a, rank = self._value(node.inputs[0]), len(b.shape)
+            swapped = b.arranged([*range(rank - 2), rank - 1, rank - 2])
+            if self._mover.cost(swapped) < self._mover.cost(b):
+                operation = replace(node.attributes, transpose_b=not node.attributes.transpose_b)
+                return replay(self.new.graph, node, [a, self._realize(node.inputs[1], swapped)], operation)
+        if node.op == "fully_connected" and (x := self._views.get(node.inputs[0])) and self._mover.cost(x):
+            columns, weights = sorted(x.axes[-1]), node.inputs[1]
+            stored = replace(x, axes=(*x.axes[:-1], tuple(columns)))
+            sizes = tuple(x.factors[factor] for factor in x.axes[-1])
+            if stored.is_in_order and is_fixed(*sizes) and len(sizes) < MAX_RANK and _can_reorder_columns(weights):
+                rows = View.of(self.new[weights], (weights.sizes[0], *sizes))
+                axes = (0,), tuple(1 + x.axes[-1].index(factor) for factor in columns)
+                reordered = self._realize(weights, replace(rows, axes=axes, shape=weights.sizes))
+                bias = map(self._value, node.inputs[2:])
+                return replay(self.new.graph, node, [self._realize(node.inputs[0], stored), reordered, *bias])
+        return None
+
+
+def _can_reorder_columns(weights: Value) -> bool:
+    has_one_scale = weights.quantization is None or weights.quantization.axis is None
+    by_row = weights.quantization and weights.quantization.axis == 0 and not weights.quantization.block_size
+    return (
+        weights.constant is not None
+        and weights.constant.size <= _MOST_REORDERED_WEIGHTS
+        and bool(has_one_scale or by_row)
+    )

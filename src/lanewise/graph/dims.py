@@ -1,0 +1,527 @@
+"""`Dim`: a size that varies, as a formula. A fixed size is a plain `int`, and arithmetic on ints gives ints.
+
+A `Dim` is a polynomial with integer coefficients. Its variables are *atoms*. An atom is a *symbol* (a size of a graph
+input, or a number that a kernel writes during a run), or one of a closed set of operations on other formulas. So
+`batch * length * 384 // (batch * length * 32)` is the int 12, and the rest can be worked out by native code.
+
+Comparisons give a `Condition`: a bool where the answer is the same in every run, and otherwise a `Dim` that is 1 or 0.
+A `Dim` raises if asked for its truth. Code that meets one does one of these:
+
+| It wants | It writes |
+|---|---|
+| A rule | `require(height % block == 0, message)`, from `graph.guards` |
+| To know that something always holds | `surely(size > 1)`, `same(a, b)`, `is_one(size)` |
+| A number that depends on a condition | `select(size == 1, 0, stride)`, `smaller(a, b)`, `larger(a, b)` |
+| `and`, `or`, `not` | `a & b`, `a | b`, `negated(a)`, `all_of(...)`, `any_of(...)` |
+
+`graph.reals` has the floating-point formulas through which models scale sizes.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+import weakref
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, MutableMapping
+from contextvars import ContextVar
+from typing import Any, ClassVar, NoReturn, TypeAlias
+
+from lanewise.limits import MAX_ELEMENTS
+from lanewise.process import Turn
+
+_MOST_TERMS = 64
+_MOST_BITS = 128
+"""Past these, a product is kept as an atom. Repeated squaring would otherwise double a formula's length each time."""
+_PROOF_DEPTH = 3
+_FAR = 1 << 256
+
+Bound: TypeAlias = int | float
+"""An integer, or an infinity."""
+Bounds: TypeAlias = tuple[Bound, Bound]
+
+OPERATIONS: dict[str, Callable[..., Any]] = {}
+"""What builds each kind of atom from its arguments, by the name that saved models and plans know it by."""
+
+SIZE, INTEGER, REAL, INPUT, OPAQUE = "size", "integer", "real number", "input", "opaque"
+"""The kinds of symbol. A node writes the first three during a run. Nothing can work out an opaque one."""
+_SYMBOL_BOUNDS = {SIZE: (0, MAX_ELEMENTS), INPUT: (0, MAX_ELEMENTS), OPAQUE: (0, MAX_ELEMENTS)}
+_ANY = -math.inf, math.inf
+
+spelling: ContextVar[Callable[[Formula, str], str] | None] = ContextVar("spelling", default=None)
+"""While guards are recorded, this gives the text that stands for a formula, with a format, in their messages."""
+
+
+class Atom:
+    """Equal atoms are one object, so that comparing and hashing take no longer for a deep formula."""
+
+    __slots__ = ("__weakref__", "arguments", "high", "low", "number", "op", "symbols")
+    _made: ClassVar[MutableMapping[Hashable, Atom]] = weakref.WeakValueDictionary()
+    _numbers = itertools.count()
+    _turn = Turn()
+
+    def __init__(self, op: str, arguments: tuple[Any, ...], bounds: Bounds) -> None:
+        self.op, self.arguments, (self.low, self.high) = op, arguments, bounds
+        self.number = next(self._numbers)
+        self.symbols: frozenset[Atom] | None = symbols_of(*arguments) if op in OPERATIONS else None
+        """Those that an operation depends on. A symbol has None, as it would otherwise refer to itself."""
+
+    @classmethod
+    def of(cls, op: str, *arguments: Any, bounds: Bounds = _ANY) -> Atom:
+        key = op, *(argument.key if isinstance(argument, Formula) else repr(argument) for argument in arguments)
+        with cls._turn.lock:
+            return cls._made.get(key) or cls._made.setdefault(key, cls(op, arguments, bounds))
+
+    @property
+    def is_real(self) -> bool:
+        """Whether this symbol is a real number."""
+        return self.op == REAL
+
+    @classmethod
+    def new_symbol(cls, kind: str) -> Atom:
+        return cls(kind, (), _SYMBOL_BOUNDS.get(kind, _ANY))
+
+
+class Formula:
+    """A number that only a run can tell. Two formulas with equal `key`s are equal in every run."""
+
+    __slots__ = ("key",)
+    key: Hashable
+    __array_ufunc__ = None  # NumPy's scalars then leave arithmetic to the methods here
+
+    @property
+    def atoms(self) -> Iterable[Atom]:
+        raise NotImplementedError
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this is, if it is just one."""
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str | None:
+        """The name that a graph's inputs give this size."""
+        atom = self.atom
+        return atom.arguments[0] if atom and atom.op == INPUT and len(atom.arguments) == 1 else None
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a size that varies has no truth until a run; use require, surely or select")
+
+    def __format__(self, format: str) -> str:
+        spell = spelling.get()
+        return spell(self, format) if spell else repr(self.name)
+
+    def __repr__(self) -> str:
+        return f"{self}"
+
+    def __deepcopy__(self, _: object) -> Formula:
+        return self
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+"""A product of atoms, in the order of their numbers."""
+Terms: TypeAlias = frozenset[tuple[Monomial, int]]
+
+
+class Dim(Formula):
+    __slots__ = ("high", "low")
+    key: Terms
+
+    def __init__(self, terms: Terms) -> None:
+        self.key = terms
+        self.low: Bound = 0
+        self.high: Bound = 0
+        for atoms, coefficient in terms:
+            least, most = functools.reduce(_product_bounds, ((a.low, a.high) for a in atoms), (coefficient,) * 2)
+            self.low, self.high = self.low + least, self.high + most
+
+    @classmethod
+    def of(cls, atom: Atom) -> Dim:
+        return cls(frozenset({((atom,), 1)}))
+
+    @classmethod
+    def of_input(cls, *place: str | int) -> Dim:
+        """The inputs' size of this name or, given an input's name and an axis, that size."""
+        return cls.of(Atom.of(INPUT, *place, bounds=_SYMBOL_BOUNDS[INPUT]))
+
+    @classmethod
+    def new(cls, kind: str = SIZE) -> Dim:
+        """A symbol that is like no other."""
+        return cls.of(Atom.new_symbol(kind))
+
+    @classmethod
+    def new_condition(cls) -> Dim:
+        """A symbol that is 0 or 1."""
+        return cls.of(Atom(INTEGER, (), (0, 1)))
+
+    @property
+    def terms(self) -> list[tuple[Monomial, int]]:
+        """In an order that does not depend on hashes."""
+        return sorted(self.key, key=lambda term: _rank(term[0]))
+
+    @property
+    def atoms(self) -> Iterable[Atom]:
+        return (atom for atoms, _ in self.key for atom in atoms)
+
+    @property
+    def atom(self) -> Atom | None:
+        if len(self.key) == 1:
+            ((atoms, coefficient),) = self.key
+            if len(atoms) == coefficient == 1:
+                return atoms[0]
+        return None
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> Condition:  # type: ignore[override]
+        return _equal(self, other) if isinstance(other, _INTEGERS) else NotImplemented
+
+    def __ne__(self, other: object) -> Condition:  # type: ignore[override]
+        return negated(_equal(self, other)) if isinstance(other, _INTEGERS) else NotImplemented
+
+    def __lt__(self, other: Size) -> Condition:
+        return _less(self, other)
+
+    def __gt__(self, other: Size) -> Condition:
+        return _less(other, self)
+
+    def __le__(self, other: Size) -> Condition:
+        return negated(_less(other, self))
+
+    def __ge__(self, other: Size) -> Condition:
+        return negated(_less(self, other))
+
+    def __and__(self, other: Condition) -> Condition:
+        return _as_condition(smaller(self, other))
+
+    def __or__(self, other: Condition) -> Condition:
+        return _as_condition(larger(self, other))
+
+    def __add__(self, other: Size) -> Size:
+        return _sum(self.key, _terms(other)) if isinstance(other, _INTEGERS) else NotImplemented
+
+    def __mul__(self, other: Size) -> Size:
+        return _multiply(self, other) if isinstance(other, _INTEGERS) else NotImplemented
+
+    __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __abs__(self) -> Size:
+        return larger(self, -self)
+
+    def __sub__(self, other: Size) -> Size:
+        return self + other * -1
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return floor_divide(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - other // self * self
+
+
+Size: TypeAlias = int | Dim
+Condition: TypeAlias = bool | Dim
+_INTEGERS = (int, Dim)
+
+
+def is_fixed(*sizes: object) -> bool:
+    """Whether these sizes are the same in every run."""
+    return not any(isinstance(size, Formula) for size in sizes)
+
+
+def is_one(size: Size) -> bool:
+    """Whether a size is 1 in every run."""
+    return not isinstance(size, Dim) and size == 1
+
+
+def surely(condition: Condition) -> bool:
+    """Whether a condition is known to hold in every run."""
+    return not isinstance(condition, Dim) and bool(condition)
+
+
+def possibly(condition: Condition) -> bool:
+    """Whether a condition may hold in some run."""
+    return isinstance(condition, Dim) or bool(condition)
+
+
+def same(a: object, b: object) -> bool:
+    """Whether two sizes, or tuples of them, are known to be equal in every run."""
+    if isinstance(a, Formula) or isinstance(b, Formula):
+        return isinstance(a, Formula) and isinstance(b, Formula) and a.key == b.key
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    return bool(a == b)
+
+
+def negated(condition: Condition) -> Condition:
+    return _as_condition(1 - condition)
+
+
+def all_of(conditions: Iterable[Condition]) -> Condition:
+    return functools.reduce(operator.and_, conditions, True)
+
+
+def any_of(conditions: Iterable[Condition]) -> Condition:
+    return functools.reduce(operator.or_, conditions, False)
+
+
+def select(condition: Condition, a: Size, b: Size) -> Size:
+    """`a if condition else b`."""
+    if not isinstance(condition, Dim):
+        return a if condition else b
+    if same(a, b):
+        return a
+    (a_low, a_high), (b_low, b_high) = bounds_of(a), bounds_of(b)
+    return Dim.of(Atom.of("select", condition, a, b, bounds=(min(a_low, b_low), max(a_high, b_high))))
+
+
+def smaller(a: Size, b: Size) -> Size:
+    if not (isinstance(a, Dim) or isinstance(b, Dim)):
+        return min(a, b)
+    if _at_most(a, b):
+        return a
+    return b if _at_most(b, a) else _extreme("minimum", min, a, b)
+
+
+def larger(a: Size, b: Size) -> Size:
+    if not (isinstance(a, Dim) or isinstance(b, Dim)):
+        return max(a, b)
+    if _at_most(b, a):
+        return a
+    return b if _at_most(a, b) else _extreme("maximum", max, a, b)
+
+
+def ceil_divide(a: Size, b: Size) -> Size:
+    return floor_divide(a + (b - 1), b)
+
+
+def round_up(size: Size, multiple: Size) -> Size:
+    return ceil_divide(size, multiple) * multiple
+
+
+def floor_divide(a: Size, b: Size) -> Size:
+    """`a // b`, which is 0 where `b` is. If `b` cancels, the result is what is left of `a`, whatever `b` is."""
+    if not isinstance(b, Dim):
+        return 0 if b == 0 else _divided_by_number(a, int(b)) if isinstance(a, Dim) else a // b
+    if (exact := _exact_quotient(a, b)) is not None:
+        return exact
+    low, high = bounds_of(a)
+    return Dim.of(Atom.of("floor_divide", a, b, bounds=(0, high) if low >= 0 and b.low >= 0 else _ANY))
+
+
+def bounds_of(size: Size) -> Bounds:
+    """The least and the most that a size can be, as far as its formula tells."""
+    return (size.low, size.high) if isinstance(size, Dim) else (size, size)
+
+
+def symbols_of(*formulas: object) -> frozenset[Atom]:
+    atoms = [atom for formula in formulas if isinstance(formula, Formula) for atom in formula.atoms]
+    return frozenset().union(*((atom,) if atom.symbols is None else atom.symbols for atom in atoms))
+
+
+def is_computable(size: object) -> bool:
+    """Whether a run can work a size out, so that it may be an operator's attribute."""
+    return not any(symbol.op == OPAQUE for symbol in symbols_of(size))
+
+
+def substitute(formula: Any, known: dict[Atom, Any], unknown: Callable[[Atom], Any] | None = None) -> Any:
+    """A formula with each atom replaced by the number or the formula that it is `known` as. Other atoms join `known`
+    as they are worked out. `unknown` gives what stands for any other symbol, which otherwise raises `KeyError`."""
+    if not isinstance(formula, Formula):
+        return formula
+    for atom in in_order(list(formula.atoms), known):
+        if atom.symbols is not None:
+            known[atom] = OPERATIONS[atom.op](*(_assembled(argument, known) for argument in atom.arguments))
+        elif unknown:
+            known[atom] = unknown(atom)
+        else:
+            raise KeyError(atom)
+    return _assembled(formula, known)
+
+
+def in_order(atoms: list[Atom], done: Container[object]) -> Iterator[Atom]:
+    """These atoms and those within them, the inner first. The caller adds each to `done`.
+
+    It does not recurse, as formulas nest as deeply as the graph is long.
+    """
+    atoms = sorted(atoms, key=_NUMBER, reverse=True)
+    while atoms:
+        if atoms[-1] in done:
+            atoms.pop()
+            continue
+        formulas = (argument for argument in atoms[-1].arguments if isinstance(argument, Formula))
+        if inner := [atom for formula in formulas for atom in formula.atoms if atom not in done]:
+            atoms += sorted(inner, key=_NUMBER, reverse=True)
+        else:
+            yield atoms.pop()
+
+
+def _assembled(formula: Any, known: dict[Atom, Any]) -> Any:
+    if not isinstance(formula, Formula):
+        return formula
+    if atom := formula.atom:
+        return known[atom]
+    assert isinstance(formula, Dim)
+    return sum(math.prod(map(known.__getitem__, atoms), start=coefficient) for atoms, coefficient in formula.key)
+
+
+_NUMBER = operator.attrgetter("number")
+
+
+def _rank(monomial: Monomial) -> tuple[int, list[int]]:
+    """An order of monomials that multiplying keeps."""
+    return len(monomial), [atom.number for atom in reversed(monomial)]
+
+
+def _terms(size: Size) -> Terms:
+    return size.key if isinstance(size, Dim) else frozenset({((), int(size))} if size else ())
+
+
+def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
+    totals: dict[Monomial, int] = {}
+    for atoms, coefficient in terms:
+        totals[atoms] = totals.get(atoms, 0) + coefficient
+    kept = frozenset(term for term in totals.items() if term[1])
+    return Dim(kept) if any(atoms for atoms, _ in kept) else totals.get((), 0)
+
+
+@functools.lru_cache(1 << 12)  # the layers of a model repeat the same arithmetic
+def _sum(a: Terms, b: Terms) -> Size:
+    return _polynomial([*a, *b])
+
+
+@functools.lru_cache(1 << 12)
+def _product(a: Terms, b: Terms) -> Size:
+    return _polynomial((tuple(sorted(x + y, key=_NUMBER)), m * n) for (x, m), (y, n) in itertools.product(a, b))
+
+
+def _multiply(a: Size, b: Size) -> Size:
+    if not (isinstance(a, Dim) or isinstance(b, Dim)):
+        if (product := a * b).bit_length() > 4 * _MOST_BITS:
+            raise OverflowError("a size is too large")
+        return product
+    left, right = _terms(a), _terms(b)
+    is_long = any(len(atoms) > _MOST_TERMS or n.bit_length() > _MOST_BITS for atoms, n in itertools.chain(left, right))
+    if (is_long and left and right) or (min(len(left), len(right)) > 1 and len(left) * len(right) > _MOST_TERMS):
+        return Dim.of(
+            Atom.of("multiply", a, b, bounds=(0, math.inf) if min(*bounds_of(a), *bounds_of(b)) >= 0 else _ANY)
+        )
+    return _product(left, right)
+
+
+def _product_bounds(a: Bounds, b: Bounds) -> Bounds:
+    corners = [x * y if x and y else 0 for x in a for y in b]
+    return _capped(min(corners), max(corners))
+
+
+def _capped(low: Bound, high: Bound) -> Bounds:
+    """Looser bounds that stay short, however deep the formula."""
+    return -math.inf if low < -_FAR else min(low, _FAR), math.inf if high > _FAR else max(high, -_FAR)
+
+
+@functools.lru_cache(1 << 12)
+def _divided_by_number(a: Dim, divisor: int) -> Size:
+    """Whole multiples of the divisor come out, and equal quotients get one spelling."""
+    if divisor < 0:
+        return floor_divide(-a, -divisor)
+    constant = sum(coefficient for atoms, coefficient in a.key if not atoms)
+    whole = _polynomial([*((x, n // divisor) for x, n in a.key if x and n % divisor == 0), ((), constant // divisor)])
+    left, constant = [(x, n) for x, n in a.key if x and n % divisor], constant % divisor
+    if not left:
+        return whole
+    common = math.gcd(divisor, *(coefficient for _, coefficient in left))
+    rest, constant, divisor = _polynomial((x, n // common) for x, n in left), constant // common, divisor // common
+    inner = rest.atom if isinstance(rest, Dim) else None
+    if inner and inner.op == "floor_divide" and is_fixed(first := inner.arguments[1]):
+        return whole + floor_divide(inner.arguments[0] + constant * first, first * divisor)
+    low, high = (bound // divisor if isinstance(bound, int) else bound for bound in bounds_of(rest + constant))
+    if low == high:
+        return whole + int(low)
+    return whole + Dim.of(Atom.of("floor_divide", rest + constant, divisor, bounds=(low, high)))
+
+
+def _exact_quotient(a: Size, b: Dim) -> Size | None:
+    """By long division, if that leaves no remainder."""
+    lead, factor = b.terms[-1]
+    quotient: Size = 0
+    for _ in range(_MOST_TERMS):
+        if not isinstance(a, Dim):
+            return quotient if a == 0 else None
+        atoms, coefficient = a.terms[-1]
+        left = list(atoms)
+        for atom in lead:
+            if atom not in left:
+                return None
+            left.remove(atom)
+        if coefficient % factor:
+            return None
+        term = _polynomial([(tuple(left), coefficient // factor)])
+        a, quotient = a - term * b, quotient + term
+    return None
+
+
+def _as_condition(number: Size) -> Condition:
+    return number if isinstance(number, Dim) else bool(number)
+
+
+def _ordered(a: Size, b: Size) -> list[Size]:
+    return sorted((a, b), key=lambda size: [(_rank(x), n) for x, n in size.terms] if isinstance(size, Dim) else [])
+
+
+def _extreme(op: str, pick: Callable[[Bound, Bound], Bound], a: Size, b: Size) -> Dim:
+    (a_low, a_high), (b_low, b_high) = bounds_of(a), bounds_of(b)
+    return Dim.of(Atom.of(op, *_ordered(a, b), bounds=(pick(a_low, b_low), pick(a_high, b_high))))
+
+
+def _at_most(a: Size, b: Size, depth: int = _PROOF_DEPTH) -> bool:
+    """Whether `a <= b` can be proved."""
+    if bounds_of(a)[1] <= bounds_of(b)[0] or bounds_of(gap := b - a)[0] >= 0:
+        return True
+    if not (depth and isinstance(gap, Dim)):
+        return False
+    for atoms, coefficient in gap.terms:
+        if len(atoms) == 1 and (atom := atoms[0]).op in ("minimum", "maximum"):
+            rest = gap - Dim.of(atom) * coefficient
+            proofs = (_at_most(0, rest + argument * coefficient, depth - 1) for argument in atom.arguments)
+            return any(proofs) if (atom.op == "maximum") == (coefficient > 0) else all(proofs)
+    return False
+
+
+def _less(a: Size, b: Size) -> Condition:
+    if not (isinstance(a, Dim) or isinstance(b, Dim)):
+        return a < b
+    if _at_most(a + 1, b):
+        return True
+    return False if _at_most(b, a) else Dim.of(Atom.of("less", a, b, bounds=(0, 1)))
+
+
+def _equal(a: Size, b: Size) -> Condition:
+    if not isinstance(gap := a - b, Dim):
+        return gap == 0
+    if gap.low > 0 or gap.high < 0:
+        return False
+    return Dim.of(Atom.of("equal", *_ordered(a, b), bounds=(0, 1)))
+
+
+OPERATIONS.update(
+    multiply=_multiply,
+    floor_divide=floor_divide,
+    minimum=smaller,
+    maximum=larger,
+    less=_less,
+    equal=_equal,
+    select=select,
+)

@@ -1,0 +1,94 @@
+"""Rules about sizes. A shape rule or a lowering states each with `require`.
+
+Where the sizes are fixed, a broken rule raises at once. Where they vary, the rule waits: while a graph is built it is
+passed over, and while a plan is made it is recorded as a `Guard`, which native code checks before any kernel trusts the
+sizes. A guard's message keeps a place for each size in it, so the error has the actual ones.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from lanewise.errors import Error, InvalidParameterError
+from lanewise.graph.dims import Condition, Dim, Formula, Size, spelling
+
+Message = tuple[str | tuple[Formula, str], ...]
+"""Text, and formulas with their formats."""
+
+_MARK = f"\0{os.urandom(4).hex()}"  # which no name in a model can be made to hold
+_PLACE = re.compile(rf"{_MARK}(\d+)\0")
+
+
+class Guard(NamedTuple):
+    condition: Size
+    error: type[Error] | None
+    """None if the condition is an assumption, and not a rule."""
+    message: Message
+
+
+class Recorder:
+    """What the rules inside `recording` have asked for."""
+
+    def __init__(self) -> None:
+        self.may_assume: Callable[[Size, Size], bool] = lambda a, b: False
+        """Whether `assume_equal` may."""
+        self._guards: list[Guard] = []
+        self._places: list[tuple[Formula, str]] = []
+
+    def take(self) -> list[Guard]:
+        """Those since the last call."""
+        guards, self._guards = self._guards, []
+        return guards
+
+    def message(self, text: str) -> Message:
+        """The parts of a text that was formatted while this was recording."""
+        parts = _PLACE.split(text)
+        return tuple(self._places[int(part)] if index % 2 else part for index, part in enumerate(parts))
+
+    def _spell(self, formula: Formula, format: str) -> str:
+        self._places.append((formula, format))
+        return f"{_MARK}{len(self._places) - 1}\0"
+
+
+_recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Recorder]:
+    recorder = Recorder()
+    outer, outer_spelling = _recorder.set(recorder), spelling.set(recorder._spell)
+    try:
+        yield recorder
+    except Error as error:
+        parts = recorder.message(str(error))
+        error.args = ("".join(part if isinstance(part, str) else repr(part[0].name) for part in parts),)
+        raise
+    finally:
+        _recorder.reset(outer)
+        spelling.reset(outer_spelling)
+
+
+def require(condition: Condition, message: str, error: type[Error] = InvalidParameterError) -> None:
+    """State a rule. `message` is what the error says if it is broken."""
+    if isinstance(condition, Dim):
+        if recorder := _recorder.get():
+            recorder._guards.append(Guard(condition, error, recorder.message(message)))
+    elif not condition:
+        raise error(message)
+
+
+def assume_equal(a: Size, b: Size) -> bool:
+    """Ask to take two sizes for one, as those that broadcast are in most runs. Gives whether that is granted.
+
+    The plan then checks it. If a run finds them to differ, another plan is made, which is not granted this.
+    """
+    recorder = _recorder.get()
+    if recorder is None or not isinstance(condition := a == b, Dim) or not recorder.may_assume(a, b):
+        return False
+    recorder._guards.append(Guard(condition, None, ()))
+    return True

@@ -1,0 +1,256 @@
+"""A plan that is loaded into this process: the calls into the walker, and the host's side of each `Status`."""
+
+from __future__ import annotations
+
+import math
+import struct
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lanewise import errors, limits, settings
+from lanewise.errors import InvalidParameterError, OutOfMemoryError
+from lanewise.plan import sharing
+from lanewise.plan.entry import run_function
+from lanewise.plan.format import STATUS_BITS, Header, Place, Plan, Shape, Status, Step
+from lanewise.plan.threads import pool
+from lanewise.plan.workspace import Workspace, aligned_bytes
+from lanewise.simd.targets import Target
+
+Array = np.ndarray[Any, Any]
+_UNALLOCATED = np.empty((0,) * (limits.MAX_RANK + 1))
+"""Stands for an output until its shape is known. No tensor has its rank."""
+_SMALL_BYTES = 1 << 20
+_RESUME, _THREADS, _FIXED_PART = int(Header.RESUME), int(Header.THREADS), int(Header.FIXED_PART)
+_STATUS_MASK, _NEEDS_OUTPUTS = (1 << STATUS_BITS) - 1, int(Status.NEEDS_OUTPUTS)
+
+
+class WrongInputs(InvalidParameterError):
+    """The inputs do not have the ranks, the fixed sizes or the equal sizes that the plan was made for."""
+
+
+class BrokenAssumption(Exception):
+    """The plan does not serve these inputs, valid though they may be. Its argument says what it assumed."""
+
+
+class Measures(NamedTuple):
+    outputs: list[Any]
+    """Their shapes, with None for a size or a rank that the data decide."""
+    arena_bytes: int
+
+
+class Runner:
+    """Safe from many threads. It trusts the arrays' types and layouts, and checks their shapes.
+
+    `addresses_of` loads or compiles some of the plan's kernels. `max_memory` bounds `held_bytes`, the arena and the
+    outputs together.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        addresses_of: Callable[[Sequence[int]], Sequence[int]],
+        target: Target,
+        workspace: Workspace,
+        max_memory: int | None = None,
+        held_bytes: int = 0,
+    ) -> None:
+        self.plan, self._addresses_of, self._target, self._workspace = plan, addresses_of, target, workspace
+        self._max_memory, self._held_bytes = max_memory, held_bytes
+        self._words = words = plan.words.copy()
+        words[Header.TENSOR_LIMIT] = 0 if plan.is_static else settings.memory_bytes()
+        words[Header.ARENA_LIMIT] = sys.maxsize if max_memory is None else max_memory - held_bytes
+        self._threads, self._is_static = int(words[Header.MAX_THREADS]), plan.is_static
+        self._frames: list[Array] = []
+        self._listed_outputs: dict[int, tuple[list[tuple[int, np.dtype[Any], slice]], Array]] = {}
+        self._unallocated = [_UNALLOCATED] * len(plan.outputs)
+        self._arena_bytes = int(words[Header.FIXED_PART]) if plan.is_static else plan.base_bytes
+        if plan.is_static:
+            self._static_outputs = list(zip(self._checked_measures(words).outputs, plan.outputs, strict=True))
+        for array, places in zip(plan.weights, plan.weight_words, strict=True):
+            words[list(places)] += array.ctypes.data
+        self._link([kernel for kernel in range(len(plan.kernels)) if kernel not in plan.variants], words)
+        self._run = run_function(target)
+        if self._threads > 1:  # now, rather than in the middle of the first run that is large enough to share
+            sharing.serve_function(target)
+        workspace.reserve(self._arena_bytes)
+
+    def run(self, *arrays: Array) -> None:
+        """Compute the outputs, which follow the inputs."""
+        if not self._is_static:
+            self._frames.append(self._walk(self._frame(), list(arrays), allocates=False))
+            return
+        arena = self._workspace.take(self._arena_bytes)
+        if self._threads > 1:
+            pool.wake(self._threads, self._target)
+        status = self._run(self._words, pool.board, arena, *arrays)
+        self._workspace.give_back(arena)
+        if status:
+            raise self._error(self._words, status, arrays)
+
+    def results(self, inputs: Sequence[Array], spare: Sequence[Array] = ()) -> list[Array]:
+        """The outputs. They are fresh, except that `spare` arrays serve for the last ones if their shapes are right."""
+        if not self._is_static:
+            arrays = [*inputs, *self._unallocated[len(spare) :], *spare]
+            self._frames.append(self._walk(self._frame(), arrays, allocates=True))
+            return arrays[len(inputs) :]
+        outputs = [_allocate(shape, dtype) for shape, dtype in self._static_outputs[: -len(spare) or None]]
+        outputs += spare
+        self.run(*inputs, *outputs)
+        return outputs
+
+    def call(
+        self, inputs: Sequence[Array], given: Mapping[int, int], wanted: Sequence[int]
+    ) -> tuple[list[Array], list[int]]:
+        """`results`, with some words `given` before the run, and the `wanted` ones read after it."""
+        if self._is_static:
+            return self.results(inputs), []
+        frame, arrays = self._frame(), [*inputs, *self._unallocated]
+        _write(frame, given)
+        numbers = self._walk(frame, arrays, allocates=True)[list(wanted)].tolist()
+        self._frames.append(frame)
+        return arrays[len(inputs) :], numbers
+
+    def measure(self, shapes: Sequence[Sequence[int]], given: Mapping[int, int] | None = None) -> Measures:
+        """Check all that these shapes of the inputs decide, and make the arena ready for them."""
+        try:
+            inputs = [np.broadcast_to(np.uint8(0), shape) for shape in shapes]
+        except ValueError:
+            raise OutOfMemoryError(f"inputs of the shapes {list(shapes)} do not fit in memory") from None
+        frame, arrays = self._words.copy(), [*inputs, *self._unallocated]
+        frame[self.plan.measured_at], frame[Header.THREADS] = Step.END, 1
+        _write(frame, given or {})
+        if status := self._run(frame, pool.board, np.empty(self.plan.base_bytes, np.uint8), *arrays):
+            raise self._error(frame, status, arrays)
+        measures = self._checked_measures(frame)
+        self._workspace.reserve(int(frame[Header.FIXED_PART]))
+        return measures
+
+    def _frame(self) -> Array:
+        try:
+            return self._frames.pop()
+        except IndexError:
+            return self._words.copy()
+
+    def _walk(self, frame: Array, arrays: list[Array], *, allocates: bool) -> Array:
+        """Run to the end. Gives the frame, which is fit for another run only then."""
+        arena, threads = self._workspace.take(self._arena_bytes), 1
+        try:
+            while status := self._run(frame, pool.board, arena, *arrays):
+                reason, at = status & _STATUS_MASK, status >> STATUS_BITS
+                if reason == _NEEDS_OUTPUTS and allocates:
+                    self._allocate_outputs(frame, at, arrays)
+                elif reason == Status.NEEDS_ARENA:
+                    arena = self._larger_arena(frame, at, arena, arrays)
+                elif reason == Status.NEEDS_THREADS:
+                    frame[_THREADS] = threads = self._threads
+                elif reason == Status.NEEDS_KERNEL:
+                    self._link([n for n, places in enumerate(self.plan.kernel_words) if at + 1 in places], frame)
+                elif reason != Status.PAUSED:
+                    raise self._error(frame, status, arrays)
+                if threads > 1:
+                    pool.wake(threads, self._target)
+                frame[_RESUME] = at
+        finally:
+            self._workspace.give_back(arena)
+        if threads > 1:
+            frame[_THREADS] = 1
+        return frame
+
+    def _link(self, kernels: Sequence[int], frame: Array) -> None:
+        for kernel, address in zip(kernels, self._addresses_of(kernels), strict=True):
+            places = list(self.plan.kernel_words[kernel])
+            frame[places] = self._words[places] = address
+
+    def _allocate_outputs(self, frame: Array, at: int, arrays: list[Array]) -> None:
+        listed, words = self._listed_outputs.get(at) or self._list_outputs(at)
+        sizes = frame.take(words).tolist()
+        needed = sum([math.prod(sizes[axes]) * dtype.itemsize for _, dtype, axes in listed])
+        if needed > _SMALL_BYTES or self._max_memory:
+            self._check_room(needed + self._output_bytes(arrays), int(frame[_FIXED_PART]))
+        for array, dtype, axes in listed:
+            if arrays[array] is _UNALLOCATED or list(arrays[array].shape) != sizes[axes]:
+                arrays[array] = _allocate(sizes[axes], dtype)
+
+    def _list_outputs(self, at: int) -> tuple[list[tuple[int, np.dtype[Any], slice]], Array]:
+        """Of a `Step.OUTPUTS`: each array's number, its type and the place of its sizes; and the words of all those."""
+        entry, count = self._words[at + 1 : at + 3].tolist()
+        listed, words = [], list[int]()
+        for _ in range(count):
+            array, rank = self._words[entry : entry + len(Shape)].tolist()
+            listed.append((array, self.plan.outputs[array - self.plan.inputs], slice(len(words), len(words) + rank)))
+            words += self._words[entry + len(Shape) :][:rank].tolist()
+            entry += len(Shape) + rank
+        return self._listed_outputs.setdefault(at, (listed, np.array(words, np.intp)))
+
+    def _larger_arena(self, frame: Array, at: int, arena: Array, arrays: Sequence[Array]) -> Array:
+        """It has an eighth to spare, so that sizes which creep up do not replace it in every run."""
+        has_begun = frame[at] != Step.BEGIN
+        needed, outputs = int(frame[Header.ARENA_NEEDED if has_begun else _FIXED_PART]), self._output_bytes(arrays)
+        self._check_room(outputs, needed)
+        room = (self._max_memory or settings.memory_bytes()) - self._held_bytes - outputs
+        larger = aligned_bytes(max(needed, min(len(arena) + len(arena) // 8, room)))
+        if has_begun:
+            larger[: len(arena)] = arena[: len(larger)]
+        return larger
+
+    def _output_bytes(self, arrays: Sequence[Array]) -> int:
+        return sum(array.nbytes for array in arrays[self.plan.inputs :])
+
+    def _check_room(self, output_bytes: int, arena_bytes: int) -> None:
+        with limits.Budget(self._max_memory, self._held_bytes):
+            limits.charge(output_bytes, "the outputs")
+            limits.check_room(arena_bytes, "the arena")
+
+    def _checked_measures(self, frame: Array) -> Measures:
+        shapes = [tuple(None if word is None else int(frame[word]) for word in s) for s in self.plan.output_shapes]
+        known = [math.prod(size or 0 for size in shape) for shape in shapes]
+        output_bytes = sum(count * dtype.itemsize for count, dtype in zip(known, self.plan.outputs, strict=True))
+        self._check_room(output_bytes, needed := int(frame[Header.FIXED_PART]))
+        return Measures(list(shapes), needed - int(frame[self.plan.scratch_bytes]) * self._threads)
+
+    def _error(self, frame: Array, status: int, arrays: Sequence[Array]) -> Exception:
+        reason, at = status & _STATUS_MASK, status >> STATUS_BITS
+        if reason == Status.WRONG_INPUTS:
+            shapes = [array.shape for array in arrays[: self.plan.inputs]]
+            return WrongInputs(f"the inputs cannot have the shapes {shapes}")
+        if reason == Status.NEEDS_OUTPUTS:
+            listed, words = self._list_outputs(at)
+            shapes = [tuple(frame[words[axes]].tolist()) for _, _, axes in listed]
+            pairs = zip((array for array, _, _ in listed), shapes, strict=True)
+            array, shape = next((array, shape) for array, shape in pairs if arrays[array].shape != shape)
+            number = array - self.plan.inputs
+            return InvalidParameterError(f"output {number} has the shape {shape}, not {arrays[array].shape}")
+        error, parts = self.plan.failures[at]
+        text = "".join(part if isinstance(part, str) else _spelled(part, frame) for part in parts)
+        kind: type[Exception] = getattr(errors, error) if error else BrokenAssumption
+        return kind(text)
+
+
+def _allocate(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError):
+        raise OutOfMemoryError(f"cannot allocate a {dtype} tensor of the shape {tuple(shape)}") from None
+
+
+def _write(frame: Array, given: Mapping[int, int]) -> None:
+    for word, number in given.items():
+        if frame[word] != number:
+            frame[word], frame[Header.SIZES_HOLD] = number, 0
+
+
+def _spelled(place: Place, frame: Array) -> str:
+    number = int(frame[place.word])
+    return format(real_of(number) if place.is_real else number, place.format)
+
+
+def real_of(bits: int) -> float:
+    """The number in a word that holds a real one."""
+    return float(struct.unpack("d", struct.pack("q", bits))[0])
+
+
+def bits_of(number: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", number))[0])

@@ -1,0 +1,65 @@
+"""The process's one pool of workers: Python threads that spin in the native loop for a moment, and then sleep."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+
+from lanewise import settings
+from lanewise.plan import sharing
+from lanewise.plan.workspace import aligned_bytes
+from lanewise.simd.loader import keep_forever
+from lanewise.simd.targets import Target
+
+
+class Pool:
+    """It has no lock: any number of callers may be in any method, and Ctrl-C may stop one at any point."""
+
+    def __init__(self) -> None:
+        self.board = keep_forever(aligned_bytes(sharing.BOARD_BYTES))
+        self._address: int = self.board.ctypes.data
+        self.reset()
+
+    def reset(self) -> None:
+        """Start with no workers, as the child of a fork has to."""
+        self.board[:] = 0
+        self._alarms: dict[int, threading.Lock] = {}
+        self._most_asked = 1
+
+    def wake(self, threads: int, target: Target) -> None:
+        """Have up to `threads - 1` workers watch the board."""
+        if threads > self._most_asked:
+            self._start_workers(
+                min(threads, settings.most_threads()), target
+            )  # a child may have fewer CPUs than the plan had
+            self._most_asked = threads
+        for number in range(1, threads):
+            if (alarm := self._alarms.get(number)) and alarm.locked():
+                try:  # noqa: SIM105 (quicker than suppress)
+                    alarm.release()
+                except RuntimeError:  # another caller was first
+                    pass
+
+    def _start_workers(self, threads: int, target: Target) -> None:
+        serve = sharing.serve_function(target)
+        for number in range(1, threads):
+            if number not in self._alarms:
+                worker = threading.Thread(
+                    target=self._work, args=(serve, number), name=f"lanewise-{number}", daemon=True
+                )
+                with contextlib.suppress(RuntimeError):  # no more threads to be had; the others do this one's share
+                    worker.start()
+
+    def _work(self, serve: Callable[[int, int], int], number: int) -> None:
+        """A number stands for scratch memory, so of two workers that were started for one, the second leaves."""
+        alarm = threading.Lock()
+        if self._alarms.setdefault(number, alarm) is alarm:
+            while alarm.acquire():
+                serve(self._address, number)
+
+
+pool = Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=pool.reset)

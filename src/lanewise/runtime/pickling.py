@@ -1,0 +1,43 @@
+"""Pickling a `CompiledGraph`, as the least that it can be compiled from again: the model's file, or its graph before
+or after the passes."""
+
+from __future__ import annotations
+
+import copyreg
+from typing import Any
+
+from lanewise.compiler.compiled import Choices, CompiledGraph
+from lanewise.compiler.passes.rewriting import prune
+from lanewise.graph.graph import Graph, Rebuild
+from lanewise.graph.origin import Origin
+from lanewise.graph.source import Source
+
+
+def _reduce(compiled: CompiledGraph) -> tuple[Any, ...]:
+    from lanewise.formats.pickling import check_custom_operators, portable  # slow to import, and seldom needed
+
+    check_custom_operators(compiled.graph)
+    if compiled.origin:
+        return _from_origin, (compiled.origin, compiled.choices)
+    if compiled.plain:
+        return _from_graph, (compiled.plain, compiled.choices.for_exposed())
+    # A copy, since unpickling takes its constants over, and nodes of the graph itself may be in the same pickle.
+    return _from_optimized, (prune(compiled.graph), portable(compiled.rebuild), compiled.choices)
+
+
+copyreg.pickle(CompiledGraph, _reduce)
+
+
+def _from_origin(origin: Origin, choices: Choices) -> CompiledGraph:
+    source = Source()
+    return CompiledGraph(source.own(origin.held_by(source).graph()), choices)
+
+
+def _from_graph(graph: Graph, choices: Choices, *, optimized: bool = False) -> CompiledGraph:
+    source = Source()
+    return CompiledGraph(source.take_over(graph), choices, optimized=optimized)
+
+
+def _from_optimized(graph: Graph, rebuild: Rebuild | None, choices: Choices) -> CompiledGraph:
+    graph._rebuild = rebuild
+    return _from_graph(graph, choices, optimized=True)

@@ -1,0 +1,64 @@
+import math
+
+import numpy as np
+import pytest
+
+from lanewise.ops import add, clamp, divide, erf, multiply, power, square, tanh
+from tests.compiler.passes.checking import names, optimized
+
+SLOPE = math.sqrt(2 / math.pi)
+GATES = {
+    "erf of a quotient": (lambda x: erf(divide(x, math.sqrt(2))), "none"),
+    "erf of a product": (lambda x: erf(multiply(0.70710678, x)), "none"),
+    "power": (lambda x: tanh(multiply(add(x, multiply(power(x, 3), 0.044715)), SLOPE)), "tanh"),
+    "cube": (lambda x: tanh(multiply(SLOPE, add(multiply(0.044715, multiply(x, square(x))), x))), "tanh"),
+    "factored": (lambda x: tanh(multiply(multiply(x, SLOPE), add(1, multiply(multiply(0.044715, x), x)))), "tanh"),
+}
+PRODUCTS = [
+    lambda x, gate: multiply(multiply(x, gate), 0.5),
+    lambda x, gate: multiply(gate, multiply(0.5, x)),
+    lambda x, gate: multiply(x, divide(gate, 2)),
+]
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize("form", GATES)
+def test_gelu(form, product):
+    gate, approximate = GATES[form]
+    (node,) = optimized(lambda x: product(x, add(gate(x), 1)), (3, 8))
+    assert (node.op, node.attributes.approximate) == ("gelu", approximate)
+
+
+def relu6(x):
+    return clamp(add(x, 3), 0, 6)
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x: divide(multiply(x, relu6(x)), 6),
+        lambda x: multiply(multiply(relu6(x), 1 / 6), x),
+        lambda x: multiply(x, clamp(add(multiply(x, 1 / 6), 0.5), 0, 1)),
+    ],
+)
+def test_hardswish(compute):
+    assert names(optimized(compute, (3, 8))) == "hardswish"
+
+
+KEPT = {
+    "another tensor": lambda x, y: divide(multiply(y, relu6(x)), 6),
+    "another slope": lambda x, y: multiply(x, clamp(add(multiply(x, 0.2), 0.5), 0, 1)),
+    "another limit": lambda x, y: divide(multiply(x, clamp(add(x, 3), 0, 5)), 6),
+    "more axes": lambda x, y: divide(multiply(x, relu6(x)), np.full((1, 1, 1), 6.0)),
+    "a gate that is an output": lambda x, y: (gate := relu6(x), divide(multiply(x, gate), 6)),
+    "a gate with another reader": lambda x, y: add(gate := relu6(x), divide(multiply(x, gate), 6)),
+}
+
+
+@pytest.mark.parametrize("reason", KEPT)
+def test_other_expressions_stay(reason):
+    assert "hardswish" not in names(optimized(KEPT[reason], (3, 8), (3, 8)))
+
+
+def test_integers_stay():
+    assert names(optimized(lambda x: divide(multiply(x, relu6(x)), 6), (3, 8), kind="int32")).endswith("divide")
