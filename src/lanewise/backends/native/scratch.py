@@ -1,0 +1,33 @@
+"""A thread's scratch memory. A lowering reserves each part, which both sizes the whole and tells the kernel where it is."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from lanewise.backends.native.arguments import Word, Work
+from lanewise.graph.dims import Size, round_up
+from lanewise.simd.memory import CACHE_LINE, Pointer
+from lanewise.simd.types import Type, f32
+
+
+class ScratchPart(NamedTuple):
+    """A leaf of an argument tree."""
+
+    type: Type
+    offset: Word
+    """In bytes. It is baked in if it is fixed, so parts of fixed sizes should come first."""
+
+    def of(self, work: Work) -> Pointer:
+        return (work.scratch + self.offset).to(self.type)
+
+
+class Scratch:
+    def __init__(self) -> None:
+        self.nbytes: Size = 0
+        """For `Steps.add`."""
+
+    def reserve(self, count: Size, type: Type = f32) -> ScratchPart:
+        """Room for so many elements, which starts on a cache line."""
+        part = ScratchPart(type, self.nbytes)
+        self.nbytes += round_up(count * type.size, CACHE_LINE)
+        return part
