@@ -4,7 +4,7 @@ import pytest
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.backends.native.kernels.expressions import Lookup, Ramp, Sum
+from lanewise.backends.native.elementwise.expressions import Lookup, Ramp, Sum
 from lanewise.backends.native.steps import Steps
 from lanewise.simd import jit
 from lanewise.testing._tables.quantized import CHAINS

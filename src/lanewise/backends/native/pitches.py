@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.elementwise.copies import add_copy
+from lanewise.backends.native.elementwise.nests import merged_axes
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import Lowering
-from lanewise.backends.native.ops.nests import add_copy, merged_axes
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import is_fixed
 from lanewise.graph.graph import Node, Value

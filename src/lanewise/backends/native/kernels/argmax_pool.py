@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.expressions import Operand
+from lanewise.backends.native.elementwise.expressions import Operand
 from lanewise.operators.windows import Sweep
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import spans

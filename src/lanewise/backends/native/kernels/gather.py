@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.nests import Cut, Nest, blocks
+from lanewise.backends.native.elementwise.nests import Cut, Nest, blocks
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.primitives import cast, maximum, minimum, select

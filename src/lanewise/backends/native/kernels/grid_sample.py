@@ -8,7 +8,7 @@ import operator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.expressions import Operand
+from lanewise.backends.native.elementwise.expressions import Operand
 from lanewise.operators.sampling import FARTHEST, position_of, weighted_offsets
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Span, spans

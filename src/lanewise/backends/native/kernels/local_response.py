@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.expressions import Operand
+from lanewise.backends.native.elementwise.expressions import Operand
 from lanewise.simd import maths
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Span, spans

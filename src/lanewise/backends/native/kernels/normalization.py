@@ -13,9 +13,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.expressions import Expression, Operand
+from lanewise.backends.native.elementwise.expressions import Expression, Operand
+from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.kernels.folds import STRIP_VECTORS, SUM
-from lanewise.backends.native.kernels.nests import Cut
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Span, spans
 from lanewise.simd.primitives import at_least, cast, fma, sqrt

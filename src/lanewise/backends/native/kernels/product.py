@@ -19,9 +19,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.elementwise.expressions import Expression
+from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.kernels.arithmetic import Arithmetic, Rescaling
-from lanewise.backends.native.kernels.expressions import Expression
-from lanewise.backends.native.kernels.nests import Cut
 from lanewise.backends.native.kernels.staging import Staging, stage
 from lanewise.backends.native.kernels.tiles import Panel, Prefetch, accumulate
 from lanewise.simd.kernel import Kernel, Variable

@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.expressions import Operand
+from lanewise.backends.native.elementwise.expressions import Operand
 from lanewise.operators.product_formats import LEAST_RANGE
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.expressions import Format, Operand
-from lanewise.backends.native.kernels.nests import Cut
+from lanewise.backends.native.elementwise.expressions import Format, Operand
+from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.operators.product_formats import LEAST_RANGE
 from lanewise.operators.recurrent import NORM_EPSILON
 from lanewise.simd import maths

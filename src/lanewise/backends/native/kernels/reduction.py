@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.expressions import Operand
+from lanewise.backends.native.elementwise.expressions import Operand
 from lanewise.backends.native.kernels.folds import STRIP_VECTORS, SUM, Fold
 from lanewise.backends.native.kernels.integer_sums import Requantization
 from lanewise.simd import maths

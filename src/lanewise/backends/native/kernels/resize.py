@@ -10,8 +10,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.elementwise import Pace, load_ahead
-from lanewise.backends.native.kernels.expressions import Expression, Operand
+from lanewise.backends.native.elementwise.expressions import Expression, Operand
+from lanewise.backends.native.elementwise.kernel import Pace, load_ahead
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, spans, stack_array
 from lanewise.simd.primitives import fma

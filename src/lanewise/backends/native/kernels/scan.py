@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.expressions import Operand
-from lanewise.backends.native.kernels.nests import Cut
+from lanewise.backends.native.elementwise.expressions import Operand
+from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Span
 from lanewise.simd.types import Type

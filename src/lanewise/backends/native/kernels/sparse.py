@@ -13,8 +13,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.expressions import Expression
-from lanewise.backends.native.kernels.transpose import transposed_tile
+from lanewise.backends.native.elementwise.expressions import Expression
+from lanewise.backends.native.elementwise.transposition import transposed_tile
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.primitives import at_most, cast, fma

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.elementwise.expressions import Expression, Operand
 from lanewise.backends.native.kernels.arithmetic import Rescaling
-from lanewise.backends.native.kernels.expressions import Expression, Operand
 from lanewise.backends.native.kernels.integer_sums import Requantization
 from lanewise.operators.windows import Sweep
 from lanewise.simd.kernel import Kernel

@@ -20,9 +20,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.elementwise.expressions import Expression
+from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.kernels.arithmetic import Arithmetic
-from lanewise.backends.native.kernels.expressions import Expression
-from lanewise.backends.native.kernels.nests import Cut
 from lanewise.backends.native.kernels.outliers import Patch, RangeCheck
 from lanewise.backends.native.kernels.tiles import Panel, Prefetch, accumulate
 from lanewise.operators.windows import Sweep

@@ -6,12 +6,12 @@ import math
 
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.elementwise.copies import add_gather
+from lanewise.backends.native.elementwise.groups import operand_of
+from lanewise.backends.native.elementwise.nests import stretching_strides
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.attention import Attending, Heads, attention
 from lanewise.backends.native.lowering import Lowering, lowers, number_refusal
-from lanewise.backends.native.ops.expressions import operand_of
-from lanewise.backends.native.ops.movement import add_gather
-from lanewise.backends.native.ops.nests import stretching_strides
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide, is_one, round_up
 from lanewise.graph.graph import Node

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from lanewise.backends.native.arguments import Work
 from lanewise.backends.native.bodies import Allocate, Assign, Body, Branch, Move, Repeat
 from lanewise.backends.native.buffers import Buffer, Tensor
+from lanewise.backends.native.elementwise.copies import add_gather, define_as
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import Lowering, lowers
-from lanewise.backends.native.ops.movement import add_gather, define_as
 from lanewise.backends.native.steps import Steps
 from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dims import INTEGER, Dim, Formula, Size, all_of, is_fixed, same

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from lanewise.backends.native.elementwise.expressions import Flushed
+from lanewise.backends.native.elementwise.instructions import LEAST_NORMAL, only_clamps
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.expressions import Flushed
-from lanewise.backends.native.ops.instructions import LEAST_NORMAL, only_clamps
 from lanewise.graph.dtypes import DTYPES
 from lanewise.graph.graph import Node
 

@@ -12,11 +12,12 @@ import numpy as np
 from lanewise import limits
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import Constants
+from lanewise.backends.native.elementwise.copies import add_copy
+from lanewise.backends.native.elementwise.nests import merged_axes
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.window import Taps
 from lanewise.backends.native.lowering import lowers
 from lanewise.backends.native.ops.images import add_window
-from lanewise.backends.native.ops.nests import add_copy, merged_axes
 from lanewise.backends.native.ops.terms import largest_sum, terms_of, weights_of
 from lanewise.backends.native.ops.weighted import Weighted
 from lanewise.backends.native.steps import Steps

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
+from lanewise.backends.native.elementwise.groups import expression_of, in_place, operand_of
+from lanewise.backends.native.elementwise.mapping import add_elementwise
+from lanewise.backends.native.elementwise.nests import following_strides, merged_axes
 from lanewise.backends.native.fusion import Group, follows
 from lanewise.backends.native.lowering import Lowering, lowers, number_refusal
-from lanewise.backends.native.ops.expressions import expression_of, in_place, operand_of
-from lanewise.backends.native.ops.nests import add_elementwise, merged_axes
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import Condition, Dim, Size, all_of, negated, select
+from lanewise.graph.dims import Dim, all_of, negated
 from lanewise.graph.graph import Node, Value
-from lanewise.graph.shapes import Shape, dense_strides
+from lanewise.graph.shapes import Shape
 from lanewise.operators import elementwise as elementwise_operators
 from lanewise.operators.logic import Predicate, Where
 
@@ -47,17 +48,7 @@ class Elementwise(Lowering):
         may_stretch = [moving for each in moves for moving in each if isinstance(moving, Dim)]
         for stretches in steps.choose(negated(all_of(may_stretch))):
             known = moves if stretches else [[isinstance(m, Dim) or m for m in each] for each in moves]
-            strides = [_strides(shape, each, tensor.pitch) for each, tensor in zip(known, tensors, strict=True)]
+            strides = [
+                following_strides(shape, each, tensor.pitch) for each, tensor in zip(known, tensors, strict=True)
+            ]
             add_elementwise(steps, expression, merged_axes(shape, strides), in_place(steps, group))
-
-
-def broadcast_strides(operand: Shape, result: Shape, pitch: Size | None = None) -> Shape:
-    """An operand's stride along each axis of the result that it is broadcast to."""
-    return _strides(result, follows(operand, result), pitch)
-
-
-def _strides(result: Shape, moves: Sequence[Condition | None], pitch: Size | None) -> Shape:
-    conditions = [False if moving is None else moving for moving in moves]
-    own = tuple(select(moving, size, 1) for size, moving in zip(result, conditions, strict=True))
-    strides = dense_strides(own if pitch is None else (*own[:-1], pitch))
-    return tuple(select(moving, stride, 0) for stride, moving in zip(strides, conditions, strict=True))

@@ -7,11 +7,12 @@ import math
 import numpy as np
 
 from lanewise import limits
+from lanewise.backends.native.elementwise.expressions import Choice, Expression, Format, Formula, Operand
+from lanewise.backends.native.elementwise.mapping import add_elementwise
+from lanewise.backends.native.elementwise.nests import merged_axes
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.expressions import Choice, Expression, Format, Formula, Operand
 from lanewise.backends.native.lowering import lowers
 from lanewise.backends.native.ops.movement import Movement
-from lanewise.backends.native.ops.nests import add_elementwise, merged_axes
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.shapes import dense_strides
 from lanewise.operators import filling as filling_operators

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.elementwise.expressions import Expression
+from lanewise.backends.native.elementwise.groups import cycles_per_vector, epilogue, in_place, operand_of
+from lanewise.backends.native.elementwise.instructions import only_clamps
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.argmax_pool import Cells, argmax_pool, unpool
-from lanewise.backends.native.kernels.expressions import Expression
 from lanewise.backends.native.kernels.integer_sums import Requantization
 from lanewise.backends.native.kernels.window import Taps, Window, window
 from lanewise.backends.native.lowering import Lowering, lowers
-from lanewise.backends.native.ops.expressions import cycles_per_vector, epilogue, in_place, operand_of
-from lanewise.backends.native.ops.instructions import only_clamps
 from lanewise.backends.native.ops.integer_sums import requantization, sum_type, taking_steps
 from lanewise.backends.native.ops.reductions import add_reduction
 from lanewise.backends.native.steps import Steps

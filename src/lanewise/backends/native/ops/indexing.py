@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.elementwise.copies import add_copy
+from lanewise.backends.native.elementwise.nests import Axis, cut, merged_axes, nest_of, stretching_strides
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.argmax import SHORT_ROW_VECTORS, STRIP_VECTORS, Order, Search, argmax
 from lanewise.backends.native.kernels.gather import (
@@ -20,7 +22,6 @@ from lanewise.backends.native.kernels.gather import (
 )
 from lanewise.backends.native.kernels.top_k import ENTRY_BYTES, Ranking, top_k
 from lanewise.backends.native.lowering import Lowering, lowers
-from lanewise.backends.native.ops.nests import Axis, add_copy, cut, merged_axes, nest_of, stretching_strides
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide
 from lanewise.graph.dtypes import DType

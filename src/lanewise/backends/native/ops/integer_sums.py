@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lanewise.backends.native.arguments import passed
-from lanewise.backends.native.kernels.expressions import Operand
+from lanewise.backends.native.elementwise.expressions import Operand
 from lanewise.backends.native.kernels.integer_sums import Requantization
 from lanewise.graph.dims import is_fixed
 from lanewise.graph.quantization import Quantization

@@ -8,15 +8,15 @@ import numpy as np
 
 from lanewise import limits
 from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.elementwise.copies import add_gather
+from lanewise.backends.native.elementwise.groups import in_place
+from lanewise.backends.native.elementwise.nests import broadcast_strides
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.arithmetic import Arithmetic
 from lanewise.backends.native.kernels.packing import Matrices, pack_matrices
 from lanewise.backends.native.kernels.product import Depth, Weights
 from lanewise.backends.native.lowering import lowers, number_refusal
 from lanewise.backends.native.ops.bands import Geometry, add_product
-from lanewise.backends.native.ops.elementwise import broadcast_strides
-from lanewise.backends.native.ops.expressions import in_place
-from lanewise.backends.native.ops.movement import add_gather
 from lanewise.backends.native.ops.panels import Packed, panel_columns
 from lanewise.backends.native.ops.products import with_row_scales
 from lanewise.backends.native.ops.terms import format_of_product, inputs_of, keeps_integers, terms_of

@@ -7,21 +7,13 @@ from collections.abc import Iterator
 
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.elementwise.copies import add_copy, add_gather, add_interleaving, are_strands, define_as
+from lanewise.backends.native.elementwise.nests import broadcast_strides, merged_axes
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.transpose import (
-    Strands,
-    Transposition,
-    deinterleave,
-    interleave,
-    interleave_rows,
-    transpose,
-)
 from lanewise.backends.native.kernels.triangle import Triangles, triangle
 from lanewise.backends.native.lowering import Lowering, lowers
-from lanewise.backends.native.ops.elementwise import broadcast_strides
-from lanewise.backends.native.ops.nests import Axis, add_copy, cut, merged_axes, nest_of, whole
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import ceil_divide, is_fixed, is_one, same, smaller
+from lanewise.graph.dims import is_fixed, is_one, same, smaller
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.shapes import Shape, dense_strides
 from lanewise.operators import assertions as assertions_operators
@@ -34,11 +26,6 @@ from lanewise.operators.regions import Region, element_of
 from lanewise.simd.memory import Pointer
 from lanewise.simd.types import RAW
 
-_MOST_WAYS = 8
-_MOST_STRANDS = 4
-_LONG_PLANE = 1024
-_BLOCK_BYTES = 256
-
 
 class Movement(Lowering):
     @classmethod
@@ -48,62 +35,6 @@ class Movement(Lowering):
     def gather(self, steps: Steps, result: Value, source: Pointer, shape: Shape, strides: Shape) -> None:
         """Make `result` of the elements that `shape` and `strides` visit from `source`."""
         define_as(steps, result, source, shape, strides)
-
-
-def define_as(steps: Steps, result: Value, source: Pointer, shape: Shape | None = None, strides: Shape = (1,)) -> None:
-    """Make `result` of the elements that `shape` and `strides` visit from `source`, by default its dense ones.
-
-    It is a view where that takes no copy.
-    """
-    source = source.to(steps.raw_type(result))
-    shape = (math.prod(steps.shapes[result]),) if shape is None else shape
-    axes = merged_axes(shape, [strides, dense_strides(shape)])
-    contiguous = not axes or (len(axes) == 1 and is_one(axes[0].strides[0]))
-    if any(same(size, 0) for size in shape) or not (contiguous and steps.view(result, source)):
-        add_gather(steps, source, steps.tensor(result).raw, shape, strides)
-
-
-def add_gather(steps: Steps, source: Pointer, destination: Pointer, shape: Shape, strides: Shape) -> None:
-    """A step that makes a dense tensor of the elements that `shape` and `strides` visit from `source`."""
-    axes = merged_axes(shape, [strides, dense_strides(shape)])
-    across = next((axis for axis in reversed(axes) if is_one(axis.strides[0])), None)
-    if across is None or across is axes[-1] or any(same(size, 0) for size in shape):
-        add_copy(steps, source, destination, axes)
-    else:
-        _add_transposition(steps, source, destination, axes[-1], across, [a for a in axes[:-1] if a is not across])
-
-
-def _add_transposition(
-    steps: Steps, source: Pointer, destination: Pointer, rows: Axis, columns: Axis, outer: list[Axis]
-) -> None:
-    source_pitch, destination_pitch, block = rows.strides[0], columns.strides[1], _BLOCK_BYTES // source.type.size
-    if _are_strands(rows.size, columns.size) and destination_pitch == rows.size and len(outer) == 1:
-        sources = [source + way * int(source_pitch) for way in range(rows.size)]
-        _add_interleaving(steps, sources, outer[0].strides[0], destination, outer[0].size, columns.size)
-        return
-    if columns.size == source_pitch <= _MOST_WAYS and rows.size >= _LONG_PLANE:
-        kernel, cuts = deinterleave, (cut(rows.size, block * 16), whole(columns.size))
-    elif rows.size == destination_pitch <= _MOST_WAYS and columns.size >= _LONG_PLANE:
-        kernel, cuts = interleave, (whole(rows.size), cut(columns.size, block * 16))
-    else:
-        kernel, cuts = transpose, (cut(rows.size, block * 4), cut(columns.size, block // 2))
-    nest, tasks = nest_of(steps, *cuts, outer)
-    tree = Transposition(nest, source, passed(source_pitch), destination, passed(destination_pitch))
-    size = math.prod(int(axis.size) for axis in (rows, columns, *outer)) * source.type.size
-    steps.add(kernel, tree, tasks=tasks, cycles=size / 4)
-
-
-def _are_strands(ways: int, columns: int) -> bool:
-    return is_fixed(ways, columns) and 2 <= ways <= _MOST_STRANDS and 4 <= columns < _LONG_PLANE
-
-
-def _add_interleaving(
-    steps: Steps, sources: list[Pointer], pitch: int, destination: Pointer, rows: int, columns: int
-) -> None:
-    row_bytes = len(sources) * columns * destination.type.size
-    block = ceil_divide(_BLOCK_BYTES * 64, row_bytes)
-    tree = Strands(tuple(sources), passed(pitch), destination, cut(rows, block), columns)
-    steps.add(interleave_rows, tree, tasks=ceil_divide(rows, block), cycles=rows * row_bytes / 16)
 
 
 def _located(tensor: Tensor, region: Region) -> tuple[Pointer, Shape]:
@@ -190,9 +121,9 @@ class Concat(Movement):
             self.node.op == "stack"
             and self.attributes.axis in (-1, len(shape))
             and shape
-            and _are_strands(len(parts), shape[-1])
+            and are_strands(len(parts), shape[-1])
         ):
-            _add_interleaving(
+            add_interleaving(
                 steps, [part.raw for part in parts], shape[-1], result.raw, math.prod(shape[:-1]), shape[-1]
             )
             return

@@ -6,14 +6,15 @@ import math
 
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.elementwise.expressions import Expression, Format, Formula
+from lanewise.backends.native.elementwise.groups import cycles_per_vector, epilogue, in_place, operand_of
+from lanewise.backends.native.elementwise.instructions import LEAST_NORMAL
+from lanewise.backends.native.elementwise.mapping import add_elementwise
+from lanewise.backends.native.elementwise.nests import Axis, cut, merged_axes
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels import local_response
 from lanewise.backends.native.kernels import normalization as kernels
-from lanewise.backends.native.kernels.expressions import Expression, Format, Formula
 from lanewise.backends.native.lowering import Lowering, lowers
-from lanewise.backends.native.ops.expressions import cycles_per_vector, epilogue, in_place, operand_of
-from lanewise.backends.native.ops.instructions import LEAST_NORMAL
-from lanewise.backends.native.ops.nests import Axis, add_elementwise, cut, merged_axes
 from lanewise.backends.native.ops.reductions import add_reduction
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide, larger

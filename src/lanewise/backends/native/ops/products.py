@@ -8,10 +8,10 @@ import math
 import numpy as np
 
 from lanewise.backends.native.buffers import Constants
+from lanewise.backends.native.elementwise.groups import in_place
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.ops.bands import Geometry, add_product
-from lanewise.backends.native.ops.expressions import in_place
 from lanewise.backends.native.ops.panels import Packed, pack
 from lanewise.backends.native.ops.quantizing import row_zeros
 from lanewise.backends.native.ops.terms import terms_of, weights_of

@@ -6,6 +6,7 @@ import math
 
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.elementwise.groups import operand_of
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.quantizing import (
     RANGE_PARTS,
@@ -19,7 +20,6 @@ from lanewise.backends.native.kernels.quantizing import (
     quantize_whole,
 )
 from lanewise.backends.native.lowering import Lowering, lowers
-from lanewise.backends.native.ops.expressions import operand_of
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Value
 from lanewise.operators import quantized as quantized_operators

@@ -7,13 +7,13 @@ from itertools import accumulate
 import numpy as np
 
 from lanewise.backends.native.buffers import Constants, Tensor
+from lanewise.backends.native.elementwise.expressions import Operand
+from lanewise.backends.native.elementwise.groups import operand_of
+from lanewise.backends.native.elementwise.instructions import format_of
+from lanewise.backends.native.elementwise.nests import cut, whole
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels import recurrent as kernels
-from lanewise.backends.native.kernels.expressions import Operand
 from lanewise.backends.native.lowering import Lowering, lowers, number_refusal
-from lanewise.backends.native.ops.expressions import operand_of
-from lanewise.backends.native.ops.instructions import format_of
-from lanewise.backends.native.ops.nests import cut, whole
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide, is_one, round_up
 from lanewise.graph.dtypes import Array

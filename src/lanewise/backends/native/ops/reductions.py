@@ -8,12 +8,12 @@ from collections.abc import Collection
 
 from lanewise.backends.native.arguments import Generator, passed
 from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.elementwise.groups import operand_of
+from lanewise.backends.native.elementwise.instructions import compute_type
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.folds import STRIP_VECTORS
 from lanewise.backends.native.kernels.reduction import Lines, reduce, softmax
 from lanewise.backends.native.lowering import Lowering, lowers
-from lanewise.backends.native.ops.expressions import operand_of
-from lanewise.backends.native.ops.instructions import compute_type
 from lanewise.backends.native.ops.integer_sums import requantization, sum_type, taking_steps
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide, is_fixed, is_one

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.elementwise.expressions import Expression, Format, Operand
+from lanewise.backends.native.elementwise.groups import cycles_per_vector, epilogue, in_place, operand_of, pace_of
+from lanewise.backends.native.elementwise.instructions import only_clamps
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.expressions import Expression, Format, Operand
 from lanewise.backends.native.kernels.resize import Filtering, Resizing, Samples, filter_axis, resize, resize_by_lines
 from lanewise.backends.native.lowering import Lowering, lowers
-from lanewise.backends.native.ops.expressions import cycles_per_vector, epilogue, in_place, operand_of, pace_of
-from lanewise.backends.native.ops.instructions import only_clamps
 from lanewise.backends.native.ops.integer_sums import taking_steps
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide, is_fixed, round_up

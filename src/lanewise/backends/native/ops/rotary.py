@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.elementwise.groups import operand_of
+from lanewise.backends.native.elementwise.nests import Axis, cut, merged_axes, nest_of, whole
 from lanewise.backends.native.fusion import Group, follows
 from lanewise.backends.native.kernels.rotary import Rotation, rope
 from lanewise.backends.native.lowering import Lowering, lowers
-from lanewise.backends.native.ops.expressions import operand_of
-from lanewise.backends.native.ops.nests import Axis, cut, merged_axes, nest_of, whole
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.shapes import dense_strides
 from lanewise.operators import rotary as rotary_operators

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.elementwise.groups import operand_of
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.grid_sample import Sampling, grid_sample
 from lanewise.backends.native.lowering import Lowering, lowers
-from lanewise.backends.native.ops.expressions import operand_of
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide
 from lanewise.graph.graph import Node

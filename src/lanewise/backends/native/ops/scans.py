@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.elementwise.groups import operand_of
+from lanewise.backends.native.elementwise.instructions import compute_type
+from lanewise.backends.native.elementwise.nests import cut, whole
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.scan import Scan, scan
 from lanewise.backends.native.lowering import Lowering, lowers
-from lanewise.backends.native.ops.expressions import operand_of
-from lanewise.backends.native.ops.instructions import compute_type
-from lanewise.backends.native.ops.nests import cut, whole
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide, is_one
 from lanewise.operators import scans as scans_operators

@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from lanewise.backends.native.buffers import Constants
+from lanewise.backends.native.elementwise.groups import cycles_per_vector, in_place
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.sparse import Sparse, SparseWeights, sparse_product
 from lanewise.backends.native.ops.costs import fetching_cycles, typical_sizes
-from lanewise.backends.native.ops.expressions import cycles_per_vector, in_place
 from lanewise.backends.native.ops.terms import float_bias, format_of_product, keeps_integers, weights_of
 from lanewise.backends.native.ops.weighted import Weighted
 from lanewise.backends.native.steps import Steps

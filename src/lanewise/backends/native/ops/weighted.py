@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from lanewise.backends.native.buffers import Constants, Tensor
+from lanewise.backends.native.elementwise.expressions import Expression, Format, Operand, Scaling
+from lanewise.backends.native.elementwise.groups import epilogue, operand_of
+from lanewise.backends.native.elementwise.instructions import only_clamps, quantized_limits
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.expressions import Expression, Format, Operand, Scaling
 from lanewise.backends.native.lowering import Lowering, number_refusal
 from lanewise.backends.native.ops.denormals import flushed_part, is_worth_switching
-from lanewise.backends.native.ops.expressions import epilogue, operand_of
-from lanewise.backends.native.ops.instructions import only_clamps, quantized_limits
 from lanewise.backends.native.ops.quantizing import input_in_blocks, quantized_input
 from lanewise.backends.native.ops.terms import byte_inputs, format_of_product, inputs_of
 from lanewise.backends.native.steps import Steps

@@ -8,9 +8,10 @@ from typing import cast
 import numpy as np
 
 from lanewise.backends.native.buffers import Constants
+from lanewise.backends.native.elementwise.groups import in_place
+from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.arithmetic import Arithmetic
-from lanewise.backends.native.kernels.nests import Cut
 from lanewise.backends.native.kernels.winograd import (
     POINTS,
     Filters,
@@ -21,7 +22,6 @@ from lanewise.backends.native.kernels.winograd import (
     winograd,
 )
 from lanewise.backends.native.ops.costs import fetching_cycles, typical_sizes
-from lanewise.backends.native.ops.expressions import in_place
 from lanewise.backends.native.ops.panels import most_pixels, panel_columns
 from lanewise.backends.native.ops.terms import by_channel, float_bias, weights_of
 from lanewise.backends.native.ops.weighted import Weighted

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.expressions import Expression, Operand
-from lanewise.backends.native.kernels.nests import Block, Nest, blocks
+from lanewise.backends.native.elementwise.expressions import Expression, Operand
+from lanewise.backends.native.elementwise.nests import Block, Nest, blocks
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.primitives import at_most, cast

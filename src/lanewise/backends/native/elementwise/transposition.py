@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.nests import Cut, Nest, blocks
+from lanewise.backends.native.elementwise.nests import Cut, Nest, blocks
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import CACHE_LINE, Pointer, Span
 from lanewise.simd.primitives import at_most

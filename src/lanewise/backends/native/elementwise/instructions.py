@@ -13,9 +13,9 @@ import numpy as np
 
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import lane_type
+from lanewise.backends.native.elementwise.byte_tables import chains_of
+from lanewise.backends.native.elementwise.expressions import Cast, Choice, Format, Formula, Instruction, Scaling, Sum
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.expressions import Cast, Choice, Format, Formula, Instruction, Scaling, Sum
-from lanewise.backends.native.ops.byte_tables import chains_of
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dtypes import DTYPES, DType
 from lanewise.graph.graph import Node, Value

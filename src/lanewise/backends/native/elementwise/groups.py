@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from lanewise.backends.native.buffers import Buffer, Tensor
+from lanewise.backends.native.elementwise.expressions import Expression, Formula, Instruction, Lookup, Operand
+from lanewise.backends.native.elementwise.instructions import Selection, compute_type, format_of
+from lanewise.backends.native.elementwise.kernel import Pace
 from lanewise.backends.native.fusion import Group, follows
-from lanewise.backends.native.kernels.elementwise import Pace
-from lanewise.backends.native.kernels.expressions import Expression, Formula, Instruction, Lookup, Operand
 from lanewise.backends.native.lowering import COSTLY_FORMULAS
-from lanewise.backends.native.ops.instructions import Selection, compute_type, format_of
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import Size, same
 from lanewise.graph.graph import Value

@@ -9,8 +9,8 @@ import numpy as np
 
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import lane_type
+from lanewise.backends.native.elementwise.expressions import Format, Lookup, Ramp
 from lanewise.backends.native.fusion import holds_bytes
-from lanewise.backends.native.kernels.expressions import Format, Lookup, Ramp
 from lanewise.backends.native.steps import Steps
 from lanewise.backends.reference import evaluate
 from lanewise.graph.dtypes import Array

@@ -1,20 +1,18 @@
-"""Loop nests over strided tensors: merging axes, and cutting them into tasks."""
+"""The step that maps an expression over strided tensors: which axes are rows and columns, and its tasks."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import Buffer
-from lanewise.backends.native.kernels.elementwise import Chunk, Mapping, elementwise
-from lanewise.backends.native.kernels.expressions import Expression, Format, Operand
-from lanewise.backends.native.kernels.nests import Cut, Nest
-from lanewise.backends.native.ops.expressions import cycles_per_vector, pace_of
+from lanewise.backends.native.elementwise.expressions import Expression, Operand
+from lanewise.backends.native.elementwise.groups import cycles_per_vector, pace_of
+from lanewise.backends.native.elementwise.kernel import Chunk, Mapping, elementwise
+from lanewise.backends.native.elementwise.nests import Axis, cut, nest_of, whole
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import (
-    Size,
     ceil_divide,
     floor_divide,
     is_fixed,
@@ -23,55 +21,13 @@ from lanewise.graph.dims import (
     possibly,
     round_up,
     same,
-    select,
     surely,
 )
-from lanewise.graph.shapes import Shape, dense_strides
-from lanewise.simd.memory import CACHE_LINE, Pointer
+from lanewise.simd.memory import CACHE_LINE
 
 _TASK_BYTES = 16 << 10
 _LONGEST_BAKED_ROW = 256
 _LEAST_CHUNK = 512
-
-
-class Axis(NamedTuple):
-    size: Size
-    strides: tuple[Size, ...]
-    """In each tensor."""
-
-
-def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[Axis]:
-    """The fewest axes that visit the same elements in the same order."""
-    axes: list[Axis] = []
-    for size, own in zip(shape, zip(*strides, strict=True), strict=True):
-        if is_one(size):
-            continue
-        if axes and all(same(outer, inner * size) for outer, inner in zip(axes[-1].strides, own, strict=True)):
-            size *= axes.pop().size
-        axes.append(Axis(size, own))
-    return axes
-
-
-def stretching_strides(shape: Shape) -> Shape:
-    """Those of a dense tensor, but 0 along each axis whose size is 1 in the run."""
-    return tuple(select(size == 1, 0, stride) for size, stride in zip(shape, dense_strides(shape), strict=True))
-
-
-def cut(size: Size, block: Size) -> Cut:
-    """Blocks whose sizes are all left to run time."""
-    return Cut(passed(size), passed(block), passed(ceil_divide(size, block)))
-
-
-def whole(size: Size) -> Cut:
-    """One block, whose size is baked in if it is fixed."""
-    return Cut(size, 0, 1)
-
-
-def nest_of(steps: Steps, rows: Cut, columns: Cut, outer: Sequence[Axis]) -> tuple[Nest, Size]:
-    """The nest, and its number of tasks."""
-    table = steps.table([word for axis in reversed(outer) for word in (axis.size, *axis.strides)])
-    tasks = math.prod([rows.blocks, columns.blocks, *(axis.size for axis in outer)])
-    return Nest(rows, columns, table, passed(len(outer))), tasks
 
 
 def add_elementwise(
@@ -122,9 +78,3 @@ def _chunk(tensors: Sequence[Operand], rows: Axis, columns: Axis, lanes: int) ->
         if offsets[-1] is not None:  # whole vectors are written, and the last one overhangs
             end += round_up(count * columns.size * tensor.format.type.size, CACHE_LINE) + CACHE_LINE
     return Chunk(count, tuple(offsets)), end
-
-
-def add_copy(steps: Steps, source: Pointer, destination: Pointer, axes: list[Axis]) -> None:
-    """A step that copies bits."""
-    source_rows, destination_rows = (Operand(end, Format(end.type), 0) for end in (source, destination))
-    add_elementwise(steps, Expression((source_rows,), (), destination_rows, source.type), axes)

@@ -1,0 +1,90 @@
+"""Copies of strided elements, which are views where the elements already lie right."""
+
+from __future__ import annotations
+
+import math
+
+from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.elementwise.expressions import Expression, Format, Operand
+from lanewise.backends.native.elementwise.mapping import add_elementwise
+from lanewise.backends.native.elementwise.nests import Axis, cut, merged_axes, nest_of, whole
+from lanewise.backends.native.elementwise.transposition import (
+    Strands,
+    Transposition,
+    deinterleave,
+    interleave,
+    interleave_rows,
+    transpose,
+)
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import ceil_divide, is_fixed, is_one, same
+from lanewise.graph.graph import Value
+from lanewise.graph.shapes import Shape, dense_strides
+from lanewise.simd.memory import Pointer
+
+_MOST_WAYS = 8
+_MOST_STRANDS = 4
+_LONG_PLANE = 1024
+_BLOCK_BYTES = 256
+
+
+def add_copy(steps: Steps, source: Pointer, destination: Pointer, axes: list[Axis]) -> None:
+    """A step that copies bits."""
+    source_rows, destination_rows = (Operand(end, Format(end.type), 0) for end in (source, destination))
+    add_elementwise(steps, Expression((source_rows,), (), destination_rows, source.type), axes)
+
+
+def define_as(steps: Steps, result: Value, source: Pointer, shape: Shape | None = None, strides: Shape = (1,)) -> None:
+    """Make `result` of the elements that `shape` and `strides` visit from `source`, by default its dense ones.
+
+    It is a view where that takes no copy.
+    """
+    source = source.to(steps.raw_type(result))
+    shape = (math.prod(steps.shapes[result]),) if shape is None else shape
+    axes = merged_axes(shape, [strides, dense_strides(shape)])
+    contiguous = not axes or (len(axes) == 1 and is_one(axes[0].strides[0]))
+    if any(same(size, 0) for size in shape) or not (contiguous and steps.view(result, source)):
+        add_gather(steps, source, steps.tensor(result).raw, shape, strides)
+
+
+def add_gather(steps: Steps, source: Pointer, destination: Pointer, shape: Shape, strides: Shape) -> None:
+    """A step that makes a dense tensor of the elements that `shape` and `strides` visit from `source`."""
+    axes = merged_axes(shape, [strides, dense_strides(shape)])
+    across = next((axis for axis in reversed(axes) if is_one(axis.strides[0])), None)
+    if across is None or across is axes[-1] or any(same(size, 0) for size in shape):
+        add_copy(steps, source, destination, axes)
+    else:
+        _add_transposition(steps, source, destination, axes[-1], across, [a for a in axes[:-1] if a is not across])
+
+
+def _add_transposition(
+    steps: Steps, source: Pointer, destination: Pointer, rows: Axis, columns: Axis, outer: list[Axis]
+) -> None:
+    source_pitch, destination_pitch, block = rows.strides[0], columns.strides[1], _BLOCK_BYTES // source.type.size
+    if are_strands(rows.size, columns.size) and destination_pitch == rows.size and len(outer) == 1:
+        sources = [source + way * int(source_pitch) for way in range(rows.size)]
+        add_interleaving(steps, sources, outer[0].strides[0], destination, outer[0].size, columns.size)
+        return
+    if columns.size == source_pitch <= _MOST_WAYS and rows.size >= _LONG_PLANE:
+        kernel, cuts = deinterleave, (cut(rows.size, block * 16), whole(columns.size))
+    elif rows.size == destination_pitch <= _MOST_WAYS and columns.size >= _LONG_PLANE:
+        kernel, cuts = interleave, (whole(rows.size), cut(columns.size, block * 16))
+    else:
+        kernel, cuts = transpose, (cut(rows.size, block * 4), cut(columns.size, block // 2))
+    nest, tasks = nest_of(steps, *cuts, outer)
+    tree = Transposition(nest, source, passed(source_pitch), destination, passed(destination_pitch))
+    size = math.prod(int(axis.size) for axis in (rows, columns, *outer)) * source.type.size
+    steps.add(kernel, tree, tasks=tasks, cycles=size / 4)
+
+
+def are_strands(ways: int, columns: int) -> bool:
+    return is_fixed(ways, columns) and 2 <= ways <= _MOST_STRANDS and 4 <= columns < _LONG_PLANE
+
+
+def add_interleaving(
+    steps: Steps, sources: list[Pointer], pitch: int, destination: Pointer, rows: int, columns: int
+) -> None:
+    row_bytes = len(sources) * columns * destination.type.size
+    block = ceil_divide(_BLOCK_BYTES * 64, row_bytes)
+    tree = Strands(tuple(sources), passed(pitch), destination, cut(rows, block), columns)
+    steps.add(interleave_rows, tree, tasks=ceil_divide(rows, block), cycles=rows * row_bytes / 16)
