@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.backends.native.ops.panels import _in_panels
+from lanewise.backends.native.gemm.panels import _in_panels
 from lanewise.simd.targets import HOST_FAMILY
 from tests import answers
 from tests.runtime.graphs import graph_of

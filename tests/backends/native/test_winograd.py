@@ -7,8 +7,8 @@ import pytest
 import lanewise as lw
 from lanewise import ops
 from lanewise.backends.native.backend import NativeBackend
-from lanewise.backends.native.kernels.outliers import Patch, RangeCheck
 from lanewise.backends.native.lowering import winograd
+from lanewise.backends.native.ops.products.outliers import Patch, RangeCheck
 from lanewise.simd import host
 from lanewise.simd.memory import spans
 from lanewise.simd.primitives import cast

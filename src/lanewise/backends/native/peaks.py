@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise import settings
-from lanewise.backends.native.kernels.arithmetic import Arithmetic
+from lanewise.backends.native.gemm.arithmetic import Arithmetic
 from lanewise.simd import host, jit
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import CACHE_LINE, Pointer, Span

@@ -15,11 +15,11 @@ from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.elementwise.copies import add_copy
 from lanewise.backends.native.elementwise.nests import merged_axes
 from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.gemm.terms import largest_sum, terms_of, weights_of
+from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.kernels.window import Taps
 from lanewise.backends.native.lowering import lowers
 from lanewise.backends.native.ops.images import add_window
-from lanewise.backends.native.ops.terms import largest_sum, terms_of, weights_of
-from lanewise.backends.native.ops.weighted import Weighted
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import round_up
 from lanewise.graph.dtypes import Array

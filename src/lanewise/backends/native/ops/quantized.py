@@ -1,3 +1,23 @@
-"""TEMPORARY."""
+"""Quantizing a tensor as ONNX's DynamicQuantizeLinear does."""
 
-from lanewise.backends.native.ops import quantizing  # noqa: F401  TEMPORARY: registers them
+from __future__ import annotations
+
+import math
+
+from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.elementwise.groups import operand_of
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.gemm.quantizing import Whole, add_range_search, quantize_whole
+from lanewise.backends.native.lowering import Lowering, lowers
+from lanewise.backends.native.steps import Steps
+from lanewise.operators import quantized as quantized_operators
+
+
+@lowers(quantized_operators.DynamicQuantize)
+class DynamicQuantize(Lowering):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, integers, scale, zero_point = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        rows, length = (math.prod(x.shape[:-1]), x.shape[-1]) if x.shape and x.size else (1, x.size)
+        source = operand_of(x, passed(length))
+        tree = Whole(source, add_range_search(steps, x), integers.pointer, scale.pointer, zero_point.pointer, False)
+        steps.add(quantize_whole, tree, tasks=rows, cycles=x.size * 4 / self.lanes + rows * 10)

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.arguments import Work, passed
 from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.planes import Planes, stack_planes
+from lanewise.backends.native.gemm.bands import Geometry, add_product
+from lanewise.backends.native.gemm.panels import pack, with_row_scales
+from lanewise.backends.native.gemm.terms import terms_of, weights_of
+from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import lowers
-from lanewise.backends.native.ops.bands import Geometry, add_product
-from lanewise.backends.native.ops.panels import pack
-from lanewise.backends.native.ops.products import with_row_scales
-from lanewise.backends.native.ops.terms import terms_of, weights_of
-from lanewise.backends.native.ops.weighted import Weighted
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import is_fixed
 from lanewise.graph.graph import Node
 from lanewise.operators import volumes as volumes_operators
+from lanewise.operators.windows import Sweep
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Pointer, spans
+from lanewise.simd.primitives import cast
 from lanewise.simd.targets import Target
+from lanewise.simd.values import Size
 
 
 @lowers(volumes_operators.Conv3D)
@@ -69,4 +73,35 @@ class Convolution3D(Weighted):
         return not is_fixed(*padding[axis]) or any(padding[axis])
 
 
-from lanewise.backends.native.ops import depthwise  # noqa: E402, F401  TEMPORARY: registers them
+class Planes(NamedTuple):
+    """Of each voxel's `pitch` channels, `channels` are copied. A plane in the padding holds `border`."""
+
+    source: Pointer
+    stacked: Pointer
+    deep: Sweep
+    height: Size
+    width: Size
+    pitch: Size
+    channels: int
+    border: Size
+
+
+def stack_planes(k: Kernel, work: Work, p: Planes) -> None:
+    """A task is one line of the result."""
+    deep, lanes, border = p.deep, k.target.lanes(p.source.type), cast(k.as_value(p.border), p.source.type)
+    step = deep.taps * p.channels
+    for line in k.loop(work.first, work.stop):
+        image, y = line // p.height, line % p.height
+        for tap in k.loop(0, deep.taps):
+            z = k.as_value(image % deep.outputs * deep.stride - deep.before + tap * deep.dilation)
+            inside = (z >= 0) & (z < deep.size)
+            to = p.stacked + line * p.width * step + tap * p.channels
+            with k.when(inside):
+                start = p.source + ((image // deep.outputs * deep.size + z) * p.height + y) * p.width * p.pitch
+                for x in k.loop(0, p.width):
+                    for span in spans(k, p.channels, lanes):
+                        (to + x * step)[span] = (start + x * p.pitch)[span]
+            with k.when(~inside):
+                for x in k.loop(0, p.width):
+                    for span in spans(k, p.channels, lanes):
+                        (to + x * step)[span] = border

@@ -10,10 +10,10 @@ from lanewise.backends.native.elementwise.expressions import Expression, Format,
 from lanewise.backends.native.elementwise.groups import epilogue, operand_of
 from lanewise.backends.native.elementwise.instructions import only_clamps, quantized_limits
 from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.gemm.denormals import flushed_part, is_worth_switching
+from lanewise.backends.native.gemm.quantizing import input_in_blocks, quantized_input
+from lanewise.backends.native.gemm.terms import byte_inputs, format_of_product, inputs_of
 from lanewise.backends.native.lowering import Lowering, number_refusal
-from lanewise.backends.native.ops.denormals import flushed_part, is_worth_switching
-from lanewise.backends.native.ops.quantizing import input_in_blocks, quantized_input
-from lanewise.backends.native.ops.terms import byte_inputs, format_of_product, inputs_of
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.shapes import Shape

@@ -11,8 +11,12 @@ from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.elementwise.groups import in_place
 from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.arithmetic import Arithmetic
-from lanewise.backends.native.kernels.winograd import (
+from lanewise.backends.native.gemm.arithmetic import Arithmetic
+from lanewise.backends.native.gemm.costs import fetching_cycles, typical_sizes
+from lanewise.backends.native.gemm.panels import most_pixels, panel_columns
+from lanewise.backends.native.gemm.terms import by_channel, float_bias, weights_of
+from lanewise.backends.native.gemm.weighted import Weighted
+from lanewise.backends.native.ops.products.winograd_kernel import (
     POINTS,
     Filters,
     Winograd,
@@ -21,10 +25,6 @@ from lanewise.backends.native.kernels.winograd import (
     scratch_offsets,
     winograd,
 )
-from lanewise.backends.native.ops.costs import fetching_cycles, typical_sizes
-from lanewise.backends.native.ops.panels import most_pixels, panel_columns
-from lanewise.backends.native.ops.terms import by_channel, float_bias, weights_of
-from lanewise.backends.native.ops.weighted import Weighted
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide, is_fixed, round_up
 from lanewise.graph.dtypes import Array

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from lanewise.backends.native.kernels.arithmetic import Arithmetic
+from lanewise.backends.native.gemm.arithmetic import Arithmetic
 from lanewise.simd.dots import interleave_sums, separate_sums
 from lanewise.simd.kernel import Kernel, Variable
 from lanewise.simd.memory import CACHE_LINE, Pointer, Span

@@ -8,16 +8,20 @@ from typing import NamedTuple
 import numpy as np
 
 from lanewise import limits
-from lanewise.backends.native.kernels.arithmetic import Arithmetic
-from lanewise.backends.native.kernels.product import Depth, Weights
-from lanewise.backends.native.ops.terms import Inputs, Store, Terms, by_channel, largest_sum
+from lanewise.backends.native.gemm.arithmetic import Arithmetic
+from lanewise.backends.native.gemm.kernel import Depth, Weights
+from lanewise.backends.native.gemm.terms import Inputs, Store, Terms, by_channel, largest_sum
 from lanewise.graph.dims import ceil_divide, round_up
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import Shape
 from lanewise.simd.dots import byte_layout
+from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
 from lanewise.simd.types import BY_NAME, f32, i16, i32, i64
 
+WIDENED_WEIGHTS = 768 << 10
+"""Up to so many 8-bit weights are stored as int16 where they serve an image or a sequence. That saves unpacking them
+for every tile; more of them, or a single row of input, would wait for memory instead."""
 _MOST_PIXELS = 12
 _ENOUGH_SUMS = 24
 _BLOCK_BYTES = 96 << 10
@@ -37,6 +41,13 @@ class Packed(NamedTuple):
     def size(self) -> int:
         """In bytes."""
         return math.prod(self.shape) * (self.weights.arithmetic.bits or self.weights.panels.type.bits) // 8
+
+
+def with_row_scales(packed: Packed, scales: Pointer | None, rows_per_scale: int = 1) -> Packed:
+    if scales is None:
+        return packed
+    rescaling = packed.weights.rescaling._replace(row_scales=scales, rows_per_scale=rows_per_scale)
+    return packed._replace(weights=packed.weights._replace(rescaling=rescaling))
 
 
 def pack(

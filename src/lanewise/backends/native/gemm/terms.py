@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from lanewise.backends.native.kernels.arithmetic import Rescaling
+from lanewise.backends.native.gemm.arithmetic import Rescaling
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
 from lanewise.graph.operation import to_real

@@ -22,9 +22,9 @@ from typing import NamedTuple
 from lanewise.backends.native.arguments import Work
 from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.nests import Cut
-from lanewise.backends.native.kernels.arithmetic import Arithmetic
-from lanewise.backends.native.kernels.outliers import Patch, RangeCheck
-from lanewise.backends.native.kernels.tiles import Panel, Prefetch, accumulate
+from lanewise.backends.native.gemm.arithmetic import Arithmetic
+from lanewise.backends.native.gemm.tiles import Panel, Prefetch, accumulate
+from lanewise.backends.native.ops.products.outliers import Patch, RangeCheck
 from lanewise.operators.windows import Sweep
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans, stack_array

@@ -21,9 +21,9 @@ from typing import NamedTuple
 from lanewise.backends.native.arguments import Work
 from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.nests import Cut
-from lanewise.backends.native.kernels.arithmetic import Arithmetic, Rescaling
-from lanewise.backends.native.kernels.staging import Staging, stage
-from lanewise.backends.native.kernels.tiles import Panel, Prefetch, accumulate
+from lanewise.backends.native.gemm.arithmetic import Arithmetic, Rescaling
+from lanewise.backends.native.gemm.staging import Staging, stage
+from lanewise.backends.native.gemm.tiles import Panel, Prefetch, accumulate
 from lanewise.simd.kernel import Kernel, Variable
 from lanewise.simd.memory import Pointer, Span, stack_array
 from lanewise.simd.primitives import at_least, at_most, cast, select

@@ -15,9 +15,9 @@ from lanewise.backends.native.buffers import Buffer
 from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.groups import cycles_per_vector, is_long
 from lanewise.backends.native.elementwise.nests import Cut
-from lanewise.backends.native.kernels.product import Panels, Pixels, Product, product
-from lanewise.backends.native.kernels.staging import Staging
-from lanewise.backends.native.ops.panels import Packed, most_pixels
+from lanewise.backends.native.gemm.kernel import Panels, Pixels, Product, product
+from lanewise.backends.native.gemm.panels import Packed, most_pixels
+from lanewise.backends.native.gemm.staging import Staging
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide, is_fixed, larger, round_up, smaller
 from lanewise.graph.unported import derived

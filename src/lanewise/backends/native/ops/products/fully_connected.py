@@ -1,0 +1,60 @@
+"""The fully connected layer, as a step of the GEMM kernel."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from lanewise.backends.native.buffers import Constants
+from lanewise.backends.native.elementwise.groups import in_place
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.gemm.bands import Geometry, add_product
+from lanewise.backends.native.gemm.panels import WIDENED_WEIGHTS, pack, with_row_scales
+from lanewise.backends.native.gemm.quantizing import row_zeros
+from lanewise.backends.native.gemm.terms import terms_of, weights_of
+from lanewise.backends.native.gemm.weighted import Weighted
+from lanewise.backends.native.lowering import Lowering, lowers
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.graph import Node
+from lanewise.operators import products as products_operators
+from lanewise.simd.targets import Target
+
+
+@lowers(
+    products_operators.MatMul,
+    when=lambda node: node.inputs[1].constant is not None and math.prod(node.inputs[1].shape[:-2]) == 1,
+)
+@lowers(products_operators.FullyConnected)
+class FullyConnected(Weighted):
+    """Also a matmul by one constant matrix."""
+
+    multiplies_bytes = True
+
+    @classmethod
+    def alternatives(cls, node: Node) -> list[type[Lowering]]:
+        from lanewise.backends.native.ops.products.sparse import SparseProduct
+
+        return [SparseProduct] if node.outputs[0].dtype.is_float else []
+
+    def __init__(self, node: Node, constants: Constants, target: Target) -> None:
+        super().__init__(node, constants, target)
+        weights = np.moveaxis(weights_of(node), self.format.channel_axis, -2)
+        weights = weights.reshape(weights.shape[-2], 1, 1, weights.shape[-1])
+        terms, bits = terms_of(node, len(weights)), self.format.weights.dtype.bits
+        sequence = len(node.inputs[0].shape or ()) > 2 and self.format.kind != "real"
+        bits = 16 if sequence and bits == 8 and weights.size <= WIDENED_WEIGHTS else bits
+        self._packed = pack(weights, terms, self.inputs, bits, True, constants.add, target)
+        self.packed = (self._packed,)
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, scales = self.source(steps)
+        geometry = Geometry.of_matrices(x.pointer, x.pitch or self._packed.shape[3], math.prod(x.shape[:-1]))
+        if self.input_block_size:
+            packed = self._packed._replace(weights=self._packed.weights._replace(input_scales=scales))
+        else:
+            packed = with_row_scales(self._packed, scales)
+        if scales and self.inputs.zeros_by_row:
+            rescaling = packed.weights.rescaling._replace(row_zeros=row_zeros(scales, geometry.down.size))
+            packed = packed._replace(weights=packed.weights._replace(rescaling=rescaling))
+        add_product(steps, geometry, packed, self.expression(steps, group), in_place(steps, group))
