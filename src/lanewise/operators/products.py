@@ -9,8 +9,9 @@ from typing import ClassVar, Unpack
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.dims import larger
+from lanewise.graph.dims import all_of, larger
 from lanewise.graph.dtypes import DTYPES, Array
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Operation, attribute, from_real, result_type
 from lanewise.graph.quantization import Quantization, saturate
 from lanewise.graph.shapes import Shape, broadcast
@@ -101,10 +102,12 @@ class Product(Operation):
 
 
 def _check_operands(layout: str, weights: Shape, channel_axis: int, bias: Shape | None) -> None:
-    if len(weights) != len(layout) or any(size < 1 for size in weights[1:-1]):
-        raise InvalidParameterError(f"the weights must be laid out as {layout}, not with the shape {weights}")
-    if bias is not None and (len(bias) != 1 or bias[0] != weights[channel_axis]):
-        raise InvalidParameterError(f"the bias must have the shape ({weights[channel_axis]},), not {bias}")
+    require(
+        len(weights) == len(layout) and all_of(size >= 1 for size in weights[1:-1]),
+        f"the weights must be laid out as {layout}, not with the shape {weights}",
+    )
+    if bias is not None:
+        checks.shape("the bias", bias, (weights[channel_axis],))
 
 
 class FullyConnected(Product):
@@ -120,8 +123,9 @@ class FullyConnected(Product):
 
     def shapes(self, x: Shape, weights: Shape, bias: Shape | None = None) -> list[Shape]:
         _check_operands("OI", weights, 0, bias)
-        if not x or x[-1] != weights[1]:
-            raise InvalidParameterError(f"weights of {weights} need an input that ends in {weights[1]}, not {x}")
+        require(
+            len(x) > 0 and x[-1] == weights[1], f"weights of {weights} need an input that ends in {weights[1]}, not {x}"
+        )
         return [(*x[:-1], weights[0])]
 
     def multiply(self, x: Array, weights: Array) -> Array:
@@ -137,9 +141,11 @@ class MatMul(Product):
         return -2 if self.transpose_b else -1
 
     def shapes(self, a: Shape, b: Shape) -> list[Shape]:
-        if len(a) < 2 or len(b) < 2 or a[-1] != b[-3 - self.channel_axis]:
-            form = "(..., N, K)" if self.transpose_b else "(..., K, N)"
-            raise InvalidParameterError(f"needs the shapes (..., M, K) and {form}, not {a} and {b}")
+        form = "(..., N, K)" if self.transpose_b else "(..., K, N)"
+        require(
+            len(a) >= 2 and len(b) >= 2 and a[-1] == b[-3 - self.channel_axis],
+            f"needs the shapes (..., M, K) and {form}, not {a} and {b}",
+        )
         return [(*broadcast(a[:-2], b[:-2]), a[-2], b[self.channel_axis])]
 
     def multiply(self, x: Array, weights: Array) -> Array:
@@ -163,8 +169,9 @@ class DepthwiseConv2D(Convolution):
 
     def shapes(self, x: Shape, weights: Shape, bias: Shape | None = None) -> list[Shape]:
         _check_operands("1HWC", weights, 3, bias)
-        if weights[0] != 1 or x[3] == 0 or weights[3] == 0 or weights[3] % x[3] != 0:
-            raise InvalidParameterError(f"the input {x} needs weights of (1, H, W, channels * M), not {weights}")
+        message = f"the input {x} needs weights of (1, H, W, channels * M), not {weights}"
+        require(weights[0] == 1, message)
+        require((x[3] > 0) & (weights[3] > 0) & (weights[3] % larger(x[3], 1) == 0), message)
         down, across = self.sweeps(x, weights)
         return [(x[0], down.outputs, across.outputs, weights[3])]
 
@@ -187,13 +194,12 @@ class GroupedConvolution(Convolution):
 
     def shapes(self, x: Shape, weights: Shape, bias: Shape | None = None) -> list[Shape]:
         _check_operands(self.weights_layout, weights, 0, bias)
-        if x[-1] != weights[-1] * self.groups:
-            raise InvalidParameterError(
-                f"weights of {weights} in {self.groups} group(s) need {weights[-1] * self.groups} input channels, "
-                f"not the shape {x}"
-            )
-        if weights[0] % self.groups != 0:
-            raise InvalidParameterError(f"groups {self.groups} must divide the {weights[0]} output channels")
+        require(
+            x[-1] == weights[-1] * self.groups,
+            f"weights of {weights} in {self.groups} group(s) need {weights[-1] * self.groups} input channels, "
+            f"not the shape {x}",
+        )
+        require(weights[0] % self.groups == 0, f"groups {self.groups} must divide the {weights[0]} output channels")
         return [(x[0], *self.output_size(x, weights), weights[0])]
 
     def output_size(self, x: Shape, weights: Shape) -> Shape:
@@ -233,12 +239,11 @@ class ConvTranspose2D(Conv2D):
             else:
                 before, after = (0, 0) if isinstance(self.padding, str) else self.padding[axis]
                 grown = (size - 1) * stride + extent - before - after + self.output_padding[axis]
-            if grown < 0:
-                raise InvalidParameterError(f"padding {self.padding!r} crops more than the whole result for {x}")
+            require(grown >= 0, f"padding {self.padding!r} crops more than the whole result for {x}")
             result.append(Sweep(grown, weights[1 + axis], stride, self.dilation[axis], before, size))
         return result[0], result[1]
 
-    def output_size(self, x: Shape, weights: Shape) -> Pair:
+    def output_size(self, x: Shape, weights: Shape) -> Shape:
         return tuple(sweep.size for sweep in self.sweeps(x, weights))
 
     def multiply(self, x: Array, weights: Array) -> Array:
