@@ -22,12 +22,12 @@ from lanewise.operators.windows import (
     PaddingLike,
     Pair,
     PairLike,
-    Sweep,
-    all_sweeps,
+    WindowAxis,
     all_taps,
     check_padding,
     check_taps,
-    sweeps,
+    image_axes,
+    window_axes,
 )
 
 
@@ -39,14 +39,14 @@ class Pool(Operation):
     dilation: Pair = attribute(checks.pair)
     padding: Padding = attribute(check_padding)
 
-    def sweeps(self, x: Shape) -> tuple[Sweep, ...]:
-        return all_sweeps(x, self.window, self.stride, self.dilation, self.padding)
+    def window_axes(self, x: Shape) -> tuple[WindowAxis, ...]:
+        return window_axes(x, self.window, self.stride, self.dilation, self.padding)
 
     def shapes(self, x: Shape) -> list[Shape]:
-        return [(x[0], *(sweep.outputs for sweep in self.sweeps(x)), x[-1])]
+        return [(x[0], *(along.outputs for along in self.window_axes(x)), x[-1])]
 
     def _fold(self, combine: np.ufunc, x: Array, fill: float) -> Array:
-        return reduce(combine, (tap for _, tap in all_taps(x, self.sweeps(x.shape), fill)))
+        return reduce(combine, (tap for _, tap in all_taps(x, self.window_axes(x.shape), fill)))
 
     def _counts(self, x: Array) -> Array:
         """How many real pixels each window holds."""
@@ -103,20 +103,20 @@ class MaxPoolIndices(Operation):
     column_major: bool = attribute(checks.flag)
     """The order in which the pixels of one channel are counted."""
 
-    def sweeps(self, x: Shape) -> tuple[Sweep, ...]:
+    def window_axes(self, x: Shape) -> tuple[WindowAxis, ...]:
         if {len(x) - 2} != set(map(len, (self.window, self.stride, self.dilation, self.padding))):
             raise InvalidParameterError(f"a window of {self.window} does not fit the shape {x}")
-        return all_sweeps(x[1:], self.window, self.stride, self.dilation, self.padding)
+        return window_axes(x[1:], self.window, self.stride, self.dilation, self.padding)
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         super().types(inputs, quantization)
         return [TensorType("int64")]
 
     def shapes(self, x: Shape) -> list[Shape]:
-        return [(*x[:2], *(sweep.outputs for sweep in self.sweeps(x)))]
+        return [(*x[:2], *(along.outputs for along in self.window_axes(x)))]
 
     def evaluate(self, x: Array) -> Array:
-        travel, images, size = self.sweeps(x.shape), x.shape[0] * x.shape[1], x.shape[2:]
+        travel, images, size = self.window_axes(x.shape), x.shape[0] * x.shape[1], x.shape[2:]
         places = np.arange(math.prod(size)).reshape(size, order="F" if self.column_major else "C")
         values = all_taps(x.reshape(images, *size, 1), travel, 0)
         best, found = np.zeros((), x.dtype), np.array(-1)
@@ -133,8 +133,8 @@ class ArgmaxPool2D(Operation):
     window: Pair = attribute(checks.pair)
     padding: Padding = attribute(check_padding)
 
-    def sweeps(self, x: Shape) -> tuple[Sweep, Sweep]:
-        return sweeps(x, self.window, self.window, (1, 1), self.padding)
+    def window_axes(self, x: Shape) -> tuple[WindowAxis, WindowAxis]:
+        return image_axes(x, self.window, self.window, (1, 1), self.padding)
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         return [*super().types(inputs, quantization), TensorType("uint32")]
@@ -142,11 +142,11 @@ class ArgmaxPool2D(Operation):
     def shapes(self, x: Shape) -> list[Shape]:
         if x[1] == 0 or x[2] == 0:
             raise InvalidParameterError(f"the image must have at least one pixel, not the shape {x}")
-        down, across = self.sweeps(x)
+        down, across = self.window_axes(x)
         return [(x[0], down.outputs, across.outputs, x[3])] * 2
 
     def evaluate(self, x: Array) -> list[Array]:
-        down, across = self.sweeps(x.shape)
+        down, across = self.window_axes(x.shape)
         rows, columns = (np.clip(np.arange(s.reach) - s.before, 0, s.size - 1) for s in (down, across))
         cells = x[:, rows][:, :, columns].reshape(
             len(x), down.outputs, down.taps, across.outputs, across.taps, x.shape[3]

@@ -19,7 +19,16 @@ from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, Weights, apply, supplied
 from lanewise.operators.product_formats import ProductFormat, centred, quantize_blocks, quantize_rows, quantize_whole
-from lanewise.operators.windows import Padding, PaddingLike, Pair, PairLike, Sweep, all_sweeps, all_taps, check_padding
+from lanewise.operators.windows import (
+    Padding,
+    PaddingLike,
+    Pair,
+    PairLike,
+    WindowAxis,
+    all_taps,
+    check_padding,
+    window_axes,
+)
 
 
 class Product(Operation):
@@ -159,8 +168,8 @@ class Convolution(Product):
     dilation: Pair = attribute(checks.pair)
     padding: Padding = attribute(check_padding)
 
-    def sweeps(self, x: Shape, weights: Shape) -> tuple[Sweep, ...]:
-        return all_sweeps(x, weights[1:-1], self.stride, self.dilation, self.padding)
+    def window_axes(self, x: Shape, weights: Shape) -> tuple[WindowAxis, ...]:
+        return window_axes(x, weights[1:-1], self.stride, self.dilation, self.padding)
 
 
 class DepthwiseConv2D(Convolution):
@@ -172,12 +181,12 @@ class DepthwiseConv2D(Convolution):
         message = f"the input {x} needs weights of (1, H, W, channels * M), not {weights}"
         require(weights[0] == 1, message)
         require((x[3] > 0) & (weights[3] > 0) & (weights[3] % larger(x[3], 1) == 0), message)
-        down, across = self.sweeps(x, weights)
+        down, across = self.window_axes(x, weights)
         return [(x[0], down.outputs, across.outputs, weights[3])]
 
     def multiply(self, x: Array, weights: Array) -> Array:
         x = x.repeat(weights.shape[3] // x.shape[3], axis=3)
-        pixels = all_taps(x, self.sweeps(x.shape, weights.shape), fill=0)
+        pixels = all_taps(x, self.window_axes(x.shape, weights.shape), fill=0)
         return np.asarray(sum(tap * weights[0, row, column] for (row, column), tap in pixels))
 
 
@@ -203,10 +212,10 @@ class GroupedConvolution(Convolution):
         return [(x[0], *self.output_size(x, weights), weights[0])]
 
     def output_size(self, x: Shape, weights: Shape) -> Shape:
-        return tuple(sweep.outputs for sweep in self.sweeps(x, weights))
+        return tuple(along.outputs for along in self.window_axes(x, weights))
 
     def multiply(self, x: Array, weights: Array) -> Array:
-        pixels = all_taps(x, self.sweeps(x.shape, weights.shape), fill=0)
+        pixels = all_taps(x, self.window_axes(x.shape, weights.shape), fill=0)
         by_tap = np.moveaxis(weights, 0, -2)
         return np.asarray(sum(self._mix(tap, by_tap[place]) for place, tap in pixels))
 
@@ -228,7 +237,7 @@ class ConvTranspose2D(Conv2D):
     def pieces(self, inputs: Sequence[TensorType]) -> int:
         return self.groups * self.stride[0] * self.stride[1]
 
-    def sweeps(self, x: Shape, weights: Shape) -> tuple[Sweep, Sweep]:
+    def window_axes(self, x: Shape, weights: Shape) -> tuple[WindowAxis, WindowAxis]:
         """The travel of the convolution that this one transposes, which goes from the result back to `x`."""
         result = []
         for axis, size in enumerate(x[1:3]):
@@ -240,15 +249,15 @@ class ConvTranspose2D(Conv2D):
                 before, after = (0, 0) if isinstance(self.padding, str) else self.padding[axis]
                 grown = (size - 1) * stride + extent - before - after + self.output_padding[axis]
             require(grown >= 0, f"padding {self.padding!r} crops more than the whole result for {x}")
-            result.append(Sweep(grown, weights[1 + axis], stride, self.dilation[axis], before, size))
+            result.append(WindowAxis(grown, weights[1 + axis], stride, self.dilation[axis], before, size))
         return result[0], result[1]
 
     def output_size(self, x: Shape, weights: Shape) -> Shape:
-        return tuple(sweep.size for sweep in self.sweeps(x, weights))
+        return tuple(along.size for along in self.window_axes(x, weights))
 
     def multiply(self, x: Array, weights: Array) -> Array:
-        down, across = self.sweeps(x.shape, weights.shape)
-        size = [max(sweep.reach + sweep.stride, sweep.before + sweep.size) for sweep in (down, across)]
+        down, across = self.window_axes(x.shape, weights.shape)
+        size = [max(along.reach + along.stride, along.before + along.size) for along in (down, across)]
         full = np.zeros((x.shape[0], *size, weights.shape[0]), x.dtype)
         for row, column in np.ndindex(*weights.shape[1:3]):
             landing = full[:, row * down.dilation :: down.stride, column * across.dilation :: across.stride]

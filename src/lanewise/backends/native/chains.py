@@ -20,7 +20,7 @@ from lanewise.backends.native.lowering import Lowering
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import Size, is_fixed, round_up, same, select
 from lanewise.graph.graph import Node, Value
-from lanewise.operators.windows import Sweep
+from lanewise.operators.windows import WindowAxis
 from lanewise.plan.format import FIRST_WINDOW, MAX_WINDOWS
 from lanewise.simd.memory import CACHE_LINE, Pointer
 from lanewise.simd.types import u8
@@ -41,7 +41,7 @@ class _Layer(NamedTuple):
     height: int
     line_bytes: int
     weight_bytes: int
-    reads: list[tuple[Value, Sweep]]
+    reads: list[tuple[Value, WindowAxis]]
 
     @property
     def bytes(self) -> int:
@@ -80,7 +80,7 @@ def _as_layer(steps: Steps, group: Group, lowering: Lowering) -> _Layer | None:
         len(shape) != 4
         or not is_fixed(*shape[1:])
         or any(same(size, 0) for size in shape)
-        or not (down := lowering.line_sweep(steps))
+        or not (down := lowering.row_window(steps))
     ):
         return None
     # Every window must touch the image, or else a reader could ask for fewer lines than none.
@@ -93,7 +93,8 @@ def _as_layer(steps: Steps, group: Group, lowering: Lowering) -> _Layer | None:
     operands = [group.unpadded.get(value, value) for node in group.nodes[1:] for value in node.inputs]
     # An operand that is broadcast has one line for all, so it can be neither read from a window nor left in one.
     reads = [
-        (value, Sweep(shape[1], 1, int(same(steps.shapes[value][:3], shape[:3])), 1, 0, shape[1])) for value in operands
+        (value, WindowAxis(shape[1], 1, int(same(steps.shapes[value][:3], shape[:3])), 1, 0, shape[1]))
+        for value in operands
     ]
     weights = sum(value.constant.nbytes for value in group.nodes[0].inputs if value.constant is not None)
     line_bytes = shape[2] * shape[3] * result.dtype.itemsize
@@ -118,7 +119,7 @@ def _longest(steps: Steps, layers: Sequence[_Layer | None], start: int, last_rea
     return best
 
 
-def _edges(members: Sequence[_Layer]) -> Iterator[tuple[int, int, Sweep]]:
+def _edges(members: Sequence[_Layer]) -> Iterator[tuple[int, int, WindowAxis]]:
     """Each reader, from the last, with a writer that it reads."""
     writers = {member.result: index for index, member in enumerate(members)}
     for reader in reversed(range(len(members))):

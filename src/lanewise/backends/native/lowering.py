@@ -24,7 +24,7 @@ from lanewise.simd.types import f32
 
 if TYPE_CHECKING:
     from lanewise.backends.native.graphs import GraphLowering
-    from lanewise.operators.windows import Sweep
+    from lanewise.operators.windows import WindowAxis
 
 WINOGRAD = "winograd"
 
@@ -80,7 +80,7 @@ class Lowering:
         """Whether the operands and results may be slices of wider rows."""
         return False
 
-    def line_sweep(self, steps: Steps) -> Sweep | None:
+    def row_window(self, steps: Steps) -> WindowAxis | None:
         """For an image that can be one step with equally many tasks for each line, if `steps.by_lines` asks for that:
         the lines of the first input that each needs. See `chains`."""
         return None

@@ -21,7 +21,7 @@ from lanewise.backends.native.gemm.staging import Staging
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide, is_fixed, larger, round_up, smaller
 from lanewise.graph.unported import derived
-from lanewise.operators.windows import Sweep
+from lanewise.operators.windows import WindowAxis
 from lanewise.simd.memory import CACHE_LINE, Pointer
 from lanewise.simd.targets import Target
 from lanewise.simd.types import f32
@@ -40,8 +40,8 @@ class Geometry(NamedTuple):
     source: Pointer
     pitch: int
     batch: int
-    down: Sweep
-    across: Sweep
+    down: WindowAxis
+    across: WindowAxis
     padded: bool = False
     landing: tuple[int, int, int] | None = None
     """If the results are not dense: the rows of the expression from one image, line and pixel to the next."""
@@ -51,16 +51,16 @@ class Geometry(NamedTuple):
     @classmethod
     def of_matrices(cls, source: Pointer, pitch: int, rows: int, batch: int = 1) -> Geometry:
         """Matrices, as images that are one pixel wide."""
-        return cls(source, pitch, batch, Sweep(rows, 1, 1, 1, 0, rows), Sweep(1, 1, 1, 1, 0, 1))
+        return cls(source, pitch, batch, WindowAxis(rows, 1, 1, 1, 0, rows), WindowAxis(1, 1, 1, 1, 0, 1))
 
     @property
     def overhangs(self) -> bool:
         """Whether a window reaches past the image, at the sizes in hand."""
-        return any(sweep.before or sweep.reach > sweep.size for sweep in (self.down, self.across))
+        return any(along.before or along.reach > along.size for along in (self.down, self.across))
 
     @property
     def is_pointwise(self) -> bool:
-        return not self.padded and all(sweep.taps == sweep.stride == 1 for sweep in (self.down, self.across))
+        return not self.padded and all(along.taps == along.stride == 1 for along in (self.down, self.across))
 
     @property
     def is_matrix(self) -> bool:

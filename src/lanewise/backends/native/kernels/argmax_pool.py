@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Work
 from lanewise.backends.native.elementwise.expressions import Operand
-from lanewise.operators.windows import Sweep
+from lanewise.operators.windows import WindowAxis
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import spans
 from lanewise.simd.primitives import any_lane, at_least, at_most, cast, select
@@ -22,13 +22,13 @@ class Cells(NamedTuple):
     pooled: Operand
     indices: Operand
     channels: Size
-    down: Sweep
-    across: Sweep
+    down: WindowAxis
+    across: WindowAxis
 
 
 def argmax_pool(k: Kernel, work: Work, c: Cells) -> None:
-    def nearest(sweep: Sweep, output: Size, tap: Size) -> Size:
-        return at_most(at_least(output * sweep.stride + tap - sweep.before, 0), sweep.size - 1)
+    def nearest(along: WindowAxis, output: Size, tap: Size) -> Size:
+        return at_most(at_least(output * along.stride + tap - along.before, 0), along.size - 1)
 
     for line in k.loop(work.first, work.stop):
         image, y = line // c.down.outputs, line % c.down.outputs
@@ -50,9 +50,9 @@ def argmax_pool(k: Kernel, work: Work, c: Cells) -> None:
 def unpool(k: Kernel, work: Work, c: Cells) -> None:
     """Each pixel gathers from the positions that land on it, so no index can direct a store."""
 
-    def landing_on(sweep: Sweep, index: Size) -> tuple[Size, Size]:
-        own = index + sweep.before
-        return select(index > 0, own, 0), select(index < sweep.size - 1, own + 1, sweep.outputs * sweep.taps)
+    def landing_on(along: WindowAxis, index: Size) -> tuple[Size, Size]:
+        own = index + along.before
+        return select(index > 0, own, 0), select(index < along.size - 1, own + 1, along.outputs * along.taps)
 
     for line in k.loop(work.first, work.stop):
         image, y = line // c.down.size, line % c.down.size

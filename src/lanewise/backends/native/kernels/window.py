@@ -17,7 +17,7 @@ from lanewise.backends.native.arguments import Work
 from lanewise.backends.native.elementwise.expressions import Expression, Operand
 from lanewise.backends.native.gemm.arithmetic import Rescaling
 from lanewise.backends.native.kernels.integer_sums import Requantization
-from lanewise.operators.windows import Sweep
+from lanewise.operators.windows import WindowAxis
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.primitives import at_least, at_most, cast, fma, maximum, select, sqrt
@@ -44,8 +44,8 @@ class Window(NamedTuple):
     """One of "depthwise", "max", "average" or "l2". The last two may end in "_with_padding"."""
     source: Operand
     channels: Size
-    down: Sweep
-    across: Sweep
+    down: WindowAxis
+    across: WindowAxis
     taps: Taps | None
     tile: int
     expression: Expression
@@ -55,7 +55,7 @@ class Window(NamedTuple):
     """Given if an average is taken of the integers as they are stored."""
     stored_zero: Size | None = None
     """Given if a maximum is taken of the integers as they are stored: what a window wholly in padding gives."""
-    deep: Sweep | None = None
+    deep: WindowAxis | None = None
     """Given for a volume, each plane of whose result is an image."""
 
     @property
@@ -109,14 +109,14 @@ def _compute_lines(k: Kernel, work: Work, w: Window) -> None:
                     w.expression.finish(row, span, own)
 
 
-def _taps_inside(sweep: Sweep, output: Size) -> tuple[Size, Size]:
+def _taps_inside(along: WindowAxis, output: Size) -> tuple[Size, Size]:
     """The first tap of an output that is not in the padding, and the end of them."""
-    start, spare = output * sweep.stride - sweep.before, sweep.dilation - 1
-    stop = at_most((at_least(sweep.size - start, 0) + spare) // sweep.dilation, sweep.taps)
-    return at_most((at_least(0 - start, 0) + spare) // sweep.dilation, stop), stop
+    start, spare = output * along.stride - along.before, along.dilation - 1
+    stop = at_most((at_least(along.size - start, 0) + spare) // along.dilation, along.taps)
+    return at_most((at_least(0 - start, 0) + spare) // along.dilation, stop), stop
 
 
-def _tiles(k: Kernel, across: Sweep, size: int) -> Iterator[_Tile]:
+def _tiles(k: Kernel, across: WindowAxis, size: int) -> Iterator[_Tile]:
     """Cover a line. With fixed sizes, the tiles at its ends are written out; otherwise those pixels go one by one."""
     left = at_most((across.before + (across.stride - 1)) // across.stride, across.outputs)
     clear = at_least(across.size + across.before - across.extent + across.stride, 0) // across.stride

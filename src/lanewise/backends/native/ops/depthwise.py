@@ -26,7 +26,7 @@ from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
 from lanewise.operators import products as products_operators
 from lanewise.operators import volumes as volumes_operators
-from lanewise.operators.windows import Sweep
+from lanewise.operators.windows import WindowAxis
 from lanewise.simd.targets import Target
 from lanewise.simd.types import Type, f32, i32, i64
 
@@ -59,11 +59,11 @@ class Depthwise(Weighted):
         self._taps = Taps(packed, zero_point, rescaling)
         self.packed = self._taps, weights.shape
 
-    def line_sweep(self, steps: Steps) -> Sweep | None:
+    def row_window(self, steps: Steps) -> WindowAxis | None:
         x, weights, result = (steps.shapes[value] for value in (*self.node.inputs[:2], *self.node.outputs))
         if x[-1] != result[-1] or self.format.kind == "dynamic":
             return None
-        down: Sweep = self.bound(steps.shapes).attributes.sweeps(x, weights)[0]
+        down: WindowAxis = self.bound(steps.shapes).attributes.window_axes(x, weights)[0]
         return down
 
     def lower(self, steps: Steps, group: Group) -> None:
@@ -76,12 +76,12 @@ class Depthwise(Weighted):
             strides = (x.pitch or shape[1], 1, 0), (channels, multiplier, 1)
             add_copy(steps, x.raw, repeated.raw, merged_axes(shape, strides))
             x = repeated
-        sweeps = self.attributes.sweeps(x.shape, steps.shapes[self.node.inputs[1]])
+        travel = self.attributes.window_axes(x.shape, steps.shapes[self.node.inputs[1]])
         taps = self._taps
         if scales:
             taps = taps._replace(rescaling=taps.rescaling._replace(row_scales=scales, rows_per_scale=math.prod(size)))
         x = x._replace(shape=(*x.shape[:-1], channels), quantization=None)
-        add_window(steps, group, "depthwise", x, sweeps, self.expression(steps, group), taps)
+        add_window(steps, group, "depthwise", x, travel, self.expression(steps, group), taps)
 
 
 def _exact_sums(largest: Array, bias: Array) -> tuple[Type, Array, Array | None]:

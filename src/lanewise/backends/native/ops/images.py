@@ -22,7 +22,7 @@ from lanewise.graph.dims import ceil_divide, is_fixed
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.shapes import Shape
 from lanewise.operators import pooling as pooling_operators
-from lanewise.operators.windows import Sweep
+from lanewise.operators.windows import WindowAxis
 from lanewise.simd.types import Type, f32
 
 
@@ -38,7 +38,7 @@ def add_window(
     group: Group,
     kind: str,
     x: Tensor,
-    sweeps: Sequence[Sweep],
+    travel: Sequence[WindowAxis],
     expression: Expression,
     taps: Taps | None = None,
     *,
@@ -46,7 +46,7 @@ def add_window(
     requantization: Requantization | None = None,
     stored_zero: int | None = None,
 ) -> None:
-    deep, down, across = sweeps[0] if len(sweeps) == 3 else None, sweeps[-2], sweeps[-1]
+    deep, down, across = travel[0] if len(travel) == 3 else None, travel[-2], travel[-1]
     centres = taps is not None and taps.zero_point is not None
     spare = 3 + centres if steps.target.fma else 4 + 3 * centres
     most = min(steps.target.registers - min(across.taps, 7) - spare, 12) if taps and taps.weights.type is f32 else 4
@@ -65,10 +65,10 @@ class Pool(Lowering):
     fuses = True
 
     def _is_global(self, x: Shape) -> bool:
-        sweeps = self.attributes.sweeps(x)
+        travel = self.attributes.window_axes(x)
         if self.attributes.kind == "l2":
             return False
-        return all(is_fixed(*s) and (s.taps, s.dilation, s.before, s.outputs) == (s.size, 1, 0, 1) for s in sweeps)
+        return all(is_fixed(*s) and (s.taps, s.dilation, s.before, s.outputs) == (s.size, 1, 0, 1) for s in travel)
 
     def takes(self, node: Node, shapes: Mapping[Value, Shape]) -> bool:
         if self.node.outputs[0].quantization and not only_clamps(node):
@@ -78,9 +78,9 @@ class Pool(Lowering):
     def takes_pitches(self, steps: Steps) -> bool:
         return not self._is_global(steps.shapes[self.node.inputs[0]])
 
-    def line_sweep(self, steps: Steps) -> Sweep | None:
+    def row_window(self, steps: Steps) -> WindowAxis | None:
         x, bound = steps.shapes[self.node.inputs[0]], self.bound(steps.shapes)
-        return None if bound._is_global(x) else bound.attributes.sweeps(x)[0]
+        return None if bound._is_global(x) else bound.attributes.window_axes(x)[0]
 
     def _stored_zero(self, steps: Steps, group: Group) -> int | None:
         """The zero point, if the result holds the input's own integers."""
@@ -90,32 +90,32 @@ class Pool(Lowering):
 
     def lower(self, steps: Steps, group: Group) -> None:
         x, is_max = steps.tensor(self.node.inputs[0]), self.attributes.kind == "max"
-        sweeps = self.attributes.sweeps(x.shape)
+        travel = self.attributes.window_axes(x.shape)
         if self._is_global(x.shape):
-            axes = tuple(range(1, 1 + len(sweeps)))
+            axes = tuple(range(1, 1 + len(travel)))
             result, rounding = steps.tensor(self.node.outputs[0]), "even" if is_max else self.attributes.rounding
             add_reduction(steps, "max" if is_max else "mean", x, axes, result, f32, rounding=rounding)
         elif is_max and (zero := self._stored_zero(steps, group)) is not None:
             x, result = (tensor._replace(quantization=None) for tensor in (x, steps.tensor(self.node.outputs[0])))
             copy = Expression((), (), operand_of(result), x.pointer.type)
-            add_window(steps, group, "max", x, sweeps, copy, type=x.pointer.type, stored_zero=passed(zero))
+            add_window(steps, group, "max", x, travel, copy, type=x.pointer.type, stored_zero=passed(zero))
         else:
-            self._add_pool(steps, group, x, sweeps)
+            self._add_pool(steps, group, x, travel)
 
-    def _add_pool(self, steps: Steps, group: Group, x: Tensor, sweeps: Sequence[Sweep]) -> None:
+    def _add_pool(self, steps: Steps, group: Group, x: Tensor, travel: Sequence[WindowAxis]) -> None:
         pool, wanted, expression = self.attributes, self.node.outputs[0].quantization, epilogue(steps, group)
         kind = pool.kind + ("_with_padding" if pool.kind != "max" and pool.count_padding else "")
         if pool.kind != "average" or not (x.quantization and wanted):
-            add_window(steps, group, kind, x, sweeps, expression)
+            add_window(steps, group, kind, x, travel, expression)
             return
         add_window(
             steps,
             group,
             kind,
             x._replace(quantization=None),
-            sweeps,
+            travel,
             expression._replace(result=taking_steps(expression.result)),
-            type=sum_type(x.pointer.type, math.prod(sweep.taps for sweep in sweeps)),
+            type=sum_type(x.pointer.type, math.prod(along.taps for along in travel)),
             requantization=requantization(x.quantization, wanted, pool.rounding),
         )
 
@@ -124,7 +124,7 @@ class Pool(Lowering):
 class ArgmaxPool(Lowering):
     def lower(self, steps: Steps, group: Group) -> None:
         x, pooled, indices = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
-        down, across = self.attributes.sweeps(x.shape)
+        down, across = self.attributes.window_axes(x.shape)
         tasks, cycles = _line_tasks(steps, pooled.shape, down.taps * across.taps * 4)
         cells = Cells(operand_of(x), operand_of(pooled), operand_of(indices), x.shape[3], down, across)
         steps.add(argmax_pool, cells, tasks=tasks, cycles=cycles)
@@ -135,7 +135,7 @@ class Unpool(Lowering):
     def lower(self, steps: Steps, group: Group) -> None:
         pooled, indices, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
         down, across = (
-            Sweep(result.shape[axis], taps, taps, 1, before, pooled.shape[axis])
+            WindowAxis(result.shape[axis], taps, taps, 1, before, pooled.shape[axis])
             for axis, taps, (before, _) in zip((1, 2), self.attributes.window, self.attributes.padding, strict=True)
         )
         tasks, cycles = _line_tasks(steps, result.shape, 10)

@@ -19,7 +19,7 @@ from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import is_fixed
 from lanewise.graph.graph import Node
 from lanewise.operators import volumes as volumes_operators
-from lanewise.operators.windows import Sweep
+from lanewise.operators.windows import WindowAxis
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, spans
 from lanewise.simd.primitives import cast
@@ -46,7 +46,7 @@ class Convolution3D(Weighted):
 
     def lower(self, steps: Steps, group: Group) -> None:
         (x, scales), expression, channels = self.source(steps), self.expression(steps, group), self._shape[4]
-        deep, down, across = self.attributes.sweeps(x.shape, self._shape)
+        deep, down, across = self.attributes.window_axes(x.shape, self._shape)
         images, pitch = x.shape[0] * deep.outputs, x.pitch or channels * len(self._parts)
         border = passed(self.inputs.centre + self.inputs.zero)
         whole = Geometry(x.pointer, pitch, images, down, across)
@@ -62,7 +62,7 @@ class Convolution3D(Weighted):
             geometry = whole._replace(source=source, pitch=step)
             if geometry.is_pointwise:
                 geometry = Geometry.of_matrices(source, step, images * down.size * across.size)
-            scaled = with_row_scales(packed, scales, math.prod(sweep.outputs for sweep in (deep, down, across)))
+            scaled = with_row_scales(packed, scales, math.prod(along.outputs for along in (deep, down, across)))
             add_product(steps, geometry, scaled, expression.moved(0, index * packed.shape[0]), ())
 
     def _pads(self, axis: int) -> bool:
@@ -78,7 +78,7 @@ class Planes(NamedTuple):
 
     source: Pointer
     stacked: Pointer
-    deep: Sweep
+    deep: WindowAxis
     height: Size
     width: Size
     pitch: Size

@@ -23,7 +23,7 @@ from lanewise.operators import checks, products
 from lanewise.operators.calls import Result
 from lanewise.operators.elementwise import add
 from lanewise.operators.layout import reshape, transpose
-from lanewise.operators.windows import Pair, Sweep, sweeps
+from lanewise.operators.windows import Pair, WindowAxis, image_axes
 
 # MediaPipe's options are a C struct: the padding, then the strides across and down.
 _MEDIAPIPE_OPTIONS = struct.Struct("<3i")
@@ -166,16 +166,16 @@ def _transposed(
 ) -> Callable[..., Value]:
     """TFLite gives the result's height and width, and the padding of the convolution from there back to `sizes`."""
     shape = (1, *checks.pair("the output's height and width", wanted), 1)
-    back = sweeps(shape, weights.shape[1:3], checks.pair("stride", stride), (1, 1), padding)
-    travel = [sweep if size is None else sweep._replace(outputs=size) for sweep, size in zip(back, sizes, strict=True)]
+    back = image_axes(shape, weights.shape[1:3], checks.pair("stride", stride), (1, 1), padding)
+    travel = [along if size is None else along._replace(outputs=size) for along, size in zip(back, sizes, strict=True)]
     return partial(products.conv_transpose2d, stride=stride, **cropping(travel))
 
 
-def cropping(back: Sequence[Sweep]) -> dict[str, Any]:
-    """The keywords of the transposed convolution that undoes these sweeps."""
-    excess = [sweep.reach - sweep.before - sweep.size for sweep in back]
+def cropping(back: Sequence[WindowAxis]) -> dict[str, Any]:
+    """The keywords of the transposed convolution that undoes this window."""
+    excess = [along.reach - along.before - along.size for along in back]
     return {
-        "padding": [(sweep.before, max(over, 0)) for sweep, over in zip(back, excess, strict=True)],
+        "padding": [(along.before, max(over, 0)) for along, over in zip(back, excess, strict=True)],
         "output_padding": [max(-over, 0) for over in excess],
     }
 

@@ -11,7 +11,7 @@ from lanewise.graph.graph import Value
 from lanewise.graph.shapes import is_complete
 from lanewise.operators import checks, volumes
 from lanewise.operators.layout import transpose
-from lanewise.operators.windows import all_sweeps
+from lanewise.operators.windows import window_axes
 
 
 def _operands(call: Call, x_at: int, perm: tuple[int, ...]) -> tuple[Value, Value, Value | None]:
@@ -36,8 +36,8 @@ def _conv3d_transpose(call: Call) -> Value:
     x, weights, bias = _operands(call, 2, (3, 0, 1, 2, 4))
     size = call.shape(2, fixed=True)[1:4]
     stride, dilation = checks.triple("stride", given.stride), checks.triple("dilation", given.dilation)
-    back = all_sweeps(shape, weights.shape[1:4], stride, dilation, given.padding)
-    checks.shape("the input", size, tuple(sweep.outputs for sweep in back))
+    back = window_axes(shape, weights.shape[1:4], stride, dilation, given.padding)
+    checks.shape("the input", size, tuple(along.outputs for along in back))
     y = volumes.conv_transpose3d(x, weights, bias, stride=stride, dilation=dilation, **cropping(back))
     return activate(y, given.activation)
 

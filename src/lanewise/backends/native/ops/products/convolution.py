@@ -18,7 +18,7 @@ from lanewise.graph.dims import ceil_divide, is_fixed
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
 from lanewise.operators import products as products_operators
-from lanewise.operators.windows import Sweep
+from lanewise.operators.windows import WindowAxis
 from lanewise.simd.targets import Target
 
 
@@ -51,10 +51,12 @@ class Convolution(Weighted):
         ]
         self.packed = (self._shape, *map(tuple, self._parts))
 
-    def line_sweep(self, steps: Steps) -> Sweep | None:
+    def row_window(self, steps: Steps) -> WindowAxis | None:
         if self.node.op != "conv2d" or len(self._parts) > 1 or self.format.kind == "dynamic":
             return None
-        down: Sweep = self.bound(steps.shapes).attributes.sweeps(steps.shapes[self.node.inputs[0]], self._shape)[0]
+        down: WindowAxis = self.bound(steps.shapes).attributes.window_axes(
+            steps.shapes[self.node.inputs[0]], self._shape
+        )[0]
         return down
 
     def windows(self, weights: Array) -> list[Array]:
@@ -76,7 +78,7 @@ class Convolution(Weighted):
 
     def lower(self, steps: Steps, group: Group) -> None:
         (x, scales), expression, channels = self.source(steps), self.expression(steps, group), self._shape[3]
-        down, across = self.attributes.sweeps(x.shape, self._shape)
+        down, across = self.attributes.window_axes(x.shape, self._shape)
         pixels = math.prod(steps.shapes[self.node.outputs[0]][1:3])
         for index, part in enumerate(self._parts):
             pitch = x.pitch or channels * len(self._parts)
@@ -92,7 +94,7 @@ class TransposedConvolution(Convolution):
 
     def windows(self, weights: Array) -> list[Array]:
         far = 1 << 40  # which taps a phase has does not depend on the image
-        down, across = self.attributes.sweeps((1, far, far, 1), weights.shape)
+        down, across = self.attributes.window_axes((1, far, far, 1), weights.shape)
         return [weights[:, _taps(down, y)][:, :, _taps(across, x)] for y, x in _phases(down, across)]
 
     def geometries(self, whole: Geometry, by_lines: bool) -> list[tuple[Geometry, int]]:
@@ -106,19 +108,21 @@ class TransposedConvolution(Convolution):
         return geometries
 
 
-def _phases(down: Sweep, across: Sweep) -> list[tuple[int, int]]:
+def _phases(down: WindowAxis, across: WindowAxis) -> list[tuple[int, int]]:
     return list(itertools.product(range(down.stride), range(across.stride)))
 
 
-def _taps(sweep: Sweep, phase: int) -> list[int]:
+def _taps(along: WindowAxis, phase: int) -> list[int]:
     """The taps that reach this phase, in the order of the inputs that they read."""
     return [
-        tap for tap in reversed(range(sweep.taps)) if (phase + sweep.before - tap * sweep.dilation) % sweep.stride == 0
+        tap for tap in reversed(range(along.taps)) if (phase + along.before - tap * along.dilation) % along.stride == 0
     ]
 
 
-def _phase(sweep: Sweep, phase: int) -> Sweep:
-    taps = _taps(sweep, phase)
-    before = (taps[0] * sweep.dilation - phase - sweep.before) // sweep.stride if taps else 0
-    dilation = sweep.dilation // math.gcd(sweep.dilation, sweep.stride)
-    return Sweep(sweep.outputs, max(len(taps), 1), 1, dilation, before, ceil_divide(sweep.size - phase, sweep.stride))
+def _phase(along: WindowAxis, phase: int) -> WindowAxis:
+    taps = _taps(along, phase)
+    before = (taps[0] * along.dilation - phase - along.before) // along.stride if taps else 0
+    dilation = along.dilation // math.gcd(along.dilation, along.stride)
+    return WindowAxis(
+        along.outputs, max(len(taps), 1), 1, dilation, before, ceil_divide(along.size - phase, along.stride)
+    )

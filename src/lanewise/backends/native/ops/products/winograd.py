@@ -86,7 +86,7 @@ class WinogradConvolution(Weighted):
 
     def lower(self, steps: Steps, group: Group) -> None:
         x, f = steps.tensor(self.node.inputs[0]), self._filters
-        down, across = self.attributes.sweeps(x.shape, (f.outputs, 3, 3, f.inputs))
+        down, across = self.attributes.window_axes(x.shape, (f.outputs, 3, 3, f.inputs))
         tiles = x.shape[0] * ceil_divide(down.outputs, f.side) * ceil_divide(across.outputs, f.side)
         if not tiles:
             return

@@ -25,7 +25,7 @@ from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.gemm.arithmetic import Arithmetic
 from lanewise.backends.native.gemm.tiles import Panel, Prefetch, accumulate
 from lanewise.backends.native.ops.products.outliers import Patch, RangeCheck
-from lanewise.operators.windows import Sweep
+from lanewise.operators.windows import WindowAxis
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans, stack_array
 from lanewise.simd.primitives import at_least, at_most, cast, fma
@@ -52,8 +52,8 @@ class Filters(NamedTuple):
 class Winograd(NamedTuple):
     source: Pointer
     pitch: Size
-    down: Sweep
-    across: Sweep
+    down: WindowAxis
+    across: WindowAxis
     filters: Filters
     bands: Cut
     """Of the tiles of the whole batch."""
@@ -69,7 +69,7 @@ class Winograd(NamedTuple):
     def corner(self, tile: Size) -> tuple[Size, Size, Size]:
         """The image, and the first line and column of the outputs."""
         side = self.filters.side
-        down, across = ((sweep.outputs + (side - 1)) // side for sweep in (self.down, self.across))
+        down, across = ((along.outputs + (side - 1)) // side for along in (self.down, self.across))
         return tile // (down * across), tile // across % down * side, tile % across * side
 
 
