@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from lanewise.errors import Error, InvalidParameterError
-from lanewise.graph.dims import Condition, Dim, Formula, Size, spelling
+from lanewise.graph.dims import OPERATIONS, Atom, Condition, Dim, Formula, Size, bounds_of, spelling
 
 Message = tuple[str | tuple[Formula, str], ...]
 """Text, and formulas with their formats."""
@@ -80,6 +80,17 @@ def require(condition: Condition, message: str, error: type[Error] = InvalidPara
             recorder._guards.append(Guard(condition, error, recorder.message(message)))
     elif not condition:
         raise error(message)
+
+
+def with_rule(size: Size, condition: Condition, message: str) -> Size:
+    """`size`, for an importer whose arithmetic leaves no node. The rule is stated wherever an attribute holds it."""
+    if isinstance(condition, Dim) and _recorder.get() is None:
+        return Dim.of(Atom.of("with_rule", size, condition, message, bounds=bounds_of(size)))
+    require(condition, message)
+    return size
+
+
+OPERATIONS["with_rule"] = with_rule
 
 
 def assume_equal(a: Size, b: Size) -> bool:
