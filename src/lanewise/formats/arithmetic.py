@@ -1,8 +1,8 @@
-"""Arithmetic on symbolic sizes, done at import so that it leaves no nodes.
+"""Arithmetic on sizes that vary, done at import so that it leaves no nodes.
 
-Tensors are arrays of objects, and operators have their names in `lanewise.ops`. Integers stay polynomials where they
-can, so that sizes cancel. Floats, which models go through to scale a size, are functions of sizes that round as their
-type does.
+Tensors are arrays of objects, and operators have their names in `lanewise.ops`. Integers and truth values become `Dim`s.
+Floats, which models go through to scale a size, become `Real`s that round as their type does. A size is taken to fit
+the integer type that a model keeps it in.
 """
 
 from __future__ import annotations
@@ -16,9 +16,11 @@ from typing import Any
 import numpy as np
 
 from lanewise.formats.knowledge import Entry, Knowledge
-from lanewise.graph.dims import is_fixed, same
+from lanewise.graph import reals
+from lanewise.graph.dims import Condition, Size, floor_divide, is_fixed, larger, negated, select, smaller
 from lanewise.graph.dtypes import Array, DType
-from lanewise.graph.unported import computed, size_function
+from lanewise.graph.guards import with_rule
+from lanewise.graph.reals import Float, Number
 
 MOST_ELEMENTS = 64
 TYPES = ("int64", "int32", "bool", "float32", "float64")
@@ -33,141 +35,110 @@ def is_small(entry: Entry) -> bool:
 def elementwise(known: Knowledge, op: str, dtype: DType, *arrays: Array) -> Any:
     """The result for operands of this type, or None if there is no rule."""
     if op == "where":
-        return _each(
-            lambda flag, a, b: (a if flag else b) if is_fixed(flag) else computed(_chosen, flag, a, b), *arrays
-        )
-    if op == "logical_not":
-        return _each(lambda flag: 1 - flag, *arrays)
+        return _each(_chosen, *arrays)
+    if op in _LOGIC:
+        return _each(_LOGIC[op], *arrays)
     if op in _COMPARISONS:
         return _each(functools.partial(_compare, known, _COMPARISONS[op], dtype), *arrays)
     if dtype.is_float:
-        in_floats = _FLOATS.get(op)
-        return in_floats and _each(functools.partial(computed, _in_floats, in_floats, dtype.name), *arrays)
-    if op == "negative":
-        return _each(operator.neg, *arrays)
-    return _each(functools.partial(_integer_step, known, op), *arrays) if op in (*_POLYNOMIAL, *_INTEGERS) else None
+        return _each(lambda *numbers: rounded(_FLOATS[op](*numbers), dtype), *arrays) if op in _FLOATS else None
+    return _each(functools.partial(_integer_step, known, op), *arrays) if op in _INTEGERS else None
 
 
 def cast(x: Array, source: DType, target: DType) -> Any:
     if target == "bool":
-        return _each(lambda number: computed(_holds, operator.ne, number, 0), x)
+        return _each(lambda number: negated(number == 0), x)
     if target.is_float:
-        return _each(functools.partial(computed, _in_floats, np.positive, target.name), x)
+        return _each(lambda number: rounded(number, target), x)
     if source.is_float:
-        return _each(functools.partial(computed, _truncated), x)
+        return _each(reals.truncate, x)
     return _each(lambda size: np.array(size).astype(target.numpy).item() if is_fixed(size) else size, x)
 
 
-def product(known: Knowledge, x: Array) -> int:
+def rounded(number: Number, dtype: DType) -> Float:
+    """As a float64 holds it, or else a float32."""
+    return reals.real(number) if dtype == "float64" else reals.to_float32(number)
+
+
+def product(known: Knowledge, x: Array) -> Size:
     """Of all the integers."""
-    result: int = math.prod(x.flat)
+    result: Size = math.prod(x.flat)
     if all(map(known.is_natural, x.flat)):
         known.note_natural(result)
     return result
 
 
-@size_function("or_inferred")
-def or_inferred(size: int, total: int, rest: int) -> int:
+def or_inferred(size: Size, total: Size, rest: Size) -> Size:
     """One size of a reshape, or what it stands for if it is -1."""
-    return total // rest if size == -1 and rest > 0 else size
+    return select((size == -1) & (rest > 0), floor_divide(total, rest), size)
 
 
-@size_function("divisor")
-def divisor(size: int) -> int:
-    """A size that a model divides by."""
-    if size == 0:
-        raise ZeroDivisionError("integer division by zero")
-    return size
+def divisor(size: Size) -> Size:
+    """A size that a model divides by. A run that uses it fails if it is 0."""
+    return with_rule(size, size != 0, "integer division by zero")
+
+
+def quotient(a: Size, b: Size) -> Size:
+    """`a / b` rounded towards zero, or 0 where `b` is."""
+    floor = floor_divide(a, b)
+    return floor + (((a < 0) != (b < 0)) & (floor * b != a) & (b != 0))
 
 
 def _each(function: Callable[..., Any], *arrays: Array) -> Any:
     return np.frompyfunc(function, len(arrays), 1)(*arrays)
 
 
-@size_function("in_floats")
-def _in_floats(function: np.ufunc, dtype: str, *numbers: float) -> Any:
-    with np.errstate(all="ignore"):
-        return function(*(np.array(number, dtype) for number in numbers)).item()
+def _chosen(condition: Condition, a: Any, b: Any) -> Number:
+    return reals.select_real(condition, a, b) if isinstance(a, (float, reals.Real)) else select(condition, a, b)
 
 
-@size_function("truncated")
-def _truncated(number: float) -> int:
-    return int(max(-(2.0**62), min(number, 2.0**62))) if number == number else 0
+def _rest(divide: Callable[[Size, Size], Size], a: Size, b: Size) -> Size:
+    return select(b == 0, 0, a - divide(a, b) * b)
 
 
-@size_function("quotient")
-def _quotient(a: int, b: int) -> int:
-    return 0 if b == 0 else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
-
-
-@size_function("floor_quotient")
-def _floor_quotient(a: int, b: int) -> int:
-    return a // b if b else 0
-
-
-@size_function("modulo")
-def _modulo(a: int, b: int) -> int:
-    return a % b if b else 0
-
-
-@size_function("remainder")
-def _remainder(a: int, b: int) -> int:
-    return a - _quotient(a, b) * b if b else 0
-
-
-@size_function("holds")
-def _holds(relation: Callable[[Any, Any], Any], a: float, b: float) -> int:
-    return int(relation(a, b))
-
-
-@size_function("chosen")
-def _chosen(condition: int, a: int, b: int) -> int:
-    return a if condition else b
-
-
-def _integer_step(known: Knowledge, op: str, a: int, b: int) -> int:
-    natural = known.is_natural(a) and known.is_natural(b)
-    if op in _POLYNOMIAL:
-        result = _POLYNOMIAL[op](a, b)
-    elif op in _DIVISIONS and natural and not same(b, 0):
-        result = _DIVISIONS[op](a, b)
-    else:
-        result = computed(_INTEGERS[op], a, b)
-    if natural and op != "subtract":
-        known.note_natural(result)
+def _integer_step(known: Knowledge, op: str, *numbers: Size) -> Size:
+    if not all(map(known.is_natural, numbers)) or op in ("subtract", "negative"):
+        return _INTEGERS[op](*numbers)
+    known.note_natural(result := _INTEGERS[_OF_NATURALS.get(op, op)](*numbers))
     return result
 
 
-def _compare(known: Knowledge, relation: Callable[[Any, Any], Any], dtype: DType, a: int, b: int) -> int:
-    natural = known.is_natural
-    if dtype.is_integer:
-        if is_fixed(a - b):
-            return int(relation(a - b, 0))
-        if (natural(a) and is_fixed(b) and b < 0) or (natural(b) and is_fixed(a) and a < 0):
-            return int(relation(int(natural(a)), int(natural(b))))
-    return computed(_holds, relation, a, b)
+def _compare(known: Knowledge, relation: Callable[[Any, Any], Condition], dtype: DType, a: Any, b: Any) -> Condition:
+    if dtype.is_integer and (natural := known.is_natural(a)) != known.is_natural(b) and is_fixed(b if natural else a):
+        return relation(int(natural), int(not natural))
+    return relation(a, b)
 
 
-_POLYNOMIAL: dict[str, Callable[..., int]] = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
-_DIVISIONS: dict[str, Callable[..., int]] = {
-    **dict.fromkeys(("divide", "floor_divide"), operator.floordiv),
-    **dict.fromkeys(("remainder", "fmod"), operator.mod),
+_OF_NATURALS = {"divide": "floor_divide", "fmod": "remainder"}
+_POLYNOMIAL = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "negative": operator.neg}
+_INTEGERS: dict[str, Callable[..., Size]] = {
+    **_POLYNOMIAL,
+    "abs": abs,
+    "divide": quotient,
+    "floor_divide": floor_divide,
+    "remainder": functools.partial(_rest, floor_divide),
+    "fmod": functools.partial(_rest, quotient),
+    "minimum": smaller,
+    "maximum": larger,
 }
-_INTEGERS: dict[str, Callable[..., int]] = {
-    "divide": _quotient,
-    "floor_divide": _floor_quotient,
-    "remainder": _modulo,
-    "fmod": _remainder,
-    "minimum": min,
-    "maximum": max,
+_FLOATS: dict[str, Callable[..., Float]] = {
+    **_POLYNOMIAL,
+    "divide": reals.divide,
+    "minimum": lambda a, b: reals.select_real(a < b, a, reals.select_real(b <= a, b, math.nan)),
+    "maximum": lambda a, b: reals.select_real(a > b, a, reals.select_real(b >= a, b, math.nan)),
+    "floor": reals.floor,
+    "ceil": reals.ceil,
+    "round": reals.round_even,
+    "sqrt": reals.sqrt,
 }
-_FLOATS: dict[str, np.ufunc] = {
-    name: getattr(np, name)
-    for name in (*_POLYNOMIAL, "divide", "fmod", "minimum", "maximum", "negative", "floor", "ceil", "sqrt")
-} | {"round": np.rint}
-_COMPARISONS = {
+_LOGIC: dict[str, Callable[..., Condition]] = {
+    "logical_not": negated,
+    "logical_and": operator.and_,
+    "logical_or": operator.or_,
+}
+_COMPARISONS: dict[str, Callable[[Any, Any], Condition]] = {
     "equal": operator.eq,
-    "not_equal": operator.ne,
+    "not_equal": lambda a, b: negated(a == b),
     "less": operator.lt,
     "less_equal": operator.le,
     "greater": operator.gt,

@@ -1,4 +1,4 @@
-"""Operators whose converter needs what only a run can tell, such as the numbers of a shape that is an input.
+"""Operators whose converter needs what only a run can tell, such as a rank, or axes that are an input.
 
 A converter's question raises `NeedsRun`, and the operator becomes a graph of its own during the run. The inputs that
 the converter asks about are constants there, or have fixed shapes, and the compiled graph is kept for the next run
@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from lanewise.errors import InvalidParameterError, ModelFormatError, UnsupportedError
+from lanewise.errors import Error, InvalidParameterError, ModelFormatError, UnsupportedError
 from lanewise.formats.malformed import guarded
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Value, adopt_constant
@@ -57,8 +57,25 @@ class Recipe:
         key = self._inputs[more.index]
         return tuple(max(need, more.need) if fed == key else need for fed, need in zip(self.fed, needs, strict=True))
 
-    def graph(self, facts: Sequence[Any]) -> Graph:
+    def convert(self, graph: Graph, fed: Mapping[Any, Value]) -> list[Value]:
+        """Add the operator's nodes to a graph that has the tensors that are fed, and give its results."""
         raise NotImplementedError
+
+    def graph(self, facts: Sequence[Any]) -> Graph:
+        graph = Graph()
+        for number, result in enumerate(self.convert(graph, self.feed(graph, facts))):
+            graph.output(f"output {number}", result)
+        return graph
+
+    def converted(self, graph: Graph, inputs: Sequence[Value]) -> list[Value] | None:
+        """The results of nodes that replace a `Deferred` node on these inputs, or None if it must stay.
+
+        Nodes that nothing uses may be left in the graph either way.
+        """
+        try:
+            return guarded(self.convert, graph, dict(zip(self.fed, inputs, strict=True)))
+        except (NeedsRun, Error):
+            return None
 
     def saved(self) -> tuple[Any, ...]:
         """Plain data, from which `restored` makes the recipe again."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,20 +12,21 @@ from numpy.typing import DTypeLike
 
 from lanewise.backends.reference import fold_lazily
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.dims import is_fixed
+from lanewise.graph.dims import Dim, Size, is_fixed, surely
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant
 from lanewise.graph.lazy import Data, elements, view_of
 from lanewise.graph.operation import ControlFlow
 from lanewise.graph.tensors import TensorType
-from lanewise.graph.unported import Terms, Unknown, is_size
+from lanewise.limits import MAX_PIECES
 from lanewise.operators.assertions import require
+from lanewise.operators.control_flow import read_numbers
 from lanewise.operators.sources import Sizes
 
 
 @dataclass(eq=False)
 class Symbolic:
-    """A small tensor that follows from the inputs' shapes: an array of objects, of which some are `Unknown`."""
+    """A small tensor that follows from shapes: an array of objects, of which some are formulas."""
 
     array: Array
     dtype: DType
@@ -74,7 +77,8 @@ class Knowledge:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._constants = _Constants(graph)
-        self._naturals: set[Terms] = set()
+        self._naturals: set[Hashable] = set()
+        self._read: dict[Value, tuple[Any, ...]] = {}
 
     def as_value(self, entry: Entry) -> Value:
         if isinstance(entry, Value):
@@ -94,12 +98,29 @@ class Knowledge:
         array, element = np.array(sizes, object), as_dtype(dtype)
         return self.constant(array.astype(element.numpy)) if is_fixed(*array.flat) else Symbolic(array, element)
 
-    def is_natural(self, number: int) -> bool:
-        """Whether an integer is sure not to be negative."""
-        return is_size(number) or (isinstance(number, Unknown) and number.terms in self._naturals)
+    def formulas(self, entry: Entry, count: int | None = None) -> tuple[Any, ...] | None:
+        """A small tensor's elements, flat: numbers, `Dim`s of any sign, or `Real`s. The run reads any that are data.
 
-    def note_natural(self, *numbers: int) -> None:
-        self._naturals.update(number.terms for number in numbers if isinstance(number, Unknown))
+        `count` is how many the operator needs. It serves where the shape is not fixed, and the run then checks it.
+        The caller checks the length otherwise. Gives None if nothing tells the count, or it is too large.
+        """
+        if isinstance(entry, Symbolic):
+            return tuple(entry.array.flat)
+        if self.is_constant(entry):
+            return tuple(self.numbers(entry).ravel().tolist())
+        if entry not in self._read:
+            count = math.prod(entry.sizes) if entry.sizes is not None and is_fixed(*entry.sizes) else count
+            if count is None or count > MAX_PIECES:
+                return None
+            self._read[entry] = read_numbers(entry, count) if count else ()
+        return self._read[entry]
+
+    def is_natural(self, number: Size) -> bool:
+        """Whether an integer is sure not to be negative. Its bounds do not show that of a size such as `height - 2`."""
+        return surely(number >= 0) or (isinstance(number, Dim) and number.key in self._naturals)
+
+    def note_natural(self, *numbers: Size) -> None:
+        self._naturals.update(number.key for number in numbers if isinstance(number, Dim))
 
     def is_constant(self, entry: Entry) -> bool:
         return isinstance(entry, Value) and entry in self._constants

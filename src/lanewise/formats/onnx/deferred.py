@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lanewise.formats.deferred import Deferred, NeedsRun, Recipe
@@ -59,16 +59,13 @@ class _Recipe(Recipe):
         self._library, self._opsets = Library(Tensors(None), {}), {key: int(number) for key, number in opsets.items()}
         self._constants = {key: self._library.tensors.decode(parsed(data)) for key, data in constants.items()}
 
-    def graph(self, facts: Sequence[Any]) -> Graph:
-        scope = Scope(self._library, self._opsets)
+    def convert(self, graph: Graph, fed: Mapping[Any, Value]) -> list[Value]:
+        scope = Scope(self._library, self._opsets, graph)
         for name, (array, dtype) in self._constants.items():
             scope.define(name, scope.constant(array, dtype, name))
-        for name, value in self.feed(scope.graph, facts).items():
+        for name, value in fed.items():
             scope.define(name, value)
-        for name, entry in zip(self.node.outputs, self._convert(Call(scope, self.node)), strict=True):
-            if entry is not None:
-                scope.graph.output(f"output {name}", scope.as_value(entry))
-        return scope.graph
+        return [scope.as_value(entry) for entry in self._convert(Call(scope, self.node)) if entry is not None]
 
 
 def defer(
