@@ -1,7 +1,10 @@
 """Portable graph rewrites.
 
 A pass may rely on types, ranks and constants. It asks for any other size through `graph.sizes_of`, because `reshape`
-can change a fixed one later.
+can change a fixed one later. Sizes that vary count as equal only if they are the `same` formula.
+
+A node that is removed takes its shape rule with it. Where that would let a graph give numbers for shapes that it
+refused, the pass keeps the check. A node with `symbols` stays ahead of the nodes whose attributes hold them.
 """
 
 from __future__ import annotations

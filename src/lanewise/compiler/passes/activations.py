@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 
 from lanewise.compiler.passes.rewriting import Replacement, substitute
+from lanewise.graph.dims import same
 from lanewise.graph.graph import Graph, Node, Value
 from lanewise.graph.patterns import Either, Op, Pattern, Readers, match
 from lanewise.operators.elementwise import gelu, hardswish
@@ -26,7 +27,7 @@ def _product(a: Pattern, b: Pattern, factor: float) -> Pattern:
 
 
 def _clamped(x: Pattern, high: float) -> Pattern:
-    return Op("clamp", x, where=lambda clamp: (clamp.min, clamp.max) == (0, high))
+    return Op("clamp", x, where=lambda clamp: same((clamp.min, clamp.max), (0, high)))
 
 
 _CUBIC, _SLOPE = 0.044715, math.sqrt(2 / math.pi)

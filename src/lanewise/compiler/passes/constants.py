@@ -1,19 +1,30 @@
-"""Compute at load whatever depends on constants alone, such as weights stored in float16."""
+"""Compute at load whatever depends on constants alone, such as weights stored in float16.
+
+The numbers that a folded node writes, such as the count of a `nonzero`, take the place of its symbols in the attributes
+of later nodes. Those may then be folded in turn.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from lanewise import limits
 from lanewise.backends.reference import declared_size, fold_lazily
-from lanewise.compiler.passes.rewriting import prune, rewrite
+from lanewise.compiler.passes.rewriting import prune, replay, rewrite
+from lanewise.errors import Error
+from lanewise.graph.dims import Atom
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Node, Value, adopt_constant, consumers
+from lanewise.graph.inference import observe, worked_out
 from lanewise.graph.lazy import LAZY_BYTES, LazyArray, elements
-from lanewise.graph.operation import ControlFlow
+from lanewise.graph.operation import ControlFlow, Operation
 from lanewise.graph.patterns import live_nodes
+from lanewise.graph.reals import formula_of
+from lanewise.graph.shapes import is_complete
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -24,7 +35,7 @@ def fold_constants(graph: Graph) -> Graph:
         if _is_foldable(node, [value for value in node.inputs if value not in results]):
             results.update(node.outputs)
     limits.check_room(sum(declared_size(value) * value.dtype.itemsize for value in results), "the folded constants")
-    return rewrite(graph, _fold)
+    return rewrite(graph, functools.partial(_fold, {}))
 
 
 def detach_constants(source: Graph) -> Graph:
@@ -50,11 +61,29 @@ def _is_foldable(node: Node, inputs: Sequence[Value]) -> bool:
     )
 
 
-def _fold(graph: Graph, node: Node, inputs: list[Value]) -> list[Value] | None:
+def _fold(numbers: dict[Atom, Any], graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+    """`numbers` holds those that folded nodes have written."""
+    names, kept = [value.name for value in node.outputs], None
+    if numbers and not numbers.keys().isdisjoint(node.attributes.symbols_used):
+        kept = replay(graph, node, inputs, _with_numbers(node, numbers))
+    elif _is_foldable(node, inputs) and not all(is_complete(value.shape) for value in node.inputs):
+        kept = replay(graph, node, inputs)  # its shapes are known now, and with them the memory that it needs
+    node = (kept and kept[0].producer) or node
     if not _is_foldable(node, inputs):
-        return None
+        return kept
     constants = [value.constant for value in inputs if value.constant is not None]
+    results = fold_lazily(node, constants)
+    if node.symbols:
+        observe(node, list(map(elements, constants)), results, numbers)
     return [
-        adopt_constant(graph, result, value.type.with_shape(result.shape), value.name)
-        for value, result in zip(node.outputs, fold_lazily(node, constants), strict=True)
+        adopt_constant(graph, result, value.type.with_shape(result.shape), name)
+        for value, result, name in zip(node.outputs, results, names, strict=True)
     ]
+
+
+def _with_numbers(node: Node, numbers: dict[Atom, Any]) -> Operation:
+    try:
+        operation: Operation = node.attributes.with_sizes(lambda formula: worked_out(formula, numbers, formula_of))
+    except Error as error:
+        raise error.within(str(node)) from None
+    return operation

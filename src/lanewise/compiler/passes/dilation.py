@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lanewise.compiler.passes.rewriting import Replacement, replay, substitute
-from lanewise.graph.dims import is_fixed
+from lanewise.graph.dims import is_computable, is_fixed, round_up
 from lanewise.graph.graph import Graph, Node, Value, sizes_of
 from lanewise.graph.patterns import Readers
 from lanewise.operators import regions
+from lanewise.operators.assertions import require_size
 from lanewise.operators.elementwise import Elementwise
 
 _LARGEST_DILATION = (1 << 31) - 1
@@ -29,15 +30,17 @@ def _find(join: Node, readers: Readers) -> Replacement | None:
     if layer is None or layer.op not in ("conv2d", "depthwise_conv2d") or not _may_dilate(layer):
         return None
     split = layer.inputs[0].producer
-    if split is None or split.op != "space_to_batch" or split.attributes.block_shape != block:
+    if split is None or split.op != "space_to_batch" or split.attributes.is_symbolic or join.attributes.is_symbolic:
         return None
     dilation = tuple(own * size for own, size in zip(layer.attributes.dilation, block, strict=True))
-    if split.attributes.is_symbolic or join.attributes.is_symbolic or max(dilation) > _LARGEST_DILATION:
+    if split.attributes.block_shape != block or max(dilation) > _LARGEST_DILATION:
         return None
     if not readers.encloses([join, layer, *between]):
         return None
     if layer.attributes.padding == "same" and not all(map(any, split.attributes.margins)):
         return None  # the image may be empty, which only "same" allows
+    if (image := sizes_of(split.inputs[0])) is None or not all(map(is_computable, image[1:3])):
+        return None
 
     padding, crops = [], []
     sides = zip(split.attributes.margins, _own_padding(layer), join.attributes.margins, block, strict=True)
@@ -52,12 +55,21 @@ def _find(join: Node, readers: Readers) -> Replacement | None:
 
     def build(x: Value, *given: Value) -> Sequence[Value]:
         new = dict(zip(constants, given, strict=True))
+        x = _in_whole_blocks(x, split)
         (y,) = replay(x.graph, layer, [x, *(new[value] for value in layer.inputs[1:])], operation)
         for node in between:
             (y,) = replay(x.graph, node, [new.get(value, y) for value in node.inputs])
         return [regions.pad(y, [0, *crops, 0], name=join.name) if any(map(any, crops)) else y]
 
     return Replacement([split.inputs[0], *constants], build)
+
+
+def _in_whole_blocks(x: Value, split: Node) -> Value:
+    """`x`, held to the rule of the `space_to_batch` that is gone."""
+    for axis, block, margins in zip((1, 2), split.attributes.block_shape, split.attributes.margins, strict=True):
+        size = round_up(x.sizes[axis] + sum(margins), block) - sum(margins)
+        x = require_size(x, axis, size, size, f"{split} needs whole blocks of {block}")
+    return x
 
 
 def _only_image(node: Node) -> Value | None:

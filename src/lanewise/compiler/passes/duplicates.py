@@ -7,9 +7,9 @@ from dataclasses import fields
 from typing import Any
 
 from lanewise.compiler.passes.rewriting import Replacement, substitute
+from lanewise.graph.dims import Formula
 from lanewise.graph.graph import Graph, Node, Value
 from lanewise.graph.patterns import live_nodes
-from lanewise.graph.unported import Unknown
 from lanewise.operators.assertions import Require, RequireSize
 from lanewise.operators.elementwise import Elementwise
 from lanewise.operators.layout import BroadcastTo, Copy, Permutation
@@ -26,7 +26,7 @@ def merge_duplicates(graph: Graph) -> Graph:
     firsts: dict[Hashable, Node] = {}
     originals: dict[Value, Value] = {}
     for node in live_nodes(graph):
-        if isinstance(operation := node.attributes, _MERGED):
+        if isinstance(operation := node.attributes, _MERGED) and not node.symbols:
             attributes = tuple(_exactly(getattr(operation, field.name)) for field in fields(operation))
             inputs = tuple(originals.get(value) or _content(value) for value in node.inputs)
             first = firsts.setdefault((node.op, attributes, inputs, node.outputs[0].quantization), node)
@@ -48,7 +48,7 @@ def _content(value: Value) -> Hashable:
 
 
 def _exactly(attribute: Any) -> Hashable:
-    """A key that tells -0.0 from 0.0, and by which equal unknown sizes are equal."""
+    """A key that tells -0.0 from 0.0, and by which equal formulas are equal."""
     if isinstance(attribute, tuple):
         return tuple(map(_exactly, attribute))
-    return attribute.terms if isinstance(attribute, Unknown) else repr(attribute)
+    return attribute.key if isinstance(attribute, Formula) else repr(attribute)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lanewise.compiler.passes.rewriting import Replacement, substitute
-from lanewise.compiler.passes.views import same_shape
+from lanewise.compiler.passes.rewriting import Replacement, replay, substitute
 from lanewise.graph.dims import same
 from lanewise.graph.graph import Graph, Node, Value, sizes_of
 from lanewise.graph.patterns import Constant, Either, Match, Op, Pattern, Readers, match, matches, scalar
@@ -99,19 +99,25 @@ def _group_norm(node: Node, found: Match) -> Replacement | None:
     """PyTorch's: an instance norm of (batch, groups, the rest)."""
     x, (batch, groups, _), weights = found["x"], found["groups"].sizes, (found["scale"], found["bias"])
     shape = sizes_of(x)
-    if shape is None or len(shape) < 2 or not same_shape(shape, node.outputs[0].sizes) or not same(batch, shape[0]):
+    if shape is None or len(shape) < 2 or not same(shape, node.outputs[0].sizes) or not same(batch, shape[0]):
         return None
     if type(groups) is not int or type(shape[1]) is not int or not groups or shape[1] % groups:
         return None
     if any(value.quantization for value in weights):
         return None
+    (grouping,) = (other for other in found.nodes if found["groups"] in other.outputs)
     scale, bias = (np.repeat(np.asarray(value.data), shape[1] // groups) for value in weights)
 
     def norm(x: Value) -> Value:
         y: Value = group_norm(x, scale, bias, groups=groups, epsilon=found.attributes("norm").epsilon, name=node.name)
         return y
 
-    return Replacement([x], lambda x: _with_axis_last(x, 1, norm, node.name))
+    def build(x: Value) -> Value:
+        if not same(math.prod(shape), math.prod(found["groups"].sizes)):  # the reshapes stay, for their rules
+            (x,) = replay(x.graph, node, replay(x.graph, grouping, [x]))
+        return _with_axis_last(x, 1, norm, node.name)
+
+    return Replacement([x], build)
 
 
 def _with_axis_last(x: Value, axis: int, compute: Callable[[Value], Value], name: str) -> Value:

@@ -20,6 +20,7 @@ def _fold(node: Node, _: Readers) -> Replacement | None:
     if (
         pad is None
         or pad.op != "pad"
+        or pad.attributes.is_symbolic
         or not pad.attributes.only_fills
         or pad.attributes.value != 0
         or len(pad.attributes.padding) != 4

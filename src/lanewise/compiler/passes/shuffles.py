@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lanewise.compiler.passes.rewriting import Replacement, substitute
-from lanewise.compiler.passes.views import same_shape
+from lanewise.graph.dims import same
 from lanewise.graph.graph import Graph, Node, add_node, sizes_of
 from lanewise.graph.patterns import Readers
 from lanewise.operators.regions import Stack
@@ -19,10 +19,10 @@ def _find(node: Node, readers: Readers) -> Replacement | None:
     if reshape is None or concat is None or concat.op != "concat" or not readers.encloses([node, reshape, concat]):
         return None
     parts = [sizes for sizes in map(sizes_of, concat.inputs) if sizes]
-    if len(parts) < len(concat.inputs) or not all(same_shape(sizes, parts[0]) for sizes in parts):
+    if len(parts) < len(concat.inputs) or not all(same(sizes, parts[0]) for sizes in parts):
         return None
     (*pixels, channels), rank, grouped = parts[0], len(parts[0]), node.inputs[0].sizes
-    if concat.attributes.axis not in (-1, rank - 1) or not same_shape(grouped, (*pixels, len(parts), channels)):
+    if concat.attributes.axis not in (-1, rank - 1) or not same(grouped, (*pixels, len(parts), channels)):
         return None
     if node.attributes.view(grouped)[1] != (*range(rank - 1), rank, rank - 1):
         return None

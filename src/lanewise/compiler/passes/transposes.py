@@ -16,8 +16,8 @@ from dataclasses import replace
 
 from lanewise.compiler.passes.frames import reframer
 from lanewise.compiler.passes.rewriting import Counterparts, replay
-from lanewise.compiler.passes.views import Frame, Mover, View, same_shape, typical_bits
-from lanewise.graph.dims import is_computable, is_fixed, is_one
+from lanewise.compiler.passes.views import Frame, Mover, View, typical_bits
+from lanewise.graph.dims import is_computable, is_fixed, is_one, same
 from lanewise.graph.graph import Graph, Node, Value
 from lanewise.graph.patterns import Readers
 from lanewise.limits import MAX_RANK
@@ -48,7 +48,7 @@ def push_transposes(source: Graph) -> Graph:
 
 def _is_needless_reshape(node: Node) -> bool:
     x, y = node.inputs[0], node.outputs[0]
-    return node.op in _VIEWS and (same_shape(x.sizes, y.sizes) or (x.producer is not None and x.producer.op in _VIEWS))
+    return node.op in _VIEWS and (same(x.sizes, y.sizes) or (x.producer is not None and x.producer.op in _VIEWS))
 
 
 def _perm(node: Node) -> Sequence[int]:
@@ -136,7 +136,7 @@ class _Sweep:
         (shape,) = node.attributes.shapes(view.shape)
         if reshaped := view.reshaped(shape):
             return [reshaped]
-        if view.is_in_order and same_shape((math.prod(shape),), (math.prod(view.shape),)):
+        if view.is_in_order and same(math.prod(shape), math.prod(view.shape)):
             return [View.of(view.base, shape)]
         return None
 

@@ -18,12 +18,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from lanewise.graph.dims import Atom, is_computable, is_one, same
+from lanewise.graph.dims import Size, is_computable, is_fixed, is_one, same, substitute
 from lanewise.graph.graph import Value, add_node, adopt_constant, sizes_of
 from lanewise.graph.lazy import derive
 from lanewise.graph.operation import Operation
 from lanewise.graph.shapes import Shape
-from lanewise.graph.unported import Unknown, evaluate
 from lanewise.limits import MAX_RANK
 from lanewise.operators.layout import ExpandDims, Reshape, Squeeze, Transpose
 
@@ -66,13 +65,14 @@ class View:
         return self.arranged(None if axis in added else next(own) for axis in range(rank))
 
     def reshaped(self, shape: Shape) -> View | None:
-        """None if the new axes cut across the factors."""
+        """None if the new axes cut across the factors, or are not proved to hold just these elements."""
         # While factors are split, each is known by a path, and the paths sort in the order of memory.
-        sizes: dict[tuple[int, ...], int] = {(factor,): size for factor, size in enumerate(self.factors)}
+        sizes: dict[tuple[int, ...], Size] = {(factor,): size for factor, size in enumerate(self.factors)}
         waiting: list[tuple[int, ...]] = [(factor,) for axis in reversed(self.axes) for factor in reversed(axis)]
         axes = []
         for wanted in shape:
-            axis, have = [waiting.pop()] if is_one(wanted) and waiting and is_one(sizes[waiting[-1]]) else [], 1
+            axis = [waiting.pop()] if is_one(wanted) and waiting and is_one(sizes[waiting[-1]]) else []
+            have: Size = 1
             while waiting and not same(have, wanted):
                 path = waiting.pop()
                 if is_one(sizes[path]):
@@ -106,12 +106,12 @@ class View:
                 frame[frame.index(None)] = axis
             elif not factors:
                 frame.insert(frame.index(axis - 1) + 1 if axis else 0, axis)
-        if same_shape(self.arranged(frame).shape, self.base.sizes):
+        if same(self.arranged(frame).shape, self.base.sizes):
             return tuple(frame)
         return tuple(axis for axis in frame if axis is not None)
 
     def lies_like(self, other: View) -> bool:
-        return self.axes == other.axes and same_shape(self.factors, other.factors)
+        return self.axes == other.axes and same(self.factors, other.factors)
 
 
 class Mover:
@@ -139,17 +139,13 @@ class Mover:
         return self.reshape(value, view.shape, name)
 
     def reshape(self, value: Value, shape: Shape, name: str) -> Value:
-        if same_shape(value.sizes, shape):
+        if same(value.sizes, shape):
             return value
-        if (key := (value, *map(_comparable, shape))) not in self._reshaped:
+        if (key := (value, shape)) not in self._reshaped:
             for operation in _reshapes(value.sizes, shape):
                 value = _applied(operation, value, name)
             self._reshaped[key] = value
         return self._reshaped[key]
-
-
-def same_shape(a: Shape, b: Shape) -> bool:
-    return len(a) == len(b) and all(map(same, a, b))
 
 
 def typical_bits(value: Value) -> int:
@@ -157,24 +153,20 @@ def typical_bits(value: Value) -> int:
     return math.prod(map(_typical, value.sizes)) * value.dtype.bits
 
 
-def _typical(size: int) -> int:
-    if not isinstance(size, Unknown):
+def _typical(size: Size) -> int:
+    if isinstance(size, int):
         return size
-    known: dict[Atom, int] = {}
-    while True:
-        try:
-            return max(evaluate(size, known), 1)
-        except KeyError as missing:
-            known[missing.args[0]] = _TYPICAL_SIZE
-        except (ArithmeticError, ValueError):
-            return _TYPICAL_SIZE
+    try:
+        return max(int(substitute(size, {}, lambda _: _TYPICAL_SIZE)), 1)
+    except ArithmeticError:
+        return _TYPICAL_SIZE
 
 
 def _reshapes(old: Shape, new: Shape) -> Sequence[Operation]:
     if all(map(is_computable, new)):
-        kept = [isinstance(a, Unknown) and same(a, b) for a, b in zip(new, (*old, *[1] * len(new)), strict=False)]
+        kept = [not is_fixed(a) and same(a, b) for a, b in zip(new, (*old, *[1] * len(new)), strict=False)]
         return [Reshape(tuple(None if keep else size for keep, size in zip(kept, new, strict=True)))]
-    # No attribute can hold a size that only a run can tell, so views of such tensors only gain and lose axes of 1.
+    # No attribute can hold a size that no formula gives, so views of such tensors only gain and lose axes of 1.
     dropped, added = (tuple(axis for axis, size in enumerate(shape) if is_one(size)) for shape in (old, new))
     return [operation for operation in (Squeeze(dropped), ExpandDims(added)) if operation.axis]
 
@@ -190,12 +182,8 @@ def _applied(operation: Operation, value: Value, name: str) -> Value:
 def _identity(view: View) -> Hashable:
     """Equal for views that put the same elements in the same order."""
     wide = sorted(view.order)
-    return view.base, tuple(_comparable(view.factors[factor]) for factor in wide), tuple(map(wide.index, view.order))
+    return view.base, tuple(view.factors[factor] for factor in wide), tuple(map(wide.index, view.order))
 
 
-def _comparable(size: int) -> Hashable:
-    return size.terms if isinstance(size, Unknown) else size
-
-
-def _exact_quotient(a: int, b: int) -> int | None:
+def _exact_quotient(a: Size, b: Size) -> Size | None:
     return None if same(b, 0) or not same(a // b * b, a) else a // b
