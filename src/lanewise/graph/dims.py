@@ -125,11 +125,13 @@ Terms: TypeAlias = frozenset[tuple[Monomial, int]]
 
 
 class Dim(Formula):
-    __slots__ = ("high", "low")
+    __slots__ = ("_hash", "high", "low")
     key: Terms
 
     def __init__(self, terms: Terms) -> None:
         self.key = terms
+        # Python hashes -1 as -2, and a dictionary asks keys of equal hashes for the truth of `==`.
+        self._hash = hash(frozenset((atoms, 2 * coefficient) for atoms, coefficient in terms))
         self.low: Bound = 0
         self.high: Bound = 0
         for atoms, coefficient in terms:
@@ -173,7 +175,7 @@ class Dim(Formula):
         return None
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return self._hash
 
     def __eq__(self, other: object) -> Condition:  # type: ignore[override]
         return _equal(self, other) if isinstance(other, _INTEGERS) else NotImplemented
