@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import heapq
 import math
+import numbers
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
-from lanewise.errors import InvalidParameterError, UnsupportedError
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import Size
 from lanewise.graph.dtypes import Array
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Operation, attribute, to_real
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape
@@ -20,7 +24,12 @@ from lanewise.operators.suppression import ordered_corners, overlaps, survivors
 
 _MOST_RESULTS = 1 << 22
 _FLOATS = TensorType("float32")
-_FEW_CLASSES = 32
+SIGMA_RULE = "sigma must not be negative"
+
+
+def _limit(name: str, value: Any) -> int:
+    """A positive count. One too large for any tensor to reach, such as 2**63 - 1, means no limit."""
+    return checks.at_least(1)(name, min(int(value), 1 << 62) if isinstance(value, numbers.Integral) else value)
 
 
 class Detection(Operation):
@@ -47,7 +56,7 @@ class DetectionPostprocess(Detection):
     scales: tuple[float, ...] = attribute(checks.several(checks.finite, 4))
     background: bool = attribute(checks.flag)
     classes_per_detection: int = attribute(checks.at_least(1))
-    detections_per_class: int | None = attribute(checks.optional(checks.at_least(1)))
+    detections_per_class: int | None = attribute(checks.optional(_limit))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,10 +79,10 @@ class DetectionPostprocess(Detection):
 
     def shapes(self, boxes: Shape, scores: Shape, anchors: Shape) -> list[Shape]:
         batch, count, coordinates = boxes
-        if coordinates < 4 or len(scores) != 3 or scores[2] < 1 + self.background:
-            raise InvalidParameterError(
-                f"needs boxes of (batch, anchors, 4 or more) and scores for a class, not {boxes} and {scores}"
-            )
+        require(
+            len(scores) == 3 and (coordinates >= 4) & (scores[2] >= 1 + self.background),
+            f"needs boxes of (batch, anchors, 4 or more) and scores for a class, not {boxes} and {scores}",
+        )
         checks.shape("the scores", scores, (batch, count, scores[2]))
         checks.shape("the anchors", anchors, (count, 4))
         return [(batch, self.rows, 4), (batch, self.rows), (batch, self.rows), (batch,)]
@@ -97,20 +106,20 @@ class DetectionPostprocess(Detection):
         halves = (np.exp(offsets[2:]) * anchors[2:]).astype(np.float32) / 2
         return np.concatenate([centres - halves, centres + halves])
 
-    def _survivors(self, corners: Array, scores: Array) -> Array:
-        passing, overlap = scores >= np.float32(self.score_threshold), self.iou_threshold
-        kept = survivors(corners, scores, passing, overlap, self.max_detections, self.detections_per_class)
-        return np.array(kept, np.intp)
+    def _survivors(self, corners: Array, scores: Array, most: int) -> list[int]:
+        return survivors(corners, scores, scores >= np.float32(self.score_threshold), self.iou_threshold, most)
 
     def _by_class(self, corners: Array, scores: Array) -> tuple[Array, Array]:
         """The box of each detection, and a row with its class."""
-        classes, found = np.divmod(self._survivors(corners, scores.T.ravel()), len(scores))
-        return found, classes[:, None]
+        most = min(self.detections_per_class or 0, self.max_detections)
+        pairs = [(box, kind) for kind, own in enumerate(scores.T) for box in self._survivors(corners, own, most)]
+        found, classes = np.array(pairs, np.intp).reshape(-1, 2).T
+        best = np.argsort(-scores[found, classes], kind="stable")[: self.max_detections]
+        return found[best], classes[best, None]
 
     def _by_box(self, corners: Array, scores: Array) -> tuple[Array, Array]:
         """The box of each detection, and a row with its best classes."""
-        best = scores.T.copy().max(0) if scores.shape[1] <= _FEW_CLASSES else scores.max(1)  # short rows reduce slowly
-        found = self._survivors(corners, best)
+        found = np.array(self._survivors(corners, scores.max(1), self.max_detections), np.intp)
         return found, np.argsort(-scores[found], kind="stable")[:, : self.classes_per_detection]
 
 
@@ -118,11 +127,12 @@ class PaddedSuppression(Detection):
     """TensorFlow's suppression of one class: `most` int32 indices and their scores, padded with zeros, and a count.
 
     The inputs are the boxes (box, 4), their scores, the overlap that suppresses, a score to exceed, and sigma. If that
-    is positive, each selected box also multiplies the others' scores by `exp(-overlap ** 2 / (2 * sigma))`.
+    is positive, each selected box also multiplies the others' scores by `exp(-overlap ** 2 / (2 * sigma))`. A box's
+    score is brought up to date only when it is the best one left, which shows only in negative scores, as those rise.
     """
 
     op = "padded_suppression"
-    most: int = attribute(checks.at_least(0, most=_MOST_RESULTS))
+    most: Size = attribute(checks.size_at_least(0, most=_MOST_RESULTS))
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         self.check_types(inputs, quantization)
@@ -135,21 +145,24 @@ class PaddedSuppression(Detection):
         return [(self.most,), (self.most,), ()]
 
     def evaluate(self, boxes: Array, scores: Array, overlap: Array, least: Array, sigma: Array) -> list[Array]:
-        left = np.flatnonzero(scores > least)
-        corners, scores = ordered_corners(boxes), scores[left]
         if sigma < 0:
-            raise InvalidParameterError(f"sigma must not be negative, not {sigma}")
-        if sigma > 0 and (scores < 0).any():
-            raise UnsupportedError("soft suppression of negative scores is not supported")
-        indices, selected, count = np.zeros(self.most, np.int32), np.zeros(self.most, np.float32), 0
-        while count < self.most and len(left):
-            best = scores.argmax()
-            indices[count], selected[count], count = left[best], scores[best], count + 1
-            shared = np.fmax(overlaps(corners[:, left[best], None], corners.take(left, 1))[0], 0)
-            scores = scores * np.exp(-0.5 / sigma * shared * shared) if sigma > 0 else scores
-            stays = (shared < overlap) & (scores > least) & (left != left[best])
-            left, scores = left[stays], scores[stays]
-        return [indices, selected, np.array(count)]
+            raise InvalidParameterError(f"{SIGMA_RULE}, not {sigma}")
+        most, corners, scores = checks.integer("most", self.most), ordered_corners(boxes), scores.copy()
+        queue = sorted((-scores[box], int(box), 0) for box in np.flatnonzero(scores > least))
+        kept: list[int] = []
+        while queue and len(kept) < most:
+            key, box, seen = heapq.heappop(queue)
+            shared = np.fmax(overlaps(corners, box, kept[seen:]), 0)
+            if not (shared < overlap).all():
+                continue
+            for share in shared[shared > 0] if sigma > 0 else ():
+                scores[box] *= np.float32(math.exp(np.float32(-0.5) / sigma * share * share))
+            if scores[box] == -key:
+                kept.append(box)
+            elif scores[box] > least:
+                heapq.heappush(queue, (-scores[box], box, len(kept)))
+        padding = 0, most - len(kept)
+        return [np.pad(np.array(kept, np.int32), padding), np.pad(scores[kept], padding), np.array(len(kept))]
 
 
 def detection_postprocess(

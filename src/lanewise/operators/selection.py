@@ -1,24 +1,26 @@
-"""Operators that select as many elements as the data decide. Each splits a plan, and runs by its NumPy meaning."""
+"""Operators that select as many elements as the data decide."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import OPAQUE, Dim, Size
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Movement, Operation, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, check_axis
+from lanewise.graph.shapes import Shape, check_axis, shapes_equal
 from lanewise.graph.tensors import TensorType
-from lanewise.graph.unported import Unknown
 from lanewise.operators import checks
 from lanewise.operators.calls import Options, Result, ShapedOperand, apply
 from lanewise.operators.regions import unstack
-from lanewise.operators.suppression import ordered_corners, survivors_by_class
+from lanewise.operators.suppression import ordered_corners, survivors
 
 _INDICES = TensorType("int64")
 
@@ -27,6 +29,9 @@ class Selection(Operation):
     """An operator whose result is a matrix of indices."""
 
     is_dynamic = True
+
+    def new_symbols(self) -> tuple[Dim]:
+        return (Dim.new(),)
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         if quantization is not None:
@@ -39,8 +44,8 @@ class NonZero(Selection):
 
     op = "nonzero"
 
-    def shapes(self, x: Shape | None) -> list[Shape]:
-        return [(Unknown() if x is None else len(x), Unknown())]
+    def shapes(self, x: Shape | None, *, symbols: Sequence[Size]) -> list[Shape]:
+        return [(Dim.new(OPAQUE) if x is None else len(x), symbols[0])]
 
     def widen(self, array: Array, type: TensorType) -> Array:
         return super().widen(array, type) if type.quantization else array
@@ -61,39 +66,52 @@ class NonMaxSuppression(Selection):
     centred: bool = attribute(checks.flag)
     """Whether a box is its centre and its size, rather than two opposite corners."""
 
-    def shapes(self, boxes: Any, scores: Any, most: Any, overlap: Any, least: Any = None) -> list[Shape]:
-        return [(Unknown(), 3)]
+    def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
+        if len(inputs) not in (4, 5):
+            raise InvalidParameterError(f"takes boxes, scores and two or three limits, not {len(inputs)} inputs")
+        boxes, scores, most = inputs[:3]
+        if not all(type.dtype.is_float or type.quantization for type in (boxes, scores)):
+            raise InvalidParameterError(f"boxes and scores must be floats, not {boxes.dtype} and {scores.dtype}")
+        if most.dtype.is_float or most.quantization:
+            raise InvalidParameterError(f"the most boxes must be an integer, not {most}")
+        return super().types(inputs, quantization)
+
+    def shapes(
+        self, boxes: Shape | None, scores: Shape | None, *limits: Shape | None, symbols: Sequence[Size]
+    ) -> list[Shape]:
+        if boxes is not None and scores is not None:
+            fit = len(scores) == 3 and shapes_equal(boxes, (scores[0], scores[2], 4))
+            require(fit, f"boxes of the shape {boxes} do not go with scores of {scores}")
+        for limit in limits:
+            if limit is not None:
+                require(math.prod(limit) == 1, f"each limit is one number, not the shapes {list(limits)}")
+        return [(symbols[0], 3)]
 
     def widen(self, array: Array, type: TensorType) -> Array:
         return array if array.dtype == np.float32 else super().widen(array, type)
 
     def evaluate(self, boxes: Array, scores: Array, *limits: Array) -> Array:
-        if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
-            raise InvalidParameterError(f"boxes of the shape {boxes.shape} do not go with scores of {scores.shape}")
-        if boxes.dtype.kind != "f" or scores.dtype.kind != "f":
-            raise InvalidParameterError(f"boxes and scores must be floats, not {boxes.dtype} and {scores.dtype}")
-        if any(limit.size != 1 for limit in limits):
-            raise InvalidParameterError(f"each limit is one number, not the shapes {[one.shape for one in limits]}")
         most, overlap, *least = (limit.item() for limit in limits)
-        most = checks.integer("the most boxes", most)
         boxes = boxes.astype(np.float32)
         if self.centred:
             centres, sizes = np.split(boxes.swapaxes(1, 2), 2, 1)
             corners = np.concatenate([centres - sizes / 2, centres + sizes / 2], 1)
         else:
             corners = ordered_corners(boxes)
-        corners, passing = np.ascontiguousarray(corners), scores > least[0] if least else np.ones(scores.shape, bool)
+        passing = scores > least[0] if least else np.ones(scores.shape, bool)
         rows = [
             (image, kind, box)
-            for image, own in enumerate(zip(corners, scores, passing, strict=True))
-            for kind, kept in enumerate(survivors_by_class(own[0], own[1], own[2], overlap, most))
-            for box in kept
+            for image, kind in np.argwhere(passing.any(2))
+            for box in survivors(corners[image], scores[image, kind], passing[image, kind], overlap, most)
         ]
         return np.array(rows, np.int64).reshape(-1, 3)
 
 
 class Unique(Movement):
-    """The distinct slices along an axis, where each first occurs, which of them each slice is, and their counts."""
+    """The distinct slices along an axis, where each first occurs, which of them each slice is, and their counts.
+
+    NaN sorts last. The NaNs of a vector count as one, but a slice of a larger tensor that holds one equals no other.
+    """
 
     op = "unique"
     is_dynamic = True
@@ -104,10 +122,13 @@ class Unique(Movement):
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         return [*super().types(inputs, quantization), *[_INDICES] * 3]
 
-    def shapes(self, x: Shape | None) -> list[Any]:
-        count = Unknown()
+    def new_symbols(self) -> tuple[Dim]:
+        return (Dim.new(),)
+
+    def shapes(self, x: Shape | None, *, symbols: Sequence[Size]) -> list[Any]:
+        (count,) = symbols
         if x is None:
-            return [None, (count,), (Unknown(),), (count,)]
+            return [None, (count,), (Dim.new(OPAQUE),), (count,)]
         axis = check_axis(self.axis, x)
         return [(*x[:axis], count, *x[axis + 1 :]), (count,), (x[axis],), (count,)]
 

@@ -50,7 +50,7 @@ def _postprocess(call: Call) -> Result:
 
 
 def _suppression(call: Call, *, soft: bool) -> Sequence[Value]:
-    operation = PaddedSuppression(call.integer(2, "number of boxes to select"))
+    operation = PaddedSuppression(call.sizes(2, "number of boxes to select", count=1)[0])
     inputs = [call.input(position) for position in (0, 1, 3, 4)]
     sigma = call.input(5) if soft else np.zeros((), np.float32)
     indices, scores, count = apply(operation, [*inputs, sigma], {"name": call.name})
