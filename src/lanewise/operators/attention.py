@@ -9,10 +9,13 @@ from typing import TypeVar, Unpack
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import Size, all_of, floor_divide, larger
 from lanewise.graph.dtypes import Array
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Operation, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, broadcast
+from lanewise.graph.reals import Float, divide, sqrt
+from lanewise.graph.shapes import Shape, broadcast, shapes_equal
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply, supplied
@@ -55,8 +58,8 @@ class Attention(Operation):
     def ordered(self, shape: Shape) -> Shape:
         return tuple(shape[axis] for axis in self.order)
 
-    def scale_for(self, channels: int) -> float:
-        return float(max(int(channels), 1) ** -0.5) if self.scale is None else self.scale
+    def scale_for(self, channels: Size) -> Float:
+        return divide(1, sqrt(larger(channels, 1))) if self.scale is None else self.scale
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         if not 3 <= len(inputs) - self.has_lengths <= 4:
@@ -79,11 +82,16 @@ class Attention(Operation):
         (batch, heads, queries, channels), keys, values = map(self.ordered, (q, k, v))
         scores: Shape = batch, heads, queries, keys[2]
         scores = broadcast(scores, mask) if self.mask_widens else scores
-        pairs = zip((batch, channels, *keys[:2], scores[-1]), (keys[0], keys[3], *values[:3]), strict=True)
-        if any(a != b for a, b in pairs) or (heads != 0 if keys[1] == 0 else heads % keys[1] != 0):
-            raise InvalidParameterError(f"the queries {q}, the keys {k} and the values {v} do not go together")
-        if len(mask) > 4 or any(a != 1 and a != b for a, b in zip(mask[::-1], scores[::-1], strict=False)):
-            raise InvalidParameterError(f"the mask {mask} must broadcast to the scores' shape {scores}")
+        require(
+            shapes_equal((batch, channels, *keys[:2], scores[-1]), (keys[0], keys[3], *values[:3]))
+            & (floor_divide(heads, keys[1]) * keys[1] == heads),
+            f"the queries {q}, the keys {k} and the values {v} do not go together",
+        )
+        stretches = all_of((own == 1) | (own == size) for own, size in zip(mask[::-1], scores[::-1], strict=False))
+        require(
+            len(mask) <= 4 and (self.mask_widens or stretches),
+            f"the mask {mask} must broadcast to the scores' shape {scores}",
+        )
         if lengths is not None:
             checks.shape("the lengths", lengths, scores[:1])
         return [self.ordered((*scores[:3], values[3]))]

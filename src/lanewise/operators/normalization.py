@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 
 from lanewise.errors import Error, InvalidParameterError, UnsupportedError
-from lanewise.graph.dims import smaller
+from lanewise.graph.dims import Size, smaller
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Value
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Operation, attribute, to_real
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, broadcast, check_axis
@@ -92,8 +93,8 @@ class GroupNorm(Normalization):
     def weights_shape(self, x: Shape) -> Shape:
         if len(x) < 2:
             raise InvalidParameterError(f"needs the shape (batch, ..., channels), not {x}")
-        if self.groups is not None and x[-1] % self.groups != 0:
-            raise InvalidParameterError(f"groups {self.groups} must divide the channels of {x}")
+        if self.groups is not None:
+            require(x[-1] % self.groups == 0, f"groups {self.groups} must divide the channels of {x}")
         return x[-1:]
 
     def normalized(self, x: Array) -> Array:
@@ -122,7 +123,7 @@ class LocalResponseNorm(Operation):
     bias: float = attribute(checks.finite)
     within_channel: bool = attribute(checks.flag)
 
-    def reach(self, length: int) -> tuple[int, int]:
+    def reach(self, length: Size) -> tuple[Any, Any]:
         """How far the window extends before and after its centre, as far as that matters on an axis this long."""
         return smaller((self.size - 1) // 2, length), smaller(self.size // 2, length)
 

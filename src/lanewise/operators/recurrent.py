@@ -17,6 +17,7 @@ import numpy as np
 from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Operation, attribute, from_real, to_real
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape
@@ -177,11 +178,11 @@ class Recurrence(Operation):
                 raise InvalidParameterError(f"{name} must have 2 dimensions, not the shape {given[name]}")
         width, units = weights[1], given.get("projection_weights", weights)[1]
         rows, batch = directions * self.gates * units, incoming[0 if self.batch_first else 1]
-        if incoming[2] != rows or weights[0] != rows:
-            raise InvalidParameterError(
-                f"{directions} direction(s) of {units} units need weights and recurrent_weights of {rows} rows, "
-                f"not {incoming[2]} and {weights[0]}"
-            )
+        require(
+            (incoming[2] == rows) & (weights[0] == rows),
+            f"{directions} direction(s) of {units} units need weights and recurrent_weights of {rows} rows, "
+            f"not {incoming[2]} and {weights[0]}",
+        )
         wanted = {
             "hidden": (directions, batch, width),
             "cell": (directions, batch, units),
@@ -207,7 +208,7 @@ class Recurrence(Operation):
         lengths = given.get("lengths", np.full(batch, steps))[:, None]
         if ((lengths < 0) | (lengths > steps)).any():
             raise InvalidParameterError(f"{LENGTHS_RULE}, {steps}, not {lengths.ravel().tolist()}")
-        _, *shapes = self.shapes(*(each.shape for each in inputs))
+        shapes: list[Any] = self.shapes(*(each.shape for each in inputs))[1:]
         states = [np.zeros(shape) + given.get(name, 0) for name, shape in zip(self.cell.states, shapes, strict=True)]
         y = np.zeros((steps, batch, self.directions, inputs[1].shape[1]))
         for direction, own in enumerate(np.split(incoming, self.directions, axis=2)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, TypeAlias, Unpack
@@ -10,7 +9,9 @@ from typing import Any, ClassVar, TypeAlias, Unpack
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import all_of
 from lanewise.graph.dtypes import Array, as_dtype
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Operation, attribute, result_type
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, check_axis
@@ -45,12 +46,8 @@ class Reduce(Operation):
 
     def shapes(self, x: Shape) -> list[Shape]:
         axes = self.axes(x)
-        if (
-            self.kind in ("min", "max")
-            and not isinstance(self, Extreme)
-            and builtins.any(x[axis] == 0 for axis in axes)
-        ):
-            raise InvalidParameterError(f"an empty axis of the shape {x} has no {self.kind}")
+        if self.kind in ("min", "max") and not isinstance(self, Extreme):
+            require(all_of(x[axis] > 0 for axis in axes), f"an empty axis of the shape {x} has no {self.kind}")
         return [tuple(1 if axis in axes else size for axis, size in enumerate(x) if self.keepdims or axis not in axes)]
 
     def evaluate(self, x: Array) -> Array:

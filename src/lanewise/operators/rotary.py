@@ -7,8 +7,9 @@ from typing import Unpack
 
 import numpy as np
 
-from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import all_of
 from lanewise.graph.dtypes import Array
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Operation, attribute
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape
@@ -29,10 +30,11 @@ class Rope(Operation):
     def shapes(self, x: Shape, cos: Shape, sin: Shape) -> list[Shape]:
         checks.shape("sin", sin, cos)
         leading = zip(cos[-2::-1], x[-2::-1], strict=False)
-        if not 0 < len(cos) <= len(x) or any(own != 1 and own != size for own, size in leading):
-            raise InvalidParameterError(f"all but the last axis of cos {cos} must broadcast to those of {x}")
-        if 2 * cos[-1] > x[-1]:
-            raise InvalidParameterError(f"{cos[-1]} angles need at least {2 * cos[-1]} channels, not the shape {x}")
+        require(
+            0 < len(cos) <= len(x) and all_of((own == 1) | (own == size) for own, size in leading),
+            f"all but the last axis of cos {cos} must broadcast to those of {x}",
+        )
+        require(2 * cos[-1] <= x[-1], f"{cos[-1]} angles need at least {2 * cos[-1]} channels, not the shape {x}")
         return [x]
 
     def evaluate(self, x: Array, cos: Array, sin: Array) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -35,11 +35,12 @@ class Cumulative(Operation):
 
     def evaluate(self, x: Array) -> Array:
         function, step = np.add if self.op == "cumsum" else np.multiply, -1 if self.reverse else 1
-        totals = function.accumulate(x.reshape(self.lines(x.shape))[:, ::step], 1, x.dtype)
+        lines: Any = self.lines(x.shape)
+        totals = function.accumulate(x.reshape(lines)[:, ::step], 1, x.dtype)
         if self.exclusive:
             totals = np.roll(totals, 1, 1)
             totals[:, :1] = function.identity
-        return totals[:, ::step].reshape(self.shapes(x.shape)[0])
+        return totals[:, ::step].reshape(-1 if self.axis is None else x.shape)
 
 
 def cumsum(

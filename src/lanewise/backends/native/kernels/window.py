@@ -16,7 +16,7 @@ from typing import NamedTuple
 from lanewise.backends.native.arguments import Work
 from lanewise.backends.native.elementwise.expressions import Expression, Operand
 from lanewise.backends.native.gemm.arithmetic import Rescaling
-from lanewise.backends.native.kernels.integer_sums import Requantization
+from lanewise.backends.native.ops.integer_sums import Requantization
 from lanewise.operators.windows import WindowAxis
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans

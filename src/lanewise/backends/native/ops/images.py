@@ -12,11 +12,10 @@ from lanewise.backends.native.elementwise.groups import cycles_per_vector, epilo
 from lanewise.backends.native.elementwise.instructions import only_clamps
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.kernels.argmax_pool import Cells, argmax_pool, unpool
-from lanewise.backends.native.kernels.integer_sums import Requantization
 from lanewise.backends.native.kernels.window import Taps, Window, window
 from lanewise.backends.native.lowering import Lowering, lowers
-from lanewise.backends.native.ops.integer_sums import requantization, sum_type, taking_steps
-from lanewise.backends.native.ops.reductions import add_reduction
+from lanewise.backends.native.ops.integer_sums import Requantization, requantization, sum_type, taking_steps
+from lanewise.backends.native.ops.reduction import add_reduction
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide, is_fixed
 from lanewise.graph.graph import Node, Value

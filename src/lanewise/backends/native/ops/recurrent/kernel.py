@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.elementwise.expressions import Format, Operand
 from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.operators.product_formats import LEAST_RANGE
@@ -71,10 +71,10 @@ class Sequences(NamedTuple):
     """A tensor whose rows are the sequences of the batch, with `stride` elements from one step to the next."""
 
     rows: Operand
-    stride: Size
+    stride: Word
 
 
-class Layer(NamedTuple):
+class RecurrenceArgs(NamedTuple):
     cell: str
     incoming: Sequences
     result: Sequences
@@ -89,7 +89,7 @@ class Layer(NamedTuple):
     norm_bias: Operand | None
     projection: Projection | None
     lengths: Pointer | None
-    steps: Size
+    steps: Word
     batch: Cut
     units: int
     gates: int
@@ -120,7 +120,7 @@ def _spans(k: Kernel, count: int) -> Iterator[Span]:
 
 
 class _Task:
-    def __init__(self, k: Kernel, layer: Layer, scratch: Pointer, task: Size) -> None:
+    def __init__(self, k: Kernel, layer: RecurrenceArgs, scratch: Pointer, task: Size) -> None:
         self.k, self.layer = k, layer
         self.direction: Size = task // layer.batch.blocks if layer.direction == "bidirectional" else 0
         self.first, self.count = layer.batch.part(task % layer.batch.blocks)
@@ -336,7 +336,7 @@ class _Step:
         return self.activate(0, self.total(0, span))
 
 
-def recurrence(k: Kernel, work: Work, layer: Layer) -> None:
+def recurrence(k: Kernel, work: Work, layer: RecurrenceArgs) -> None:
     for index in k.loop(work.first, work.stop):
         task = _Task(k, layer, work.scratch.to(f32), index)
         task.check_lengths()

@@ -12,10 +12,10 @@ from lanewise.backends.native.elementwise.groups import operand_of
 from lanewise.backends.native.elementwise.instructions import format_of
 from lanewise.backends.native.elementwise.nests import cut, whole
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels import recurrent as kernels
 from lanewise.backends.native.lowering import Lowering, lowers, number_refusal
+from lanewise.backends.native.ops.recurrent import kernel
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import ceil_divide, is_one, round_up
+from lanewise.graph.dims import ceil_divide, is_one, larger
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.operation import to_real
@@ -24,7 +24,7 @@ from lanewise.operators.recurrent import LENGTHS_RULE, MATRICES
 from lanewise.simd.targets import Target
 from lanewise.simd.types import f32, i8
 
-_MOST_SEQUENCES = 4 * kernels.TILE_ROWS
+_MOST_SEQUENCES = 4 * kernel.TILE_ROWS
 _MOST_WIDENED = 1 << 17
 """More int8 weights than this outgrow the second-level cache as floats, and are widened as they are read."""
 
@@ -38,8 +38,8 @@ class Recurrence(Lowering):
             if name in given and ((data := given.pop(name).constant) is None or not data.size):
                 return f"the {name.replace('_', ' ')} are not constant, or are empty"
         first, *rest = map(node.attributes.activations_of, range(node.attributes.directions))
-        if any(each != first for each in rest) or any(each.name not in kernels.ACTIVATIONS for each in first):
-            return f"kernels have the activations {', '.join(kernels.ACTIVATIONS)}, alike in both directions"
+        if any(each != first for each in rest) or any(each.name not in kernel.ACTIVATIONS for each in first):
+            return f"kernels have the activations {', '.join(kernel.ACTIVATIONS)}, alike in both directions"
         return next(filter(None, map(number_refusal, given.values())), "")
 
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:
@@ -51,9 +51,9 @@ class Recurrence(Lowering):
         self.reset_weights = self._packed(constants, weights, slice(2 * units, None)) if resets_first else None
         self.projection = self._packed(constants, projection, slice(None)) if projection else None
         # A product is stored in whole blocks, wherever it starts.
-        products = round_up(max(self.attributes.gates * units, width), self.lanes) + self._block_columns
+        products = self._whole_vectors(max(self.attributes.gates * units, width)) + self._block_columns
         states = (width, units, units if projection or self.attributes.quantize_state else 0)
-        *self.state_offsets, self.pitch = accumulate((round_up(size, self.lanes) for size in states), initial=products)
+        *self.state_offsets, self.pitch = accumulate(map(self._whole_vectors, states), initial=products)
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -61,9 +61,12 @@ class Recurrence(Lowering):
 
     @property
     def _block_columns(self) -> int:
-        return kernels.BLOCK_PANELS * kernels.PANEL_VECTORS * self.lanes
+        return kernel.BLOCK_PANELS * kernel.PANEL_VECTORS * self.lanes
 
-    def _packed(self, constants: Constants, weights: Value, rows: slice) -> kernels.Matrix:
+    def _whole_vectors(self, count: int) -> int:
+        return count + -count % self.lanes
+
+    def _packed(self, constants: Constants, weights: Value, rows: slice) -> kernel.Matrix:
         """Those `rows` of each direction."""
         assert weights.constant is not None
         scales, directions, depth = _row_scales(weights), self.attributes.directions, weights.shape[1]
@@ -73,8 +76,8 @@ class Recurrence(Lowering):
             return np.pad(own, ((0, 0), (0, -own.shape[1] % self._block_columns), (0, 0)))
 
         stored = padded(to_real(weights.data, weights.type).astype(np.float32) if scales is None else weights.data)
-        panels = stored.reshape(-1, kernels.PANEL_VECTORS * self.lanes, depth).swapaxes(1, 2)
-        return kernels.Matrix(
+        panels = stored.reshape(-1, kernel.PANEL_VECTORS * self.lanes, depth).swapaxes(1, 2)
+        return kernel.Matrix(
             constants.add(panels, f32 if scales is None else i8),
             stored.shape[1] // self._block_columns,
             depth,
@@ -90,20 +93,20 @@ class Recurrence(Lowering):
         def rows_of(name: str, pitch: int) -> Operand | None:
             return operand_of(steps.tensor(given[name]), pitch) if name in given else None
 
-        def sequences(tensor: Tensor, columns: int) -> kernels.Sequences:
+        def sequences(tensor: Tensor, columns: int) -> kernel.Sequences:
             pitch, stride = (length * columns, columns) if attributes.batch_first else (columns, batch * columns)
-            return kernels.Sequences(operand_of(tensor, pitch), stride)
+            return kernel.Sequences(operand_of(tensor, pitch), stride)
 
         shares = ceil_divide(steps.threads, attributes.directions)
-        shares *= ceil_divide(int(batch), shares * _MOST_SEQUENCES) or 1
-        per_task = ceil_divide(int(batch), 1 if attributes.quantize_state else shares) or 1
-        projection = self.projection and kernels.Projection(
+        shares *= larger(ceil_divide(batch, shares * _MOST_SEQUENCES), 1)
+        per_task = larger(batch if attributes.quantize_state else ceil_divide(batch, shares), 1)
+        projection = self.projection and kernel.Projection(
             self.projection,
             rows_of("projection_bias", width),
             attributes.projection_limits,
             format_of(i8 if attributes.gated_quantization else f32, attributes.gated_quantization),
         )
-        layer = kernels.Layer(
+        layer = kernel.RecurrenceArgs(
             cell=self.node.op,
             incoming=sequences(incoming, attributes.directions * gates * units),
             result=sequences(y, attributes.directions * width),
@@ -125,17 +128,17 @@ class Recurrence(Lowering):
             pitch=self.pitch,
             state_offsets=tuple(self.state_offsets),
             direction=attributes.direction,
-            activations=tuple(kernels.Activation(*each) for each in attributes.activations_of(0)),
+            activations=tuple(kernel.Activation(*each) for each in attributes.activations_of(0)),
             clip=attributes.clip,
             cell_clip=attributes.cell_clip,
             saturation=attributes.saturation,
             quantize_state=attributes.quantize_state,
         )
         steps.add(
-            kernels.recurrence,
+            kernel.recurrence,
             layer,
-            tasks=attributes.directions * ceil_divide(int(batch), per_task),
-            cycles=incoming.size * (width + 20) / self.lanes,
+            tasks=attributes.directions * ceil_divide(batch, per_task),
+            cycles=incoming.size * (width + 20) // self.lanes,
             scratch_bytes=per_task * self.pitch * f32.size,
             failure=LENGTHS_RULE,
         )
