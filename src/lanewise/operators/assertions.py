@@ -10,7 +10,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.dims import same
+from lanewise.graph import guards
+from lanewise.graph.dims import (
+    Size,
+    same,
+    surely,
+)
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
 from lanewise.graph.operation import Movement, attribute
@@ -19,6 +24,7 @@ from lanewise.graph.shapes import Shape, check_axis
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import apply
+from lanewise.operators.regions import bound
 
 
 class Require(Movement):
@@ -44,22 +50,21 @@ class RequireSize(Movement):
     op = "require_size"
     message: str
     axis: int = attribute(checks.integer)
-    least: int = attribute(checks.integer)
-    most: int | None = attribute(checks.optional(checks.integer))
+    least: Size = attribute(bound)
+    most: Size | None = attribute(checks.optional(bound))
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         (x,) = inputs
         return [x.with_shape(None)]
 
     def shapes(self, x: Shape) -> list[Shape]:
-        size = x[check_axis(self.axis, x)]
-        if size < self.least:
-            wanted = f"{self.least}" if self.most == self.least else f"at least {self.least}"
-        elif self.most is not None and size > self.most:
-            wanted = f"{self.most}" if self.most == self.least else f"at most {self.most}"
+        size, rule = x[check_axis(self.axis, x)], f"{self.message}: axis {self.axis} of the shape {x} must have"
+        if same(self.least, self.most):
+            guards.require(size == self.least, f"{rule} {self.least} elements")
         else:
-            return [x]
-        raise InvalidParameterError(f"{self.message}: axis {self.axis} of the shape {x} must have {wanted} elements")
+            guards.require(size >= self.least, f"{rule} at least {self.least} elements")
+            guards.require(self.most is None or size <= self.most, f"{rule} at most {self.most} elements")
+        return [x]
 
     def evaluate(self, x: Array) -> Array:
         return x
@@ -71,7 +76,7 @@ def require(x: Value, condition: Value, message: str) -> Value:
     return result
 
 
-def require_size(x: Value, axis: int, least: int, most: int | None, message: str) -> Value:
+def require_size(x: Value, axis: int, least: Size, most: Size | None, message: str) -> Value:
     """`x`, whose size along `axis` must be from `least` to `most`. The bounds may be symbolic.
 
     The shape rule checks that, so it costs a run nothing. No node is added where the sizes already prove it.
@@ -80,7 +85,7 @@ def require_size(x: Value, axis: int, least: int, most: int | None, message: str
     if x.sizes is not None:
         check.shapes(x.sizes)
         size = x.sizes[axis]
-        if (same(size, least) or size >= least) and (most is None or same(size, most) or size <= most):
+        if surely(size >= least) and (most is None or surely(size <= most)):
             return x
     result: Value = apply(check, [x], {})
     return result

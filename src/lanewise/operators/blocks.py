@@ -8,24 +8,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Unpack
+from typing import TypeAlias, Unpack
 
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import (
+    Size,
+    same,
+)
 from lanewise.graph.dtypes import Array
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.shapes import Shape
 from lanewise.graph.tensors import TensorType
+from lanewise.limits import MAX_SPAN
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply
 from lanewise.operators.regions import Pad
-from lanewise.operators.windows import Pair, PairLike
+
+Margins: TypeAlias = Sequence[Size | Sequence[Size]]
 
 
 class Blocks(Movement):
-    block_shape: Shape = attribute(checks.several(checks.at_least(1, most=(1 << 31) - 1)))
-    margins: tuple[Pair, ...] = attribute(checks.several(checks.margins))
+    block_shape: Shape = attribute(checks.several(checks.size_at_least(1, most=(1 << 31) - 1)))
+    margins: tuple[Shape, ...] = attribute(checks.several(checks.several(checks.size_at_least(0, most=MAX_SPAN), 2)))
     """For each spatial axis: what is padded before splitting, or cropped after joining."""
 
     def __post_init__(self) -> None:
@@ -37,9 +44,9 @@ class Blocks(Movement):
 
     @property
     def has_margins(self) -> bool:
-        return not all(margin == 0 for pair in self.margins for margin in pair)
+        return not all(same(margin, 0) for pair in self.margins for margin in pair)
 
-    def _parts(self, x: Shape) -> tuple[int, Shape, Shape]:
+    def _parts(self, x: Shape) -> tuple[Size, Shape, Shape]:
         if len(x) <= (count := len(self.block_shape)):
             raise InvalidParameterError(f"the block {self.block_shape} needs a batch and {count} more axes, not {x}")
         return x[0], x[1 : 1 + count], x[1 + count :]
@@ -64,8 +71,8 @@ class SpaceToBatch(Blocks):
 
     def shapes(self, x: Shape) -> list[Shape]:
         batch, space, others = self._parts(self.pad(x).shapes(x)[0])
-        if any(size % block != 0 for size, block in zip(space, self.block_shape, strict=True)):
-            raise InvalidParameterError(f"the block {self.block_shape} must divide {x}, padded by {self.margins}")
+        for size, block in zip(space, self.block_shape, strict=True):
+            require(size % block == 0, f"the block {self.block_shape} must divide {x}, padded by {self.margins}")
         sizes = (size // block for size, block in zip(space, self.block_shape, strict=True))
         return [(batch * math.prod(self.block_shape), *sizes, *others)]
 
@@ -86,8 +93,7 @@ class BatchToSpace(Blocks):
     def joined(self, x: Shape) -> Shape:
         """The shape before cropping."""
         (batch, space, others), area = self._parts(x), math.prod(self.block_shape)
-        if batch % area != 0:
-            raise InvalidParameterError(f"the area of the block {self.block_shape} must divide the batch of {x}")
+        require(batch % area == 0, f"the area of the block {self.block_shape} must divide the batch of {x}")
         return (batch // area, *(size * block for size, block in zip(space, self.block_shape, strict=True)), *others)
 
     def view(self, x: Shape) -> tuple[Shape, tuple[int, ...]]:
@@ -108,7 +114,7 @@ class BatchToSpace(Blocks):
 
 
 def space_to_batch(
-    x: Operand, block_shape: Sequence[int], *, padding: Sequence[PairLike] | None = None, **options: Unpack[Options]
+    x: Operand, block_shape: Sequence[Size], *, padding: Margins | None = None, **options: Unpack[Options]
 ) -> Result:
     """Pad the axes after the batch with zeros, and make an image of the pixels at each position within a block.
 
@@ -119,11 +125,11 @@ def space_to_batch(
 
 
 def batch_to_space(
-    x: Operand, block_shape: Sequence[int], *, crops: Sequence[PairLike] | None = None, **options: Unpack[Options]
+    x: Operand, block_shape: Sequence[Size], *, crops: Margins | None = None, **options: Unpack[Options]
 ) -> Result:
     """The inverse of `space_to_batch`, with `crops` for its padding."""
     return apply(BatchToSpace.of(block_shape, _or_zeros(crops, block_shape)), [x], options)
 
 
-def _or_zeros(margins: Sequence[PairLike] | None, block_shape: Sequence[int]) -> Sequence[PairLike]:
+def _or_zeros(margins: Margins | None, block_shape: Sequence[Size]) -> Margins:
     return [0] * (len(block_shape) if np.iterable(block_shape) else 1) if margins is None else margins

@@ -9,6 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import (
+    Size,
+)
 from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.operation import Movement, attribute, result_type
 from lanewise.graph.quantization import Quantization
@@ -30,9 +33,9 @@ class Full(BroadcastTo):
 
 class Tile(Movement):
     op = "tile"
-    reps: tuple[int, ...] = attribute(checks.several(checks.at_least(0)))
+    reps: Shape = attribute(checks.several(checks.size_at_least(0)))
 
-    def aligned(self, x: Shape) -> list[tuple[int, int]]:
+    def aligned(self, x: Shape) -> list[tuple[Size, Size]]:
         """For each axis of the result, the number of copies and the size of one."""
         missing = len(self.reps) - len(x)
         return list(zip((1,) * -missing + self.reps, (1,) * missing + x, strict=True))
@@ -47,7 +50,7 @@ class Tile(Movement):
 
 class OneHot(Movement):
     op = "one_hot"
-    depth: int = attribute(checks.at_least(0, most=(1 << 31) - 1))
+    depth: Size = attribute(checks.size_at_least(0, most=(1 << 31) - 1))
     axis: int = attribute(checks.integer)
     on_value: float = attribute(checks.number)
     off_value: float = attribute(checks.number)
@@ -90,21 +93,21 @@ class Rank(Movement):
         return np.array(x.ndim, np.int32)
 
 
-def full(shape: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -> Result:
+def full(shape: Sequence[Size], fill_value: Operand, **options: Unpack[Options]) -> Result:
     """A tensor of `shape` with the scalar `fill_value` everywhere, in its type. In a graph that must be a `Value`."""
     if not np.iterable(shape):
         raise InvalidParameterError(f"full: shape must be a sequence of sizes, not {shape!r}")
     return apply(Full.of(shape), [fill_value], options)
 
 
-def tile(x: Operand, reps: int | Sequence[int], **options: Unpack[Options]) -> Result:
+def tile(x: Operand, reps: Size | Sequence[Size], **options: Unpack[Options]) -> Result:
     """`reps[i]` copies of x along axis i. As in NumPy, the shorter of `reps` and x's shape gets leading ones."""
     return apply(Tile.of(reps), [x], options)
 
 
 def one_hot(
     indices: Operand,
-    depth: int,
+    depth: Size,
     *,
     axis: int = -1,
     on_value: float = 1,

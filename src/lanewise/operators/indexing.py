@@ -10,12 +10,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lanewise.errors import Error, InvalidParameterError
+from lanewise.graph.dims import (
+    Dim,
+    Size,
+)
 from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Movement, Operation, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, broadcast, check_axis
+from lanewise.graph.shapes import Shape, broadcast, check_axis, shapes_equal
 from lanewise.graph.tensors import TensorType
-from lanewise.graph.unported import Unknown
 from lanewise.operators import checks
 from lanewise.operators.calls import IndexOperand, Operand, Options, Result, apply, typed
 from lanewise.operators.layout import within_rank
@@ -45,10 +49,9 @@ class ArgExtreme(Operation):
     def shapes(self, x: Shape) -> list[Shape]:
         axes = self.axes(x)
         length = math.prod(x[axis] for axis in axes)
-        if length == 0:
-            raise InvalidParameterError(f"an empty axis of the shape {x} has no {self.op}")
-        if length - 1 > self.dtype.limits[1]:
-            raise InvalidParameterError(f"{self.dtype} cannot hold an index into {length} elements of the shape {x}")
+        require(length != 0, f"an empty axis of the shape {x} has no {self.op}")
+        holds = self.dtype.bits == 64 or length <= int(self.dtype.limits[1]) + 1
+        require(holds, f"{self.dtype} cannot hold an index into {length} elements of the shape {x}")
         return [tuple(1 if axis in axes else size for axis, size in enumerate(x) if self.keepdims or axis not in axes)]
 
     def widen(self, array: Array, type: TensorType) -> Array:
@@ -68,7 +71,7 @@ class Indexed(Movement):
         return super().types([x, *others], quantization)
 
 
-def _checked(indices: Array, sizes: int | Shape, x: Shape) -> Array:
+def _checked(indices: Array, sizes: Size | Shape, x: Shape) -> Array:
     """The indices, counted from the start."""
     limits = np.array(sizes, np.int64)
     if (outside := (indices < -limits) | (indices >= limits)).any():
@@ -81,7 +84,7 @@ class Take(Indexed):
     op = "take"
     axis: int | None = attribute(checks.optional(checks.integer))
 
-    def around(self, x: Shape) -> tuple[Shape, int, Shape]:
+    def around(self, x: Shape) -> tuple[Shape, Size, Shape]:
         """The axes before the one that is indexed, its size, and the axes after it."""
         if self.axis is None:
             return (), math.prod(x), ()
@@ -112,8 +115,8 @@ class TakeAlongAxis(Indexed):
         others = (*x[:axis], indices[axis], *x[axis + 1 :])
         if self.broadcasts:
             return [broadcast(others, indices)]
-        if any(own > size for own, size in zip(indices, others, strict=True)):
-            raise InvalidParameterError(f"indices of the shape {indices} may outgrow {x} along axis {axis} only")
+        for own, size in zip(indices, others, strict=True):
+            require(own <= size, f"indices of the shape {indices} may outgrow {x} along axis {axis} only")
         return [indices]
 
     def places(self, x: Shape, indices: Array) -> tuple[Array, ...]:
@@ -134,14 +137,14 @@ class GatherND(Indexed):
 
     def shapes(self, x: Shape, indices: Shape) -> list[Shape]:
         shared = self.batch_dims
-        if len(indices) <= shared or isinstance(indices[-1], Unknown) or shared + indices[-1] > len(x):
+        if len(indices) <= shared or isinstance(depth := indices[-1], Dim) or shared + depth > len(x):
             raise InvalidParameterError(
                 f"the indices need a last axis of a fixed size of up to the rank of {x[shared:]}, "
                 f"not the shape {indices}"
             )
-        if any(own != size for own, size in zip(indices[:shared], x, strict=False)):
-            raise InvalidParameterError(f"the shapes {x} and {indices} must share their first {shared} axes")
-        return [within_rank((*indices[:-1], *x[shared + indices[-1] :]))]
+        message = f"the shapes {x} and {indices} must share their first {shared} axes"
+        require(shapes_equal(indices[:shared], x[:shared]), message)
+        return [within_rank((*indices[:-1], *x[shared + depth :]))]
 
     def places(self, x: Shape, indices: Array) -> tuple[Any, ...]:
         """A NumPy index of the slices."""
@@ -171,8 +174,7 @@ class Scatter(Indexed):
 
     def shapes(self, x: Shape, indices: Shape, updates: Shape) -> list[Shape]:
         (wanted,) = self.gather.shapes(x, indices)
-        if len(updates) != len(wanted) or any(own != size for own, size in zip(updates, wanted, strict=True)):
-            raise InvalidParameterError(f"the updates must have the shape {wanted}, not {updates}")
+        checks.shape("the updates", updates, wanted)
         return [x]
 
     def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
@@ -191,7 +193,7 @@ class ScatterND(Scatter):
 
 class TopK(Movement):
     op = "top_k"
-    k: int = attribute(checks.at_least(0))
+    k: Size = attribute(checks.size_at_least(0))
     axis: int = attribute(checks.integer)
     largest: bool = attribute(checks.flag)
 
@@ -200,8 +202,7 @@ class TopK(Movement):
 
     def shapes(self, x: Shape) -> list[Shape]:
         axis = check_axis(self.axis, x)
-        if self.k > x[axis]:
-            raise InvalidParameterError(f"k is {self.k}, which is more than axis {axis} of the shape {x} holds")
+        require(self.k <= x[axis], f"k is {self.k}, which is more than axis {axis} of the shape {x} holds")
         return [(*x[:axis], self.k, *x[axis + 1 :])] * 2
 
     def evaluate(self, x: Array) -> list[Array]:
@@ -287,7 +288,7 @@ def _follow(operation: Indexed, x: Operand, indices: Operand, options: Options, 
     return apply(operation, operands, options)
 
 
-def top_k(x: Operand, k: int, axis: int = -1, *, largest: bool = True, **options: Unpack[Options]) -> Result:
+def top_k(x: Operand, k: Size, axis: int = -1, *, largest: bool = True, **options: Unpack[Options]) -> Result:
     """The k greatest values along `axis` from the greatest down, or else the least, and their int64 indices.
 
     The lowest index comes first in a tie, and NaN is greater than any number.

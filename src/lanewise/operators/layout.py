@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import (
+    Condition,
+    Size,
+    any_of,
+    floor_divide,
+    is_fixed,
+    is_one,
+    same,
+)
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, broadcast, check_axis, is_complete
@@ -37,25 +47,42 @@ class Copy(Movement):
         return x.reshape(self.shapes(x.shape)[0])
 
 
+def _size_or_rest(name: str, value: Any) -> Size:
+    """Only a fixed -1 stands for what is left."""
+    return checks.size_at_least(-1 if is_fixed(value) else 0)(name, value)
+
+
+def _resolved(sizes: Shape, count: Size) -> tuple[Shape, Condition]:
+    """The sizes with what is left of `count` elements for their -1, and whether they then hold that many."""
+    given = [size for size in sizes if not same(size, -1)]
+    known = math.prod(given)
+    if len(given) == len(sizes):
+        return sizes, known == count
+    rest = floor_divide(count, known)
+    fits = len(given) + 1 == len(sizes) and (known != 0) & (rest * known == count)
+    return tuple(rest if same(size, -1) else size for size in sizes), fits
+
+
 class Reshape(Copy):
     op = "reshape"
-    shape: tuple[int | None, ...] = attribute(checks.several(checks.optional(checks.at_least(-1))))
+    shape: tuple[Size | None, ...] = attribute(checks.several(checks.optional(_size_or_rest)))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.shape.count(-1) > 1 or len(self.shape) > MAX_RANK:
+        if sum(same(size, -1) for size in self.shape) > 1 or len(self.shape) > MAX_RANK:
             raise InvalidParameterError(f"reshape: takes up to {MAX_RANK} sizes and one -1, not {self.shape}")
 
     def shapes(self, x: Shape) -> list[Shape]:
-        if None in self.shape[len(x) :]:
+        kept = {axis for axis, size in enumerate(self.shape) if size is None}
+        if any(axis >= len(x) for axis in kept):
             raise InvalidParameterError(f"None in {self.shape} has no size to keep from the shape {x}")
-        sizes = [x[axis] if size is None else size for axis, size in enumerate(self.shape)]
         # Kept sizes cancel, so that -1 is fixed if the rest is, and is defined for an empty batch.
-        have = math.prod(size for axis, size in enumerate(x) if self.shape[axis : axis + 1] != (None,))
-        want = math.prod(size for size in self.shape if size is not None and not size == -1)  # noqa: SIM201
-        if (want == 0 or have % want != 0) if -1 in self.shape else math.prod(x) != math.prod(sizes):
-            raise InvalidParameterError(f"the shape {x} cannot become {self.shape}")
-        return [tuple(have // want if size == -1 else size for size in sizes)]
+        count = math.prod(size for axis, size in enumerate(x) if axis not in kept)
+        sizes, fits = _resolved(tuple(1 if size is None else size for size in self.shape), count)
+        if not any(same(size, -1) for size in self.shape):
+            fits |= any_of(x[axis] == 0 for axis in kept)
+        require(fits, f"the shape {x} cannot become {self.shape}")
+        return [tuple(x[axis] if axis in kept else size for axis, size in enumerate(sizes))]
 
 
 class Squeeze(Copy):
@@ -64,13 +91,16 @@ class Squeeze(Copy):
 
     def shapes(self, x: Shape) -> list[Shape]:
         axes = _unit_axes(x) if self.axis is None else checks.distinct_axes(self.axis, x)
-        if wide := [axis for axis in axes if x[axis] != 1]:
-            raise InvalidParameterError(f"axis {wide[0]} of the shape {x} must have the size 1 to be dropped")
+        for axis, size in enumerate(x):
+            if axis in axes:
+                require(size == 1, f"axis {axis} of the shape {x} must have the size 1 to be dropped")
+            elif self.axis is None:
+                require(size != 1, f"the axes must be named, because those of size 1 in {x} vary")
         return [tuple(size for axis, size in enumerate(x) if axis not in axes)]
 
 
 def _unit_axes(x: Shape) -> list[int]:
-    return [axis for axis, size in enumerate(x) if size == 1]
+    return [axis for axis, size in enumerate(x) if is_one(size)]
 
 
 class ExpandDims(Copy):
@@ -108,14 +138,12 @@ class FuseDims(Copy):
 class SplitDims(Copy):
     op = "split_dims"
     axis: int = attribute(checks.integer)
-    sizes: Shape = attribute(checks.several(checks.at_least(-1)))
+    sizes: Shape = attribute(checks.several(_size_or_rest))
 
     def shapes(self, x: Shape) -> list[Shape]:
         axis = check_axis(self.axis, x)
-        known, free = math.prod(size for size in self.sizes if not size == -1), self.sizes.count(-1)  # noqa: SIM201
-        if free > 1 or ((known == 0 or x[axis] % known != 0) if free else known != x[axis]):
-            raise InvalidParameterError(f"axis {axis} of the shape {x} cannot become {self.sizes}")
-        sizes = (x[axis] // known if size == -1 else size for size in self.sizes)
+        sizes, fits = _resolved(self.sizes, x[axis])
+        require(fits, f"axis {axis} of the shape {x} cannot become {self.sizes}")
         return [within_rank((*x[:axis], *sizes, *x[axis + 1 :]))]
 
 
@@ -127,7 +155,7 @@ def within_rank(shape: Shape) -> Shape:
 
 class BroadcastTo(Movement):
     op = "broadcast_to"
-    shape: Shape = attribute(checks.several(checks.at_least(0)))
+    shape: Shape = attribute(checks.several(checks.size_at_least(0)))
 
     def shapes(self, x: Shape) -> list[Shape]:
         return [broadcast(x, within_rank(self.shape))]
@@ -180,8 +208,8 @@ class SpaceToDepth(Permutation):
 
     def shapes(self, x: Shape) -> list[Shape]:
         block = self.block_size
-        if x[1] % block != 0 or x[2] % block != 0:
-            raise InvalidParameterError(f"block_size {block} must divide the height and width of {x}")
+        divides = (x[1] % block == 0) & (x[2] % block == 0)
+        require(divides, f"block_size {block} must divide the height and width of {x}")
         return [(x[0], x[1] // block, x[2] // block, x[3] * block * block)]
 
 
@@ -196,8 +224,7 @@ class DepthToSpace(Permutation):
 
     def shapes(self, x: Shape) -> list[Shape]:
         block = self.block_size
-        if x[3] % (block * block) != 0:
-            raise InvalidParameterError(f"block_size {block}, squared, must divide the channels of {x}")
+        require(x[3] % (block * block) == 0, f"block_size {block}, squared, must divide the channels of {x}")
         return [(x[0], x[1] * block, x[2] * block, x[3] // (block * block))]
 
 
@@ -209,8 +236,7 @@ class ChannelShuffle(Permutation):
         return (math.prod(x[:-1]), self.groups, x[-1] // self.groups), (0, 2, 1)
 
     def shapes(self, x: Shape) -> list[Shape]:
-        if not x or x[-1] % self.groups != 0:
-            raise InvalidParameterError(f"groups {self.groups} must divide the channels of {x}")
+        require(bool(x) and x[-1] % self.groups == 0, f"groups {self.groups} must divide the channels of {x}")
         return [x]
 
 
@@ -219,7 +245,7 @@ def copy(x: Operand, **options: Unpack[Options]) -> Result:
     return apply(Copy(), [x], options)
 
 
-def reshape(x: Operand, shape: int | Sequence[int | None], **options: Unpack[Options]) -> Result:
+def reshape(x: Operand, shape: Size | Sequence[Size | None], **options: Unpack[Options]) -> Result:
     """The same elements in another shape. One size may be -1, for what is left; None keeps that axis's size."""
     return apply(Reshape.of(shape), [x], options)
 
@@ -243,7 +269,7 @@ def fuse_dims(x: Operand, axis: int, count: int, **options: Unpack[Options]) -> 
     return apply(FuseDims(axis, count), [x], options)
 
 
-def split_dims(x: Operand, axis: int, sizes: Sequence[int], **options: Unpack[Options]) -> Result:
+def split_dims(x: Operand, axis: int, sizes: Sequence[Size], **options: Unpack[Options]) -> Result:
     """Make axes of these sizes out of `axis`. One size may be -1, for what is left."""
     return apply(SplitDims.of(axis, sizes), [x], options)
 
@@ -268,6 +294,6 @@ def depth_to_space(x: Operand, block_size: int, **options: Unpack[Options]) -> R
     return apply(DepthToSpace(block_size), [x], options)
 
 
-def broadcast_to(x: Operand, shape: int | Sequence[int], **options: Unpack[Options]) -> Result:
+def broadcast_to(x: Operand, shape: Size | Sequence[Size], **options: Unpack[Options]) -> Result:
     """x, broadcast with `shape`. Unlike in NumPy, a size of 1 in `shape` keeps the size that x has there."""
     return apply(BroadcastTo.of(shape), [x], options)

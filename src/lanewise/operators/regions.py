@@ -11,20 +11,30 @@ import numpy as np
 
 from lanewise import limits
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.dims import larger, smaller
+from lanewise.graph.dims import (
+    Dim,
+    Size,
+    all_of,
+    floor_divide,
+    is_fixed,
+    is_one,
+    larger,
+    possibly,
+    same,
+    smaller,
+)
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Value
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization, quantize
 from lanewise.graph.shapes import Shape, check_axis, surest
 from lanewise.graph.tensors import Quantized, TensorType
-from lanewise.graph.unported import Unknown, computed, size_function
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, ShapedOperand, apply, check_options
 from lanewise.operators.conversion import convert
 from lanewise.operators.layout import expanded
 from lanewise.operators.result_quantization import check_holds, range_of
-from lanewise.operators.windows import Pair, PairLike
 
 _FAR = 1 << 61
 
@@ -47,7 +57,7 @@ def regions_along(axis: int, shapes: Sequence[Shape]) -> list[Region]:
     ]
 
 
-def _replaced(shape: Shape, axis: int, size: int) -> Shape:
+def _replaced(shape: Shape, axis: int, size: Size) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
@@ -67,17 +77,46 @@ class Extraction(Movement):
         ]
 
 
-def bound(name: str, value: Any) -> int:
-    """Files say "to the end" with the largest int64."""
+def bound(name: str, value: Any) -> Size:
+    """Any int64. Files say "to the end" with the largest one."""
     huge = isinstance(value, (int, np.integer)) and abs(int(value)) >> 61
-    return (_FAR if value > 0 else -_FAR) if huge else checks.integer(name, value)
+    return (_FAR if value > 0 else -_FAR) if huge else checks.size(name, value)
+
+
+def from_the_front(index: Size, size: Size) -> Size:
+    """An index into an axis of this size, where a negative one counts from the end."""
+    return index + (index < 0) * size
+
+
+def slice_range(size: Size, start: Size | None, stop: Size | None, step: Size) -> tuple[Size, Size]:
+    """The first index and the length of `range(size)[start:stop:step]`. No int64 makes the formulas overflow."""
+    backwards = step < 0
+    low, high = -1 * backwards, size - backwards
+
+    def at_least_low(index: Size) -> Size:
+        return larger(from_the_front(index, size), low) if possibly(index < 0) else index
+
+    def at_most_high(index: Size, given: Size) -> Size:
+        return smaller(index, high) if possibly(given >= 0) else index
+
+    if start is None or (same(start, 0) and same(backwards, False)):
+        first = unlimited = backwards * high
+    else:
+        first = at_most_high(unlimited := at_least_low(start), start)
+    if stop is None or (is_fixed(stop) and stop >= _FAR and same(backwards, False)):
+        last = size - backwards * (size + 1)
+    else:
+        last = at_most_high(at_least_low(stop), stop)
+    if not is_one(step):
+        return first, larger(floor_divide(last - first - 1 + 2 * backwards, step) + 1, 0)
+    return first, last if same(first, 0) else larger(last - unlimited, 0)
 
 
 class Slice(Extraction):
     op = "slice"
-    start: tuple[int | None, ...] = attribute(checks.several(checks.optional(bound)))
-    stop: tuple[int | None, ...] = attribute(checks.several(checks.optional(bound)))
-    step: tuple[int, ...] | None = attribute(checks.optional(checks.integers))
+    start: tuple[Size | None, ...] = attribute(checks.several(checks.optional(bound)))
+    stop: tuple[Size | None, ...] = attribute(checks.several(checks.optional(bound)))
+    step: tuple[Size, ...] | None = attribute(checks.optional(checks.several(bound)))
     strict: bool = attribute(checks.flag, False)
     """Whether a range must lie within its axis, counted from the front, rather than being cut to fit."""
 
@@ -87,45 +126,37 @@ class Slice(Extraction):
             raise InvalidParameterError(
                 f"slice: start, stop and step must have one length, not {self.start}, {self.stop} and {self.step}"
             )
-        if self.step and 0 in self.step:
-            raise InvalidParameterError(f"slice: a step must not be 0: {self.step}")
+        require(all_of(step != 0 for step in self.step or ()), f"slice: a step must not be 0: {self.step}")
 
     def regions(self, x: Shape) -> list[Region]:
         if len(self.start) > len(x):
             raise InvalidParameterError(f"{len(self.start)} ranges are too many for the shape {x}")
-        starts, sizes, steps = [0] * len(x), list(x), [1] * len(x)
+        steps = (*(self.step or ()), *(1,) * len(x))[: len(x)]
+        starts: list[Size] = [0] * len(x)
+        sizes = list(x)
         for axis, (start, stop) in enumerate(zip(self.start, self.stop, strict=True)):
-            steps[axis] = step = self.step[axis] if self.step else 1
-            first, last = start or 0, x[axis] if stop is None else stop
-            if self.strict and (first < 0 or last < first or last > x[axis]):
-                raise InvalidParameterError(f"the range {first}:{last} does not lie in axis {axis} of the shape {x}")
-            to_the_end = stop is None or stop >= _FAR
-            if not ((start is None or start == 0) and to_the_end and step == 1):
-                starts[axis], sizes[axis] = (computed(part, x[axis], start, stop, step) for part in (_first, _count))
-        return [Region(tuple(starts), tuple(sizes), tuple(steps))]
+            first, last = 0 if start is None else start, x[axis] if stop is None else stop
+            if self.strict:
+                inside = (first >= 0) & (first <= last) & (last <= x[axis])
+                require(inside, f"the range {first}:{last} does not lie in axis {axis} of the shape {x}")
+            if self.strict and is_one(steps[axis]):
+                starts[axis], sizes[axis] = first, last - first
+            else:
+                starts[axis], sizes[axis] = slice_range(x[axis], start, stop, steps[axis])
+        return [Region(tuple(starts), tuple(sizes), steps)]
 
 
-@size_function("slice_first")
-def _first(size: int, start: int | None, stop: int | None, step: int) -> int:
-    return range(size)[start:stop:step].start
-
-
-@size_function("slice_count")
-def _count(size: int, start: int | None, stop: int | None, step: int) -> int:
-    return len(range(size)[start:stop:step])
-
-
-def _sections(name: str, value: Any) -> int | tuple[int, ...]:
-    if type(value) is Unknown:
+def _sections(name: str, value: Any) -> int | Shape:
+    if isinstance(value, Dim):
         raise InvalidParameterError("the number of results must be fixed")
-    return checks.integers(name, value) if np.iterable(value) else checks.at_least(1)(name, value)
+    return checks.sizes(name, value) if np.iterable(value) else checks.at_least(1)(name, value)
 
 
 class Split(Extraction):
     op = "split"
-    sections: int | tuple[int, ...] = attribute(_sections)
+    sections: int | Shape = attribute(_sections)
     axis: int = attribute(checks.integer)
-    length: int | None = attribute(checks.optional(checks.integer), None)
+    length: Size | None = attribute(checks.optional(checks.size), None)
     """The size that the axis must have, for a file that gives the length of the last part too."""
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
@@ -138,17 +169,18 @@ class Split(Extraction):
 
     def regions(self, x: Shape) -> list[Region]:
         axis = check_axis(self.axis, x)
-        if self.length is not None and x[axis] != self.length:
-            raise InvalidParameterError(f"parts of {self.length} in all do not make up axis {axis} of the shape {x}")
+        if self.length is not None:
+            message = f"parts of {self.length} in all do not make up axis {axis} of the shape {x}"
+            require(x[axis] == self.length, message)
         if isinstance(self.sections, int):
-            if x[axis] % self.sections != 0:
-                raise InvalidParameterError(f"{self.sections} sections must divide axis {axis} of the shape {x}")
+            require(x[axis] % self.sections == 0, f"{self.sections} sections must divide axis {axis} of the shape {x}")
             sizes = [x[axis] // self.sections] * self.sections
         else:
-            cuts = [0, *(cut + x[axis] if cut < 0 else cut for cut in self.sections), x[axis]]
-            sizes = [stop - start for start, stop in itertools.pairwise(cuts)]
-            if any(size < 0 for size in sizes):
-                raise InvalidParameterError(f"the cuts {self.sections} must rise within axis {axis} of the shape {x}")
+            parts = list(itertools.pairwise([0, *(from_the_front(cut, x[axis]) for cut in self.sections), x[axis]]))
+            message = f"the cuts {self.sections} must rise within axis {axis} of the shape {x}"
+            for start, stop in parts:
+                require(start <= stop, message)
+            sizes = [stop - start for start, stop in parts]
         return regions_along(axis, [_replaced(x, axis, size) for size in sizes])
 
 
@@ -157,12 +189,20 @@ class Unstack(Split):
 
     def shapes(self, x: Shape) -> list[Shape]:
         axis = check_axis(self.axis, x)
-        if x[axis] != self.sections:
-            raise InvalidParameterError(f"axis {axis} of the shape {x} must have the size {self.sections}")
+        require(x[axis] == self.sections, f"axis {axis} of the shape {x} must have the size {self.sections}")
         return [(*x[:axis], *x[axis + 1 :])] * len(self.regions(x))
 
     def evaluate(self, x: Array) -> list[Array]:
         return [part.squeeze(self.axis) for part in super().evaluate(x)]
+
+
+def _common_shape(shapes: Sequence[Shape], message: str) -> Shape:
+    """Require shapes of one rank to be equal."""
+    common = tuple(surest(sizes) for sizes in zip(*shapes, strict=True))
+    for shape in shapes:
+        for size, wanted in zip(shape, common, strict=True):
+            require(size == wanted, message)
+    return common
 
 
 class Concat(Movement):
@@ -178,12 +218,10 @@ class Concat(Movement):
 
     def shapes(self, *inputs: Shape) -> list[Shape]:
         axis = check_axis(self.axis, inputs[0])
-        if all(len(shape) == len(inputs[0]) for shape in inputs):
-            common = tuple(surest(sizes) for sizes in zip(*inputs, strict=True))
-            others = [other for other in range(len(common)) if other != axis]
-            if not any(shape[other] != common[other] for shape in inputs for other in others):
-                return [_replaced(common, axis, sum(shape[axis] for shape in inputs))]
-        raise InvalidParameterError(f"the shapes {', '.join(map(str, inputs))} may differ along axis {axis} only")
+        message = f"the shapes {', '.join(map(str, inputs))} may differ along axis {axis} only"
+        require(all(len(shape) == len(inputs[0]) for shape in inputs), message)
+        common = _common_shape([_replaced(shape, axis, 0) for shape in inputs], message)
+        return [_replaced(common, axis, sum(shape[axis] for shape in inputs))]
 
     def evaluate(self, *inputs: Array) -> Array:
         return np.concatenate(inputs, self.axis)
@@ -196,11 +234,10 @@ class Stack(Concat):
         return super().regions(*(expanded(shape, [self.axis]) for shape in inputs))
 
     def shapes(self, *inputs: Shape) -> list[Shape]:
-        if all(len(shape) == len(inputs[0]) for shape in inputs):
-            common = tuple(surest(sizes) for sizes in zip(*inputs, strict=True))
-            if not any(size != wanted for shape in inputs for size, wanted in zip(shape, common, strict=True)):
-                return super().shapes(*[expanded(common, [self.axis])] * len(inputs))
-        raise InvalidParameterError(f"the inputs must have one shape, not {', '.join(map(str, inputs))}")
+        message = f"the inputs must have one shape, not {', '.join(map(str, inputs))}"
+        require(all(len(shape) == len(inputs[0]) for shape in inputs), message)
+        shape = expanded(_common_shape(inputs, message), [self.axis])
+        return [_replaced(shape, self.axis % len(shape), len(inputs))]
 
     def evaluate(self, *inputs: Array) -> Array:
         return np.stack(inputs, self.axis)
@@ -219,7 +256,7 @@ def element_of(type: TensorType, value: float) -> Array:
 
 class Pad(Movement):
     op = "pad"
-    padding: tuple[Pair, ...] = attribute(checks.several(checks.several(checks.integer, 2)))
+    padding: tuple[Shape, ...] = attribute(checks.several(checks.several(checks.size, 2)))
     """A negative margin crops, before anything is added."""
     value: float = attribute(checks.number)
     mode: str = attribute(checks.one_of("constant", "edge", "reflect", "symmetric", "wrap"), "constant")
@@ -227,7 +264,9 @@ class Pad(Movement):
     @property
     def only_fills(self) -> bool:
         """Whether this surrounds all of its input with `value`, in margins that never change."""
-        return self.mode == "constant" and all(margin >= 0 for pair in self.padding for margin in pair)
+        return self.mode == "constant" and all(
+            is_fixed(margin) and margin >= 0 for pair in self.padding for margin in pair
+        )
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         types = super().types(inputs, quantization)
@@ -242,23 +281,22 @@ class Pad(Movement):
         if len(self.padding) != len(x):
             raise InvalidParameterError(f"padding {self.padding} must have one pair for each axis of the shape {x}")
         shape = tuple(size + before + after for size, (before, after) in zip(x, self.padding, strict=True))
-        if any(size < 0 for size in shape):
-            raise InvalidParameterError(f"padding {self.padding} crops more than all of the shape {x}")
-        if self.mode != "constant" and any(
-            kept == 0 and size > 0 for kept, size in zip(self.kept(x)[0].shape, shape, strict=True)
-        ):
-            raise InvalidParameterError(f"padding {self.padding} finds nothing to repeat in the shape {x}")
+        for size in shape:
+            require(size >= 0, f"padding {self.padding} crops more than all of the shape {x}")
+        if self.mode != "constant":
+            for kept, size in zip(self.kept(x)[0].shape, shape, strict=True):
+                repeats = same(kept, size) or (kept != 0) | (size == 0)
+                require(repeats, f"padding {self.padding} finds nothing to repeat in the shape {x}")
         return [shape]
 
     def kept(self, x: Shape) -> tuple[Region, Region]:
         """What is not cropped, as a region of the input and as one of the result."""
-        starts, corner, sizes = [], [], []
+        starts, corner, sizes = list[Size](), list[Size](), list[Size]()
         for size, (before, after) in zip(x, self.padding, strict=True):
-            starts.append(larger(-before, 0))
-            sizes.append(larger(size - starts[-1] + smaller(after, 0), 0))
-            corner.append(
-                smaller(before, size + before + after) if before > 0 and sizes[-1] == 0 else larger(before, 0)
-            )
+            starts.append(smaller(larger(-before, 0), size) if possibly(before < 0) else 0)
+            rest, first = size - starts[-1], larger(before, 0)
+            sizes.append(larger(rest + smaller(after, 0), 0) if possibly(after < 0) else rest)
+            corner.append(smaller(first, size + before + after) if possibly((after < 0) & (before > 0)) else first)
         return Region(tuple(starts), tuple(sizes), (1,) * len(x)), Region(tuple(corner), tuple(sizes), (1,) * len(x))
 
     def reference(
@@ -280,7 +318,7 @@ class Pad(Movement):
 class Triangle(Movement):
     names = ("tril", "triu")
     op: str  # type: ignore[misc]
-    k: int = attribute(checks.integer)
+    k: Size = attribute(bound)
 
     def shapes(self, x: Shape) -> list[Shape]:
         if len(x) < 2:
@@ -297,16 +335,16 @@ class Triangle(Movement):
 
 def slice(
     x: Operand,
-    start: Sequence[int | None],
-    stop: Sequence[int | None],
-    step: Sequence[int] | None = None,
+    start: Sequence[Size | None],
+    stop: Sequence[Size | None],
+    step: Sequence[Size] | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """`x[start[0]:stop[0]:step[0], start[1]:stop[1]:step[1], ...]`, with Python's rules. Later axes stay whole."""
     return apply(Slice.of(start, stop, step), [x], options)
 
 
-def split(x: Operand, sections: int | Sequence[int], axis: int = 0, **options: Unpack[Options]) -> Result:
+def split(x: Operand, sections: int | Sequence[Size], axis: int = 0, **options: Unpack[Options]) -> Result:
     """A tuple of the parts of x along `axis`: that many equal ones, or those between the listed cuts, as in NumPy."""
     parts = apply(Split.of(sections, axis), [x], options)
     return parts if isinstance(parts, tuple) else (parts,)
@@ -368,7 +406,12 @@ def _join(operation: Concat, tensors: Sequence[Operand], options: Options) -> Re
 
 
 def pad(
-    x: Operand, padding: Sequence[PairLike], *, value: float = 0, mode: str = "constant", **options: Unpack[Options]
+    x: Operand,
+    padding: Sequence[Size | Sequence[Size]],
+    *,
+    value: float = 0,
+    mode: str = "constant",
+    **options: Unpack[Options],
 ) -> Result:
     """Surround x. `padding` has a (before, after) pair for each axis, in which a negative margin crops.
 
@@ -378,11 +421,11 @@ def pad(
     return apply(Pad.of(padding, value, mode), [x], options)
 
 
-def tril(x: Operand, k: int = 0, **options: Unpack[Options]) -> Result:
+def tril(x: Operand, k: Size = 0, **options: Unpack[Options]) -> Result:
     """Each matrix of the last two axes, with zeros above the diagonal that lies k to the right of the main one."""
     return apply(Triangle("tril", k), [x], options)
 
 
-def triu(x: Operand, k: int = 0, **options: Unpack[Options]) -> Result:
+def triu(x: Operand, k: Size = 0, **options: Unpack[Options]) -> Result:
     """Each matrix of the last two axes, with zeros below the diagonal that lies k to the right of the main one."""
     return apply(Triangle("triu", k), [x], options)

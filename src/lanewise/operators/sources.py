@@ -1,21 +1,35 @@
-"""Operators with no inputs, whose values follow from shapes alone and are worked out once for each."""
+"""Operators with no inputs, whose values follow from sizes alone."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from lanewise import limits
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import (
+    Size,
+    floor_divide,
+    is_one,
+    larger,
+    select,
+    smaller,
+)
 from lanewise.graph.dtypes import Array, DType
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape
+from lanewise.graph.shapes import Shape, element_count
 from lanewise.graph.tensors import TensorType
-from lanewise.graph.unported import computed, is_size, size_function
 from lanewise.operators import checks
+
+
+def _int64(name: str, value: Any) -> Size:
+    fits = isinstance(value, (int, np.integer)) and -(1 << 63) <= int(value) < 1 << 63
+    return int(value) if fits else checks.size(name, value)
 
 
 class Source(Movement):
@@ -29,8 +43,8 @@ class Sizes(Source):
     """Sizes as a tensor of this `shape`."""
 
     op = "sizes"
-    sizes: tuple[int, ...] = attribute(checks.integers)
-    shape: Shape = attribute(checks.integers)
+    sizes: Shape = attribute(checks.several(_int64))
+    shape: tuple[int, ...] = attribute(checks.integers)
 
     def shapes(self) -> list[Shape]:
         if any(size < 0 for size in self.shape) or math.prod(self.shape) != len(self.sizes):
@@ -38,26 +52,27 @@ class Sizes(Source):
         return [self.shape]
 
     def evaluate(self) -> Array:
-        return np.array(list(map(int, self.sizes)), np.int64).astype(self.dtype.numpy).reshape(self.shape)
+        return np.array(self.sizes, np.int64).astype(self.dtype.numpy).reshape(self.shape)
 
 
 class Arange(Source):
     op = "arange"
-    start: int = attribute(checks.integer)
-    stop: int = attribute(checks.integer)
-    step: int = attribute(checks.integer)
+    start: Size = attribute(_int64)
+    stop: Size = attribute(_int64)
+    step: Size = attribute(_int64)
 
     def shapes(self) -> list[Shape]:
-        if self.step == 0:
-            raise InvalidParameterError("the step must not be 0")
-        plain = self.start == 0 and self.step == 1 and is_size(self.stop)
-        return [(self.stop if plain else computed(_count, self.start, self.stop, self.step),)]
+        require(self.step != 0, "the step must not be 0")
+        return [(range_count(self.start, self.stop, self.step),)]
 
     def evaluate(self) -> Array:
-        limits.check_room(8 * int(self.shapes()[0][0]), "the range")
-        return np.arange(int(self.start), int(self.stop), int(self.step), dtype=np.int64).astype(self.dtype.numpy)
+        count = element_count(self.shapes()[0])
+        limits.check_room(8 * count, "the range")
+        return (np.arange(count, dtype=np.int64) * self.step + self.start).astype(self.dtype.numpy)
 
 
-@size_function("range_count")
-def _count(start: int, stop: int, step: int) -> int:
-    return max(-((start - stop) // step), 0) if step else 0
+def range_count(start: Size, stop: Size, step: Size) -> Size:
+    """`len(range(start, stop, step))`, for a step other than 0."""
+    backwards = step < 0
+    distance = select(backwards, smaller(stop, start), larger(stop, start)) - start
+    return distance if is_one(step) else larger(floor_divide(distance - 1 + 2 * backwards, step) + 1, 0)

@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import (
+    Size,
+)
 from lanewise.graph.dtypes import Array
+from lanewise.graph.guards import require
 from lanewise.graph.operation import attribute
 from lanewise.graph.shapes import Shape
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply
 from lanewise.operators.layout import within_rank
-from lanewise.operators.regions import Extraction, Region, Slice, bound
+from lanewise.operators.regions import Extraction, Region, bound, from_the_front, slice_range
 
 _WHOLE = slice(None, None, 1)
 
@@ -29,9 +33,9 @@ class Flip(Extraction):
 
 class StridedSlice(Extraction):
     op = "strided_slice"
-    begin: tuple[int, ...] = attribute(checks.several(bound))
-    end: tuple[int, ...] = attribute(checks.several(bound))
-    strides: tuple[int, ...] | None = attribute(checks.optional(checks.integers))
+    begin: Shape = attribute(checks.several(bound))
+    end: Shape = attribute(checks.several(bound))
+    strides: Shape | None = attribute(checks.optional(checks.several(bound)))
     begin_mask: int = attribute(checks.integer)
     end_mask: int = attribute(checks.integer)
     ellipsis_mask: int = attribute(checks.integer)
@@ -48,9 +52,9 @@ class StridedSlice(Extraction):
         if (count := (self.ellipsis_mask % (1 << len(self.begin))).bit_count()) > 1:
             raise InvalidParameterError(f"strided_slice: takes one ellipsis, not {count}")
 
-    def _subscript(self, x: Shape) -> list[slice | int | None]:
+    def _subscript(self, x: Shape) -> list[slice | Size | None]:
         """What NumPy would take between brackets, with an entry for every axis."""
-        entries: list[slice | int | None] = []
+        entries: list[slice | Size | None] = []
         ellipsis = len(self.begin)
         for position, (begin, end) in enumerate(zip(self.begin, self.end, strict=True)):
             bit, stride = 1 << position, self.strides[position] if self.strides else 1
@@ -60,31 +64,34 @@ class StridedSlice(Extraction):
                 entries.append(None)
             elif self.shrink_axis_mask & bit:
                 entries.append(0 if self.begin_mask & bit else begin)
-            elif stride == 0:
-                raise InvalidParameterError(f"a step must not be 0: {self.strides}")
             else:
+                require(stride != 0, f"a step must not be 0: {self.strides}")
                 start, stop = None if self.begin_mask & bit else begin, None if self.end_mask & bit else end
                 entries.append(slice(start, stop, stride))
-        if (ranges := len(entries) - entries.count(None)) > len(x):
+        if (ranges := sum(entry is not None for entry in entries)) > len(x):
             raise InvalidParameterError(f"{ranges} ranges are too many for the shape {x}")
         entries[ellipsis:ellipsis] = [_WHOLE] * (len(x) - ranges)
         return entries
 
     def regions(self, x: Shape) -> list[Region]:
         entries = [entry for entry in self._subscript(x) if entry is not None]
+        starts, sizes, steps = list[Size](), list[Size](), list[Size]()
         for entry, size in zip(entries, x, strict=True):
-            if isinstance(entry, int) and (entry < -size or entry >= size):
-                raise InvalidParameterError(f"the index {entry} is out of range for the shape {x}")
-        ranges = [slice(entry, None, 1) if isinstance(entry, int) else entry for entry in entries]
-        bounds = ([getattr(part, field) for part in ranges] for field in ("start", "stop", "step"))
-        (region,) = Slice.of(*bounds).regions(x)
-        sizes = (1 if isinstance(entry, int) else size for entry, size in zip(entries, region.shape, strict=True))
-        return [region._replace(shape=tuple(sizes))]
+            if isinstance(entry, slice):
+                (first, count), step = slice_range(size, entry.start, entry.stop, entry.step), entry.step
+            else:
+                first, count, step = from_the_front(entry, size), 1, 1
+                inside = (first >= 0) & (first < size)
+                require(inside, f"the index {entry} is out of range for the shape {x}")
+            starts.append(first)
+            sizes.append(count)
+            steps.append(step)
+        return [Region(tuple(starts), tuple(sizes), tuple(steps))]
 
     def shapes(self, x: Shape) -> list[Shape]:
         sizes, entries = iter(self.regions(x)[0].shape), self._subscript(x)
         every = [(entry, 1 if entry is None else next(sizes)) for entry in entries]
-        return [within_rank(tuple(size for entry, size in every if not isinstance(entry, int)))]
+        return [within_rank(tuple(size for entry, size in every if entry is None or isinstance(entry, slice)))]
 
     def evaluate(self, x: Array) -> list[Array]:
         return [x[(*self._subscript(x.shape), ...)]]
@@ -97,9 +104,9 @@ def flip(x: Operand, axis: int | Sequence[int] | None = None, **options: Unpack[
 
 def strided_slice(
     x: Operand,
-    begin: Sequence[int],
-    end: Sequence[int],
-    strides: Sequence[int] | None = None,
+    begin: Sequence[Size],
+    end: Sequence[Size],
+    strides: Sequence[Size] | None = None,
     *,
     begin_mask: int = 0,
     end_mask: int = 0,
