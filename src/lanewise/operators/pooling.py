@@ -11,9 +11,10 @@ import numpy as np
 
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Operation, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape
+from lanewise.graph.shapes import FixedShape, Shape, element_count, shapes_equal, surest
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks, integer_sums
 from lanewise.operators.calls import Operand, Options, Result, apply
@@ -22,8 +23,11 @@ from lanewise.operators.windows import (
     PaddingLike,
     Pair,
     PairLike,
+    SizesLike,
     WindowAxis,
     all_taps,
+    check_extents,
+    check_margins,
     check_padding,
     check_taps,
     image_axes,
@@ -34,8 +38,8 @@ from lanewise.operators.windows import (
 class Pool(Operation):
     rank: ClassVar[int] = 4
     kind: ClassVar[str]
-    window: Pair = attribute(checks.pair)
-    stride: Pair = attribute(checks.pair)
+    window: Shape = attribute(check_extents)
+    stride: Shape = attribute(check_extents)
     dilation: Pair = attribute(checks.pair)
     padding: Padding = attribute(check_padding)
 
@@ -69,7 +73,7 @@ class AveragePool2D(Pool):
     """Of a quantized average."""
 
     def _divisors(self, x: Array) -> Array | int:
-        return math.prod(self.window) if self.count_padding else np.maximum(self._counts(x), 1)
+        return element_count(self.window) if self.count_padding else np.maximum(self._counts(x), 1)
 
     def evaluate(self, x: Array) -> Array:
         return np.asarray(self._fold(np.add, x, 0) / self._divisors(x))
@@ -96,10 +100,10 @@ class MaxPoolIndices(Operation):
 
     op = "max_pool_indices"
     takes_integers = True
-    window: Shape = attribute(checks.several(checks.at_least(1)))
-    stride: Shape = attribute(checks.several(checks.at_least(1)))
-    dilation: Shape = attribute(checks.several(checks.at_least(1)))
-    padding: tuple[Pair, ...] = attribute(checks.several(checks.margins))
+    window: FixedShape = attribute(checks.several(checks.at_least(1)))
+    stride: FixedShape = attribute(checks.several(checks.at_least(1)))
+    dilation: FixedShape = attribute(checks.several(checks.at_least(1)))
+    padding: tuple[Shape, ...] = attribute(checks.several(check_margins))
     column_major: bool = attribute(checks.flag)
     """The order in which the pixels of one channel are counted."""
 
@@ -124,7 +128,7 @@ class MaxPoolIndices(Operation):
             wins = (place >= 0) & ((found < 0) | (value > best))
             best, found = np.where(wins, value, best), np.where(wins, place, found)
         starts = np.arange(images).reshape(-1, *[1] * (x.ndim - 1)) * places.size
-        return np.where(found < 0, -1, found + starts).reshape(self.shapes(x.shape)[0])
+        return np.where(found < 0, -1, found + starts).reshape(*x.shape[:2], *(along.outputs for along in travel))
 
 
 class ArgmaxPool2D(Operation):
@@ -140,8 +144,7 @@ class ArgmaxPool2D(Operation):
         return [*super().types(inputs, quantization), TensorType("uint32")]
 
     def shapes(self, x: Shape) -> list[Shape]:
-        if x[1] == 0 or x[2] == 0:
-            raise InvalidParameterError(f"the image must have at least one pixel, not the shape {x}")
+        require((x[1] > 0) & (x[2] > 0), f"the image must have at least one pixel, not the shape {x}")
         down, across = self.window_axes(x)
         return [(x[0], down.outputs, across.outputs, x[3])] * 2
 
@@ -151,7 +154,9 @@ class ArgmaxPool2D(Operation):
         cells = x[:, rows][:, :, columns].reshape(
             len(x), down.outputs, down.taps, across.outputs, across.taps, x.shape[3]
         )
-        windows = cells.transpose(0, 1, 3, 5, 4, 2).reshape(*self.shapes(x.shape)[0], down.taps * across.taps)
+        windows = cells.transpose(0, 1, 3, 5, 4, 2).reshape(
+            len(x), down.outputs, across.outputs, x.shape[3], down.taps * across.taps
+        )
         indices = windows.argmax(axis=-1)
         return [np.take_along_axis(windows, indices[..., None], -1)[..., 0], indices]
 
@@ -160,19 +165,27 @@ class Unpool2D(Operation):
     op = "unpool2d"
     rank = 4
     window: Pair = attribute(checks.pair)
-    padding: tuple[Pair, ...] = attribute(lambda name, given: checks.several(checks.margins, 2)(name, _no_word(given)))
+    padding: tuple[Shape, ...] = attribute(lambda name, given: checks.several(check_margins, 2)(name, _no_word(given)))
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
         if len(inputs) != 2 or inputs[1].dtype != "uint32" or inputs[1].quantization:
             raise InvalidParameterError(f"the indices must be plain uint32, not {inputs[-1]}")
         return super().types(inputs[:1], quantization)
 
+    def window_axes(self, x: Shape) -> list[WindowAxis]:
+        """Those of the pool that this undoes."""
+        return [
+            WindowAxis(cells * taps - before - after, taps, taps, 1, before, cells)
+            for cells, taps, (before, after) in zip(x[1:3], self.window, self.padding, strict=True)
+        ]
+
     def shapes(self, x: Shape, indices: Shape) -> list[Shape]:
-        if len(indices) != 4 or any(a != b for a, b in zip(x, indices, strict=True)):
-            raise InvalidParameterError(f"the values {x} and the indices {indices} must have one shape")
-        size = [x[1 + axis] * self.window[axis] - sum(self.padding[axis]) for axis in (0, 1)]
-        if size[0] < 1 or size[1] < 1:
-            raise InvalidParameterError(f"padding {self.padding} leaves nothing of {x} with the window {self.window}")
+        require(shapes_equal(x, indices), f"the values {x} and the indices {indices} must have one shape")
+        x = tuple(map(surest, zip(x, indices, strict=True)))
+        size = [along.size for along in self.window_axes(x)]
+        require(
+            (size[0] > 0) & (size[1] > 0), f"padding {self.padding} leaves nothing of {x} with the window {self.window}"
+        )
         check_taps(result := (x[0], *size, x[3]), self.window)
         return [result]
 
@@ -181,14 +194,14 @@ class Unpool2D(Operation):
         return f"an index must be below {self.window[0] * self.window[1]}, the size of the window {self.window}"
 
     def evaluate(self, x: Array, indices: Array) -> Array:
-        (height, width), ((top, _), (left, _)) = self.window, self.padding
+        (height, width), (down, across) = self.window, self.window_axes(x.shape)
         if (indices >= height * width).any():
             raise InvalidParameterError(self.index_rule)
-        result = np.zeros(self.shapes(x.shape, indices.shape)[0])
+        result = np.zeros((len(x), down.size, across.size, x.shape[3]))
         for row, column in np.ndindex(x.shape[1] * height, x.shape[2] * width):
             cell = np.s_[:, row // height, column // width]
             landing = result[
-                :, np.clip(row - top, 0, result.shape[1] - 1), np.clip(column - left, 0, result.shape[2] - 1)
+                :, np.clip(row - down.before, 0, down.size - 1), np.clip(column - across.before, 0, across.size - 1)
             ]
             np.copyto(landing, x[cell], where=indices[cell] == column % width * height + row % height)
         return result
@@ -200,9 +213,9 @@ def _no_word(padding: PaddingLike) -> PaddingLike:
 
 def max_pool2d(
     x: Operand,
-    window: PairLike,
+    window: SizesLike,
     *,
-    stride: PairLike | None = None,
+    stride: SizesLike | None = None,
     dilation: PairLike = 1,
     padding: PaddingLike = "valid",
     **options: Unpack[Options],
@@ -213,9 +226,9 @@ def max_pool2d(
 
 def average_pool2d(
     x: Operand,
-    window: PairLike,
+    window: SizesLike,
     *,
-    stride: PairLike | None = None,
+    stride: SizesLike | None = None,
     dilation: PairLike = 1,
     padding: PaddingLike = "valid",
     count_padding: bool = False,
@@ -228,9 +241,9 @@ def average_pool2d(
 
 def l2_pool2d(
     x: Operand,
-    window: PairLike,
+    window: SizesLike,
     *,
-    stride: PairLike | None = None,
+    stride: SizesLike | None = None,
     dilation: PairLike = 1,
     padding: PaddingLike = "valid",
     count_padding: bool = False,

@@ -1,75 +1,46 @@
-"""Resizing an NHWC image.
-
-Each axis is a table: for every new position, the old ones that it reads and their weights.
-"""
+"""Resizing an NHWC image. `resized_axes` has the formulas for its positions and weights."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
 from lanewise import limits
 from lanewise.errors import InvalidParameterError
+from lanewise.graph import reals
+from lanewise.graph.dims import Condition, Size, all_of, larger, select
 from lanewise.graph.dtypes import Array
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Operation, attribute
 from lanewise.graph.quantization import round_to_integer, saturate
-from lanewise.graph.shapes import Shape
+from lanewise.graph.reals import Float, Real
+from lanewise.graph.shapes import Shape, element_count
 from lanewise.graph.tensors import TensorType
-from lanewise.graph.unported import computed, size_function
 from lanewise.operators import checks, integer_sums
 from lanewise.operators.calls import Operand, Options, Result, apply
-from lanewise.operators.windows import Pair, PairLike
+from lanewise.operators.resized_axes import ARRAYS, ROUNDINGS, SCALED_POSITIONS, ResizedAxis, share
+from lanewise.operators.windows import SizesLike, check_extents
 
-_TIE = 1e-6
-"""How near to halfway a position counts as halfway."""
-
-
-def _symmetric(i: Array, old: Any, new: Any, scale: Any) -> Any:
-    offset = old / 2 * (1 - new / (scale * old))
-    return (offset + (i.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
-
-
-_POSITIONS: dict[str, Callable[[Array, Any, Any, Any], Array]] = {
-    "half_pixel": lambda i, old, new, scale: (i + 0.5) / scale - 0.5,
-    "align_corners": lambda i, old, new, scale: i * (old - 1) / max(new - 1, 1),
-    "asymmetric": lambda i, old, new, scale: i / scale,
-    "pytorch_half_pixel": lambda i, old, new, scale: (i + 0.5) / scale - 0.5 if new > 1 else i,
-    "half_pixel_symmetric": _symmetric,
-    "tf_half_pixel_for_nn": lambda i, old, new, scale: (i + 0.5) / scale,
-}
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda at: np.ceil(at - (0.5 + _TIE)),
-    "round_prefer_ceil": lambda at: np.floor(at + (0.5 + _TIE)),
-}
 _BYTES_PER_TAP = 48
 """While a table is worked out."""
 _LARGEST_RATIO = 2.0**64
 """Of two scales. Any more would saturate just the same, and could overflow."""
 _UPWARD_NUDGE = 2.0**-16
 """The least that float32 can add to every 8-bit number. It makes halves round up."""
-_FITS: dict[str, Callable[..., Any]] = {"not_larger": min, "not_smaller": max}
+_LARGEST_SCALE = 2.0**62
 
 
-def cubic_near(distance: Any, a: float) -> Any:
-    """The weight of Keys' cubic within one pixel. It takes arrays, or a kernel's values."""
-    return ((a + 2) * distance - (a + 3)) * distance * distance + 1.0
-
-
-def cubic_far(distance: Any, a: float) -> Any:
-    """The same between one pixel and two."""
-    return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+def _check_scale(name: str, value: Any) -> Float:
+    return value if isinstance(value, Real) else checks.finite(name, value)
 
 
 class Resize(Operation):
     op = "resize"
     rank = 4
-    size: Pair | None = attribute(checks.optional(checks.pair))
-    scale: tuple[float, ...] | None = attribute(checks.optional(checks.several(checks.finite, 2)))
+    size: Shape | None = attribute(checks.optional(check_extents))
+    scale: tuple[Float, ...] | None = attribute(checks.optional(checks.several(_check_scale, 2)))
     mode: str = attribute(checks.one_of("bilinear", "nearest", "bicubic"))
     coordinates: str = attribute(checks.one_of("half_pixel", "align_corners", "asymmetric"))
     antialias: bool = attribute(checks.flag, False)
@@ -84,8 +55,10 @@ class Resize(Operation):
         super().__post_init__()
         if (self.size is None) == (self.scale is None):
             raise InvalidParameterError(f"resize: give either size or scale, not {self.size} and {self.scale}")
-        if not all(0 < scale <= 1 << 62 for scale in self.scale or ()):
-            raise InvalidParameterError(f"resize: scale must be positive and at most 2**62, not {self.scale}")
+        require(
+            all_of((scale > 0) & (scale <= _LARGEST_SCALE) for scale in self.scale or ()),
+            f"resize: scale must be positive and at most 2**62, not {self.scale}",
+        )
         if self.antialias and self.mode == "nearest":
             raise InvalidParameterError("resize: antialias does not apply to the nearest neighbour")
 
@@ -100,85 +73,44 @@ class Resize(Operation):
 
     def shapes(self, x: Shape) -> list[Shape]:
         size = self.new_size(x)
-        if any(length < 1 for length in (*x[1:3], *size)):
-            raise InvalidParameterError(f"an image needs at least one pixel; cannot resize {x} to {size}")
+        require(
+            all_of(length >= 1 for length in (*x[1:3], *size)),
+            f"an image needs at least one pixel; cannot resize {x} to {size}",
+        )
         return [(x[0], *size, x[3])]
 
     def new_size(self, x: Shape) -> Shape:
-        return self.size or tuple(computed(_scaled, *pair) for pair in zip(x[1:3], self.scale or (), strict=True))
+        return self.size or tuple(map(scaled, x[1:3], self.scale or ()))
 
-    def ratio(self, x: Shape, axis: int) -> float:
-        """New pixels for each old one."""
-        return int(self.new_size(x)[axis - 1]) / int(x[axis])
+    def is_copy(self, x: Shape) -> Condition:
+        """Whether every pixel stays as it is, in a mode that would otherwise blend an infinity into NaN."""
+        return False
 
-    def positions(self, x: Shape, axis: int) -> Array:
-        """Where each new pixel lies in the old image. An exact one is a quotient of integers, which keeps ties."""
-        old, new = int(x[axis]), int(self.new_size(x)[axis - 1])
-        if self.arithmetic != "exact":
-            return self._stepped_positions(old, new)
-        index = np.arange(new, dtype=np.float64)
-        if self.coordinates == "half_pixel":
-            return ((2 * index + 1) * old - new) / (2 * new)
-        return index * old / new if self.coordinates == "asymmetric" else index * (old - 1) / max(new - 1, 1)
-
-    def _stepped_positions(self, old: int, new: int) -> Array:
-        index, is_centred = np.arange(new), self.coordinates == "half_pixel"
-        if self.coordinates == "align_corners" and new > 1:
-            old, new = old - 1, new - 1
-        if self.arithmetic == "16-bit":
-            step = (1024 * old + new // 2) // new
-            return (index * step + (step // 2 - 512 if is_centred else 0)) / 1024
-        offset = np.float32(0.5 * is_centred)
-        at: Array = (index.astype(np.float32) + offset) * (np.float32(old) / np.float32(new))
-        if self.mode == "nearest":
-            return np.floor(at.astype(np.float64) + 0.5 * (self.coordinates == "align_corners"))
-        at = (at - offset).astype(np.float64)
-        return np.rint(at * 2048) / 2048 if self.arithmetic == "8-bit" else at
-
-    def rounding_along(self, x: Shape, axis: int) -> str:
-        return "floor" if self.coordinates == "asymmetric" else "round_prefer_ceil"
-
-    def _check_room(self, x: Shape, axis: int, taps: int) -> None:
-        limits.check_room(int(self.new_size(x)[axis - 1]) * taps * _BYTES_PER_TAP, "the table of its pixels")
-
-    def samples(self, x: Shape, axis: int) -> tuple[Array, Array, Array]:
-        """For each new position along an axis: the two old ones around it, and the weight of the second."""
-        self._check_room(x, axis, 1)
-        at = self.positions(x, axis)
-        if self.mode == "nearest":
-            at = _ROUNDINGS[self.rounding_along(x, axis)](at)
-        at = np.minimum(np.maximum(at, 0), int(x[axis]) - 1)
-        first = at.astype(np.int64)
-        return first, first + (at > first), at - first
-
-    def taps(self, x: Shape, axis: int) -> tuple[Array, Array]:
-        """For each new position along an axis: a row of old ones, and a row of their weights."""
-        narrowing = min(self.ratio(x, axis), 1.0) if self.antialias else 1.0
-        reach = math.ceil((2 if self.mode == "bicubic" else 1) / narrowing)
-        self._check_room(x, axis, 2 * reach)
-        at, last = self.positions(x, axis)[:, None], int(x[axis]) - 1
-        old = np.floor(at).astype(np.int64) + np.arange(1 - reach, 1 + reach)
-        distance = np.abs(old - at) * narrowing
-        if self.mode == "bicubic":
-            far = cubic_far(distance, self.cubic_a) * (distance < 2)
-            weights = np.where(distance <= 1, cubic_near(distance, self.cubic_a), far)
-        else:
-            weights = np.maximum(1 - distance, 0)
-        if self.exclude_outside:
-            weights *= (old >= 0) & (old <= last)
-        totals = weights.sum(1, keepdims=True)
-        return np.clip(old, 0, last), weights / np.where(totals == 0, 1, totals)
+    def along(self, x: Shape, axis: int) -> ResizedAxis:
+        return ResizedAxis(
+            old=x[axis],
+            new=self.new_size(x)[axis - 1],
+            scale=None,
+            mode=self.mode,
+            coordinates=self.coordinates,
+            arithmetic=self.arithmetic,
+            rounding="floor" if self.coordinates == "asymmetric" else "round_prefer_ceil",
+            antialias=self.antialias,
+            cubic_a=self.cubic_a,
+            exclude_outside=self.exclude_outside,
+        )
 
     def evaluate(self, x: Array) -> Array:
-        shape = x.shape
+        if self.is_copy(shape := x.shape):
+            return x
         for axis in (2, 1):
             column = (-1, *[1] * (3 - axis))
             if self.is_filter:
-                old, weights = self.taps(shape, axis)
+                old, weights = taps(self.along(shape, axis))
                 terms = (x.take(at, axis) * weight.reshape(column) for at, weight in zip(old.T, weights.T, strict=True))
                 x = sum(terms, np.zeros(()))
                 continue
-            first, second, weight = self.samples(shape, axis)
+            first, second, weight = samples(self.along(shape, axis))
             a = x.take(first, axis)
             x = a if self.mode == "nearest" else a + (x.take(second, axis) - a) * weight.astype(x.dtype).reshape(column)
         return x
@@ -209,63 +141,97 @@ class ScaledResize(Resize):
     """
 
     op = "scaled_resize"
-    coordinates: str = attribute(checks.one_of(*_POSITIONS))
-    rounding: str = attribute(checks.one_of(*_ROUNDINGS, "outward"), "round_prefer_floor")
+    coordinates: str = attribute(checks.one_of(*SCALED_POSITIONS))
+    rounding: str = attribute(checks.one_of(*ROUNDINGS), "round_prefer_floor")
     """Of the nearest neighbour. "outward" is "ceil" along an axis that shrinks, and otherwise "floor"."""
-    fit: str | None = attribute(checks.optional(checks.one_of(*_FITS)), None)
+    fit: str | None = attribute(checks.optional(checks.one_of("not_larger", "not_smaller")), None)
     """If set, `size` is a box, and both axes take the least or the greatest of the scales that reach it."""
-    batch: int | None = attribute(checks.optional(checks.integer), None)
-    channels: int | None = attribute(checks.optional(checks.integer), None)
+    batch: Size | None = attribute(checks.optional(checks.size), None)
+    channels: Size | None = attribute(checks.optional(checks.size), None)
     """The sizes that the other two axes were asked to have, which must be their own."""
 
     def new_size(self, x: Shape) -> Shape:
-        if any(wanted is not None and wanted != own for wanted, own in ((self.batch, x[0]), (self.channels, x[3]))):
-            raise InvalidParameterError(f"cannot give {x} a batch of {self.batch} and {self.channels} channels")
+        require(
+            all_of(wanted == own for wanted, own in ((self.batch, x[0]), (self.channels, x[3])) if wanted is not None),
+            f"cannot give {x} a batch of {self.batch} and {self.channels} channels",
+        )
         if self.size and self.fit:
-            return tuple(computed(_fitted, old, self.fit, *x[1:3], *self.size) for old in x[1:3])
+            return tuple(fitted(old, self.fit, *x[1:3], *self.size) for old in x[1:3])
         return self.size or tuple(map(scaled_in_float32, x[1:3], self.scale or ()))
 
-    def ratio(self, x: Shape, axis: int) -> float:
+    def is_copy(self, x: Shape) -> Condition:
+        axes = self.along(x, 1), self.along(x, 2)
+        return self.mode != "nearest" and all_of((a.new == a.old) & (a.scale is None or a.scale == 1) for a in axes)
+
+    def along(self, x: Shape, axis: int) -> ResizedAxis:
+        scale = self.scale[axis - 1] if self.scale else None
         if self.size and self.fit:
-            return float(_fitting_scale(self.fit, *map(int, (*x[1:3], *self.size))))
-        return self.scale[axis - 1] if self.scale else super().ratio(x, axis)
-
-    def positions(self, x: Shape, axis: int) -> Array:
-        index = np.arange(int(self.new_size(x)[axis - 1]), dtype=np.float32)
-        old, new, scale = map(np.float32, (int(x[axis]), len(index), self.ratio(x, axis)))
-        return (index if scale == 1 else _POSITIONS[self.coordinates](index, old, new, scale)).astype(np.float64)
-
-    def rounding_along(self, x: Shape, axis: int) -> str:
-        return self.rounding if self.rounding != "outward" else "ceil" if self.ratio(x, axis) < 1 else "floor"
+            scale = _fitting_scale(self.fit, *x[1:3], *self.size)
+        return super().along(x, axis)._replace(scale=scale, arithmetic="scaled", rounding=self.rounding)
 
 
-@size_function("scaled")
-def _scaled(size: int, scale: float) -> int:
-    return int(size * scale)
+def scaled(size: Size, scale: Float) -> Size:
+    """A whole scale keeps a size that varies a plain product."""
+    return (
+        size * int(scale)
+        if isinstance(scale, float) and scale.is_integer()
+        else reals.truncate(reals.real(size) * scale)
+    )
 
 
-def scaled_in_float32(size: int, scale: float) -> int:
-    """A whole scale keeps a symbolic size a plain product."""
-    return size * int(scale) if scale == int(scale) else computed(_float32_product, size, scale)
+def scaled_in_float32(size: Size, scale: Float) -> Size:
+    """`scaled`, with the product in float32 unless the scale is whole."""
+    rounded = reals.truncate(_float32_product(size, scale))
+    is_whole = reals.floor(scale) == scale
+    return select(is_whole, scaled(size, reals.real(scale)), rounded)
 
 
-@size_function("scaled_in_float32")
-def _float32_product(size: int, scale: float) -> int:
-    return int(np.float32(size) * np.float32(scale))
+def fitted(size: Size, fit: str, *sizes: Size) -> Size:
+    """The new size of an axis, given the image's height and width and then those of the box."""
+    return reals.truncate(_float32_product(size, _fitting_scale(fit, *sizes)) + 0.5)
 
 
-def _fitting_scale(fit: str, height: int, width: int, box_height: int, box_width: int) -> Any:
-    return np.float32(_FITS[fit](box_height / max(height, 1), box_width / max(width, 1)))
+def _float32_product(size: Size, scale: Float) -> Float:
+    return reals.to_float32(reals.to_float32(size) * reals.to_float32(scale))
 
 
-@size_function("fitted")
-def _fitted(size: int, fit: str, *sizes: int) -> int:
-    return math.floor(float(np.float32(size) * _fitting_scale(fit, *sizes)) + 0.5)
+def _fitting_scale(fit: str, height: Size, width: Size, box_height: Size, box_width: Size) -> Float:
+    down, across = reals.divide(box_height, larger(height, 1)), reals.divide(box_width, larger(width, 1))
+    return reals.to_float32(reals.select_real(down < across if fit == "not_larger" else down > across, down, across))
+
+
+def reach_of(axis: ResizedAxis) -> Size:
+    """How many old pixels a filter reads on each side of a position."""
+    support = 2 if axis.mode == "bicubic" else 1
+    if not axis.antialias:
+        return support
+    ratio = reals.divide(axis.new, axis.old) if axis.scale is None else reals.to_float32(axis.scale)
+    return larger(reals.truncate(reals.ceil(reals.divide(support, ratio))), support)
+
+
+def _indices(axis: ResizedAxis, taps_each: Size) -> Array:
+    limits.check_room(element_count((axis.new, taps_each)) * _BYTES_PER_TAP, "the table of its pixels")
+    return np.arange(axis.new, dtype=np.float64)
+
+
+def samples(axis: ResizedAxis) -> tuple[Array, Array, Array]:
+    """For each new position along an axis of known sizes: the two old ones around it, and the weight of the second."""
+    first, second, weight = axis.sample(ARRAYS, _indices(axis, 1))
+    return first.astype(np.int64), second.astype(np.int64), weight
+
+
+def taps(axis: ResizedAxis) -> tuple[Array, Array]:
+    """For each new position along an axis of known sizes: a row of old ones, and a row of their weights."""
+    reach = reach_of(axis)
+    assert isinstance(reach, int)
+    positions = axis.position(ARRAYS, _indices(axis, 2 * reach))
+    old, weights = axis.tap(ARRAYS, positions[:, None], np.arange(1 - reach, 1 + reach))
+    return old.astype(np.int64), share(ARRAYS, weights, weights.cumsum(1)[:, -1:])
 
 
 def resize(
     x: Operand,
-    size: PairLike | None = None,
+    size: SizesLike | None = None,
     *,
     scale: float | Sequence[float] | None = None,
     mode: str = "bilinear",

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import all_of
 from lanewise.graph.dtypes import Array
+from lanewise.graph.guards import require
 from lanewise.graph.operation import Operation, attribute
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, surest
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
-from lanewise.operators.resizing import cubic_far, cubic_near
+from lanewise.operators.resized_axes import cubic_far, cubic_near
 
 FARTHEST = 2.0**30
 """Positions are clamped to this, and NaN lies this far before the image."""
@@ -56,10 +58,11 @@ class GridSample(Operation):
         return super().types(inputs[:1], quantization)
 
     def shapes(self, x: Shape, grid: Shape) -> list[Shape]:
-        if len(x) < 3 or len(grid) != len(x) or grid[0] != x[0] or grid[-1] != len(x) - 2:
-            raise InvalidParameterError(f"a grid of the shape {grid} does not hold points in images of the shape {x}")
-        if any(size == 0 for size in x[1:-1]):
-            raise InvalidParameterError(f"an image needs at least one pixel, not the shape {x}")
+        require(
+            len(grid) == len(x) >= 3 and (grid[0] == x[0]) & (grid[-1] == len(x) - 2),
+            f"a grid of the shape {grid} does not hold points in images of the shape {x}",
+        )
+        require(all_of(size > 0 for size in x[1:-1]), f"an image needs at least one pixel, not the shape {x}")
         return [(surest((x[0], grid[0])), *grid[1:-1], x[-1])]
 
     def evaluate(self, x: Array, grid: Array) -> Array:

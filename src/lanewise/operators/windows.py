@@ -10,49 +10,54 @@ import numpy as np
 
 from lanewise import limits
 from lanewise.errors import UnsupportedError
-from lanewise.graph.dims import Size, ceil_divide, larger
+from lanewise.graph.dims import Size, ceil_divide, is_one, larger
 from lanewise.graph.dtypes import Array
 from lanewise.graph.guards import require
-from lanewise.graph.shapes import FixedShape, Shape, element_count
+from lanewise.graph.shapes import FixedShape, Shape
 from lanewise.operators import checks
 
 Pair: TypeAlias = tuple[int, ...]
 PairLike: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | tuple[Shape, ...]
-PaddingLike: TypeAlias = str | Size | Sequence[Size | Sequence[Size]]
+SizesLike: TypeAlias = Size | Sequence[Size]
+PaddingLike: TypeAlias = str | Size | Sequence[SizesLike]
 
-_margins = checks.several(checks.size_at_least(0, most=limits.MAX_SPAN), 2)
+check_extents = checks.several(checks.size_at_least(1, most=limits.MAX_SPAN), 2)
+check_margins = checks.several(checks.size_at_least(0, most=limits.MAX_SPAN), 2)
 
 
 def check_padding(name: str, value: Any, axes: int = 2) -> Padding:
     """ "valid", "same" or ((top, bottom), (left, right)), where one number stands for both of a pair."""
     if isinstance(value, str):
         return checks.one_of("valid", "same")(name, value)
-    return checks.several(_margins, axes)(name, value)
+    return checks.several(check_margins, axes)(name, value)
 
 
 class WindowAxis(NamedTuple):
-    """A window's travel along one axis: tap t of output o reads input `o * stride + t * dilation - before`."""
+    """A window's travel along one axis: tap t of output o reads input `o * stride + t * dilation - before`.
 
-    size: Size
-    taps: Size
-    stride: int
-    dilation: int
-    before: Size
-    outputs: Size
+    Each number is a `Size` in a shape rule or a lowering, an int beside arrays, and an int or a value in a kernel.
+    """
+
+    size: Any
+    taps: Any
+    stride: Any
+    dilation: Any
+    before: Any
+    outputs: Any
 
     @property
-    def extent(self) -> Size:
+    def extent(self) -> Any:
         return (self.taps - 1) * self.dilation + 1
 
     @property
-    def reach(self) -> Size:
+    def reach(self) -> Any:
         """How much of the padded input the outputs read."""
         return (self.outputs - 1) * self.stride + self.extent
 
 
 def image_axes(
-    x: Shape, window: Shape, stride: Pair, dilation: Pair, padding: Padding
+    x: Shape, window: Shape, stride: Shape, dilation: Pair, padding: Padding
 ) -> tuple[WindowAxis, WindowAxis]:
     """The travel down and across the image `x`."""
     down, across = window_axes(x, window, stride, dilation, padding)
@@ -70,7 +75,7 @@ def check_taps(x: Shape, window: Shape) -> None:
 
 
 def window_axes(
-    x: Shape, window: Shape, stride: FixedShape, dilation: FixedShape, padding: Padding
+    x: Shape, window: Shape, stride: Shape, dilation: FixedShape, padding: Padding
 ) -> tuple[WindowAxis, ...]:
     """The travel along each axis that the window has."""
     result = []
@@ -81,7 +86,7 @@ def window_axes(
         require(extent <= limits.MAX_SPAN, message, UnsupportedError)
         if padding == "same":
             outputs = ceil_divide(size, stride[axis])
-            needed = extent - 1 if stride[axis] == 1 else larger((outputs - 1) * stride[axis] + extent - size, 0)
+            needed = extent - 1 if is_one(stride[axis]) else larger((outputs - 1) * stride[axis] + extent - size, 0)
             before = needed // 2
         else:
             before, after = (0, 0) if isinstance(padding, str) else padding[axis]
@@ -96,10 +101,10 @@ def window_axes(
 
 def all_taps(x: Array, travel: Sequence[WindowAxis], fill: float) -> Iterator[tuple[FixedShape, Array]]:
     """For each position in the window, the pixel that every output reads there. The axes' sizes are all known."""
-    margins = [(along.before, larger(along.reach - along.before - along.size, 0)) for along in travel]
-    pixels = element_count(along.size + sum(pair) for along, pair in zip(travel, margins, strict=True))
+    margins = [(along.before, max(along.reach - along.before - along.size, 0)) for along in travel]
+    pixels = math.prod(along.size + sum(pair) for along, pair in zip(travel, margins, strict=True))
     limits.check_room(max(len(x), 1) * pixels * max(x.shape[-1], 1) * x.itemsize, "the padded input")
-    padded = np.pad(x, np.array([(0, 0), *margins, (0, 0)]), constant_values=fill)
-    for place in np.ndindex(*np.array([along.taps for along in travel])):
+    padded = np.pad(x, [(0, 0), *margins, (0, 0)], constant_values=fill)
+    for place in np.ndindex(*(along.taps for along in travel)):
         read = padded[:, *(slice(tap * s.dilation, None, s.stride) for tap, s in zip(place, travel, strict=True))]
         yield place, read[:, *(slice(along.outputs) for along in travel)]
