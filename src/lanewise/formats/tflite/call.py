@@ -1,13 +1,15 @@
 """One operator of the file, as its converter sees it.
 
-A converter asks for what it needs: an input's rank, its sizes or its numbers. If only a run can tell, the question
-raises `NeedsRun`, and the same converter is called again during the run, when it has an answer.
+A converter asks for what it needs: an input's rank, its sizes or its numbers. Sizes, and numbers that become sizes,
+may be formulas. If only a run can tell any other answer, the question raises `NeedsRun`, and the same converter is
+called again during the run.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from lanewise.errors import ModelFormatError
 from lanewise.formats.deferred import Need, NeedsRun
@@ -16,7 +18,7 @@ from lanewise.formats.tflite import schema
 from lanewise.formats.tflite.options import BuiltinOptions
 from lanewise.formats.tflite.scope import Argument
 from lanewise.formats.tflite.tensors import Tensors
-from lanewise.graph.dims import is_computable, is_fixed
+from lanewise.graph.dims import Size, is_computable, is_fixed, surely
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
 from lanewise.graph.lazy import Data, elements
@@ -99,7 +101,7 @@ class Call:
         return [self.argument(position) for position in range(len(self.operator.inputs))]
 
     def shape(self, position: int, *, fixed: bool = False) -> Shape:
-        """An input's sizes, fit to be attributes. They may be symbolic, unless they are asked for as `fixed`."""
+        """An input's sizes, fit to be attributes. They may be formulas, unless they are asked for as `fixed`."""
         sizes: Shape = self.input(position).sizes
         if fixed and not is_fixed(*sizes):
             raise NeedsRun(position, Need.SHAPE)
@@ -129,18 +131,32 @@ class Call:
 
     def integers(self, position: int, role: str, count: int | None = None) -> list[int]:
         """An input's integers, flattened."""
-        return self._listed(position, self.constant(position, role), role, count)
+        self._check_integers(position, role, count)
+        return list(self.constant(position, role).ravel().tolist())
 
-    def sizes(self, position: int, role: str, count: int | None = None) -> list[int]:
-        """Like `integers`, for an attribute that may hold symbolic sizes."""
-        symbolic = self.scope.symbolic(self.input(position))
-        return self._listed(position, self.constant(position, role) if symbolic is None else symbolic, role, count)
+    def sizes(self, position: int, role: str, count: int | None = None) -> list[Size]:
+        """Like `integers`, for an attribute that may hold formulas. Those from data may be any integer."""
+        self._check_integers(position, role, count)
+        return self.formulas(position, role, count)
 
-    def _listed(self, position: int, data: Array, role: str, count: int | None) -> list[int]:
-        if not (dtype := self.input(position).dtype).is_integer or count not in (None, data.size):
+    def size(self, position: int, role: str) -> Size:
+        return self.sizes(position, role, count=1)[0]
+
+    def formulas(self, position: int, role: str, count: int | None = None) -> list[Any]:
+        """An input's elements, flattened: numbers, or else `Dim`s or `Real`s."""
+        if (traced := self.scope.traced(value := self.input(position), reads=True)) is not None:
+            return list(traced.flat)
+        if (elements := self.scope.formulas(value, count)) is None:
+            raise NeedsRun(position, Need.NUMBERS if is_fixed(*value.sizes) else Need.SHAPE, role)
+        if count not in (None, len(elements)):  # another operator has read it as a different number of them
+            raise ModelFormatError(f"the {role} must be {count} number(s), not {len(elements)}")
+        return list(elements)
+
+    def _check_integers(self, position: int, role: str, count: int | None) -> None:
+        value = self.input(position)
+        if not value.dtype.is_integer or (count is not None and surely(math.prod(value.sizes) != count)):
             wanted = "integers" if count is None else f"{count} integer(s)"
-            raise ModelFormatError(f"the {role} must be {wanted}, not {dtype} {data.shape}")
-        return list(data.ravel().tolist())
+            raise ModelFormatError(f"the {role} must be {wanted}, not {value.dtype} {value.shape}")
 
     def integer(self, position: int, role: str) -> int:
         return self.integers(position, role, count=1)[0]

@@ -19,7 +19,7 @@ from lanewise.formats.tflite.scope import Reading, Scope
 from lanewise.formats.tflite.tensors import Tensors
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph
-from lanewise.graph.shapes import DeclaredShape, Shape
+from lanewise.graph.shapes import DeclaredShape, FixedShape
 from lanewise.graph.source import Source
 
 _REPORTED_AS = {
@@ -85,7 +85,7 @@ class CatalogSubgraph:
     def tensor(self, index: int) -> schema.Tensor:
         return schema.entry(self._table.tensors, index, "tensor")
 
-    def details(self, index: int, shape: Shape | None = None) -> dict[str, Any]:
+    def details(self, index: int, shape: FixedShape | None = None) -> dict[str, Any]:
         """LiteRT's description of a tensor, which has this `shape` now, or else the file's."""
         tensor = self.tensor(index)
         shape = tensor.shape if shape is None else shape
@@ -127,7 +127,7 @@ class CatalogSubgraph:
         assert data is not None
         return data
 
-    def graph(self, shapes: Mapping[int, Shape], outputs: Iterable[int], *, fixed: bool = False) -> IndexedGraph:
+    def graph(self, shapes: Mapping[int, FixedShape], outputs: Iterable[int], *, fixed: bool = False) -> IndexedGraph:
         """For inputs of these shapes. The sizes that the file lets vary do so, unless they are to be `fixed`."""
         sides = list(shapes), [index for index in dict.fromkeys(outputs) if index not in shapes]
         names = unique_names(*([self.tensor(index).name for index in side] for side in sides))
@@ -176,7 +176,7 @@ def _by_name(ports: Iterable[schema.Port]) -> dict[str, int]:
     return dict(sorted((port.name, port.tensor_index) for port in ports))
 
 
-def _opened(tensor: schema.Tensor, shape: Shape) -> DeclaredShape:
+def _opened(tensor: schema.Tensor, shape: FixedShape) -> DeclaredShape:
     marks = tensor.shape_signature if len(tensor.shape_signature) == len(shape) else shape
     return tuple(None if mark == -1 else size for size, mark in zip(shape, marks, strict=True))
 

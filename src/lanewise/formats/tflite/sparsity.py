@@ -13,14 +13,14 @@ import numpy as np
 from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite import schema
 from lanewise.graph.dtypes import Array
-from lanewise.graph.shapes import Shape
+from lanewise.graph.shapes import FixedShape
 
 _DENSE, _COMPRESSED = 0, 1
 # A few bytes could otherwise ask for all the memory.
 _MOST_ELEMENTS_PER_BYTE, _ALWAYS_ALLOWED = 1024, 1 << 22
 
 
-def stored_positions(shape: Shape, sparsity: schema.Sparsity, stored_bytes: int) -> Array:
+def stored_positions(shape: FixedShape, sparsity: schema.Sparsity, stored_bytes: int) -> Array:
     """Where in the flat, dense tensor each stored element belongs."""
     if math.prod(max(size, 1) for size in shape) > max(_MOST_ELEMENTS_PER_BYTE * stored_bytes, _ALWAYS_ALLOWED):
         raise UnsupportedError(f"the shape {shape} is too large to make dense from {stored_bytes} bytes")
@@ -38,7 +38,7 @@ def stored_positions(shape: Shape, sparsity: schema.Sparsity, stored_bytes: int)
     return positions
 
 
-def _axes(shape: Shape, sparsity: schema.Sparsity) -> list[tuple[int, int]]:
+def _axes(shape: FixedShape, sparsity: schema.Sparsity) -> list[tuple[int, int]]:
     """The size and pitch of each axis: first the tensor's, counted in blocks, then those within a block."""
     order, blocked = sparsity.traversal_order, sparsity.block_map
     count = len(shape) + len(blocked)

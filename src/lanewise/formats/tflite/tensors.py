@@ -19,7 +19,7 @@ from lanewise.graph.dtypes import DTYPES, Array, DType
 from lanewise.graph.graph import Value, adopt_constant
 from lanewise.graph.lazy import Data, derive
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import DeclaredShape, Shape
+from lanewise.graph.shapes import DeclaredShape, FixedShape
 from lanewise.graph.source import Bytes, stored_array
 from lanewise.graph.tensors import TensorType
 
@@ -206,7 +206,7 @@ class Tensors:
         scale = scale if scale[0] >= _LEAST_SCALE else _normal(scale)
         return Quantization(scale.item(), np.asarray(zero_point).item() if np.size(zero_point) == 1 else zero_point)
 
-    def _blockwise(self, shape: Shape, blocks: schema.BlockwiseQuantization) -> Quantization:
+    def _blockwise(self, shape: FixedShape, blocks: schema.BlockwiseQuantization) -> Quantization:
         axis, size = _block_axis(shape, blocks)
         grid = (*shape[:axis], shape[axis] // size, *shape[axis + 1 :])
         scale = _normal(self._per_block(blocks.scales, grid).astype(np.float32))
@@ -215,14 +215,14 @@ class Tensors:
         zero_point = self._per_block(blocks.zero_points, grid) if has_zero_points else 0
         return Quantization(scale, zero_point, axis=axis, block_size=size)
 
-    def _holds_integers(self, index: int, grid: Shape) -> bool:
+    def _holds_integers(self, index: int, grid: FixedShape) -> bool:
         """Whether a tensor is a plain integer constant with one element for each block."""
         tensor = self.declaration(index)
         is_plain = not (tensor.quantization and (tensor.quantization.scale.size or tensor.quantization.details_type))
         fits = is_plain and self.is_in_file(index) and math.prod(_shape(tensor)) == math.prod(grid)
         return fits and _dtype(tensor).is_integer
 
-    def _per_block(self, index: int, grid: Shape) -> Array:
+    def _per_block(self, index: int, grid: FixedShape) -> Array:
         with self._about(index) as tensor:
             data = self._constant(tensor, None).data
             if data is None or data.size != math.prod(grid) or not data.size:
@@ -246,7 +246,7 @@ def _normal(scale: Array) -> Array:
     return np.where((scale >= 0) & (scale < _LEAST_SCALE), _LEAST_SCALE, scale)
 
 
-def _shape(tensor: schema.Tensor) -> Shape:
+def _shape(tensor: schema.Tensor) -> FixedShape:
     if len(tensor.shape) > limits.MAX_RANK:
         raise UnsupportedError(f"a tensor has at most {limits.MAX_RANK} dimensions, not {len(tensor.shape)}")
     return tensor.shape
@@ -261,7 +261,7 @@ def _open_shape(tensor: schema.Tensor) -> DeclaredShape:
     return tuple(None if mark == -1 else size for size, mark in zip(shape, signature, strict=True))
 
 
-def _block_axis(shape: Shape, blocks: schema.BlockwiseQuantization) -> tuple[int, int]:
+def _block_axis(shape: FixedShape, blocks: schema.BlockwiseQuantization) -> tuple[int, int]:
     """The axis that the blocks lie along, and their size."""
     block = blocks.block_shape or (*[1] * (len(shape) - 1), blocks.block_size)
     if len(block) != len(shape) or any(size < 1 or whole % size for whole, size in zip(shape, block, strict=True)):
@@ -272,7 +272,7 @@ def _block_axis(shape: Shape, blocks: schema.BlockwiseQuantization) -> tuple[int
     return axis, block[axis]
 
 
-def _elements(stored: Bytes, dtype: DType, shape: Shape) -> Data:
+def _elements(stored: Bytes, dtype: DType, shape: FixedShape) -> Data:
     count = math.prod(shape)
     if len(stored) != (needed := (count * dtype.bits + 7) // 8):
         raise ModelFormatError(f"{dtype} {shape} takes {needed} bytes, but its buffer holds {len(stored)}")
@@ -285,7 +285,7 @@ def _elements(stored: Bytes, dtype: DType, shape: Shape) -> Data:
     return stored_array(stored, dtype.numpy, shape)
 
 
-def _unpacked(dtype: DType, shape: Shape, octets: Array) -> Array:
+def _unpacked(dtype: DType, shape: FixedShape, octets: Array) -> Array:
     """One element to a byte. The first is in a byte's lowest bits, and the right shift extends a sign."""
     if dtype == "bool":
         return np.asarray(octets != 0).reshape(shape)
@@ -294,7 +294,7 @@ def _unpacked(dtype: DType, shape: Shape, octets: Array) -> Array:
     return unpacked.ravel()[: math.prod(shape)].reshape(shape)
 
 
-def _made_dense(shape: Shape, sparsity: schema.Sparsity, stored_bytes: int, listed: Array) -> Array:
+def _made_dense(shape: FixedShape, sparsity: schema.Sparsity, stored_bytes: int, listed: Array) -> Array:
     dense = np.zeros(shape, listed.dtype)
     dense.reshape(-1)[stored_positions(shape, sparsity, stored_bytes)] = listed
     return dense

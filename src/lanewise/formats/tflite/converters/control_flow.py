@@ -6,7 +6,7 @@ graph of its own, which takes every resource that has a value as one more input,
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,10 +14,13 @@ from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.branches import either
 from lanewise.formats.tflite import conversion, options
 from lanewise.formats.tflite.call import Call, Converter
+from lanewise.formats.tflite.converters.loops import find_counters, find_lists
 from lanewise.formats.tflite.scope import Argument, Handle, Scope
+from lanewise.graph.dims import larger, surely
+from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Graph, Value, add_node
 from lanewise.graph.tensors import TensorType
-from lanewise.operators.control_flow import If, Loop
+from lanewise.operators.control_flow import If, Loop, read_numbers
 
 
 def _values(arguments: Sequence[Argument]) -> list[Value]:
@@ -45,29 +48,27 @@ def _enter(
     ]
 
 
-def _leave(outer: Scope, inner: Scope, results: Sequence[Argument]) -> list[TensorType]:
-    """Make the results, and then the resources, the outputs of `inner`."""
-    values = [*_values(results), *(inner.resources[handle] for handle in outer.resources)]
+def _leave(inner: Scope, values: Sequence[Value]) -> list[TensorType]:
+    """Make these the outputs of `inner`."""
     for number, value in enumerate(values):
         inner.graph.output(f"output {number}", value)
     inner.finish()
     return [value.type for value in values]
 
 
-def _resume(call: Call, operation: If | Loop, inputs: Sequence[Value]) -> Sequence[Value]:
-    """Add the node, and give its results other than the resources."""
+def _resume(call: Call, operation: If | Loop, inputs: Sequence[Value], own: int) -> Sequence[Value]:
+    """Add the node, and give its results. The resources follow the first `own` of them."""
     scope = call.scope
     scope.reading.relies_on_sizes = True
     results = add_node(scope.graph, operation, inputs, name=call.name).outputs
-    own = len(results) - len(scope.resources)
-    scope.resources = dict(zip(scope.resources, results[own:], strict=True))
-    return results[:own]
+    scope.resources = dict(zip(scope.resources, results[own:], strict=False))
+    return results
 
 
 def _condition(results: Sequence[Argument]) -> Value:
     if len(results) != 1 or not isinstance(flag := results[0], Value) or flag.dtype != "bool":
         raise ModelFormatError(f"the condition must be one bool tensor, not {list(results)}")
-    if any(size != 1 for size in flag.sizes or ()):
+    if any(surely(size != 1) for size in flag.sizes or ()):
         raise ModelFormatError(f"the condition must have one element, not the shape {flag.shape}")
     return flag
 
@@ -84,12 +85,13 @@ def _if(call: Call) -> Sequence[Argument]:
     for index in (given.then_index, given.else_index):
         inner = Scope(scope.reading)
         seen = _enter(scope, inner, arguments, fed, [value.type for value in inputs])
-        results.append(_leave(scope, inner, conversion.inline(inner, index, seen)))
+        own = _values(conversion.inline(inner, index, seen))
+        results.append(_leave(inner, [*own, *(inner.resources[handle] for handle in scope.resources)]))
         branches.append(inner.graph)
     if len(results[0]) != len(results[1]):
         raise ModelFormatError("the branches must have the same number of outputs")
     types = tuple(map(either, *results))
-    return _resume(call, If(types, *branches), [condition, *inputs]) if types else []
+    return _resume(call, If(types, *branches), [condition, *inputs], len(own))[: len(own)] if types else []
 
 
 def _while(call: Call) -> Sequence[Argument]:
@@ -100,29 +102,57 @@ def _while(call: Call) -> Sequence[Argument]:
     if not len(arguments) == len(source.inputs) == len(source.outputs):
         raise ModelFormatError(f"the body must take and give {len(arguments)} tensor(s)")
     # Weights reach the body as arguments that it hands on.
-    handed_on = [read == written for read, written in zip(source.inputs, source.outputs, strict=True)]
-    fed = [
-        at for at, a in enumerate(arguments) if isinstance(a, Value) and not (handed_on[at] and _is_static(scope, a))
-    ]
+    handed_on = {at for at, read in enumerate(source.inputs) if read == source.outputs[at]}
+    counters = find_counters(scope, source, arguments)
+    unfed = {*counters, *(at for at in handed_on if _is_static(scope, arguments[at]))}
+    fed = [at for at, argument in enumerate(arguments) if isinstance(argument, Value) and at not in unfed]
     state = [*_values([arguments[at] for at in fed]), *scope.resources.values()]
-    widened = [either(value.type, value.type) for value in state]
-    while True:
-        inner, carried = Scope(scope.reading), widened
-        inner.graph.input("trip", (), "int64")
+    if not state and not counters:
+        _Body(call, fed, counters, [])
+        return arguments
+    body = _Body(call, fed, counters, [either(value.type, value.type) for value in state])
+    while (widened := list(map(either, body.carried, body.next_types))) != body.carried:
+        body = _Body(call, fed, counters, widened)
+    endless = scope.constant(np.array(np.iinfo(np.int64).max))
+    loop = Loop((*body.carried, *body.stacked), body.graph, len(state), True)
+    results = _resume(call, loop, [endless, going, *state], len(fed))
+    final, stacks = dict(enumerate(arguments)), results[len(state) :]
+    final |= {at: result for at, result in zip(fed, results, strict=False) if at not in handed_on}
+    final |= {at: scope.counter(stacks[0].sizes[0], dtype) for at, dtype in counters.items()}
+    for (number, write), stack in zip(body.lists.items(), stacks, strict=False):
+        final[fed[number]] = write.joined(state[number], stack)
+    return list(final.values())
+
+
+class _Body:
+    """The graph of a `WHILE`'s trip, for state of the `carried` types: the arguments that are `fed`, then resources."""
+
+    def __init__(
+        self, call: Call, fed: Sequence[int], counters: Mapping[int, DType], carried: list[TensorType]
+    ) -> None:
+        given, outer, arguments = call.options(options.While), call.scope, call.arguments()
+        inner = Scope(outer.reading)
+        self.graph, self.carried = inner.graph, carried
+        trip = larger(read_numbers(inner.graph.input("trip", (), "int64"), 1)[0], 0)
         inner.graph.input("going", (), "bool")
-        results = conversion.inline(inner, given.body_index, _enter(scope, inner, arguments, fed, carried))
+        seen = _enter(outer, inner, arguments, fed, carried)
+        for at, dtype in counters.items():
+            seen[at] = inner.counter(trip, dtype)
+        results = conversion.inline(inner, given.body_index, seen)
         if any(isinstance(a, Handle) and result != a for a, result in zip(arguments, results, strict=True)):
             raise UnsupportedError("a resource that changes from trip to trip is not supported")
+        for at, dtype in counters.items():
+            results[at] = inner.tensor_of(trip + 1, dtype)
         again = _condition(conversion.inline(inner, given.condition_index, results))
-        types = _leave(scope, inner, [again, *(results[at] for at in fed)])
-        if (widened := list(map(either, carried, types[1:]))) == carried:
-            break
-    if not state:
-        return arguments
-    endless = scope.constant(np.array(np.iinfo(np.int64).max))
-    final = _resume(call, Loop(tuple(carried), inner.graph, len(state), True), [endless, going, *state])
-    changed = dict(zip(fed, final, strict=True))
-    return [changed.get(at, argument) for at, argument in enumerate(arguments)]
+        before, after = (_values([side[at] for at in fed]) for side in (seen, results))
+        resources = [inner.resources[handle] for handle in outer.resources]
+        self.lists = find_lists(inner, trip, before, after, [again, *resources])
+        after = [before[number] if number in self.lists else value for number, value in enumerate(after)]
+        rows = [write.row for write in self.lists.values()]
+        if counters and not rows:  # a stack of nothing counts the trips
+            rows = [inner.constant(np.empty(0, np.bool_))]
+        self.next_types = _leave(inner, [again, *after, *resources, *rows])[1 : 1 + len(carried)]
+        self.stacked = [row.type.with_shape((None, *either(row.type, row.type).shape)) for row in rows]
 
 
 def _composite(call: Call) -> Sequence[Argument]:

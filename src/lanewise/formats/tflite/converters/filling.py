@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from lanewise.errors import ModelFormatError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.codes import name_of
@@ -16,26 +15,23 @@ from lanewise.operators.quantized import relabel
 _MIRRORS = ("reflect", "symmetric")
 
 
-def _pairs(call: Call, position: int, role: str, count: int) -> list[tuple[int, int]]:
-    margins = call.sizes(position, role, count=2 * count)
-    if any(margin < 0 for margin in margins):
-        raise ModelFormatError(f"the {role} must not be negative: {margins}")
-    return list(zip(margins[::2], margins[1::2], strict=True))
-
-
 def _space_to_batch(call: Call) -> Result:
     block = call.integers(1, "block shape")
-    return blocks.space_to_batch(call.input(0), block, padding=_pairs(call, 2, "paddings", len(block)), name=call.name)
+    return blocks.space_to_batch(
+        call.input(0), block, padding=requirements.margins(call, 2, "paddings", len(block)), name=call.name
+    )
 
 
 def _batch_to_space(call: Call) -> Result:
     block = call.integers(1, "block shape")
-    return blocks.batch_to_space(call.input(0), block, crops=_pairs(call, 2, "crops", len(block)), name=call.name)
+    return blocks.batch_to_space(
+        call.input(0), block, crops=requirements.margins(call, 2, "crops", len(block)), name=call.name
+    )
 
 
 def _mirror_pad(call: Call) -> Result:
     x, mode = call.input(0), name_of(call.options(options.MirrorPad).mode, _MIRRORS, "mirror mode")
-    padding = _pairs(call, 1, "paddings", len(x.shape))
+    padding = requirements.margins(call, 1, "paddings", len(x.shape))
     for axis, pair in enumerate(padding):
         if not same(widest := larger(*pair), 0):
             least = widest + (mode == "reflect")
@@ -58,9 +54,7 @@ def _fill(call: Call) -> Result:
 
 def _one_hot(call: Call) -> Result:
     axis = call.options(options.OneHot).axis
-    hot = filling.one_hot(
-        call.input(0), call.sizes(1, "depth", count=1)[0], axis=axis, dtype="bool", name=f"{call.name}/hot"
-    )
+    hot = filling.one_hot(call.input(0), call.size(1, "depth"), axis=axis, dtype="bool", name=f"{call.name}/hot")
     on, off = (layout.reshape(call.input(position), ()) for position in (2, 3))
     return logic.where(hot, on, off, name=call.name)
 

@@ -6,15 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from lanewise.formats.arithmetic import or_inferred
 from lanewise.formats.deferred import Need, NeedsRun
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.scope import Batching
-from lanewise.graph.dims import is_fixed, same
+from lanewise.graph.dims import Size, all_of, floor_divide, is_fixed, larger, possibly, same, select
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import check_axis, is_complete
-from lanewise.graph.unported import computed
+from lanewise.graph.shapes import Shape, check_axis, is_complete
 from lanewise.operators import layout
 from lanewise.operators.calls import Result
 
@@ -23,30 +21,32 @@ def _reshape(call: Call) -> Result:
     x = call.input(0)
     listed = call.has(1) and 1 in (len(call.tensors.declaration(call.index(1)).shape), len(call.input(1).shape))
     if listed and not call.tensors.is_in_file(call.index(1)):
-        return layout.reshape(x, _computed_shape(call, x), name=call.name)
-    shape = _even_if_empty(call, call.integers(1, "shape") if listed else _shape_option(call))
-    return layout.reshape(x, [None, *shape[1:]] if _keeps_batch(call, x, shape) else shape, name=call.name)
+        return layout.reshape(x, _resolved(call, call.sizes(1, "shape")), name=call.name)
+    stored = call.integers(1, "shape") if listed else _shape_option(call)
+    shape = _resolved(call, stored)
+    return layout.reshape(x, [None, *shape[1:]] if _keeps_batch(call, x, stored) else shape, name=call.name)
 
 
-def _computed_shape(call: Call, x: Value) -> list[int | None]:
-    """A symbolic size may turn out to be -1, and later shapes need what that stands for."""
-    wanted = _even_if_empty(call, call.sizes(1, "shape"))
-    shape: list[int | None] = list(wanted)
+def _resolved(call: Call, wanted: Sequence[Size]) -> list[Size | None]:
+    """A shape as `ops.reshape` takes it, with None for the input's own sizes, and no -1 beside a 0."""
+    own = call.input(0).sizes
+    shape = [None if not is_fixed(size) and same((size,), own[at : at + 1]) else size for at, size in enumerate(wanted)]
     for axis, size in enumerate(wanted):
-        if not is_fixed(size) and axis < len(x.sizes) and same(size, x.sizes[axis]):
-            shape[axis] = None
-        elif not is_fixed(size) and not call.scope.is_natural(size):
-            rest = math.prod(wanted[:axis] + wanted[axis + 1 :])
-            shape[axis] = computed(or_inferred, size, math.prod(call.shape(0)), rest)
+        may_be_open = shape[axis] is not None and possibly(size == -1) and not call.scope.is_natural(size)
+        if may_be_open and any(possibly(other == 0) for other in shape[:axis] + shape[axis + 1 :] if other is not None):
+            shape[axis] = _even_if_empty(size, call.shape(0), [*wanted[:axis], *wanted[axis + 1 :]])
     return shape
 
 
-def _even_if_empty(call: Call, shape: Sequence[int]) -> list[int]:
+def _even_if_empty(size: Size, shape: Shape, others: Sequence[Size]) -> Size:
     """TFLite works out a -1 beside a 0 from the sizes that are not 0, as for a detector that finds nothing."""
-    if not (is_fixed(*shape) and 0 in shape and shape.count(-1) == 1):
-        return list(shape)
-    inferred = math.prod(filter(None, call.shape(0, fixed=True))) // abs(math.prod(filter(None, shape)))
-    return [inferred if size == -1 else size for size in shape]
+    total, rest = math.prod(shape), math.prod(others)
+    if same(size, -1) and not is_fixed(rest) and same((quotient := floor_divide(total, rest)) * rest, total):
+        return quotient
+    sparing_zeros = [math.prod(larger(each, 1) for each in sizes) for sizes in (shape, others)]
+    return select(
+        (size == -1) & (rest == 0) & all_of(other >= 0 for other in others), floor_divide(*sparing_zeros), size
+    )
 
 
 def _shape_option(call: Call) -> Sequence[int]:
@@ -64,7 +64,7 @@ def _keeps_batch(call: Call, x: Value, shape: Sequence[int]) -> bool:
     was_fixed = was_batch and declared.shape_signature[:1] != (-1,)
     if reading.batching is Batching.ALL and was_fixed:
         return True
-    if -1 in shape:
+    if -1 in shape and 0 not in shape:
         # The -1 takes up another batch. Only reading the model again shows whether the other operators allow that.
         reading.relies_on_sizes |= x.shape[0] == shape[0]
         return False

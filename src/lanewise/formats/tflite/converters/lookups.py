@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import operator
 from collections.abc import Sequence
 from functools import partial
 
@@ -14,10 +14,10 @@ from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.converters import requirements
 from lanewise.formats.tflite.converters.number_formats import as_stored, signed
 from lanewise.formats.tflite.converters.sources import arange
-from lanewise.graph.dims import same
+from lanewise.graph.dims import Size, all_of, is_fixed, is_one, larger, possibly, same, smaller, surely
 from lanewise.graph.graph import Value
 from lanewise.graph.lazy import reshaped
-from lanewise.graph.shapes import check_axis
+from lanewise.graph.shapes import check_axis, shapes_equal
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import elementwise, indexing, layout, logic, regions, selection
 from lanewise.operators.calls import Result, apply
@@ -28,13 +28,32 @@ def _with_axes(x: Value, axes: Sequence[int]) -> Result:
     return layout.expand_dims(x, axes) if axes else x
 
 
+def _counted_slice(call: Call, x: Value, axis: int) -> Value | None:
+    """What a scalar index gathers, if it follows from a loop's counter. A slice needs no kernel to check it."""
+    index = call.input(1)
+    if (
+        not index.dtype.is_integer
+        or call.scope.symbolic(index) is not None
+        or (x.quantization and x.quantization.axis is not None)
+    ):
+        return None
+    if (traced := call.scope.traced(index, reads=False)) is None or is_fixed(start := traced.item()):
+        return None
+    row = apply(regions.Slice.of([*[0] * axis, start], [*[None] * axis, start + 1], None, True), [x], {})
+    result: Value = layout.squeeze(row, axis, name=call.name)
+    return result
+
+
 def _gather(call: Call) -> Result:
-    x, indices, given = call.input(0), requirements.not_negative(call, 1, "indices"), call.options(options.Gather)
+    x, given = call.input(0), call.options(options.Gather)
     if x.dtype.bits < 8 and x.constant is not None:  # the result has a byte for each element
         x = call.scope.literal(x.constant, TensorType(x.constant.dtype, x.quantization), x.name)
-    axis, rank = check_axis(given.axis, x.shape), len(indices.shape)
+    axis, rank = check_axis(given.axis, x.shape), len(call.input(1).shape)
+    if not (rank or given.batch_dims) and (counted := _counted_slice(call, x, axis)):
+        return counted
+    indices = requirements.not_negative(call, 1, "indices")
     shared = given.batch_dims + (rank if given.batch_dims < 0 else 0)
-    if not 0 <= shared <= min(axis, rank) or any(x.sizes[at] != indices.sizes[at] for at in range(shared)):
+    if not 0 <= shared <= min(axis, rank) or not possibly(shapes_equal(x.sizes[:shared], indices.sizes[:shared])):
         raise ModelFormatError(f"{x.shape} and {indices.shape} do not share {given.batch_dims} axes before axis {axis}")
     if not shared:
         return indexing.take(x, indices, axis, name=call.name)
@@ -69,7 +88,7 @@ def _embedding_lookup(call: Call) -> Result:
 
 
 def _top_k(call: Call) -> Sequence[Value]:
-    values, indices = indexing.top_k(call.input(0), call.sizes(1, "k", count=1)[0], name=call.name)
+    values, indices = indexing.top_k(call.input(0), call.size(1, "k"), name=call.name)
     return values, cast(indices, call.tensors.type(call.outputs[-1]).dtype)
 
 
@@ -92,15 +111,17 @@ def _dynamic_update_slice(call: Call) -> Result:
     """Each start is moved as far as needed for the update to fit. Last axes that it fills need no index."""
     x, update, starts = as_stored(call, 0), as_stored(call, 1), call.input(2)
     whole, part = call.shape(0), call.shape(1)
-    if len(part) != len(whole) or starts.sizes != (len(whole),) or any(p > w for p, w in zip(part, whole, strict=True)):
+    fits = len(part) == len(whole) and shapes_equal(starts.sizes, [len(whole)]) & all_of(map(operator.le, part, whole))
+    if not possibly(fits):
         raise ModelFormatError(f"an update of {part} with starts of {starts.shape} does not fit the shape {whole}")
     depth = max((axis + 1 for axis in range(len(whole)) if not same(part[axis], whole[axis])), default=0)
     if not depth:
         return update
-    if starts.dtype not in ("int32", "int64"):
-        raise ModelFormatError(f"the starts must be int32 or int64, not {starts.dtype}")
-    room = call.scope.tensor_of([whole[axis] - part[axis] for axis in range(depth)], starts.dtype)
-    corner = elementwise.maximum(elementwise.minimum(regions.slice(starts, [0], [depth]), room), 0)
+    for axis in range(depth):
+        update = requirements.with_size(call, update, axis, 0, whole[axis], "the update must fit the input")
+    corner = _corner(call, [whole[axis] - part[axis] for axis in range(depth)])
+    if all(map(is_one, part[:depth])):
+        return _scatter(call, x, layout.reshape(corner, (*part[:depth], depth)), update)
     offsets = [
         layout.broadcast_to(_with_axes(arange(call, size, starts.dtype.name), range(1, depth - axis)), part[:depth])
         for axis, size in enumerate(part[:depth])
@@ -108,13 +129,30 @@ def _dynamic_update_slice(call: Call) -> Result:
     return _scatter(call, x, elementwise.add(regions.stack(offsets, -1), corner), update)
 
 
-def _segments(call: Call, reduction: str, count: int) -> Result:
+def _corner(call: Call, room: Sequence[Size]) -> Result:
+    """The first starts of an update, each from 0 to its `room`."""
+    scope, starts = call.scope, call.input(2)
+    if starts.dtype not in ("int32", "int64"):
+        raise ModelFormatError(f"the starts must be int32 or int64, not {starts.dtype}")
+    if (traced := scope.traced(starts, reads=False)) is not None:
+        return scope.tensor_of(list(map(fitted_start, traced, room)), starts.dtype)
+    starts = requirements.with_leading_sizes(call, starts, [len(call.input(0).sizes)], "each axis needs a start")
+    first = regions.slice(starts, [0], [len(room)])
+    return elementwise.maximum(elementwise.minimum(first, scope.tensor_of(room, starts.dtype)), 0)
+
+
+def fitted_start(start: Size, room: Size) -> Size:
+    return larger(smaller(start, room), 0)
+
+
+def _segments(call: Call, reduction: str, count: Size) -> Result:
     """A first row, which is dropped, takes the data whose segment is negative."""
     x, ids = call.input(0), call.input(1)
-    if x.quantization or x.dtype not in ("float32", "int32") or count < 0:
+    if x.quantization or x.dtype not in ("float32", "int32") or surely(count < 0):
         raise ModelFormatError(f"takes float32 or int32 data and 0 or more segments, not {x.dtype} and {count}")
     limits = np.finfo(np.float32) if x.dtype.is_float else np.iinfo(np.int32)
     neutral = {"add": 0, "multiply": 1, "maximum": limits.min, "minimum": limits.max}[reduction]
+    count = requirements.checked(larger(count, 0), count >= 0, "the number of segments must not be negative", [count])
     shape = (count + 1, *call.shape(0)[len(ids.shape) :])
     start = layout.broadcast_to(call.scope.constant(np.array(neutral, x.dtype.numpy)), shape)
     rows = layout.expand_dims(elementwise.add(elementwise.maximum(ids, -1), 1), -1)
@@ -122,14 +160,24 @@ def _segments(call: Call, reduction: str, count: int) -> Result:
 
 
 def _segment_sum(call: Call) -> Result:
-    ids = call.integers(1, "segments")
-    if any(ids[:1]) or any(later - earlier not in (0, 1) for earlier, later in itertools.pairwise(ids)):
-        raise ModelFormatError("the segments must be sorted, start at 0 and skip no number")
-    return _segments(call, "add", ids[-1] + 1 if ids else 0)
+    scope, ids = call.scope, call.input(1)
+    if ids.dtype.kind != "i":
+        raise ModelFormatError(f"the segments must be integers, not {ids.dtype} {ids.shape}")
+    ids = layout.reshape(ids, (-1,))
+    chain = regions.concat([scope.constant(np.full(1, -1, ids.dtype.numpy)), ids])
+    earlier = regions.slice(chain, [0], [-1])
+    repeats = logic.equal(ids, elementwise.maximum(earlier, 0))
+    follows = logic.logical_or(repeats, logic.equal(ids, elementwise.add(earlier, 1)))
+    last = regions.slice(chain, [-1], [None])
+    numbers = scope.formulas(
+        scope.require(last, follows, "the segments must be sorted, start at 0 and skip no number"), 1
+    )
+    assert numbers
+    return _segments(call, "add", numbers[0] + 1)
 
 
 def _unsorted_segments(reduction: str, call: Call) -> Result:
-    return _segments(call, reduction, call.sizes(2, "number of segments", count=1)[0])
+    return _segments(call, reduction, call.size(2, "number of segments"))
 
 
 def _sparse_to_dense(call: Call) -> Result:
@@ -141,9 +189,11 @@ def _sparse_to_dense(call: Call) -> Result:
     return _scatter(call, start, indices, layout.broadcast_to(values, call.shape(0)[:1] or (1,)))
 
 
-def _on_diagonal(call: Call, diagonal: Value, rest: Value, rows: int, columns: int) -> Result:
+def _on_diagonal(call: Call, diagonal: Value, rest: Value, rows: Size, columns: Size) -> Result:
     mask = logic.equal(layout.expand_dims(arange(call, rows), 1), arange(call, columns))
-    return logic.where(mask, layout.expand_dims(diagonal, -1 if rows <= columns else -2), rest, **call.result)
+    if not is_fixed(is_tall := rows > columns):
+        diagonal = regions.pad(diagonal, [*[0] * (len(diagonal.sizes) - 1), (0, larger(rows - columns, 0))])
+    return logic.where(mask, layout.expand_dims(diagonal, -2 if surely(is_tall) else -1), rest, **call.result)
 
 
 def _matrix_diag(call: Call) -> Result:
@@ -154,9 +204,10 @@ def _matrix_diag(call: Call) -> Result:
 
 def _matrix_set_diag(call: Call) -> Result:
     x, diagonal = call.input(0), call.input(1)
-    rows, columns = call.shape(0, fixed=True)[check_axis(-2, x.shape) :]
-    if call.shape(1, fixed=True) != (*x.sizes[:-2], min(rows, columns)):
+    rows, columns = call.shape(0)[check_axis(-2, x.shape) :]
+    if not possibly(shapes_equal(diagonal.sizes, wanted := (*x.sizes[:-2], smaller(rows, columns)))):
         raise ModelFormatError(f"a diagonal of {diagonal.shape} does not fit the shape {x.shape}")
+    diagonal = requirements.with_leading_sizes(call, diagonal, wanted, "the diagonal must fit the input")
     return _on_diagonal(call, diagonal, x, rows, columns)
 
 
@@ -164,7 +215,7 @@ def _reverse_sequence(call: Call) -> Result:
     x, lengths, given = call.input(0), call.input(1), call.options(options.ReverseSequence)
     axes = range(len(x.shape))
     along, batch = check_axis(given.sequence_axis, x.shape), check_axis(given.batch_axis, x.shape)
-    if along == batch or len(lengths.shape) != 1 or lengths.sizes[0] != x.sizes[batch]:
+    if along == batch or len(lengths.shape) != 1 or surely(lengths.sizes[0] != x.sizes[batch]):
         raise ModelFormatError(f"lengths of {lengths.shape} do not fit axes {batch} and {along} of {x.shape}")
     sizes = call.shape(0)
     lengths = requirements.with_leading_sizes(call, lengths, [sizes[batch]], "each sequence needs a length")

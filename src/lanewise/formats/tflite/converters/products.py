@@ -13,13 +13,14 @@ from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.deferred import Need, NeedsRun
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
+from lanewise.formats.tflite.converters import requirements
 from lanewise.formats.tflite.converters.elementwise import activate
 from lanewise.formats.tflite.converters.number_formats import changes_type, in_floats, signed
-from lanewise.graph.dims import is_fixed
+from lanewise.graph.dims import Size, ceil_divide, is_fixed, larger, same
 from lanewise.graph.graph import Value
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import is_complete
-from lanewise.operators import checks, products
+from lanewise.operators import checks, products, regions
 from lanewise.operators.calls import Result
 from lanewise.operators.elementwise import add
 from lanewise.operators.layout import reshape, transpose
@@ -92,15 +93,15 @@ def _fully_connected(call: Call) -> Value:
             return activate(fully_connected(call, given.quant_spec.tobytes(), x, weights, bias), given.activation)
         return activate(_product(call, products.fully_connected, x, weights, bias), given.activation)
     x, weights = call.input(0), call.input(1)
-    x = x if given.keep_num_dims else _rows(call, x, weights.shape[1] or call.shape(1, fixed=True)[1])
+    x = x if given.keep_num_dims else _rows(call, x, weights.shape[1] or call.shape(1)[1])
     y = products.matmul(x, weights, transpose_b=True, **call.result)
     if call.has(2):
         y = add(y, reshape(call.input(2), (-1,)), quantization=y.quantization)
     return activate(y, given.activation)
 
 
-def _rows(call: Call, x: Value, depth: int) -> Result:
-    return x if x.shape[1:] == (depth,) else reshape(x, (-1, depth), name=f"{call.name}/flatten")
+def _rows(call: Call, x: Value, depth: Size) -> Result:
+    return x if same(x.sizes[1:], (depth,)) else reshape(x, (-1, depth), name=f"{call.name}/flatten")
 
 
 def _multiplies_activations(call: Call) -> bool:
@@ -140,11 +141,27 @@ def _transpose_conv(call: Call) -> Value:
         # A result that is the stride times the input, and a fixed margin, is cropped alike at every size.
         margins = [want - step * size for want, step, size in zip(wanted, given.stride, x.sizes[1:3], strict=True)]
         if not is_fixed(*margins):
-            raise NeedsRun(0, Need.NUMBERS, "output shape")
+            return activate(_cropped_in_the_run(call, wanted, x, weights, bias), given.activation)
         sizes = [abs(margin) + taps + 1 for margin, taps in zip(margins, weights.shape[1:3], strict=True)]
         wanted = [step * size + margin for step, size, margin in zip(given.stride, sizes, margins, strict=True)]
     convolve = _transposed(sizes, wanted, weights, given.stride, given.padding)
     return activate(_product(call, convolve, x, weights, bias), given.activation)
+
+
+def _cropped_in_the_run(call: Call, wanted: Sequence[Size], x: Value, weights: Value, bias: Value | None) -> Result:
+    """A transposed convolution to any height and width. Zeros after x make the whole result large enough to crop."""
+    given, sizes = call.options(options.TransposeConv), call.shape(2)[1:3]
+    rule, stride = "the output's height and width must be at least 1", checks.pair("stride", given.stride)
+    shape = (1, *(requirements.checked(larger(size, 1), size >= 1, rule, wanted) for size in wanted), 1)
+    back = image_axes(shape, weights.shape[1:3], stride, (1, 1), given.padding)
+    stops = [along.before + along.size for along in back]
+    missing = [
+        larger(ceil_divide(stop - along.extent, along.stride) + 1 - size, 0)
+        for along, stop, size in zip(back, stops, sizes, strict=True)
+    ]
+    convolve = partial(products.conv_transpose2d, stride=stride, padding="valid")
+    whole = _product(call, convolve, regions.pad(x, [0, *((0, count) for count in missing), 0]), weights, bias)
+    return regions.slice(whole, [0, *(along.before for along in back)], [None, *stops], name=f"{call.name}/crop")
 
 
 def _mediapipe_transpose_conv(call: Call) -> Result:
@@ -162,7 +179,7 @@ def _mediapipe_transpose_conv(call: Call) -> Result:
 
 
 def _transposed(
-    sizes: Sequence[int | None], wanted: Sequence[int], weights: Value, stride: Pair, padding: str
+    sizes: Sequence[int | None], wanted: Sequence[Size], weights: Value, stride: Pair, padding: str
 ) -> Callable[..., Value]:
     """TFLite gives the result's height and width, and the padding of the convolution from there back to `sizes`."""
     shape = (1, *checks.pair("the output's height and width", wanted), 1)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import itertools
 
+import numpy as np
+
 from lanewise.errors import ModelFormatError
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.converters import requirements
 from lanewise.formats.tflite.converters.elementwise import activate
 from lanewise.formats.tflite.converters.number_formats import as_stored
-from lanewise.graph.dims import is_fixed
+from lanewise.graph.dims import Size, all_of, is_fixed, larger, same, select, surely
 from lanewise.graph.graph import Value
 from lanewise.graph.operation import to_real
 from lanewise.graph.shapes import check_axis
-from lanewise.graph.unported import SIZE_FUNCTIONS, computed, size_function
-from lanewise.operators import regions
+from lanewise.operators import layout, logic, regions
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import convert
 from lanewise.operators.indexing import gather_nd
@@ -26,15 +27,11 @@ _MASK_BITS = 32
 
 def _pad(call: Call) -> Result:
     x = as_stored(call, 0) if call.input(0).quantization else call.input(0)
-    margins = call.sizes(1, "paddings", count=2 * len(x.shape))
-    if any(margin < 0 for margin in margins):
-        raise ModelFormatError(f"the paddings must not be negative: {margins}")
-    for at, margin in enumerate(margins):
-        if not call.scope.is_natural(margin):
-            least = x.sizes[at // 2] - margin
-            x = requirements.with_size(call, x, at // 2, least, None, "the paddings must not be negative")
-    padding = list(zip(margins[::2], margins[1::2], strict=True))
-    return regions.pad(x, padding, value=_filler(call, x) if call.has(2) else 0, name=call.name)
+    padding = requirements.margins(call, 1, "paddings", len(x.shape))
+    if not call.has(2) or call.scope.is_constant(call.input(2)):
+        return regions.pad(x, padding, value=_filler(call, x) if call.has(2) else 0, name=call.name)
+    inside = regions.pad(layout.broadcast_to(call.scope.constant(np.array(True)), call.shape(0)), padding)
+    return logic.where(inside, regions.pad(x, padding), layout.reshape(as_stored(call, 2), ()), name=call.name)
 
 
 def _filler(call: Call, x: Value) -> float:
@@ -48,29 +45,26 @@ def _filler(call: Call, x: Value) -> float:
 def _slice(call: Call) -> Result:
     x = call.input(0)
     starts, sizes = call.sizes(1, "begin", count=len(x.shape)), call.sizes(2, "size", count=len(x.shape))
-    stops: list[int | None] = []
+    stops: list[Size | None] = []
     for axis, (start, size, whole) in enumerate(zip(starts, sizes, x.sizes, strict=True)):
-        if start < 0 or size < -1 or start + (0 if size == -1 else size) > whole:
+        if surely((start < 0) | (size < -1) | (start + larger(size, 0) > whole)):
             raise ModelFormatError(f"a region of the size {sizes} at {starts} does not lie in the shape {x.shape}")
-        if size == -1:
+        if same(size, -1):
             stops.append(None)
-        elif is_fixed(size) or call.scope.is_natural(size):
-            stops.append(start + size)
         else:
-            stops.append(computed(_stop, start, size, call.shape(0)[axis]))
+            stops.append(start + size if call.scope.is_natural(size) else _stop(start, size, call.shape(0)[axis]))
     return apply(regions.Slice.of(starts, stops, None, True), [x], {"name": call.name})
 
 
-@size_function("slice_stop")
-def _stop(start: int, size: int, whole: int) -> int:
-    return whole if size == -1 else start + size
+def _stop(start: Size, size: Size, whole: Size) -> Size:
+    return select(size == -1, whole, start + size)
 
 
 def _strided_slice(call: Call) -> Result:
     given, begins = call.options(options.StridedSlice), call.sizes(1, "begin")
     if (count := len(begins)) > _MASK_BITS:
         raise ModelFormatError(f"{count} ranges are too many")
-    ends, strides = call.sizes(2, "end", count), call.integers(3, "strides", count)
+    ends, strides = call.sizes(2, "end", count), call.sizes(3, "strides", count)
     return strided_slice(
         call.input(0),
         begins,
@@ -86,8 +80,8 @@ def _strided_slice(call: Call) -> Result:
 
 
 def _offset_ends(
-    call: Call, given: options.StridedSlice, begins: list[int], offsets: list[int], strides: list[int]
-) -> list[int]:
+    call: Call, given: options.StridedSlice, begins: list[Size], offsets: list[Size], strides: list[Size]
+) -> list[Size]:
     """An offset counts from where its range really starts, which is from the front and within the axis."""
     shape, ends, axis = call.shape(0), list(offsets), 0
     ranges = [at for at in range(len(begins)) if not (given.ellipsis_mask | given.new_axis_mask) >> at & 1]
@@ -96,8 +90,8 @@ def _offset_ends(
             axis += len(shape) - len(ranges)
         elif at in ranges and 0 <= axis < len(shape):
             begin = None if given.begin_mask >> at & 1 else begins[at]
-            ends[at] += computed(SIZE_FUNCTIONS["slice_first"], shape[axis], begin, None, strides[at] or 1)
-            ends[at] -= shape[axis] if is_fixed(offsets[at]) and offsets[at] < 0 else 0  # so it may pass the front
+            ends[at] += regions.slice_range(shape[axis], begin, None, strides[at])[0]
+            ends[at] -= select(offsets[at] < 0, shape[axis], 0)  # so it may pass the front
             axis += 1
     return ends
 
@@ -107,18 +101,30 @@ def _split(call: Call) -> Result:
 
 
 def _split_v(call: Call) -> Result:
-    x, sizes = call.input(0), call.integers(1, "sizes", count=len(call.outputs))
-    axis = check_axis(call.integer(2, "axis"), x.shape)
-    whole, total = x.shape[axis], sum(sizes)
-    if min(sizes) < -1 or sizes.count(-1) > 1 or (-1 not in sizes and whole not in (None, total)):
+    x, sizes = call.input(0), call.sizes(1, "sizes", count=len(call.outputs))
+    axis, total = check_axis(call.integer(2, "axis"), x.shape), sum(sizes)
+    if not is_fixed(*sizes):
+        return _split_by_formulas(call, axis, sizes)
+    if min(sizes) < -1 or sizes.count(-1) > 1 or (-1 not in sizes and surely(x.sizes[axis] != total)):
         raise ModelFormatError(f"the sizes {sizes} do not make up axis {axis} of the shape {x.shape}")
-    if whole is None and -1 in sizes and sizes[-1] == 0:  # no cut that is counted from the end lies at the end
-        whole = call.shape(0, fixed=True)[axis]
     rest = sizes.index(-1) if -1 in sizes else len(sizes)
     # Cuts after the -1 are counted from the end, so that the axis may vary.
     offsets = enumerate(itertools.accumulate(sizes[:-1]))
-    cuts = [offset if part < rest else offset - total or whole for part, offset in offsets]
+    cuts = [offset if part < rest else offset - total or call.shape(0)[axis] for part, offset in offsets]
     return apply(regions.Split.of(cuts, axis, None if -1 in sizes else total), [x], {"name": call.name})
+
+
+def _split_by_formulas(call: Call, axis: int, given: list[Size]) -> Result:
+    whole, rule = call.shape(0)[axis], "the sizes must make up the axis, with at most one -1"
+    are_open = [not call.scope.is_natural(size) and size == -1 for size in given]
+    rest = whole - sum(given) - 1
+    sizes = [select(is_open, rest, size) for size, is_open in zip(given, are_open, strict=True)]
+    is_valid = (sum(are_open) <= 1) & all_of(size >= 0 for size in sizes)
+    *cuts, length = itertools.accumulate(sizes)
+    split = regions.Split.of(
+        [larger(cut, 0) for cut in cuts], axis, requirements.checked(length, is_valid, rule, given)
+    )
+    return apply(split, [call.input(0)], {"name": call.name})
 
 
 def _unpack(call: Call) -> Result:

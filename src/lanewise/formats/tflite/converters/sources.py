@@ -10,10 +10,12 @@ from lanewise import limits
 from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.converters import requirements
-from lanewise.graph.dims import is_computable, is_fixed, larger
+from lanewise.graph import reals
+from lanewise.graph.dims import Dim, Size, is_computable, is_one, larger, possibly, same, surely
 from lanewise.graph.graph import Value, add_node
+from lanewise.graph.guards import with_rule
 from lanewise.graph.shapes import Shape, broadcast
-from lanewise.operators import layout
+from lanewise.operators import layout, logic, scans
 from lanewise.operators.calls import Result
 from lanewise.operators.control_flow import ShapeOf
 from lanewise.operators.conversion import cast
@@ -21,9 +23,11 @@ from lanewise.operators.regions import element_of
 from lanewise.operators.sources import Arange
 
 _MOST_FLOATS = 1 << 24
+_RANGE_ROLES = "start", "limit", "step"
+_MUST_LEAD = "the steps must lead from the start to the limit"
 
 
-def arange(call: Call, stop: int, dtype: str = "int32") -> Value:
+def arange(call: Call, stop: Size, dtype: str = "int32") -> Value:
     return add_node(call.scope.graph, Arange.of(dtype, 0, stop, 1), []).outputs[0]
 
 
@@ -41,17 +45,21 @@ def _shape(call: Call) -> Result:
 
 
 def _broadcast_args(call: Call) -> Value:
-    return _integers(call, broadcast(tuple(call.sizes(0, "shape")), tuple(call.sizes(1, "shape"))))
+    a, b = call.sizes(0, "shape"), call.sizes(1, "shape")
+    sizes = list(broadcast(tuple(a), tuple(b)))
+    for at, (m, n) in enumerate(zip(a[::-1], b[::-1], strict=False)):
+        sizes[~at] = with_rule(sizes[~at], (m == n) | (m == 1) | (n == 1), "the shapes do not broadcast")
+    return _integers(call, tuple(sizes))
 
 
 def _broadcast_to(call: Call) -> Result:
     x, shape = call.input(0), call.sizes(1, "shape")
     if len(x.sizes) > len(shape) or any(
-        own != 1 and own != size for own, size in zip(x.sizes[::-1], shape[::-1], strict=False)
+        surely((own != 1) & (own != size)) for own, size in zip(x.sizes[::-1], shape[::-1], strict=False)
     ):
         raise ModelFormatError(f"the shape {x.shape} does not broadcast to {shape}")
     for axis, size in enumerate(shape[len(shape) - len(x.sizes) :]):
-        if not is_fixed(x.sizes[axis]):  # the operator would also stretch a 1 in `shape`
+        if not (is_one(x.sizes[axis]) or same(x.sizes[axis], size)):  # the operator would also stretch a 1 in `shape`
             x = requirements.with_size(call, x, axis, 0, larger(size, 1), "the input does not broadcast to the shape")
     return layout.broadcast_to(x, shape, name=call.name)
 
@@ -62,24 +70,38 @@ def _zeros_like(call: Call) -> Result:
 
 
 def _range(call: Call) -> Value:
-    roles, dtype = ("start", "limit", "step"), call.output_type.dtype
-    if dtype.is_integer:
-        bounds = [call.sizes(position, role, count=1)[0] for position, role in enumerate(roles)]
-        if (bounds[1] - bounds[0]) * bounds[2] < 0:
-            raise ModelFormatError(f"steps of {bounds[2]} do not lead from {bounds[0]} to {bounds[1]}")
-        return add_node(call.scope.graph, Arange.of(dtype, *bounds), [], name=call.name).outputs[0]
-    given = [call.constant(position, role) for position, role in enumerate(roles)]
-    if dtype != "float32" or any(array.size != 1 or array.dtype != np.float32 for array in given):
-        raise ModelFormatError(f"takes three integers or three float32 numbers, and gives their type, not {dtype}")
-    start, limit, step = (array.ravel()[0] for array in given)
-    if step == 0 or not 0 <= (count := (limit - start) / step) < math.inf:
+    if not (dtype := call.output_type.dtype).is_integer:
+        return _float_range(call)
+    start, limit, step = bounds = [call.size(position, role) for position, role in enumerate(_RANGE_ROLES)]
+    leads = ((limit >= start) | (step <= 0)) & ((limit <= start) | (step >= 0))
+    if not possibly(leads):
         raise ModelFormatError(f"steps of {step} do not lead from {start} to {limit}")
+    operation = Arange.of(dtype, start, requirements.checked(limit, leads, _MUST_LEAD, bounds), step)
+    return add_node(call.scope.graph, operation, [], name=call.name).outputs[0]
+
+
+def _float_range(call: Call) -> Value:
+    """LiteRT adds up the steps, and so their errors."""
+    given, dtype = [call.input(position) for position in range(len(_RANGE_ROLES))], call.output_type.dtype
+    if dtype != "float32" or any(surely(math.prod(x.sizes) != 1) or x.dtype != "float32" for x in given):
+        raise ModelFormatError(f"takes three integers or three float32 numbers, and gives their type, not {dtype}")
+    start, limit, step = (call.formulas(position, role, 1)[0] for position, role in enumerate(_RANGE_ROLES))
+    quotient = reals.to_float32(reals.divide(reals.to_float32(limit - start), step))
+    if not possibly(leads := (quotient >= 0) & (quotient < math.inf)):
+        raise ModelFormatError(f"steps of {step} do not lead from {start} to {limit}")
+    count = reals.truncate(reals.ceil(quotient))
+    if isinstance(count, Dim):
+        count = with_rule(larger(count, 0), leads, _MUST_LEAD)
+        count = with_rule(count, count <= _MOST_FLOATS, f"a range has at most {_MOST_FLOATS} floats")
+        first, _, other = (layout.reshape(x, ()) for x in given)
+        result: Value = scans.cumsum(logic.where(logic.equal(arange(call, count), 0), first, other), 0, name=call.name)
+        return result
     if count > _MOST_FLOATS:
-        raise UnsupportedError(f"a range has at most {_MOST_FLOATS} floats, not {count:.0f}")
-    limits.charge(math.ceil(count) * step.itemsize, "the range")
-    steps = np.full(math.ceil(count), step)
+        raise UnsupportedError(f"a range has at most {_MOST_FLOATS} floats, not {count}")
+    limits.charge(count * dtype.itemsize, "the range")
+    steps = np.full(count, step, np.float32)
     steps[:1] = start
-    return call.scope.constant(steps.cumsum(), name=call.name)  # LiteRT adds up the steps, and so their errors
+    return call.scope.constant(steps.cumsum(), name=call.name)
 
 
 CONVERTERS: dict[str, Converter] = {
