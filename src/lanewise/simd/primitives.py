@@ -139,8 +139,8 @@ def sqrt(x: Value) -> Value:
 def round_even(x: Value) -> Value:
     if x.k.target.rounding:
         return intrinsic("roundeven", x)
-    size = absolute(x)  # adding 2**23 leaves no bits for a fraction
-    return copysign(select(size < 2.0**23, (size + 2.0**23) - 2.0**23, size), x)
+    size, whole = absolute(x), 2.0 ** (52 if x.type.bits == 64 else 23)  # adding this leaves no bits for a fraction
+    return copysign(select(size < whole, (size + whole) - whole, size), x)
 
 
 def round_away(x: Value) -> Value:
