@@ -1,31 +1,251 @@
-"""Resizing an image."""
+"""Resizing, from tables of old positions and weights. A task is one line of the result.
+
+The tables of an axis are constants if its sizes are fixed. Otherwise a step fills them, by the same formulas.
+
+`resize` goes pixel by pixel. `resize_by_lines` is bilinear with the same bits: it stretches old lines to the new width
+in the thread's scratch, which holds an even and an odd one for as long as new lines lie between them. Blending those
+two takes full vectors however few the channels, and decodes nothing.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from dataclasses import replace
+from typing import NamedTuple
 
-from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.arguments import Word, Work, passed
+from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.elementwise.expressions import Expression, Format, Operand
 from lanewise.backends.native.elementwise.groups import cycles_per_vector, epilogue, in_place, operand_of, pace_of
 from lanewise.backends.native.elementwise.instructions import only_clamps
+from lanewise.backends.native.elementwise.kernel import Pace, load_ahead
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.resize import Filtering, Resizing, Samples, filter_axis, resize, resize_by_lines
 from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.ops.integer_sums import taking_steps
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import ceil_divide, is_fixed, round_up
-from lanewise.graph.graph import Node, Value
-from lanewise.graph.shapes import Shape
-from lanewise.operators import resizing as resizing_operators
-from lanewise.simd.types import f32
+from lanewise.graph.dims import ceil_divide, is_fixed, round_up, smaller
+from lanewise.graph.graph import Node
+from lanewise.graph.inference import Shapes
+from lanewise.operators import resizing
+from lanewise.operators.resized_axes import Maths, ResizedAxis, share
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Pointer, spans, stack_array
+from lanewise.simd.primitives import cast, floor, fma, round_even, select
+from lanewise.simd.types import f32, f64, i64
+from lanewise.simd.values import Value
+
+_VALUES = Maths(lambda x: cast(x, f32), lambda x: cast(x, f64), floor, round_even, select)
 
 
-@lowers(resizing_operators.Resize)
+class Samples(NamedTuple):
+    """For each of `new` positions: the two of the `old` ones around it, and the weight of the second."""
+
+    old: Word
+    new: Word
+    first: Pointer
+    second: Pointer
+    weight: Pointer
+
+
+class SampleFilling(NamedTuple):
+    axis: ResizedAxis
+    samples: Samples
+
+
+def fill_samples(k: Kernel, work: Work, f: SampleFilling) -> None:
+    """A task is one new position."""
+    for span in spans(k, work.stop - work.first, k.target.lanes(f64), start=work.first):
+        index = k.vector(range(span.lanes), f64) + cast(k.as_value(span.start), f64)
+        first, second, weight = f.axis.sample(_VALUES, index)
+        f.samples.first[span], f.samples.second[span] = cast(first, i64), cast(second, i64)
+        f.samples.weight[span] = cast(weight, f32)
+
+
+def samples_of(steps: Steps, axis: ResizedAxis) -> Samples:
+    old, new = passed(axis.old), passed(axis.new)
+    if is_fixed(*axis):
+        first, second, weight = resizing.samples(axis)
+        return Samples(old, new, steps.table(first), steps.table(second), steps.table(weight, f32))
+    samples = Samples(old, new, *(steps.temporary((axis.new,), type).pointer for type in (i64, i64, f32)))
+    steps.add(
+        fill_samples, SampleFilling(axis._replace(old=old, new=new), samples), tasks=axis.new, cycles=axis.new * 6
+    )
+    return samples
+
+
+class Resizing(NamedTuple):
+    source: Operand
+    channels: Word
+    down: Samples
+    across: Samples
+    bilinear: bool
+    expression: Expression
+    pace: Pace
+    scratch_pitch: Word
+    """The floats between the two stretched lines, with room for a vector past the end of each."""
+
+    def between(self, a: Value, b: Value, weight: Value) -> Value:
+        """Quantized pixels do without the fused multiply-add, so that a CPU that lacks it gives the same."""
+        return (b - a) * weight + a if self.source.format.scaling else fma(b - a, weight, a)
+
+
+def resize(k: Kernel, work: Work, r: Resizing) -> None:
+    load_ahead(r)
+    for line in k.loop(work.first, work.stop):
+        image, y = line // r.down.new, line % r.down.new
+        above, below = ((side[y] + image * r.down.old) * r.across.old for side in (r.down.first, r.down.second))
+        downward = r.down.weight[y]
+        for x in k.loop(0, r.across.new):
+            left, right, rightward = r.across.first[x], r.across.second[x], r.across.weight[x]
+            along = r.expression.along(line * r.across.new + x)
+            for span in r.pace.spans(k, r.channels):
+                if r.bilinear:
+                    upper, lower = (
+                        r.between(r.source.load(start + left, span), r.source.load(start + right, span), rightward)
+                        for start in (above, below)
+                    )
+                    along.finish(0, span, r.between(upper, lower, downward))
+                else:
+                    along.finish(0, span, r.source.load(above + left, span, along.compute))
+
+
+def resize_by_lines(k: Kernel, work: Work, r: Resizing) -> None:
+    def stretched(old_line: Value) -> Pointer:
+        return work.scratch.to(f32) + (old_line & 1) * r.scratch_pitch
+
+    load_ahead(r)
+    held = stack_array(k, i64, 2)
+    held[0] = held[1] = -1
+    # Without operands nothing tells the pixels of a line apart, so it is one long row.
+    pixels, columns = (r.across.new, r.channels) if r.expression.operands else (1, r.across.new * r.channels)
+    for line in k.loop(work.first, work.stop):
+        image, y = line // r.down.new, line % r.down.new
+        above, below = (side[y] + image * r.down.old for side in (r.down.first, r.down.second))
+        for old_line in k.loop(above, below + 1):
+            assert isinstance(old_line, Value)
+            with k.when(held[old_line & 1].differs(old_line)):
+                held[old_line & 1] = old_line
+                _stretch(k, r, old_line * r.across.old, stretched(old_line))
+        weight = r.down.weight[y]
+        for x in k.loop(0, pixels):
+            upper, lower = (stretched(old_line) + x * r.channels for old_line in (above, below))
+            along = r.expression.along(line * r.across.new + x)
+            for span in r.pace.spans(k, columns):
+                along.finish(0, span, r.between(upper[span], lower[span], weight))
+
+
+def _stretch(k: Kernel, r: Resizing, start: Value, line: Pointer) -> None:
+    for x in k.loop(0, r.across.new):
+        left, right, weight = start + r.across.first[x], start + r.across.second[x], r.across.weight[x]
+        for span in spans(k, r.channels, k.target.lanes(f32)):
+            value = r.between(r.source.load(left, span), r.source.load(right, span), weight)
+            (line + x * r.channels)[span._replace(used=None)] = value
+
+
+class Taps(NamedTuple):
+    """For each of `new` positions: a row of `width` of the `old` ones, and a row of their weights."""
+
+    old: Word
+    new: Word
+    width: Word
+    positions: Pointer
+    weights: Pointer
+
+
+class TapFilling(NamedTuple):
+    axis: ResizedAxis
+    taps: Taps
+
+
+def fill_taps(k: Kernel, work: Work, f: TapFilling) -> None:
+    """A task is one new position."""
+
+    def tap(position: Value, number: Word) -> tuple[Value, Value]:
+        return f.axis.tap(_VALUES, position, cast(number + 1 - f.taps.width // 2, f64))
+
+    for index in k.loop(work.first, work.stop):
+        position, total = f.axis.position(_VALUES, cast(k.as_value(index), f64)), k.variable(k.constant(0, f64))
+        for number in k.loop(0, f.taps.width):
+            total.value += tap(position, number)[1]
+        for number in k.loop(0, f.taps.width):
+            (old, weight), entry = tap(position, number), index * f.taps.width + number
+            f.taps.positions[entry] = cast(old, i64)
+            f.taps.weights[entry] = cast(share(_VALUES, weight, total.value), f32)
+
+
+def taps_of(steps: Steps, axis: ResizedAxis) -> Taps:
+    old, new, width = map(passed, (axis.old, axis.new, 2 * resizing.reach_of(axis)))
+    if is_fixed(*axis):
+        positions, weights = resizing.taps(axis)
+        return Taps(old, new, width, steps.table(positions), steps.table(weights, f32))
+    taps = Taps(old, new, width, *(steps.temporary((new, width), type).pointer for type in (i64, f32)))
+    steps.add(fill_taps, TapFilling(axis._replace(old=old, new=new), taps), tasks=axis.new, cycles=new * width * 20)
+    return taps
+
+
+class Filtering(NamedTuple):
+    """One axis of a resize with any number of taps. A task is one row of the result; rows are as long as the pitch."""
+
+    source: Operand
+    result: Operand
+    taps: Taps
+
+
+def filter_axis(k: Kernel, work: Work, f: Filtering) -> None:
+    old, new, width, positions, weights = f.taps
+    for row in k.loop(work.first, work.stop):
+        top, first = row // new * old, row % new * width
+        for span in spans(k, f.source.pitch, k.target.lanes(f32)):
+            total = k.variable(k.constant(0, f32, span.lanes))
+            for tap in k.loop(first, first + width):
+                total.value = fma(f.source.load(top + positions[tap], span), weights[tap], total.value)
+            f.result.store(row, span, total.value)
+
+
+@lowers(resizing.Resize)
 class Resize(Lowering):
     fuses = True
 
-    def takes(self, node: Node, shapes: Mapping[Value, Shape]) -> bool:
+    def takes(self, node: Node, shapes: Shapes) -> bool:
+        if self.attributes.is_filter:
+            return False
         return only_clamps(node) if self.node.outputs[0].quantization else super().takes(node, shapes)
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, result = steps.tensor(self.node.inputs[0]), steps.tensor(group.nodes[-1].outputs[0])
+        for is_copy in steps.choose(self.attributes.is_copy(x.shape)):
+            operation = replace(self.attributes, mode="nearest", antialias=False) if is_copy else self.attributes
+            if not operation.is_filter:
+                self._add_samples(steps, group, operation, x)
+                continue
+            for has_elements in steps.choose(result.size > 0, usual=True):
+                if has_elements:
+                    self._add_filter(steps, operation, x, result)
+
+    def _add_samples(self, steps: Steps, group: Group, operation: resizing.Resize, x: Tensor) -> None:
+        (source_value,), (result_value,) = self.node.inputs, self.node.outputs
+        source, expression, bilinear = operand_of(x), epilogue(steps, group), operation.mode == "bilinear"
+        if not bilinear and len(group.nodes) == 1 and source_value.quantization == result_value.quantization:
+            bits = Format(source.format.type)
+            source = source._replace(format=bits)
+            expression = Expression((), (), expression.result._replace(format=bits), bits.type)
+        elif source_value.quantization:
+            source, expression = self._in_result_steps(source, expression)
+
+        batch, height, width, channels = steps.shapes[result_value]
+        whole_floats = source.format.type is f32 and is_fixed(channels) and channels % self.lanes == 0
+        by_lines, pace = bilinear and not whole_floats, pace_of(expression, self.target)
+        pitch = round_up(width * channels, self.lanes) + self.lanes
+        down, across = (samples_of(steps, operation.along(x.shape, axis)) for axis in (1, 2))
+        vectors = batch * height * width * ceil_divide(channels, self.lanes)
+        steps.add(
+            resize_by_lines if by_lines else resize,
+            Resizing(source, channels, down, across, bilinear, expression, pace, passed(pitch)),
+            tasks=batch * height * smaller(channels, 1),
+            cycles=vectors * (2 + cycles_per_vector(expression)),
+            scratch_bytes=2 * pitch * f32.size if by_lines else 0,
+            in_place=in_place(steps, group),
+        )
 
     def _in_result_steps(self, source: Operand, expression: Expression) -> tuple[Operand, Expression]:
         """Have a quantized source decoded straight to steps of the result, which then needs no scaling of its own."""
@@ -36,54 +256,13 @@ class Resize(Lowering):
         result = result._replace(format=result.format._replace(half_away=self.attributes.arithmetic == "16-bit"))
         return source._replace(format=source.format._replace(scaling=scaling)), expression._replace(result=result)
 
-    def lower(self, steps: Steps, group: Group) -> None:
-        (source_value,), (result_value,) = self.node.inputs, self.node.outputs
-        x, shape = steps.tensor(source_value), steps.shapes[result_value]
-
-        def samples(axis: int) -> Samples:
-            first, second, weight = self.attributes.samples(x.shape, axis)
-            old, new = x.shape[axis], shape[axis]
-            return Samples(passed(old), passed(new), steps.table(first), steps.table(second), steps.table(weight, f32))
-
-        source, expression, bilinear = operand_of(x), epilogue(steps, group), self.attributes.mode == "bilinear"
-        if not bilinear and len(group.nodes) == 1 and source_value.quantization == result_value.quantization:
-            bits = Format(source.format.type)
-            source = source._replace(format=bits)
-            expression = Expression((), (), expression.result._replace(format=bits), bits.type)
-        elif source_value.quantization:
-            source, expression = self._in_result_steps(source, expression)
-
-        batch, height, width, channels = map(int, shape)
-        whole_floats = source.format.type is f32 and is_fixed(shape[3]) and channels % self.lanes == 0
-        by_lines, pace = bilinear and not whole_floats, pace_of(expression, self.target)
-        pitch = round_up(width * channels, self.lanes) + self.lanes
-        down, across = samples(1), samples(2)
-        vectors = batch * height * width * ceil_divide(channels, self.lanes)
-        steps.add(
-            resize_by_lines if by_lines else resize,
-            Resizing(source, shape[3], down, across, bilinear, expression, pace, passed(pitch)),
-            tasks=batch * height if vectors else 0,
-            cycles=vectors * (2 + cycles_per_vector(expression)),
-            scratch_bytes=2 * pitch * f32.size if by_lines else 0,
-            in_place=in_place(steps, group),
-        )
-
-
-@lowers(resizing_operators.Resize, when=lambda node: node.attributes.is_filter)
-class Filter(Lowering):
-    """Across and then down, so that the second pass has whole lines for its vectors."""
-
-    def lower(self, steps: Steps, group: Group) -> None:
-        x, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
-        if not result.size:
-            return
+    def _add_filter(self, steps: Steps, operation: resizing.Resize, x: Tensor, result: Tensor) -> None:
+        """Across and then down, so that the second pass has whole lines for its vectors."""
         widened = steps.temporary((*x.shape[:2], *result.shape[2:]))
         for axis, source, destination in (2, x, widened), (1, widened, result):
-            old, weights = self.attributes.taps(x.shape, axis)
+            taps = taps_of(steps, operation.along(x.shape, axis))
             columns = x.shape[3] if axis == 2 else passed(result.shape[2] * x.shape[3])
-            length, new, taps = map(passed, (x.shape[axis], *old.shape))
-            tables = steps.table(old), steps.table(weights, f32)
-            ends = operand_of(source, columns), operand_of(destination, columns)
-            tasks = destination.size // columns
-            cycles = tasks * ceil_divide(columns, self.lanes) * (2 * taps + 8)
-            steps.add(filter_axis, Filtering(*ends, *tables, length, new, taps), tasks=tasks, cycles=cycles)
+            tasks = math.prod(destination.shape[: axis + 1])
+            cycles = tasks * ceil_divide(columns, self.lanes) * (2 * taps.width + 8)
+            tree = Filtering(operand_of(source, columns), operand_of(destination, columns), taps)
+            steps.add(filter_axis, tree, tasks=tasks, cycles=cycles)

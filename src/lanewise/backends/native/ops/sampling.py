@@ -1,33 +1,99 @@
-"""Sampling at the points of a grid."""
+"""Sampling at the points of a grid. A task is one point, whose pixels and weights serve all its channels."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+import operator
+from typing import NamedTuple
 
-from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.arguments import Word, Work, passed
+from lanewise.backends.native.elementwise.expressions import Operand
 from lanewise.backends.native.elementwise.groups import operand_of
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.grid_sample import Sampling, grid_sample
 from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide
 from lanewise.graph.graph import Node
 from lanewise.operators import sampling as sampling_operators
+from lanewise.operators.sampling import FARTHEST, position_of, weighted_offsets
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Span, spans
+from lanewise.simd.primitives import at_least, at_most, cast, floor, fma, round_even, select
+from lanewise.simd.types import f32, i64
+from lanewise.simd.values import Condition, Size, Value
 
 _TAPS_PER_AXIS = {"nearest": 1, "linear": 2, "cubic": 4}
 _MOST_TAPS = 16
 
 
-def _taps(node: Node) -> float:
-    shape = node.inputs[0].shape
-    return math.inf if shape is None else math.pow(_TAPS_PER_AXIS[node.attributes.mode], len(shape) - 2)
+class Sampling(NamedTuple):
+    source: Operand
+    grid: Operand
+    result: Operand
+    sizes: tuple[Word, ...]
+    """Of the source's spatial axes."""
+    points: Word
+    """In each image."""
+    mode: str
+    padding: str
+    align_corners: bool
+
+
+class Tap(NamedTuple):
+    pixel: Size
+    counts: Condition
+    weight: Value
+
+
+def grid_sample(k: Kernel, work: Work, s: Sampling) -> None:
+    for point in k.loop(work.first, work.stop):
+        coordinates = [s.grid.load(point, Span(axis, 1)) for axis in reversed(range(len(s.sizes)))]
+        axes = [_taps(k, s, *pair) for pair in zip(coordinates, map(k.as_value, s.sizes), strict=True)]
+        corners = []
+        for taps in itertools.product(*axes):
+            pixel = point // s.points
+            for tap, size in zip(taps, s.sizes, strict=True):
+                pixel = pixel * size + tap.pixel
+            counts = functools.reduce(operator.and_, (tap.counts for tap in taps))
+            corners.append(Tap(pixel, counts, functools.reduce(operator.mul, (tap.weight for tap in taps))))
+        for span in spans(k, s.source.pitch, k.target.lanes(f32)):
+            total = k.constant(0, f32, span.lanes)
+            for pixel, counts, weight in corners:
+                total = fma(select(counts, s.source.load(pixel, span), 0.0), weight, total)
+            s.result.store(point, span, total)
+
+
+def _taps(k: Kernel, s: Sampling, coordinate: Value, size: Value) -> list[Tap]:
+    at = position_of(coordinate, cast(size, f32), s.align_corners)
+    at = at_most(select(at > -FARTHEST, at, -FARTHEST), FARTHEST)
+    first = round_even(at) if s.mode == "nearest" else floor(at)
+    weights = {0: k.constant(1, f32)} if s.mode == "nearest" else weighted_offsets(s.mode, at - first)
+    taps = []
+    for offset, weight in weights.items():
+        pixel = cast(first, i64) + offset
+        if s.padding == "reflection":
+            gap = int(not s.align_corners)
+            period = at_least((size + (gap - 1)) * 2, 1)
+            pixel = select(pixel < 0, -pixel - gap, pixel) % period
+            pixel = at_most(pixel, period - gap - pixel)
+        within = at_most(at_least(pixel, 0), size - 1)
+        taps.append(Tap(within, within.equals(pixel) if s.padding == "zeros" else True, weight))
+    return taps
+
+
+def _taps_per_point(mode: str, rank: int) -> int:
+    return math.prod([_TAPS_PER_AXIS[mode]] * (rank - 2))
 
 
 @lowers(sampling_operators.GridSample)
 class GridSample(Lowering):
     @classmethod
     def refusal(cls, node: Node) -> str:
-        return f"a point may read more than {_MOST_TAPS} pixels" if _taps(node) > _MOST_TAPS else super().refusal(node)
+        if (shape := node.inputs[0].shape) is None or _taps_per_point(node.attributes.mode, len(shape)) > _MOST_TAPS:
+            return f"a point may read more than {_MOST_TAPS} pixels"
+        return super().refusal(node)
 
     def lower(self, steps: Steps, group: Group) -> None:
         x, grid, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
@@ -35,4 +101,5 @@ class GridSample(Lowering):
         operands = operand_of(x), operand_of(grid, len(sizes)), operand_of(result)
         tree = Sampling(*operands, sizes, passed(points), how.mode, how.padding, how.align_corners)
         tasks, vectors = x.shape[0] * points, ceil_divide(x.shape[-1], self.lanes)
-        steps.add(grid_sample, tree, tasks=tasks, cycles=tasks * (40 + 2 * vectors * _taps(self.node)))
+        cycles = tasks * (40 + 2 * vectors * _taps_per_point(how.mode, len(x.shape)))
+        steps.add(grid_sample, tree, tasks=tasks, cycles=cycles)

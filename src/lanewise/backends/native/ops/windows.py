@@ -1,7 +1,8 @@
 """Windows that keep the channels apart: depthwise convolution, and pooling, of images and volumes.
 
-A task is one line of output. Padding is never stored: the loops leave out the taps that fall in it. A tile is some
-neighbouring pixels of one vector of channels, so that each loaded input serves all the taps that see it.
+A task is one line of output or, where the width varies, a strip of one, so that threads can share a single long line.
+Padding is never stored: the loops leave out the taps that fall in it. A tile is some neighbouring pixels of one vector
+of channels, so that each loaded input serves all the taps that see it.
 
 Packed depthwise weights hold, for each vector of channels, its biases and then its taps in reading order.
 """
@@ -10,32 +11,39 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.arguments import Word, Work
+from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.elementwise.expressions import Expression, Operand
+from lanewise.backends.native.elementwise.groups import cycles_per_vector, in_place, operand_of
+from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.gemm.arithmetic import Rescaling
 from lanewise.backends.native.ops.integer_sums import Requantization
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import ceil_divide, is_fixed, smaller
 from lanewise.operators.windows import WindowAxis
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.primitives import at_least, at_most, cast, fma, maximum, select, sqrt
 from lanewise.simd.system import flushing_denormals
+from lanewise.simd.targets import Target
 from lanewise.simd.types import Type, f32
 from lanewise.simd.values import Size, Value
 
 _UNROLLED_TAPS = 7
 _UNROLLED_EDGE_TILES = 4
+_STRIP_TILES = 4
 _LONGEST_SUM = 4096
-"""A pool of more taps sums each row of its window apart, or the later pixels would be rounded away."""
+"""A pool that may have more taps sums each row of its window apart, or the later pixels would be rounded away."""
 
 
 class Taps(NamedTuple):
     """The sums have the type of the weights, and integer inputs are converted to it."""
 
     weights: Pointer
-    zero_point: Size | None
+    zero_point: Word | None
     rescaling: Rescaling
 
 
@@ -43,7 +51,7 @@ class Window(NamedTuple):
     kind: str
     """One of "depthwise", "max", "average" or "l2". The last two may end in "_with_padding"."""
     source: Operand
-    channels: Size
+    channels: Word
     down: WindowAxis
     across: WindowAxis
     taps: Taps | None
@@ -53,13 +61,15 @@ class Window(NamedTuple):
     """That of the sums, or the maxima."""
     requantization: Requantization | None = None
     """Given if an average is taken of the integers as they are stored."""
-    stored_zero: Size | None = None
+    stored_zero: Word | None = None
     """Given if a maximum is taken of the integers as they are stored: what a window wholly in padding gives."""
     deep: WindowAxis | None = None
     """Given for a volume, each plane of whose result is an image."""
+    strips: Word | None = None
+    """Given if a line is so many tasks, of `_STRIP_TILES` tiles each."""
 
     @property
-    def size(self) -> int:
+    def size(self) -> Word:
         """The number of taps."""
         return (self.deep.taps if self.deep else 1) * self.down.taps * self.across.taps
 
@@ -83,13 +93,69 @@ class _Rows(NamedTuple):
             yield from ((plane * w.down.taps + row, lines + row * w.down.dilation) for row in k.loop(*self.rows))
 
 
+def add_window(
+    steps: Steps,
+    group: Group,
+    kind: str,
+    x: Tensor,
+    travel: Sequence[WindowAxis],
+    expression: Expression,
+    taps: Taps | None = None,
+    *,
+    type: Type = f32,
+    requantization: Requantization | None = None,
+    stored_zero: Word | None = None,
+) -> None:
+    """The step for a group that starts with a window. The other arguments are the fields of `Window`."""
+    deep, down, across = travel[0] if len(travel) == 3 else None, travel[-2], travel[-1]
+    *outer, width, channels = steps.shapes[group.nodes[0].outputs[0]]
+    tile = _tile_pixels(steps.target, across, taps)
+    strips = None if is_fixed(across.outputs) else ceil_divide(width, _STRIP_TILES * tile)
+    source, type = operand_of(x), taps.weights.type if taps else type
+    tree = Window(
+        kind, source, channels, down, across, taps, tile, expression, type, requantization, stored_zero, deep, strips
+    )
+    lines, vectors = math.prod(outer), width * ceil_divide(channels, steps.target.lanes(f32))
+    steps.add(
+        window,
+        tree,
+        tasks=lines * smaller(vectors, 1) * (1 if strips is None else strips),
+        cycles=lines * vectors * (tree.size * 7 // 10 + cycles_per_vector(expression)),
+        in_place=in_place(steps, group),
+    )
+
+
+def _tile_pixels(target: Target, across: WindowAxis, taps: Taps | None) -> int:
+    """As many as there are registers for, spread evenly over a line of a fixed width."""
+    if not is_fixed(across.stride):  # which pixels share an input is not known
+        return 1
+    most = 4
+    if taps and taps.weights.type is f32:
+        centres = taps.zero_point is not None
+        spare = 3 + centres if target.fma else 4 + 3 * centres
+        most = min(target.registers - min(across.taps, _UNROLLED_TAPS) - spare, 12)
+    if not is_fixed(*across):
+        return min(most, 8)
+    return math.ceil(across.outputs / math.ceil(across.outputs / most)) if across.outputs else 1
+
+
 def window(k: Kernel, work: Work, w: Window) -> None:
     with flushing_denormals(k, w.expression.flushed == "all"):
         _compute_lines(k, work, w)
 
 
+def _lines(k: Kernel, work: Work, w: Window) -> Iterator[tuple[Size, Size, Size]]:
+    """Each line that the tasks touch, with the first and the end of their pixels in it."""
+    if w.strips is None:
+        yield from ((line, 0, w.across.outputs) for line in k.loop(work.first, work.stop))
+        return
+    for line in k.loop(work.first // w.strips, (work.stop + w.strips - 1) // w.strips):
+        start, stop = ((task - line * w.strips) * (_STRIP_TILES * w.tile) for task in (work.first, work.stop))
+        yield line, at_least(start, 0), at_most(stop, w.across.outputs)
+
+
 def _compute_lines(k: Kernel, work: Work, w: Window) -> None:
-    for line in k.loop(work.first, work.stop):
+    for line, start, stop in _lines(k, work, w):
         image, y = line // w.down.outputs, line % w.down.outputs
         planes: tuple[Size, Size] = 0, 1
         if w.deep:
@@ -97,7 +163,7 @@ def _compute_lines(k: Kernel, work: Work, w: Window) -> None:
             image, planes = volume * w.deep.size + z * w.deep.stride - w.deep.before, _taps_inside(w.deep, z)
         top = image * w.down.size + y * w.down.stride - w.down.before
         rows = _Rows(planes, _taps_inside(w.down, y))
-        for tile in _tiles(k, w.across, w.tile):
+        for tile in _tiles(k, w.across, start, stop, w.tile):
             for span in spans(k, w.channels, k.target.lanes(f32 if w.taps else w.type)):
                 with flushing_denormals(k, w.expression.flushed == "sums"):
                     totals = _sum_tile(k, w, top, rows, tile, span)
@@ -116,12 +182,17 @@ def _taps_inside(along: WindowAxis, output: Size) -> tuple[Size, Size]:
     return at_most((at_least(0 - start, 0) + spare) // along.dilation, stop), stop
 
 
-def _tiles(k: Kernel, across: WindowAxis, size: int) -> Iterator[_Tile]:
-    """Cover a line. With fixed sizes, the tiles at its ends are written out; otherwise those pixels go one by one."""
-    left = at_most((across.before + (across.stride - 1)) // across.stride, across.outputs)
+def _unrolls(across: WindowAxis) -> bool:
+    return isinstance(across.taps, int) and across.taps <= _UNROLLED_TAPS
+
+
+def _tiles(k: Kernel, across: WindowAxis, start: Size, stop: Size, size: int) -> Iterator[_Tile]:
+    """Cover these pixels of a line. With fixed sizes, they are all of it and the tiles at its ends are written out.
+    Otherwise the pixels whose windows touch the padding go one by one."""
+    left = at_most(at_least((across.before + (across.stride - 1)) // across.stride, start), stop)
     clear = at_least(across.size + across.before - across.extent + across.stride, 0) // across.stride
-    right = at_most(at_least(clear, left), across.outputs)
-    if isinstance(left, int) and isinstance(right, int) and across.taps <= _UNROLLED_TAPS:
+    right = at_most(at_least(clear, left), stop)
+    if isinstance(left, int) and isinstance(right, int) and _unrolls(across):
         starts = range(0, across.outputs, size)
         inner = range(left + -left % size, right - size + 1, size)
         if len(starts) - len(inner) <= _UNROLLED_EDGE_TILES:
@@ -131,7 +202,7 @@ def _tiles(k: Kernel, across: WindowAxis, size: int) -> Iterator[_Tile]:
             yield from (_Tile(x, min(size, across.outputs - x), True) for x in tail)
             return
     yield from (_Tile(x, count, False) for x, count in k.tiles(left, right - left, size))
-    for index in k.loop(k.constant(0), left + across.outputs - right):
+    for index in k.loop(k.as_value(start), left + stop - right):
         yield _Tile(select(index < left, index, index - left + right), 1, True)
 
 
@@ -144,9 +215,9 @@ def _sum_tile(k: Kernel, w: Window, top: Size, rows: _Rows, tile: _Tile, span: S
     )
     totals = [k.variable(initial) for _ in range(tile.pixels)]
     left = tile.first * across.stride - across.before
-    unrolled = across.taps <= _UNROLLED_TAPS and (not tile.at_edge or isinstance(left, int))
+    unrolled = _unrolls(across) and (not tile.at_edge or isinstance(left, int))
     columns = _taps_inside(across, tile.first) if tile.at_edge and not unrolled else (0, 1 if unrolled else across.taps)
-    by_rows = not w.taps and w.kind != "max" and w.size > _LONGEST_SUM
+    by_rows = not w.taps and w.kind != "max" and not (isinstance(w.size, int) and w.size <= _LONGEST_SUM)
     for row, below in rows.walk(k, w):
         sums = [k.variable(initial) for _ in totals] if by_rows else totals
         for first_tap in k.loop(*columns):
@@ -156,7 +227,7 @@ def _sum_tile(k: Kernel, w: Window, top: Size, rows: _Rows, tile: _Tile, span: S
             users = defaultdict(list)
             for pixel, total in enumerate(sums):
                 for tap in taps:
-                    users[pixel * across.stride + tap * across.dilation].append((total, tap))
+                    users[(pixel and pixel * across.stride) + tap * across.dilation].append((total, tap))
             corner = (top + below) * across.size + left + first_tap * across.dilation
             for offset in sorted(users):
                 if unrolled and tile.at_edge and not 0 <= left + offset < across.size:
@@ -187,7 +258,7 @@ def _pooled(k: Kernel, w: Window, total: Value, rows: _Rows, columns: tuple[Size
     if w.requantization:
         return w.requantization.steps(total, count, w.size if w.kind == "average_with_padding" else count)
     if w.kind == "average_with_padding":
-        return total * (1 / w.size)
+        return total * (1 / w.size if isinstance(w.size, int) else 1.0 / cast(w.size, f32))
     if w.stored_zero is not None:
         return select(count > 0, total, cast(k.as_value(w.stored_zero), w.type))
     return select(count > 0, total, 0.0) if w.kind == "max" else total * (1.0 / cast(at_least(count, 1), f32))
