@@ -1,8 +1,8 @@
 """Arithmetic on sizes that vary, done at import so that it leaves no nodes.
 
-Tensors are arrays of objects, and operators have their names in `lanewise.ops`. Integers and truth values become `Dim`s.
-Floats, which models go through to scale a size, become `Real`s that round as their type does. A size is taken to fit
-the integer type that a model keeps it in.
+Tensors are arrays of objects, and operators have their names in `lanewise.ops`. Integers and truth values become
+`Dim`s. Floats, which models go through to scale a size, become `Real`s that round as their type does. A size is taken
+to fit the integer type that a model keeps it in.
 """
 
 from __future__ import annotations
@@ -10,17 +10,20 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lanewise.formats.knowledge import Entry, Knowledge
 from lanewise.graph import reals
 from lanewise.graph.dims import Condition, Size, floor_divide, is_fixed, larger, negated, select, smaller
 from lanewise.graph.dtypes import Array, DType
+from lanewise.graph.graph import Node
 from lanewise.graph.guards import with_rule
 from lanewise.graph.reals import Float, Number
+
+if TYPE_CHECKING:
+    from lanewise.formats.knowledge import Entry, Knowledge
 
 MOST_ELEMENTS = 64
 TYPES = ("int64", "int32", "bool", "float32", "float64")
@@ -30,6 +33,44 @@ def is_small(entry: Entry) -> bool:
     """Whether a tensor could hold sizes."""
     known = entry.dtype in TYPES and entry.sizes is not None and is_fixed(*entry.sizes)
     return known and math.prod(entry.sizes) <= MOST_ELEMENTS
+
+
+def has_rule(known: Knowledge, node: Node) -> bool:
+    """Whether `followed` can work out a node's results from its inputs' elements."""
+    tensors = (*node.inputs, *node.outputs)
+    if not node.inputs or node.attributes.is_symbolic or not all(is_small(v) and not v.quantization for v in tensors):
+        return False
+    dtype = node.inputs[0].dtype
+    if node.op == "take":
+        return known.is_constant(node.inputs[1])
+    if node.op == "prod":
+        return dtype.is_integer and math.prod(node.outputs[0].sizes) == 1
+    if node.op in (*_MOVEMENTS, "cast", "where", *_LOGIC, *_COMPARISONS):
+        return True
+    return node.op in _FLOATS if dtype.is_float else dtype.is_integer and node.op in _INTEGERS
+
+
+def followed(known: Knowledge, node: Node, arrays: Sequence[Array]) -> list[Array]:
+    """The elements of the results of a node that `has_rule`."""
+    first, result = node.inputs[0], node.outputs[0]
+    if node.op in _MOVEMENTS:
+        return _moved(node, arrays, [])
+    if node.op == "take":
+        return _moved(node, arrays[:1], [known.numbers(node.inputs[1])])
+    if node.op == "cast":
+        elements = cast(arrays[0], first.dtype, result.dtype)
+    elif node.op == "prod":
+        elements = product(known, arrays[0])
+    else:
+        elements = elementwise(known, node.op, first.dtype, *arrays)
+    return [np.array(elements, object).reshape(result.sizes)]
+
+
+def _moved(node: Node, arrays: Sequence[Array], others: Sequence[Array]) -> list[Array]:
+    """An operator's NumPy meaning is for numbers, so it moves the formulas' positions instead."""
+    pool, ends = np.concatenate([array.ravel() for array in arrays]), np.cumsum([array.size for array in arrays])
+    positions = [np.arange(end - a.size, end).reshape(a.shape) for a, end in zip(arrays, ends, strict=True)]
+    return [np.array(pool[moved], object) for moved in node.attributes.reference([*positions, *others], [], [])]
 
 
 def elementwise(known: Knowledge, op: str, dtype: DType, *arrays: Array) -> Any:
@@ -109,6 +150,10 @@ def _compare(known: Knowledge, relation: Callable[[Any, Any], Condition], dtype:
     return relation(a, b)
 
 
+_MOVEMENTS = (
+    *("broadcast_to", "concat", "copy", "expand_dims", "flip", "full", "reshape", "slice", "split", "squeeze"),
+    *("stack", "strided_slice", "tile", "transpose", "unstack"),
+)
 _OF_NATURALS = {"divide": "floor_divide", "fmod": "remainder"}
 _POLYNOMIAL = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "negative": operator.neg}
 _INTEGERS: dict[str, Callable[..., Size]] = {

@@ -12,16 +12,21 @@ from numpy.typing import DTypeLike
 
 from lanewise.backends.reference import fold_lazily
 from lanewise.errors import InvalidParameterError
+from lanewise.formats import arithmetic
 from lanewise.graph.dims import Dim, Size, is_fixed, surely
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant
 from lanewise.graph.lazy import Data, elements, view_of
-from lanewise.graph.operation import ControlFlow
+from lanewise.graph.operation import ControlFlow, Movement
+from lanewise.graph.shapes import FixedShape
 from lanewise.graph.tensors import TensorType
 from lanewise.limits import MAX_PIECES
 from lanewise.operators.assertions import require
 from lanewise.operators.control_flow import read_numbers
 from lanewise.operators.sources import Sizes
+
+_MOST_FOLLOWED = 32
+"""How many nodes back `Knowledge.formulas` looks for what a tensor is made of."""
 
 
 @dataclass(eq=False)
@@ -78,7 +83,7 @@ class Knowledge:
         self.graph = graph
         self._constants = _Constants(graph)
         self._naturals: set[Hashable] = set()
-        self._read: dict[Value, tuple[Any, ...]] = {}
+        self._elements: dict[Value, Array] = {}
 
     def as_value(self, entry: Entry) -> Value:
         if isinstance(entry, Value):
@@ -108,12 +113,27 @@ class Knowledge:
             return tuple(entry.array.flat)
         if self.is_constant(entry):
             return tuple(self.numbers(entry).ravel().tolist())
-        if entry not in self._read:
-            count = math.prod(entry.sizes) if entry.sizes is not None and is_fixed(*entry.sizes) else count
-            if count is None or count > MAX_PIECES:
-                return None
-            self._read[entry] = read_numbers(entry, count) if count else ()
-        return self._read[entry]
+        if entry.sizes is not None and is_fixed(*entry.sizes):
+            return tuple(self._followed(entry, _MOST_FOLLOWED).flat) if math.prod(entry.sizes) <= MAX_PIECES else None
+        if entry not in self._elements and count is not None and count <= MAX_PIECES:
+            self._elements[entry] = _read(entry, (count,))
+        return tuple(self._elements[entry].flat) if entry in self._elements else None
+
+    def _followed(self, value: Value, depth: int) -> Array:
+        """Only the data that a tensor is made of is read, so its constants stay fixed and equal sizes stay alike."""
+        if self.is_constant(value):
+            return self.numbers(value).astype(object)
+        if value in self._elements:
+            return self._elements[value]
+        node = value.producer
+        if node and isinstance(node.attributes, Sizes):
+            self._elements[value] = np.array(node.attributes.sizes, object).reshape(value.sizes)
+        elif node and depth and arithmetic.has_rule(self, node) and not _may_wrap(node):
+            arrays = [self._followed(source, depth - 1) for source in node.inputs]
+            self._elements.update(zip(node.outputs, arithmetic.followed(self, node, arrays), strict=True))
+        else:
+            self._elements[value] = _read(value, value.sizes)
+        return self._elements[value]
 
     def is_natural(self, number: Size) -> bool:
         """Whether an integer is sure not to be negative. Its bounds do not show that of a size such as `height - 2`."""
@@ -140,3 +160,12 @@ class Knowledge:
         if not self.numbers(condition).all():
             raise InvalidParameterError(message)
         return x
+
+
+def _read(value: Value, shape: FixedShape) -> Array:
+    return np.array(read_numbers(value, count) if (count := math.prod(shape)) else (), object).reshape(shape)
+
+
+def _may_wrap(node: Node) -> bool:
+    """Whether a node computes in 32 bits, which data may overflow."""
+    return node.outputs[0].dtype == "int32" and not isinstance(node.attributes, Movement)

@@ -1,4 +1,4 @@
-"""Shape arithmetic, done at import on symbolic sizes so that it leaves no nodes.
+"""Shape arithmetic, done at import on formulas so that it leaves no nodes.
 
 A rule takes a node with a `Symbolic` input, and that node's inputs as arrays of objects. It gives the result in the
 same form, or None to leave the node to its converter.
@@ -12,14 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.errors import InvalidParameterError
 from lanewise.formats import arithmetic
 from lanewise.formats.knowledge import Entry, Symbolic
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.converters.layout import slice_ranges, split_lengths
-from lanewise.graph.dims import is_fixed, same
+from lanewise.graph.dims import Size, is_fixed, same
 from lanewise.graph.dtypes import Array, DType, as_dtype
-from lanewise.graph.unported import computed
 
 
 def fold(call: Call) -> list[Entry] | None:
@@ -70,6 +68,8 @@ _BINARY = {
     "Mod": "remainder",
     "Min": "minimum",
     "Max": "maximum",
+    "And": "logical_and",
+    "Or": "logical_or",
 }
 _COMPARISONS = {
     "Equal": "equal",
@@ -78,7 +78,11 @@ _COMPARISONS = {
     "Greater": "greater",
     "GreaterOrEqual": "greater_equal",
 }
-_OTHERS = {"Neg": "negative", "Floor": "floor", "Ceil": "ceil", "Sqrt": "sqrt", "Not": "logical_not", "Where": "where"}
+_OTHERS = {
+    **{op_type: op_type.lower() for op_type in ("Abs", "Ceil", "Floor", "Round", "Sqrt", "Where")},
+    "Neg": "negative",
+    "Not": "logical_not",
+}
 
 
 def _elementwise(op: str, call: Call, *arrays: Array) -> Any:
@@ -87,19 +91,17 @@ def _elementwise(op: str, call: Call, *arrays: Array) -> Any:
 
 def _binary(call: Call, *arrays: Array) -> Any:
     op = "fmod" if call.attribute("fmod", 0) else _BINARY[call.op_type]
-    if op == "remainder" and call.dtype(0).is_float:
+    if call.op_type == "Mod" and call.dtype(0).is_float:
         return None
     if call.op_type in ("Div", "Mod") and call.dtype(0).is_integer:
         return np.frompyfunc(functools.partial(_divided, op, call), 2, 1)(*arrays)
     return functools.reduce(lambda a, b: np.array(_elementwise(op, call, a, b), object), arrays)
 
 
-def _divided(op: str, call: Call, a: int, b: int) -> Any:
+def _divided(op: str, call: Call, a: Size, b: Size) -> Any:
     """A divisor that varies is checked whenever the size is worked out, unless it cancels."""
-    if same(b, 0):
-        raise InvalidParameterError("integer division by zero")
-    if not (is_fixed(b) or same(a // b * b, a)):
-        is_natural, b = call.scope.is_natural(b), computed(arithmetic.divisor, b)
+    if is_fixed(b) or not same(a // b * b, a):
+        is_natural, b = call.scope.is_natural(b), arithmetic.divisor(b)
         if is_natural:
             call.scope.note_natural(b)
     return _elementwise(op, call, np.array(a, object), np.array(b, object))
@@ -118,7 +120,7 @@ def _concat(call: Call, *arrays: Array) -> Any:
 
 
 def _reshape(call: Call, x: Array, *_: Array) -> Any:
-    return None if 0 in (shape := call.integers(1)) else x.reshape(shape)
+    return None if 0 in (shape := call.fixed_integers(1)) else x.reshape(shape)
 
 
 _MOVEMENTS: dict[str, Callable[..., Any]] = {

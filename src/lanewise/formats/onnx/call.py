@@ -1,30 +1,33 @@
 """One node of a model, as its converter sees it.
 
-A converter asks for what it needs: an input's rank, its sizes or its numbers. If only a run can tell, the question
-raises `NeedsRun`, and the same converter is called again during the run, when it has an answer (see `deferred`).
+A converter asks for what it needs: an input's rank, its sizes or its numbers. Those that vary come as formulas. If it
+cannot do with one and only a run can tell, the question raises `NeedsRun`, and the same converter is called again
+during the run, when it has an answer (see `deferred`).
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.deferred import Need, NeedsRun
-from lanewise.formats.knowledge import Symbolic
 from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.scope import Scope
-from lanewise.graph.dims import is_computable, is_fixed
+from lanewise.graph.dims import Size, is_computable, is_fixed
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.lazy import Data, LazyArray
-from lanewise.graph.shapes import Shape
+from lanewise.graph.reals import Float, real
+from lanewise.graph.shapes import FixedShape, Shape, element_count
 from lanewise.operators.assertions import require_size
 from lanewise.operators.sources import Arange
+
+T = TypeVar("T")
 
 _REQUIRED: Any = object()
 INTS, FLOATS, STRINGS = tuple[int], tuple[float], tuple[str]
@@ -106,21 +109,27 @@ class Call:
             raise ModelFormatError(f"axis {axis} is out of range for {rank} dimensions")
         return axis % rank
 
-    def size(self, index: int, axis: int, *, fixed: bool = False) -> int:
-        """One size of an input, fit to be an attribute. It may be symbolic, unless it is asked for as `fixed`."""
-        axis = self.axis(axis, self.rank(index))
-        size: int = self.scope.entry(self._name(index)).sizes[axis]
-        if fixed and not is_fixed(size):
-            raise NeedsRun(index, Need.SHAPE)
+    def size(self, index: int, axis: int) -> Size:
+        """One size of an input, fit to be an attribute."""
+        size = self._size(index, axis)
         if not is_computable(size):
             raise NeedsRun(index, Need.RANK)
         return size
 
-    def sizes(self, index: int, *, fixed: bool = False) -> Shape:
+    def sizes(self, index: int) -> Shape:
         """Every `size` of an input."""
-        return tuple(self.size(index, axis, fixed=fixed) for axis in range(self.rank(index)))
+        return tuple(self.size(index, axis) for axis in range(self.rank(index)))
 
-    def shaped(self, index: int, *sizes: int) -> Value:
+    def fixed_size(self, index: int, axis: int) -> int:
+        """A size that decides a rank or a layer's structure, and so cannot be a formula."""
+        if not isinstance(size := self._size(index, axis), int):
+            raise NeedsRun(index, Need.SHAPE)
+        return size
+
+    def fixed_sizes(self, index: int) -> FixedShape:
+        return tuple(self.fixed_size(index, axis) for axis in range(self.rank(index)))
+
+    def shaped(self, index: int, *sizes: Size) -> Value:
         """An input that must have these sizes. Those that vary are checked for each run's shapes."""
         x = self.input(index)
         if self.rank(index) != len(sizes):
@@ -155,33 +164,48 @@ class Call:
             raise ModelFormatError(f"input {index} must hold one number, not the shape {array.shape}")
         return array.item()
 
-    def integers(self, index: int, default: Any = _REQUIRED, *, fixed: bool = False) -> tuple[int, ...] | Any:
-        """An input's integers, flat, or `default` if it is omitted. Unless `fixed`, some may be symbolic sizes."""
+    def integers(self, index: int, default: Any = _REQUIRED, *, count: int | None = None) -> Shape | Any:
+        """An input's integers, flat, or `default` if it is omitted. Those that vary are formulas, of any sign.
+
+        `count` is how many the operator needs, for an input whose own shape does not tell.
+        """
         if default is not _REQUIRED and not self.has(index):
             return default
-        entry = self.scope.entry(self._name(index))
-        if entry.dtype.is_float:
-            raise ModelFormatError(f"input {index} must hold integers, not {entry.dtype}")
-        if isinstance(entry, Symbolic) and not fixed:
-            return tuple(entry.array.flat)
+        self._check_integers(index)
+        return tuple(number + 0 for number in self._formulas(index, count))  # which makes an int of a bool
+
+    def integer(self, index: int) -> Size:
+        """The one number among an input's `integers`."""
+        return _only(index, self.integers(index, count=1))
+
+    def fixed_integers(self, index: int, default: Any = _REQUIRED) -> FixedShape | Any:
+        """`integers` that cannot be formulas, such as axes."""
+        if default is not _REQUIRED and not self.has(index):
+            return default
+        self._check_integers(index)
         return tuple(map(int, self.constant(index).ravel().tolist()))
 
-    def integer(self, index: int, *, fixed: bool = False) -> int:
-        """The one number among an input's `integers`."""
-        if len(numbers := self.integers(index, fixed=fixed)) != 1:
-            raise ModelFormatError(f"input {index} must hold one integer, not {len(numbers)}")
-        return numbers[0]
+    def fixed_integer(self, index: int) -> int:
+        return _only(index, self.fixed_integers(index))
 
-    def reals(self, index: int) -> tuple[Any, ...]:
-        """An input's floats, flat. Some may be symbolic, and those are fit only to be arguments of `computed`."""
-        entry = self.scope.entry(self._name(index))
-        return tuple(entry.array.flat if isinstance(entry, Symbolic) else map(float, self.constant(index).flat))
+    def reals(self, index: int, *, count: int | None = None) -> tuple[Float, ...]:
+        """Like `integers`, for floats."""
+        return tuple(map(real, self._formulas(index, count)))
 
-    def moved(self, name: str, index: int, *, since: int, default: Any = _REQUIRED, fixed: bool = True) -> Any:
-        """Integers that were the attribute `name`, and are an input from the opset `since` on."""
+    def moved(self, name: str, index: int, *, since: int, default: Any = _REQUIRED) -> Any:
+        """`fixed_integers` that were the attribute `name`, and are an input from the opset `since` on."""
+        return self.attribute(name, default, kind=INTS) if self.opset < since else self.fixed_integers(index, default)
+
+    def moved_sizes(self, name: str, index: int, *, since: int, default: Any = _REQUIRED, count: int | None) -> Any:
+        """The same for `integers`."""
         if self.opset < since:
             return self.attribute(name, default, kind=INTS)
-        return self.integers(index, default, fixed=fixed)
+        return self.integers(index, default, count=count)
+
+    def fixed_count(self, index: int) -> int | None:
+        """How many elements an input has: 0 if it is omitted, and None if that varies."""
+        sizes = self.scope.entry(self._name(index)).sizes if self.has(index) else (0,)
+        return element_count(sizes) if sizes is not None and is_fixed(*sizes) else None
 
     def literal(self, data: ArrayLike | LazyArray, dtype: DTypeLike | None = None) -> Value:
         """A constant of the graph. An array is not copied, so it must not be changed later."""
@@ -190,11 +214,11 @@ class Call:
         array = np.asarray(data, None if dtype is None else as_dtype(dtype).numpy, order="C")
         return self.scope.constant(array, dtype)
 
-    def arange(self, start: int, stop: int) -> Value:
+    def arange(self, start: Size, stop: Size) -> Value:
         """The int64 vector of the numbers between two sizes."""
         return add_node(self.graph, Arange.of("int64", start, stop, 1), []).outputs[0]
 
-    def number(self, size: int) -> Value:
+    def number(self, size: Size) -> Value:
         """A size as an int64 scalar."""
         return self.scope.as_value(self.scope.sizes(size))
 
@@ -217,7 +241,27 @@ class Call:
     def refuse(self, what: str) -> NoReturn:
         raise UnsupportedError(f"{what} is not supported")
 
+    def _size(self, index: int, axis: int) -> Size:
+        axis = self.axis(axis, self.rank(index))
+        size: Size = self.scope.entry(self._name(index)).sizes[axis]
+        return size
+
+    def _formulas(self, index: int, count: int | None) -> tuple[Any, ...]:
+        if (numbers := self.scope.formulas(self.scope.entry(self._name(index)), count)) is None:
+            raise NeedsRun(index, Need.SHAPE)
+        return numbers
+
+    def _check_integers(self, index: int) -> None:
+        if self.dtype(index).is_float:
+            raise ModelFormatError(f"input {index} must hold integers, not {self.dtype(index)}")
+
     def _name(self, index: int) -> str:
         if not self.has(index):
             raise ModelFormatError(f"input {index} is missing")
         return self.node.inputs[index]
+
+
+def _only(index: int, numbers: Sequence[T]) -> T:
+    if len(numbers) != 1:
+        raise ModelFormatError(f"input {index} must hold one integer, not {len(numbers)}")
+    return numbers[0]

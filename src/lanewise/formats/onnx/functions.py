@@ -112,7 +112,7 @@ def standard_function(call: Call) -> schema.Function:
     function = schema.parse_function(Message(memoryview(body)))
     if not function.nodes:
         for index in filter(call.has, range(call.input_count)):
-            call.sizes(index, fixed=True)
+            call.fixed_sizes(index)
         call.refuse("this form of the operator")
     for name, attribute in found.attributes.items():
         if attribute.default_value.type:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.knowledge import Entry, Knowledge
 from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.tensors import Tensors
+from lanewise.graph.dims import Size
 from lanewise.graph.graph import Graph, Value
 from lanewise.limits import Conversions
 
@@ -26,10 +27,9 @@ class Library(NamedTuple):
 class Items:
     """A sequence of tensors. It exists at load only, so no node can take or give one."""
 
-    count: int
-    """It may be symbolic."""
-    at: Callable[[int], Value]
-    """Counted from the front."""
+    count: Size
+    at: Callable[[Any], Value]
+    """Counted from the front. A position may be a formula only if the count is."""
 
 
 @dataclass(eq=False)

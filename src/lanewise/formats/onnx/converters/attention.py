@@ -11,7 +11,7 @@ from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.converters.indexing import within
 from lanewise.formats.onnx.precision import as_type
 from lanewise.formats.onnx.table import converter
-from lanewise.graph.dims import is_fixed, same
+from lanewise.graph.dims import Size, is_fixed, same
 from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Value
 from lanewise.operators import attention, conversion, elementwise, layout, logic, products, reduction, regions
@@ -35,7 +35,7 @@ def _attention(call: Call) -> list[Value | None]:
     flat = call.rank(0) == 3
     q, k, v = (_heads(call, index) for index in range(3))
     queries, keys = (call.size(index, -2) for index in (0, 1))
-    offset: int | Value = 0
+    offset: Size | Value = 0
     if call.has(4):
         offset, keys = call.size(4, 2), call.size(4, 2) + keys
         k, v = appended(call.input(4), k), appended(call.input(5), v)
@@ -62,8 +62,8 @@ def _attention(call: Call) -> list[Value | None]:
     scale, scores = call.attribute("scale", None, kind=float), None
     if spelled_out:
         for index, axis in [(0, 2)] if flat else [(0, 1), (1, 1), (0, 3)]:
-            call.size(index, axis, fixed=True)
-        channels = call.size(0, 2) // q.sizes[1] if flat else q.sizes[3]
+            call.fixed_size(index, axis)
+        channels = call.fixed_size(0, 2) // q.sizes[1] if flat else q.sizes[3]
         result, scores = spell_out(call, q, k, v, mask, lengths, max(channels, 1) ** -0.5 if scale is None else scale)
     elif flat and not call.has(4):
         tensors = [layout.transpose(x, _SWAP_HEADS) for x in (q, k, v)]
@@ -109,7 +109,7 @@ def by_position(x: Value) -> Result:
     return layout.reshape(layout.transpose(x, _SWAP_HEADS), (None, None, channels))
 
 
-def _mask(call: Call, keys: int, allowed: Value | None) -> Value | None:
+def _mask(call: Call, keys: Size, allowed: Value | None) -> Value | None:
     """The model's mask, whose last keys may be left out, and the rules on positions, as one bias of the scores."""
     zero, never = (call.literal(number, call.dtype(0)) for number in (0, -math.inf))
     mask = call.optional(3)

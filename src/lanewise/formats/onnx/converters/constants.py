@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from lanewise.errors import ModelFormatError
+from lanewise.formats.arithmetic import rounded
 from lanewise.formats.knowledge import Entry
 from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.call import FLOATS, INTS, Call
 from lanewise.formats.onnx.precision import as_type, unrounded
 from lanewise.formats.onnx.table import converter
-from lanewise.graph.dims import is_computable
+from lanewise.graph import reals
+from lanewise.graph.dims import is_computable, larger, negated
 from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Value, add_node
-from lanewise.graph.unported import computed, size_function
+from lanewise.graph.guards import with_rule
 from lanewise.operators import conversion, elementwise, layout, logic
 from lanewise.operators.calls import Result
 from lanewise.operators.control_flow import ShapeOf
@@ -67,7 +67,7 @@ def _filler(call: Call) -> Value:
     return call.literal(array.reshape(()), dtype)
 
 
-@converter("ConstantOfShape", dtypes=lambda call: [_filler(call).dtype], rank=lambda call: call.size(0, 0, fixed=True))
+@converter("ConstantOfShape", dtypes=lambda call: [_filler(call).dtype], rank=lambda call: call.fixed_size(0, 0))
 def _constant_of_shape(call: Call) -> Result:
     return layout.broadcast_to(_filler(call), call.integers(0))
 
@@ -75,22 +75,16 @@ def _constant_of_shape(call: Call) -> Result:
 @converter("Range", rank=lambda _: 1)
 def _range(call: Call) -> Value:
     if (dtype := call.dtype(0)).is_integer:
-        (start,), (stop,), (step,) = map(call.integers, range(3))
+        (start,), (stop,), (step,) = (call.integers(index, count=1) for index in range(3))
         return add_node(call.graph, Arange.of(dtype, start, stop, step), []).outputs[0]
-    (first,), (limit,), (delta,) = map(call.reals, range(3))
-    if delta == 0:
-        raise ModelFormatError("the step must not be 0")
-    count = computed(_steps_between, first, limit, delta, "float64" if dtype == "float64" else "float32")
+    (first,), (limit,), (delta,) = (call.reals(index, count=1) for index in range(3))
+    length = reals.divide(rounded(limit - first, dtype), delta)
+    count = with_rule(larger(reals.truncate(reals.ceil(length)), 0), negated(delta == 0), "the step must not be 0")
+    count = with_rule(count, length < math.inf, "the range must be finite")
     origin, stride = (layout.reshape(call.input(index), ()) for index in (0, 2))
     steps = conversion.cast(call.arange(0, count), origin.dtype)
     result: Value = elementwise.add(elementwise.multiply(steps, stride), origin)
     return result
-
-
-@size_function("steps_between")
-def _steps_between(first: float, limit: float, delta: float, dtype: str) -> int:
-    with np.errstate(all="ignore"):
-        return max(math.ceil(float(np.array(limit, dtype) - np.array(first, dtype)) / delta), 0)
 
 
 @converter("EyeLike", dtypes=lambda call: [_eye_dtype(call)], rank=lambda _: 2, floats="stated")

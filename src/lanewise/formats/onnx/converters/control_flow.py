@@ -5,19 +5,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lanewise.errors import Error, InvalidParameterError, ModelFormatError
 from lanewise.formats.branches import either
-from lanewise.formats.knowledge import Entry
+from lanewise.formats.knowledge import Entry, Symbolic
 from lanewise.formats.onnx import conversion, schema
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.precision import is_narrow, stated, unrounded, widened
 from lanewise.formats.onnx.scope import Scope
 from lanewise.formats.onnx.table import converter
+from lanewise.graph.dims import Dim, Size, is_fixed
 from lanewise.graph.graph import Graph, Value, add_node
 from lanewise.graph.shapes import DeclaredShape
 from lanewise.graph.tensors import TensorType
@@ -58,22 +59,55 @@ def _wide(type: TensorType) -> TensorType:
     return TensorType("float32", shape=type.shape) if is_narrow(type.dtype) else type
 
 
+class _InnerSizes:
+    """What a subgraph calls the sizes of the values that it captures. Equal formulas get one name."""
+
+    def __init__(self) -> None:
+        self._names: dict[Hashable, str] = {}
+
+    def declared(self, size: Size) -> int | str:
+        if not isinstance(size, Dim):
+            return size
+        if size.key not in self._names:
+            name = size.name or f"size {len(self._names)}"
+            while name in self._names.values():
+                name += "'"
+            self._names[size.key] = name
+        return self._names[size.key]
+
+    def rebuilt(self, entry: Symbolic, outer: Scope, inner: Scope, given: Value) -> Symbolic:
+        """Shape arithmetic stays that. Only elements that are no size of a captured value are read from `given`."""
+        elements: list[Any] = list(entry.array.flat)
+        for index, element in enumerate(elements):
+            if isinstance(element, Dim) and element.key in self._names:
+                elements[index] = Dim.of_input(self._names[element.key])
+            elif not is_fixed(element) and (read := inner.formulas(given)):
+                elements[index] = read[index] != 0 if entry.dtype == "bool" else read[index]
+                if entry.dtype.is_integer and outer.is_natural(element):
+                    inner.note_natural(read[index])
+        return Symbolic(np.array(elements, object).reshape(entry.sizes), entry.dtype, given)
+
+
 def _subgraph(call: Call, source: schema.Graph, types: Sequence[TensorType]) -> _Subgraph:
     if len(source.inputs) < len(types):
         raise ModelFormatError(f"the subgraph must have {len(types)} inputs, not {len(source.inputs)}")
     outer, captured = call.scope, _captured(call)
     visible = Scope(outer.library, outer.opsets, conversions=outer.conversions)
     scope, graph = visible.inner(), visible.graph
-    for index, (entry, type) in enumerate(zip(source.inputs, types, strict=False)):
+    for index, (declaration, type) in enumerate(zip(source.inputs, types, strict=False)):
         given = graph.input(f"input {index}", type.shape, _wide(type).dtype)
-        scope.define(entry.name, stated(scope, given, type.dtype))
+        scope.define(declaration.name, stated(scope, given, type.dtype))
+    sizes = _InnerSizes()
     for name in (*captured, *set(source.captures).difference(captured)):
         value = unrounded(outer, outer.value(name))
         if name in captured:
-            given = graph.input(f"outer {name}", value.shape, value.dtype)
+            given = graph.input(f"outer {name}", value.sizes and tuple(map(sizes.declared, value.sizes)), value.dtype)
         else:
             given = visible.constant(outer.stored(value), value.dtype, name)
         visible.define(name, stated(visible, given, outer.value(name).dtype))
+    for name in captured:
+        if isinstance(entry := outer.entry(name), Symbolic):
+            visible.names[name] = sizes.rebuilt(entry, outer, visible, visible.value(name))
     return _Subgraph(scope, list(map(scope.as_value, _converted(scope, source))))
 
 
@@ -161,7 +195,7 @@ def _scan(call: Call) -> Result:
             axis = call.axis(axis, len(shape))
             length = shape[axis] if isinstance(shape[axis], int) else length
             shape = (*shape[:axis], *shape[axis + 1 :])
-        slices.append(value.type.with_shape(shape))
+        slices.append(either(sliced := value.type.with_shape(shape), sliced))
     body, carried, others = _settled(call, [], inputs[:-count], slices)
     written = travels("output", len(others))
     stacked = (_stacked(call, type, axis, length) for type, (axis, _) in zip(others, written, strict=True))

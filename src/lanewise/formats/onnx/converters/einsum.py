@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.table import converter
-from lanewise.graph.dims import is_one, same
+from lanewise.graph.dims import Size, is_one, same
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import broadcast
 from lanewise.operators import layout, reduction, regions
@@ -28,8 +28,8 @@ class Term(NamedTuple):
     value: Value
     labels: str
 
-    def size(self, label: str) -> int:
-        size: int = self.value.sizes[self.labels.index(label)]
+    def size(self, label: str) -> Size:
+        size: Size = self.value.sizes[self.labels.index(label)]
         return size
 
     def ordered(self, labels: str) -> Value:

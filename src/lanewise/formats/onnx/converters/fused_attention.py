@@ -12,7 +12,7 @@ from lanewise.formats.onnx.converters.quantized_products import scaled_product
 from lanewise.formats.onnx.converters.windows import permuted
 from lanewise.formats.onnx.precision import as_type
 from lanewise.formats.onnx.table import MICROSOFT, converter
-from lanewise.graph.dims import larger, same
+from lanewise.graph.dims import Size, larger, same
 from lanewise.graph.graph import Value
 from lanewise.operators import elementwise, indexing, layout, logic, products, regions
 from lanewise.operators.assertions import require_size
@@ -63,7 +63,7 @@ def _within_range(call: Call, index: int, key: Value) -> Result:
     return kept if starts is None else logic.logical_and(kept, logic.less_equal(starts, key))
 
 
-def _attend(call: Call, q: Value, k: Value, v: Value, past: int, mask: int, bias: int) -> Result:
+def _attend(call: Call, q: Value, k: Value, v: Value, past: Size, mask: int, bias: int) -> Result:
     """The first `past` keys come before the queries. `mask` and `bias` are the places of those inputs."""
     terms = [*([_padding(call, mask, k, q.dtype)] if call.has(mask) else []), *filter(None, [call.optional(bias)])]
     total, causal = reduce(add, terms) if terms else None, bool(call.attribute("unidirectional", 0))
@@ -100,7 +100,7 @@ def _quantized_attention(call: Call) -> list[Value]:
 
 def _self_attention(call: Call, packed: Value, *, mask: int, past: int, bias: int) -> list[Value]:
     """`packed` has the queries, keys and values side by side. The others are places of inputs."""
-    widths = call.attribute("qkv_hidden_sizes", ()) or (call.size(1, 1, fixed=True) // 3,) * 3
+    widths = call.attribute("qkv_hidden_sizes", ()) or (call.fixed_size(1, 1) // 3,) * 3
     parts = regions.split(packed, (widths[0], widths[0] + widths[1]), 2)
     q, k, v = (by_head(part, call.attribute("num_heads", kind=int)) for part in parts)
     if call.has(past):
@@ -133,7 +133,7 @@ def _multi_head_attention(call: Call) -> list[Value]:
 
 def _grouped_operands(call: Call) -> list[Value]:
     heads, key_heads = call.attribute("num_heads", kind=int), call.attribute("kv_num_heads", kind=int)
-    width = call.size(0, 2, fixed=True)
+    width = call.fixed_size(0, 2)
     if call.has(1):
         parts = [call.input(index) for index in range(3)]
     else:
@@ -142,14 +142,14 @@ def _grouped_operands(call: Call) -> list[Value]:
     return list(map(by_head, parts, (heads, key_heads, key_heads)))
 
 
-def _given_positions(call: Call, queries: int, total: int) -> Result:
+def _given_positions(call: Call, queries: Size, total: Size) -> Result:
     """A first prompt counts on from the very first of them."""
     given = layout.expand_dims(call.input(9), 1)
     counted = add(regions.slice(given, (0, 0, 0), (1, 1, 1)), call.arange(0, queries))
     return logic.where(logic.equal(call.number(total - queries), 0), counted, given)
 
 
-def _rows_in_use(call: Call, queries: int, new: int, past: int, total: int) -> tuple[Value, Value]:
+def _rows_in_use(call: Call, queries: Size, new: Size, past: Size, total: Size) -> tuple[Value, Value]:
     """For each item of the batch: the position of its first query, and the rows of its KV cache in use."""
     count, added, room, stated = map(call.number, (queries, new, past, total))
     lengths = add(layout.reshape(cast(call.input(5), "int64"), (call.size(0, 0),)), 1)
@@ -170,7 +170,7 @@ def _rows_in_use(call: Call, queries: int, new: int, past: int, total: int) -> t
     return logic.where(is_prompt, 0, subtract(lengths, count)), lengths
 
 
-def _updated(call: Call, k: Value, v: Value, kept: Value, length: int) -> list[Value]:
+def _updated(call: Call, k: Value, v: Value, kept: Value, length: Size) -> list[Value]:
     """Both KV caches with `length` rows: so many `kept` of each item's own, then the new ones, then zeros."""
     (batch, heads, new, _), past = k.sizes, call.size(3, 2)
     row = layout.expand_dims(call.arange(0, length), 1)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
+from lanewise.formats.onnx.converters.layout import clamped
 from lanewise.formats.onnx.precision import as_type, widened
 from lanewise.formats.onnx.table import converter, same_rank
-from lanewise.graph.dims import is_computable, is_fixed
+from lanewise.graph.dims import Size, is_computable, is_fixed
 from lanewise.graph.graph import Value
+from lanewise.graph.guards import with_rule
+from lanewise.graph.reals import truncate
 from lanewise.operators import indexing, layout, logic, regions, selection
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import cast
@@ -26,7 +27,7 @@ _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", 
 def _gather(call: Call) -> Result:
     x, indices, axis = call.input(0), call.input(1), call.attribute("axis", 0)
     if x.sizes is not None and indices.shape in ((), (1,)) and call.is_constant(1):
-        axis, (index,) = call.axis(axis, len(x.sizes)), call.integers(1, fixed=True)
+        axis, (index,) = call.axis(axis, len(x.sizes)), call.fixed_integers(1)
         if not (is_fixed(x.sizes[axis]) and not -x.sizes[axis] <= index < x.sizes[axis]):
             whole = [None] * axis
             # An index that is out of range in some run leaves an empty slice, which cannot be squeezed.
@@ -46,7 +47,7 @@ def not_negative(call: Call, numbers: Value, what: str) -> Value:
     return call.scope.require(numbers, logic.greater_equal(numbers, 0), f"{what} is negative")
 
 
-def within(call: Call, numbers: Value, stop: int, rule: str) -> Value:
+def within(call: Call, numbers: Value, stop: Size, rule: str) -> Value:
     """int64 numbers that must be from 0 to just below a size."""
     numbers = as_type(numbers, "int64")
     fits = logic.logical_and(logic.greater_equal(numbers, 0), logic.less(numbers, call.number(stop)))
@@ -64,7 +65,7 @@ def _gather_elements(call: Call) -> Result:
 
 def _slices(call: Call) -> indexing.GatherND:
     if call.input(0).sizes is not None and call.input(1).sizes is not None:
-        call.size(1, -1, fixed=True)  # it decides the rank
+        call.fixed_size(1, -1)  # it decides the rank
     return indexing.GatherND(call.attribute("batch_dims", 0))
 
 
@@ -90,29 +91,34 @@ def _top_k(call: Call) -> Sequence[Value]:
 @converter("CumSum", "CumProd", rank=same_rank)
 def _cumulative(call: Call) -> Result:
     flags = call.attribute("exclusive", 0), call.attribute("reverse", 0)
-    return apply(Cumulative(call.op_type.lower(), call.integer(1, fixed=True), *flags), [call.input(0)], {})
+    return apply(Cumulative(call.op_type.lower(), call.fixed_integer(1), *flags), [call.input(0)], {})
 
 
 @converter("Trilu", rank=same_rank)
 def _trilu(call: Call) -> Result:
     triangle = regions.triu if call.attribute("upper", 1) else regions.tril
-    return triangle(call.input(0), call.integer(1) if call.has(1) else 0)
+    return triangle(call.input(0), clamped(call.integer(1)) if call.has(1) else 0)
 
 
 def _along(vector: Value, axis: int, rank: int) -> Result:
     return layout.reshape(vector, [-1 if other == axis else 1 for other in range(rank)])
 
 
+def _depth(call: Call) -> Size:
+    if call.dtype(1).is_float:
+        (given,) = call.reals(1, count=1)
+        depth = with_rule(truncate(given), (given > -math.inf) & (given < math.inf), "the depth must be finite")
+    else:
+        depth = call.integer(1)
+    return with_rule(depth, depth >= 1, "the depth must be at least 1")
+
+
 @converter("OneHot", dtypes=lambda call: [call.dtype(2)], rank=lambda call: call.rank(0) + 1)
 def _one_hot(call: Call) -> Result:
-    if call.dtype(1).is_float and not np.isfinite(call.scalar(1)):
-        raise ModelFormatError(f"the depth must be finite, not {call.scalar(1)}")
-    depth, rank = int(call.scalar(1)) if call.dtype(1).is_float else call.integer(1), call.rank(0) + 1
+    depth, rank = _depth(call), call.rank(0) + 1
     axis = call.axis(call.attribute("axis", -1), rank)
     indices = cast(call.input(0), "int64")
     indices = logic.where(logic.less(indices, 0), add(indices, call.number(depth)), indices)
-    if depth < 1:
-        raise ModelFormatError(f"the depth must be at least 1, not {depth}")
     hot = one_hot(indices, depth, axis=axis, dtype="bool")
     off, on = regions.unstack(layout.reshape(call.input(2), 2))
     return logic.where(hot, on, off)

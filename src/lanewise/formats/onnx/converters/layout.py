@@ -10,47 +10,66 @@ from lanewise.errors import ModelFormatError
 from lanewise.formats.arithmetic import or_inferred
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.table import converter, same_rank
-from lanewise.graph.dims import ceil_divide, is_computable, is_fixed, same
+from lanewise.graph.dims import (
+    Size,
+    any_of,
+    ceil_divide,
+    is_computable,
+    is_fixed,
+    larger,
+    possibly,
+    same,
+    select,
+    smaller,
+    surely,
+)
 from lanewise.graph.graph import Value
-from lanewise.graph.unported import computed, is_size, size_function
+from lanewise.graph.guards import with_rule
 from lanewise.operators import layout, regions
 from lanewise.operators.assertions import require_size
 from lanewise.operators.calls import Result
 from lanewise.operators.filling import tile
 
 _LARGEST = (1 << 31) - 1, (1 << 63) - 1
+_FAR = 1 << 61
 
 
 def _length(call: Call, index: int) -> int:
-    return math.prod(call.sizes(index, fixed=True))
+    return math.prod(call.fixed_sizes(index))
 
 
 @converter("Reshape", rank=lambda call: _length(call, 1), floats="moved")
 def _reshape(call: Call) -> Result:
-    x, wanted = call.input(0), call.integers(1)
-    if call.attribute("allowzero", 0):
-        return layout.reshape(x, wanted)
+    x, wanted, keeps = call.input(0), call.integers(1), not call.attribute("allowzero", 0)
 
-    def is_kept(axis: int, size: int) -> bool:
-        return size == 0 or (not is_fixed(size) and axis < len(x.sizes or ()) and same(size, x.sizes[axis]))
+    def is_kept(axis: int, size: Size) -> bool:
+        return same(size, 0) or (not is_fixed(size) and axis < len(x.sizes or ()) and same(size, x.sizes[axis]))
 
-    shape = [None if is_kept(axis, size) else size for axis, size in enumerate(wanted)]
-    # A computed size may turn out to be 0 or -1, and later shapes need what that stands for.
-    if unsure := [a for a, size in enumerate(shape) if not (size is None or size == -1 or call.scope.is_natural(size))]:
-        sizes = call.sizes(0)
-        own = (*sizes, *[0] * len(shape))
-        meant = [own[axis] if size is None else size for axis, size in enumerate(shape)]
-        for axis in unsure:
-            meant[axis] = computed(_or_kept, meant[axis], own[axis])
-        for axis in unsure:
-            rest = math.prod(meant[:axis] + meant[axis + 1 :])
-            shape[axis] = computed(or_inferred, meant[axis], math.prod(sizes), rest)
-    return layout.reshape(x, shape)
+    shape = [None if keeps and is_kept(axis, size) else size for axis, size in enumerate(wanted)]
+    if all(size is None or is_fixed(size) or call.scope.is_natural(size) for size in shape):
+        return layout.reshape(x, shape)
+    return layout.reshape(x, _resolved(call, shape, keeps))
 
 
-@size_function("or_kept")
-def _or_kept(size: int, kept: int) -> int:
-    return size or kept
+def _resolved(call: Call, shape: Sequence[Size | None], keeps: bool) -> list[Size | None]:
+    """A shape whose sizes may turn out to be 0 or -1, with what those stand for. Kept sizes cancel, as in `Reshape`."""
+    own, meant, free = call.sizes(0), list(shape), {}
+    have, want = list(own), [1 if size is None else size for size in shape]
+    for axis, size in enumerate(shape):
+        if size is not None and call.scope.is_natural(size):
+            continue
+        if keeps and axis < len(own):
+            is_kept = size is None or size == 0
+            have[axis], want[axis] = select(is_kept, 1, own[axis]), select(is_kept, 1, want[axis])
+        if size is not None:
+            free[axis] = size
+    signs = sum(want[axis] < 0 for axis in free)
+    total = with_rule(math.prod(have), signs <= 1, "the shape has more than one negative size")
+    rest = math.prod(abs(size) if axis in free else size for axis, size in enumerate(want))
+    for axis, size in free.items():
+        inferred = or_inferred(size, total, rest)
+        meant[axis] = select(size == 0, own[axis], inferred) if keeps and axis < len(own) else inferred
+    return meant
 
 
 @converter("Flatten", rank=lambda _: 2, floats="moved")
@@ -68,7 +87,7 @@ def _flatten(call: Call) -> Result:
 def _squeeze(call: Call) -> Result:
     axes = call.moved("axes", 1, since=13, default=())
     if not axes:
-        axes = [axis for axis, size in enumerate(call.sizes(0, fixed=True)) if size == 1]
+        axes = [axis for axis, size in enumerate(call.fixed_sizes(0)) if size == 1]
     return layout.squeeze(call.input(0), axes)
 
 
@@ -88,20 +107,20 @@ def _concat(call: Call) -> Value:
     return parts[0] if len(parts) == 1 else regions.concat(parts, call.attribute("axis", kind=int))
 
 
-def split_lengths(call: Call) -> Sequence[int]:
+def split_lengths(call: Call) -> Sequence[Size]:
     """The lengths of a Split's parts. In a run they may fail to add up to the input's size, or be negative."""
     axis, count = call.axis(call.attribute("axis", 0), call.rank(0)), call.output_count
     size = call.input(0).sizes[axis]
-    if not (lengths := call.moved("split", 1, since=13, default=(), fixed=False)):
+    if not (lengths := call.moved_sizes("split", 1, since=13, default=(), count=count)):
         size = call.size(0, axis)
         each = ceil_divide(size, count) if call.opset >= 18 else size // count
         lengths = (*[each] * (count - 1), size - each * (count - 1) if call.opset >= 18 else each)
-    if len(lengths) != count or any(length < 0 for length in lengths) or sum(lengths) != size:
+    if len(lengths) != count or any(surely(length < 0) for length in lengths) or surely(sum(lengths) != size):
         raise ModelFormatError(f"{lengths} does not split a size of {size} into {count} parts")
     return list(lengths)
 
 
-def split_into(call: Call, x: Value, lengths: Sequence[int], axis: int) -> Sequence[Value]:
+def split_into(call: Call, x: Value, lengths: Sequence[Size], axis: int) -> Sequence[Value]:
     """Parts of these lengths, which are checked against a size that varies for each run's shapes."""
     *cuts, total = itertools.accumulate(lengths)
     x = require_size(x, axis, total, total, "the lengths of the parts must add up to the input's")
@@ -116,27 +135,29 @@ def _split(call: Call) -> Sequence[Value]:
     return split_into(call, call.input(0), split_lengths(call), call.attribute("axis", 0))
 
 
-def slice_ranges(call: Call) -> list[tuple[int | None, int | None, int]]:
+def slice_ranges(call: Call) -> list[tuple[Size | None, Size | None, Size]]:
     """A Slice as Python's start, stop and step for each axis."""
-    starts, stops = call.moved("starts", 1, since=10, fixed=False), call.moved("ends", 2, since=10, fixed=False)
+    count = next(filter(None, map(call.fixed_count, range(1, 5))), None)
+    starts, stops = (call.moved_sizes(*entry, since=10, count=count) for entry in (("starts", 1), ("ends", 2)))
     axes = call.moved("axes", 3, since=10, default=tuple(range(len(starts))))
-    steps, rank = call.integers(4, (1,) * len(starts), fixed=True), call.rank(0)
+    steps, rank = call.integers(4, (1,) * len(starts), count=len(starts)), call.rank(0)
     axes = [call.axis(axis, rank) for axis in axes]
-    if not len(starts) == len(stops) == len(set(axes)) == len(axes) == len(steps) or 0 in steps:
+    if not len(starts) == len(stops) == len(set(axes)) == len(axes) == len(steps) or any(same(s, 0) for s in steps):
         raise ModelFormatError(f"starts {starts}, ends {stops}, axes {axes} and steps {steps} do not make a slice")
-    ranges: list[tuple[int | None, int | None, int]] = [(None, None, 1)] * rank
+    ranges: list[tuple[Size | None, Size | None, Size]] = [(None, None, 1)] * rank
     for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
-        if step < 0 and not (same(start, -1) or is_size(start)):
-            start = computed(_from_front, start, call.size(0, axis))
-        to_the_front = step < 0 and stop in _LARGEST  # as in ONNX Runtime; by the standard it would leave nothing
-        ranges[axis] = start, None if to_the_front else stop, max(-(1 << 61), min(step, 1 << 61))
+        if possibly((step < 0) & (start < -1)):  # a start before the front is the front; in Python it leaves nothing
+            start = select(step < 0, larger(start, -call.size(0, axis)), start)
+        # As in ONNX Runtime. By the standard these would leave nothing.
+        to_the_front = (step < 0) & any_of(stop == largest for largest in _LARGEST)
+        stop = None if surely(to_the_front) else select(to_the_front, -_FAR, stop)
+        ranges[axis] = start, stop, clamped(step)
     return ranges
 
 
-@size_function("from_front")
-def _from_front(start: int, size: int) -> int:
-    """Going backwards, a start before the front is the front. In Python it leaves nothing."""
-    return max(start + size, 0) if start < 0 else start
+def clamped(number: Size) -> Size:
+    """Any int64 as one that reaches as far across a tensor, and to which sizes can be added."""
+    return larger(-_FAR, smaller(number, _FAR))
 
 
 @converter("Slice", rank=same_rank, floats="moved")
@@ -152,7 +173,7 @@ def _expand(call: Call) -> Result:
 
 @converter("Tile", rank=same_rank, floats="moved")
 def _tile(call: Call) -> Result:
-    x, repeats = call.input(0), call.integers(1)
+    x, repeats = call.input(0), call.integers(1, count=call.rank(0))
     if len(repeats) != call.rank(0):
         raise ModelFormatError(f"the repeats {repeats} must have one entry for each axis of {x.shape}")
     return tile(x, repeats)

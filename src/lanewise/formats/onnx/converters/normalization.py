@@ -130,7 +130,7 @@ def _before_grouping(call: Call) -> Value | None:
     That is how exporters spell a group normalization for the opsets that have none.
     """
     x = call.input(0)
-    if call.rank(0) != 3 or not x.producer or x.producer.op != "reshape" or x.sizes[1] == 0:
+    if call.rank(0) != 3 or not x.producer or x.producer.op != "reshape" or same(x.sizes[1], 0):
         return None
     image = x.producer.inputs[0]
     if image.sizes is None or len(image.sizes) < 3 or not same(image.sizes[0], x.sizes[0]):
@@ -146,7 +146,7 @@ def _before_grouping(call: Call) -> Value | None:
 @converter("InstanceNormalization", rank=same_rank)
 def _instance_normalization(call: Call) -> Any:
     if image := _before_grouping(call):
-        groups = call.size(0, 1, fixed=True)
+        groups = call.fixed_size(0, 1)
         return layout.reshape(_group_norm(call, image, groups), (None, groups, -1))
     return _group_norm(call, call.input(0), None, call.input(1), call.input(2))
 
@@ -167,7 +167,7 @@ def _lp_normalization(call: Call) -> Any:
     x, axis, order = call.input(0), call.attribute("axis", -1), call.attribute("p", 2)
     if order not in (1, 2):
         call.refuse(f"the order {order}")
-    if call.size(0, axis) == 0:
+    if same(call.size(0, axis), 0):
         return call.input(0)
 
     def divided(x: Value, divisor: Value) -> Any:

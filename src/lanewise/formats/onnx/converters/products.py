@@ -59,7 +59,7 @@ def _gemm(call: Call) -> Result:
     c = _scaled(call, call.input(2), "beta") if call.has(2) and call.attribute("beta", 1.0) else None
     if call.is_constant(1):
         weights = b if transposed else permuted(b, (1, 0))
-        outputs = call.size(1, 0 if transposed else 1, fixed=True)
+        outputs = call.fixed_size(1, 0 if transposed else 1)
         if c and call.is_constant(2) and call.attribute("alpha", 1.0) == 1 and c.shape in ((outputs,), (1, outputs)):
             return products.fully_connected(a, weights, c if len(c.shape) == 1 else layout.squeeze(c, 0))
         product = products.fully_connected(a, weights)

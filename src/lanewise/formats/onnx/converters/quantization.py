@@ -15,13 +15,14 @@ from lanewise.errors import InvalidParameterError, ModelFormatError
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.precision import as_type, stated, widened
 from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
-from lanewise.graph.dims import ceil_divide, smaller
+from lanewise.graph.dims import ceil_divide, is_one, larger, possibly, smaller
 from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.lazy import Data, derive
 from lanewise.graph.quantization import Quantization, saturate
-from lanewise.graph.shapes import Shape
+from lanewise.graph.shapes import Shape, shapes_equal
 from lanewise.operators import elementwise, indexing, layout, logic, regions
+from lanewise.operators.assertions import require_size
 from lanewise.operators.calls import Result
 from lanewise.operators.conversion import cast, convert
 from lanewise.operators.quantized import DynamicQuantize, relabel
@@ -31,7 +32,7 @@ _TINY = np.finfo(np.float32).tiny
 
 def is_single(call: Call, index: int) -> bool:
     """Whether an input holds one number."""
-    return all(size == 1 for size in call.sizes(index))
+    return all(map(is_one, call.sizes(index)))
 
 
 def stored_constant(
@@ -72,13 +73,17 @@ def _layout(call: Call, first: int) -> tuple[int | None, int | None]:
         raise ModelFormatError(f"input {first + 1} must hold one scale, not the shape {scales}")
     sizes, block = call.sizes(first), call.attribute("block_size", 0)
     axis = call.axis(call.attribute("axis", 1), len(sizes))
-    wanted = (*sizes[:axis], ceil_divide(sizes[axis], block), *sizes[axis + 1 :]) if block > 0 else (sizes[axis],)
+    wanted = _blocks(sizes, axis, block) if block > 0 else (sizes[axis],)
     _check_sizes("scales", scales, wanted)
     return axis, block if block > 0 else None
 
 
+def _blocks(sizes: Shape, axis: int, block: int) -> Shape:
+    return (*sizes[:axis], ceil_divide(sizes[axis], block), *sizes[axis + 1 :])
+
+
 def _check_sizes(what: str, given: Shape, wanted: Shape) -> None:
-    if len(given) != len(wanted) or any(a != b for a, b in zip(given, wanted, strict=True)):
+    if not possibly(shapes_equal(given, wanted)):
         raise ModelFormatError(f"the {what} must have the shape {wanted}, not {given}")
 
 
@@ -106,12 +111,13 @@ def _term(call: Call, index: int, x: int, axis: int | None, block: int | None, d
     if axis is None:
         term = layout.reshape(term, ())
     elif block is None:
+        term = require_size(term, 0, 0, larger(call.size(x, axis), 1), f"input {index} does not fit the others")
         term = layout.reshape(term, (-1, *[1] * (call.rank(x) - 1 - axis)))
     else:
-        sizes, after = call.sizes(index), call.rank(x) - 1 - axis
-        block = smaller(block, call.size(x, axis))
-        term = layout.broadcast_to(layout.expand_dims(term, axis + 1), (block, *[1] * after))
-        term = layout.reshape(term, (*sizes[:axis], sizes[axis] * block, *sizes[axis + 1 :]))
+        sizes, after = _blocks(call.sizes(x), axis, block), call.rank(x) - 1 - axis
+        term, width = cast(call.shaped(index, *sizes), dtype), smaller(block, call.size(x, axis))
+        term = layout.broadcast_to(layout.expand_dims(term, axis + 1), (width, *[1] * after))
+        term = layout.reshape(term, (*sizes[:axis], sizes[axis] * width, *sizes[axis + 1 :]))
         term = regions.slice(term, [None] * (axis + 1), [*[None] * axis, call.size(x, axis)])
     result: Value = term
     return result
@@ -208,7 +214,7 @@ def _gather_block_quantized(call: Call) -> Value:
     if call.rank(0) != 2 or [call.axis(axis, 2) for axis in axes] != [0, 1] or bits not in (2, 4, 8) or block < 1:
         call.refuse("anything but whole rows of a matrix, with blocks of 2, 4 or 8 bits along them,")
     packed, kept = call.dtype(0) == "uint8", (None,) * call.rank(1)
-    (count, blocks), depth = call.sizes(2, fixed=True), call.size(0, 1, fixed=True) * (8 // bits if packed else 1)
+    (count, blocks), depth = call.fixed_sizes(2), call.fixed_size(0, 1) * (8 // bits if packed else 1)
     _check_sizes("scales", (count, blocks), (call.size(0, 0), ceil_divide(depth, block)))
 
     def rows(index: int, columns: int) -> Result:

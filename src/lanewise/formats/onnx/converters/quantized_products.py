@@ -16,7 +16,7 @@ from lanewise.formats.onnx.converters.windows import geometry
 from lanewise.formats.onnx.precision import as_type
 from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph import lazy
-from lanewise.graph.dims import ceil_divide
+from lanewise.graph.dims import ceil_divide, surely
 from lanewise.graph.dtypes import DTYPES, Array
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.quantization import Quantization
@@ -125,7 +125,7 @@ def _qgemm(call: Call) -> Value:
         layout.transpose(call.input(0), (1, 0)) if call.attribute("transA", 0) else call.input(0),
         own := _one_pair(call, 1),
     )
-    columns, bias = call.size(3, 1 - transposed, fixed=True), call.constant(6) if call.has(6) else None
+    columns, bias = call.fixed_size(3, 1 - transposed), call.constant(6) if call.has(6) else None
     by_column = bias is None or (bias.shape in ((), (1,), (columns,), (1, columns)) and call.is_constant(3))
     if call.has(7) and by_column and (scale > 0).all():
         multiply = _requantizing(
@@ -169,7 +169,7 @@ def _sums(call: Call, product: Callable[..., Value], x: Value, zero_point: Value
             return relabel(weights, Quantization(1.0))
 
         def corrected(operation: Product, x: Value, weights: Value) -> Value:
-            ones = call.literal(np.ones((1, call.size(1, -min(call.rank(1), 2), fixed=True)), np.int8))
+            ones = call.literal(np.ones((1, call.fixed_size(1, -min(call.rank(1), 2))), np.int8))
             totals = _summing(FullyConnected(False), x, label(ones, 0))
             excess = elementwise.multiply(totals, cast(call.input(weights_zero), "int32"))
             result: Value = elementwise.subtract(_summing(operation, x, weights), excess)
@@ -239,7 +239,7 @@ def _matmul_nbits(call: Call) -> Value:
     )
     if bits not in (2, 4, 8) or call.has(4) or call.attribute("weight_prepacked", 0):
         call.refuse(f"a width of {bits} bits" if bits not in (2, 4, 8) else "a group index or a GPU's packing")
-    if min(depth, outputs, block) < 1 or block % 8 or call.size(0, -1) != depth:
+    if min(depth, outputs, block) < 1 or block % 8 or surely(call.size(0, -1) != depth):
         raise ModelFormatError(
             f"K {depth}, N {outputs} and block_size {block} do not fit the input {call.input(0).shape}"
         )

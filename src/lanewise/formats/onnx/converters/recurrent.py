@@ -7,6 +7,7 @@ from typing import Any
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import FLOATS, STRINGS, Call
 from lanewise.formats.onnx.table import MICROSOFT, converter
+from lanewise.graph.dims import Size
 from lanewise.graph.graph import Value, add_node
 from lanewise.operators import checks, elementwise, layout, regions
 from lanewise.operators.conversion import cast
@@ -37,21 +38,21 @@ _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
 def _recurrent(call: Call) -> list[Value]:
     op, direction = call.op_type.lower(), call.attribute("direction", "forward")
     directions, batch_first = 2 if direction == "bidirectional" else 1, bool(call.attribute("layout", 0))
-    order, units = _GATE_ORDERS[op], call.size(2, -1, fixed=True)
+    order, units = _GATE_ORDERS[op], call.fixed_size(2, -1)
     rows = len(order) * units
     if call.attribute("hidden_size", units) != units:
         raise ModelFormatError(f"hidden_size {call.attribute('hidden_size')} does not fit weights for {units} units")
     coupled = op == "lstm" and bool(call.attribute("input_forget", 0))
 
-    def arranged(weights: Value, order: tuple[int, ...], *depth: int) -> Any:
+    def arranged(weights: Value, order: tuple[int, ...], *depth: Size) -> Any:
         gates = regions.split(weights, len(order), axis=1) if len(order) > 1 else [weights]
         order = (order[0], *order[2:]) if coupled else order
         joined = regions.concat([gates[gate] for gate in order], axis=1)
         return layout.reshape(joined, (directions * len(order) * units, *depth))
 
-    def checked(index: int, *shape: int) -> Value:
+    def checked(index: int, *shape: Size) -> Value:
         checks.shape(f"input {index}", call.sizes(index), (directions, *shape))
-        return call.input(index)
+        return call.shaped(index, directions, *shape)
 
     def swapped(state: Value | None) -> Any:
         return layout.transpose(state, (1, 0, 2)) if state is not None and batch_first else state

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.precision import on_floats
 from lanewise.formats.onnx.table import converter, same_rank
+from lanewise.graph.dims import Size
 from lanewise.graph.graph import Value
 from lanewise.operators import elementwise, indexing, layout, logic, reduction
 from lanewise.operators.calls import Result, apply
@@ -64,7 +65,7 @@ _ON_FLOATS: dict[str, Reduction] = {
 def _reduced_rank(call: Call) -> int:
     if call.attribute("keepdims", 1):
         return call.rank(0)
-    count = call.size(1, 0, fixed=True)
+    count = call.fixed_size(1, 0)
     return call.rank(0) - count if count or call.attribute("noop_with_empty_axes", 0) else 0
 
 
@@ -94,7 +95,7 @@ def _arg_extreme(call: Call) -> Result:
 def _softmax(call: Call) -> Result:
     """Before opset 13, every axis from `axis` on counts as one."""
 
-    def along(x: Value, axis: int, length: Callable[[], int]) -> Result:
+    def along(x: Value, axis: int, length: Callable[[], Size]) -> Result:
         if call.op_type == "Hardmax":
             return one_hot(indexing.argmax(x, axis), length(), axis=axis, dtype=x.dtype)
         return (reduction.softmax if call.op_type == "Softmax" else reduction.log_softmax)(x, axis)

@@ -11,8 +11,22 @@ from lanewise.formats.onnx.call import FLOATS, Call
 from lanewise.formats.onnx.converters.indexing import within
 from lanewise.formats.onnx.converters.layout import channels_first, channels_last
 from lanewise.formats.onnx.table import converter, same_rank
-from lanewise.graph.dims import larger, same, smaller
+from lanewise.graph.dims import (
+    INTEGER,
+    REAL,
+    Size,
+    all_of,
+    is_fixed,
+    larger,
+    possibly,
+    same,
+    select,
+    smaller,
+    surely,
+    symbols_of,
+)
 from lanewise.graph.graph import Value
+from lanewise.graph.reals import Float, select_real
 from lanewise.operators import checks, elementwise, layout, logic, pooling, regions
 from lanewise.operators.assertions import require_size
 from lanewise.operators.calls import Result, apply
@@ -31,15 +45,15 @@ def _axes(call: Call, given: Sequence[int]) -> list[int]:
     return axes
 
 
-def _scales_and_sizes(call: Call) -> tuple[Sequence[float], Sequence[int]]:
-    """Either may be given as an empty tensor."""
+def _scales_and_sizes(call: Call, count: int) -> tuple[Sequence[Float], Sequence[Size]]:
+    """Either may be given as an empty tensor. The other then has `count` entries."""
     if call.opset < 9:
         return call.attribute("scales", (), kind=FLOATS), ()
     if call.op_type == "Upsample" or call.opset < 11:
-        return call.constant(1).ravel().tolist(), ()
-    if sizes := call.integers(3, ()):
+        return call.reals(1, count=count), ()
+    if sizes := call.integers(3, (), count=count if call.fixed_count(2) == 0 else None):
         return (), sizes
-    return call.constant(2).ravel().tolist(), ()
+    return call.reals(2, count=count), ()
 
 
 def _manner(call: Call) -> dict[str, Any]:
@@ -66,26 +80,33 @@ def _resize(call: Call) -> Result:
     in_floats = manner["mode"] != "nearest" and not x.dtype.is_float
     if in_floats and x.dtype not in ("int8", "uint8"):
         call.refuse(f"interpolating {x.dtype}")
-    axes, (scales, sizes) = _axes(call, call.attribute("axes", ())), _scales_and_sizes(call)
+    axes = _axes(call, call.attribute("axes", ()))
+    scales, sizes = _scales_and_sizes(call, len(axes))
     if len(scales or sizes) != len(axes):
         raise ModelFormatError(f"the scales or sizes {scales or sizes} must have {len(axes)} entries")
     if scales:
-        changes: dict[int, Any] = {axis: scale for axis, scale in zip(axes, scales, strict=True) if scale != 1}
+        changes: dict[int, Any] = _changing_scales(call, dict(zip(axes, scales, strict=True)))
     elif (fit := call.attribute("keep_aspect_ratio_policy", "stretch")) != "stretch" and len(axes) > 1:
         if rank != 4 or sorted(axes) not in ([1, 2], [2, 3]):
             call.refuse(f"keeping the aspect ratio of the axes {axes}")
         changes, manner["fit"] = dict(zip(axes, sizes, strict=True)), fit
     else:
         changes = {axis: size for axis, size in zip(axes, sizes, strict=True) if not same(size, x.sizes[axis])}
-    if not changes or (scales and all(_keeps_size(x.sizes[axis], scale) for axis, scale in changes.items())):
+    if not changes:
         return x
     result = _resized(call, cast(x, "float32") if in_floats else x, changes, bool(scales), manner)
     return convert(result, x.dtype) if in_floats else result
 
 
-def _keeps_size(size: int, scale: float) -> bool:
-    """ONNX Runtime copies a tensor whose shape stays, whatever the scales."""
-    return 1 < scale < 2 and same(scaled_in_float32(size, scale), size)
+def _changing_scales(call: Call, scales: Mapping[int, Float]) -> dict[int, Float]:
+    """The scales that are not 1. ONNX Runtime copies a tensor whose shape stays, whatever the scales."""
+    scales, sizes = {axis: scale for axis, scale in scales.items() if not same(scale, 1)}, call.input(0).sizes
+    if not all(possibly((scale >= 1) & (scale < 2)) for scale in scales.values()):
+        return scales
+    stays = all_of(scaled_in_float32(sizes[axis], scale) == sizes[axis] for axis, scale in scales.items())
+    if surely(stays):
+        return {}
+    return {axis: scale if is_fixed(scale) else select_real(stays, 1, scale) for axis, scale in scales.items()}
 
 
 def _resized(call: Call, x: Value, changes: Mapping[int, Any], by_scale: bool, manner: Mapping[str, Any]) -> Result:
@@ -106,7 +127,10 @@ def _resized(call: Call, x: Value, changes: Mapping[int, Any], by_scale: bool, m
 
     def may_stay(axis: int) -> bool:
         """A model often spells out a batch size that its input leaves open. The operator checks that they agree."""
-        return axis not in changes or not (by_scale or "fit" in manner or changes[axis] != x.sizes[axis])
+        if axis not in changes:
+            return True
+        is_data = any(symbol.op in (INTEGER, REAL) for symbol in symbols_of(changes[axis]))
+        return not (by_scale or "fit" in manner or is_data) and possibly(changes[axis] == x.sizes[axis])
 
     if rank == 4 and 1 in changes and 3 not in changes and may_stay(0):
         return resize(x, 1, 2, batch=0)
@@ -123,21 +147,25 @@ def _resized(call: Call, x: Value, changes: Mapping[int, Any], by_scale: bool, m
 
 @converter("Pad", rank=same_rank, floats="moved")
 def _pad(call: Call) -> Result:
-    margins, mode = call.moved("pads", 1, since=11, default=(), fixed=False), call.attribute("mode", "constant")
-    x, named, padding = call.input(0), call.integers(3, None, fixed=True), [(0, 0)] * call.rank(0)
+    x, named, mode = call.input(0), call.fixed_integers(3, None), call.attribute("mode", "constant")
+    padding: list[tuple[Size, Size]] = [(0, 0)] * call.rank(0)
     axes = [] if named == () else _axes(call, named or ())
+    margins = call.moved_sizes("pads", 1, since=11, default=(), count=2 * len(axes))
     if len(margins) != 2 * len(axes):
         raise ModelFormatError(f"the pads {margins} must have two entries for each of {len(axes)} axes")
     for axis, before, after in zip(axes, margins, margins[len(axes) :], strict=False):
         padding[axis] = before, after
-        if mode == "reflect" and not (before <= 0 and after <= 0):
-            least = larger(before, after) + 1 - smaller(before, 0) - smaller(after, 0)
+        if mode == "reflect" and possibly(grows := (before > 0) | (after > 0)):
+            least = select(grows, larger(before, after) + 1 - smaller(before, 0) - smaller(after, 0), 0)
             x = require_size(x, axis, least, None, "a reflected margin must be shorter than the input")
     if call.opset < 11:
-        value = call.attribute("value", 0.0)
-    else:
-        value = call.scalar(2) if mode == "constant" and call.has(2) and call.input(2).shape != (0,) else 0
-    return regions.pad(x, padding, value=value, mode=mode)
+        return regions.pad(x, padding, value=call.attribute("value", 0.0), mode=mode)
+    if mode != "constant" or call.fixed_count(2) == 0:
+        return regions.pad(x, padding, mode=mode)
+    if call.is_constant(2):
+        return regions.pad(x, padding, value=call.scalar(2))
+    inside = regions.pad(layout.broadcast_to(call.literal(True), call.sizes(0)), padding)
+    return logic.where(inside, regions.pad(x, padding), layout.reshape(call.input(2), ()))
 
 
 @converter("GridSample", rank=same_rank)
@@ -150,11 +178,11 @@ def _grid_sample(call: Call) -> Result:
     return layout.transpose(samples, (0, -1, *(axis - 1 for axis in spatial)))
 
 
-@converter("AffineGrid", rank=lambda call: call.size(1, 0, fixed=True))
+@converter("AffineGrid", rank=lambda call: call.fixed_size(1, 0))
 def _affine_grid(call: Call) -> Result:
     """The standard's body fails on a batch of one."""
-    (batch, _, *sizes), theta, corners = call.integers(1), call.input(0), call.attribute("align_corners", 0)
-    checks.shape("theta", call.sizes(0), (batch, len(sizes), len(sizes) + 1))
+    (batch, _, *sizes), corners = call.integers(1), call.attribute("align_corners", 0)
+    theta = call.shaped(0, batch, len(sizes), len(sizes) + 1)
     *columns, grid = regions.unstack(layout.reshape(theta, (batch, *[1] * len(sizes), len(sizes), len(sizes) + 1)), -1)
     for after, (size, column) in enumerate(zip(reversed(sizes), columns, strict=True), 1):
         halves = cast(elementwise.add(elementwise.multiply(call.arange(0, size), 2), int(not corners)), theta.dtype)
@@ -173,7 +201,7 @@ def _roi_align(call: Call) -> Result:
         call.refuse(f"sampling {call.dtype(0)}")
     if call.rank(0) != 4:
         raise ModelFormatError(f"the images must have four axes, not the shape {call.sizes(0)}")
-    checks.shape("the boxes", call.sizes(1), (call.size(2, 0), 4))
+    call = call.replacing({1: call.shaped(1, call.size(2, 0), 4)})
     (batch, channels, height, width), count = call.sizes(0), call.size(1, 0)
     images = layout.reshape(channels_last(call.input(0)), (1, batch * height, width, channels))
     rows, columns = (checks.at_least(1)(name, call.attribute(name, 1)) for name in ("output_height", "output_width"))
@@ -188,7 +216,7 @@ def _roi_align(call: Call) -> Result:
     return channels_first(pooling.average_pool2d(samples, points))
 
 
-def _box_points(call: Call, axis: int, count: int, offset: Value | float, extent: int) -> Result:
+def _box_points(call: Call, axis: int, count: int, offset: Value | float, extent: Size) -> Result:
     """So many grid coordinates across each box, in an image that lies `offset` pixels along an axis of `extent`.
 
     A point up to a pixel outside the image takes its edge. One that is further out is sent to where there are zeros.

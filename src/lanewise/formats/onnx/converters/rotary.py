@@ -20,7 +20,7 @@ def _rotary_embedding(call: Call) -> Any:
         tables = [table_rows(call, index, positions) for index in (1, 2)]
     else:
         tables = [widened(call.scope, call.input(index)) for index in (1, 2)]
-    return _rotated(call, tables, call.size(1, -1, fixed=True), call.attribute("num_heads", 0))
+    return _rotated(call, tables, call.fixed_size(1, -1), call.attribute("num_heads", 0))
 
 
 @converter("RotaryEmbedding", domain=MICROSOFT, rank=same_rank, keeps=(2, 3))
@@ -28,7 +28,7 @@ def _with_positions_first(call: Call) -> Any:
     """A lone position is that of the first token. By default, a head has as many channels as the tables rotate."""
     call.allow(4, "num_heads", "rotary_embedding_dim", "interleaved", "scale")
     rows, batch, count = call.size(2, 0), call.size(0, 0), call.size(0, -2)
-    width, channels = call.size(2, 1, fixed=True), call.size(0, -1, fixed=True)
+    width, channels = call.fixed_size(2, 1), call.fixed_size(0, -1)
     if call.rank(1) < 2:
         positions = elementwise.add(layout.reshape(call.input(1), (1, 1)), call.arange(0, count))
     else:
@@ -45,7 +45,7 @@ def _with_positions_first(call: Call) -> Any:
 
 
 def _rotated(call: Call, tables: list[Value], angles: int, heads: int) -> Any:
-    x, flat, channels = call.input(0), call.rank(0) == 3, call.size(0, -1, fixed=True)
+    x, flat, channels = call.input(0), call.rank(0) == 3, call.fixed_size(0, -1)
     if flat:
         if heads < 1 or channels % heads:
             raise ModelFormatError(f"num_heads {heads} must divide the {channels} channels")

@@ -13,8 +13,9 @@ from lanewise.formats.onnx.converters.layout import split_into
 from lanewise.formats.onnx.precision import stated, unrounded, widened
 from lanewise.formats.onnx.scope import Items
 from lanewise.formats.onnx.table import converter
-from lanewise.graph.dims import ceil_divide, is_fixed
+from lanewise.graph.dims import Size, ceil_divide, is_fixed, surely
 from lanewise.graph.graph import Value
+from lanewise.graph.guards import with_rule
 from lanewise.operators import layout, logic, regions
 
 
@@ -28,15 +29,15 @@ def _given(call: Call) -> Items:
 
 
 def _every(call: Call) -> list[Value]:
-    if not is_fixed((items := _given(call)).count):
+    if not isinstance(count := (items := _given(call)).count, int):
         call.refuse("a sequence whose length varies")
-    limits.check_count(items.count, limits.MAX_PIECES, "tensors in a sequence")
-    return list(map(items.at, range(items.count)))
+    limits.check_count(count, limits.MAX_PIECES, "tensors in a sequence")
+    return list(map(items.at, range(count)))
 
 
-def _position(call: Call, index: int, *, past_the_end: bool = False) -> int:
+def _position(call: Call, index: int, *, past_the_end: bool = False) -> Any:
     position, count = call.scalar(index), _given(call).count
-    if position < -count or position >= count + past_the_end:
+    if surely((position < -count) | (position >= count + past_the_end)):
         raise ModelFormatError(f"a sequence of {count} has no position {position}")
     return int(position) + count if position < 0 else int(position)
 
@@ -45,15 +46,17 @@ def _split(call: Call) -> Items:
     x, dtype = unrounded(call.scope, call.input(0)), call.dtype(0)
     axis = call.axis(call.attribute("axis", 0), call.rank(0))
     if call.has(1) and call.rank(1):
-        if not (lengths := call.integers(1)) or any(length < 0 for length in lengths):
+        if not (lengths := call.integers(1)) or any(surely(length < 0) for length in lengths):
             raise ModelFormatError(f"cannot split into parts of {lengths}")
         return _listed([stated(call.scope, part, dtype) for part in split_into(call, x, lengths, axis)])
-    (length,), whole = call.integers(1, (1,)), [None] * axis
-    if length < 1:
+    (length,), whole = call.integers(1, (1,), count=1), [None] * axis
+    if surely(length < 1):
         raise ModelFormatError(f"cannot split into parts of {length}")
+    if not call.scope.is_natural(length):
+        length = with_rule(length, length >= 1, "the length of a part must be at least 1")
     keeps = call.has(1) or call.attribute("keepdims", 1)
 
-    def part(index: int) -> Any:
+    def part(index: Size) -> Any:
         cut = regions.slice(x, [*whole, index * length], [*whole, (index + 1) * length])
         return stated(call.scope, cut if keeps else layout.squeeze(cut, axis), dtype)
 

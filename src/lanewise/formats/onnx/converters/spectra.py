@@ -18,7 +18,7 @@ _LONGEST = 8192
 
 def _table(call: Call, length: int, bins: int, points: int, *, inverse: bool = False) -> Array:
     """How much each part of each point adds to each part of each bin: (bins, 2, points, the input's parts)."""
-    parts = 1 if call.op_type == "STFT" and call.rank(0) == 2 else call.size(0, -1, fixed=True)
+    parts = 1 if call.op_type == "STFT" and call.rank(0) == 2 else call.fixed_size(0, -1)
     if parts not in (1, 2) or length < 1 or not call.dtype(0).is_float:
         raise ModelFormatError(f"cannot transform {length} points of {call.input(0).type}")
     if length > _LONGEST:
@@ -34,12 +34,12 @@ def _table(call: Call, length: int, bins: int, points: int, *, inverse: bool = F
 def _dft(call: Call) -> Result:
     rank, inverse, one_sided = call.rank(0), bool(call.attribute("inverse", 0)), call.attribute("onesided", 0)
     axis = call.axis(
-        call.attribute("axis", 1) if call.opset < 20 else call.integer(2, fixed=True) if call.has(2) else -2, rank
+        call.attribute("axis", 1) if call.opset < 20 else call.fixed_integer(2) if call.has(2) else -2, rank
     )
     if axis == rank - 1:
         raise ModelFormatError("the last axis holds the parts of a number, and cannot be transformed")
-    size, to_real = call.size(0, axis, fixed=True), inverse and one_sided
-    length = call.integer(1, fixed=True) if call.has(1) else 2 * (size - 1) if to_real else size
+    size, to_real = call.fixed_size(0, axis), inverse and one_sided
+    length = call.fixed_integer(1) if call.has(1) else 2 * (size - 1) if to_real else size
     half = length // 2 + 1
     bins, points = half if one_sided and not inverse else length, min(size, half if to_real else length)
     table = _table(call, length, bins, points, inverse=inverse)
@@ -58,9 +58,11 @@ def _stft(call: Call) -> Result:
     """A convolution, whose weights are the table times the window. PyTorch leaves out a real signal's last axis."""
     x, window = call.input(0), call.constant(2) if call.has(2) else None
     if call.has(3):
-        length = call.integer(3, fixed=True)
+        length = call.fixed_integer(3)
+    elif window is None:
+        length = call.fixed_size(0, 1)
     else:
-        length = call.size(0, 1, fixed=True) if window is None else window.size
+        length = window.size
     if window is not None and window.shape != (length,):
         raise ModelFormatError(f"a window of the shape {window.shape} does not fit frames of {length}")
     bins = length // 2 + 1 if call.attribute("onesided", 1) else length
@@ -68,7 +70,7 @@ def _stft(call: Call) -> Result:
     table = table if window is None else table * window.astype(table.dtype)[:, None]
     image = layout.expand_dims(x, (1, 3) if call.rank(0) == 2 else 1)
     weights = call.literal(table.reshape(2 * bins, 1, length, -1))
-    y = layout.squeeze(products.conv2d(image, weights, stride=(1, call.integer(1, fixed=True))), 1)
+    y = layout.squeeze(products.conv2d(image, weights, stride=(1, call.fixed_integer(1))), 1)
     return _off_the_real_axis(layout.reshape(y, (None, None, bins, 2)))
 
 

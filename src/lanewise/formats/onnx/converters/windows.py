@@ -13,11 +13,12 @@ from lanewise.formats.onnx.converters.indexing import not_negative
 from lanewise.formats.onnx.converters.layout import channels_first, channels_last
 from lanewise.formats.onnx.precision import widened
 from lanewise.formats.onnx.table import converter, same_rank
-from lanewise.graph.dims import ceil_divide, larger
+from lanewise.graph.dims import Size, ceil_divide, larger, possibly, same, smaller
 from lanewise.graph.graph import Value, adopt_constant
+from lanewise.graph.guards import with_rule
 from lanewise.graph.lazy import reshaped, transposed
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape
+from lanewise.graph.shapes import FixedShape, shapes_equal
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import (
     checks,
@@ -49,15 +50,15 @@ class Travel(NamedTuple):
     taps: int = 1
     stride: int = 1
     dilation: int = 1
-    before: int = 0
-    after: int = 0
+    before: Size = 0
+    after: Size = 0
 
     @property
     def extent(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
 
-def _stated_travels(call: Call, window: Shape, axes: int | None = None) -> list[Travel]:
+def _stated_travels(call: Call, window: FixedShape, axes: int | None = None) -> list[Travel]:
     """`axes` counts those of the image, if that is not the first input."""
     axes = call.rank(0) - 2 if axes is None else axes
     count, mode = len(window), call.attribute("auto_pad", "NOTSET")
@@ -73,11 +74,11 @@ def _stated_travels(call: Call, window: Shape, axes: int | None = None) -> list[
     return list(map(Travel, window, strides, dilations, pads[:count], pads[count:]))
 
 
-def _travels(call: Call, window: Shape) -> list[Travel]:
+def _travels(call: Call, window: FixedShape) -> list[Travel]:
     """The travel along each axis of the first input's image, with `auto_pad` worked out."""
     travels, mode = _stated_travels(call, window), call.attribute("auto_pad", "NOTSET")
     for axis, travel in enumerate(travels if mode.startswith("SAME") else ()):
-        total = travel.extent - 1
+        total: Size = travel.extent - 1
         if travel.stride > 1:
             size = call.size(0, 2 + axis)
             total = larger((ceil_divide(size, travel.stride) - 1) * travel.stride + travel.extent - size, 0)
@@ -95,7 +96,7 @@ def _options(travels: Sequence[Travel]) -> dict[str, Any]:
     return {"stride": stride, "dilation": dilation, "padding": tuple(zip(before, after, strict=True))}
 
 
-def geometry(call: Call, window: Shape) -> dict[str, Any]:
+def geometry(call: Call, window: FixedShape) -> dict[str, Any]:
     """`stride`, `dilation` and `padding` for our operators, on `channels_last` of the node's first input."""
     if len(window) > 3:
         call.refuse(f"a window of {len(window)} dimensions")
@@ -127,15 +128,15 @@ def _with_one_row(weights: Value) -> Result:
 
 @converter("Conv", rank=same_rank, keeps=(1,))
 def _conv(call: Call) -> Result:
-    options = geometry(call, call.sizes(1, fixed=True)[2:])
+    options = geometry(call, call.fixed_sizes(1)[2:])
     x, weights, bias = call.input(0), call.weights(1), call.weights(2) if call.has(2) else None
     if weights.sizes[2:] == (3, 3) and options["stride"] == options["dilation"] == (1, 1):
         weights = widened(call.scope, weights)  # Winograd convolution is for float32 weights
     groups, image, weights = call.attribute("group", 1), channels_last(x), _with_one_row(weights)
     if len(weights.sizes) == 5:
         result = volumes.conv3d(image, permuted(weights, (0, 2, 3, 4, 1)), bias, groups=groups, **options)
-    elif groups > 1 and weights.sizes[1] == 1 and not image.sizes[3] != groups:  # noqa: SIM202  (an unknown size passes)
-        image = image if image.sizes[3] == groups else layout.reshape(image, (None, None, None, groups))
+    elif groups > 1 and weights.sizes[1] == 1 and possibly(image.sizes[3] == groups):
+        image = image if same(image.sizes[3], groups) else layout.reshape(image, (None, None, None, groups))
         result = products.depthwise_conv2d(image, permuted(weights, (1, 2, 3, 0)), bias, **options)
     else:
         result = products.conv2d(image, permuted(weights, (0, 2, 3, 1)), bias, groups=groups, **options)
@@ -144,7 +145,7 @@ def _conv(call: Call) -> Result:
 
 @converter("ConvTranspose", rank=same_rank, keeps=(1,))
 def _conv_transpose(call: Call) -> Result:
-    (inputs, outputs, *window), groups = call.sizes(1, fixed=True), call.attribute("group", 1)
+    (inputs, outputs, *window), groups = call.fixed_sizes(1), call.attribute("group", 1)
     if len(window) > 3:
         call.refuse(f"a window of {len(window)} dimensions")
     travels, mode = _stated_travels(call, tuple(window)), call.attribute("auto_pad", "NOTSET")
@@ -180,10 +181,11 @@ def _conv_transpose(call: Call) -> Result:
     return channels_first(result, call.rank(0))
 
 
-@converter("Col2Im", rank=lambda call: 2 + call.size(1, 0, fixed=True))
+@converter("Col2Im", rank=lambda call: 2 + call.fixed_size(1, 0))
 def _columns_to_image(call: Call) -> Result:
     """A transposed convolution of each channel, whose weights put each tap in its place."""
-    sizes, window, (batch, rows, _) = call.integers(1), call.integers(2, fixed=True), call.sizes(0)
+    window, (batch, rows, _) = call.fixed_integers(2), call.sizes(0)
+    sizes = call.integers(1, count=len(window))
     if len(window) > 2:
         call.refuse(f"a window of {len(window)} dimensions")
     travels, taps = _two_or_more(_stated_travels(call, window, len(sizes))), math.prod(window)
@@ -200,13 +202,15 @@ def _columns_to_image(call: Call) -> Result:
 def _rounded(call: Call, travels: list[Travel]) -> list[Travel]:
     """`ceil_mode` is more padding, short of a window that would start in it."""
     if call.attribute("ceil_mode", 0) and call.attribute("auto_pad", "NOTSET") in _AUTO_PADS[:3]:
-        return [t._replace(after=min(t.after + t.stride - 1, max(t.extent - 1, t.after))) for t in travels]
+        return [t._replace(after=smaller(t.after + t.stride - 1, larger(t.extent - 1, t.after))) for t in travels]
     return travels
 
 
 def _pool_image(call: Call, kind: str, image: Value, travels: list[Travel]) -> Result:
     wider, counted = _rounded(call, travels), call.op_type == "LpPool" or bool(call.attribute("count_include_pad", 0))
-    if call.op_type == "AveragePool" and counted and wider != travels:  # what `ceil_mode` adds is never counted
+    if (
+        call.op_type == "AveragePool" and counted and not same(tuple(wider), tuple(travels))
+    ):  # what `ceil_mode` adds is never counted
         if any(travel.dilation > 1 for travel in travels):  # ONNX's tests and ONNX Runtime differ on its divisor
             call.refuse("a dilated average with both ceil_mode and count_include_pad")
         if any(t.before or t.after for t in travels):
@@ -264,13 +268,15 @@ def _pool(call: Call) -> Result:
 
 @converter("MaxUnpool", rank=same_rank)
 def _unpool(call: Call) -> Result:
-    travels, sizes = _stated_travels(call, call.attribute("kernel_shape", kind=INTS)), call.sizes(0, fixed=call.has(2))
+    travels, sizes = _stated_travels(call, call.attribute("kernel_shape", kind=INTS)), call.sizes(0)
     grown = ((size - 1) * t.stride + t.taps - t.before - t.after for size, t in zip(sizes[2:], travels, strict=True))
-    shape = checks.several(checks.at_least(0))("the result's size", (*sizes[:2], *grown))
-    if call.has(2) and call.integers(2, fixed=True) != shape:
-        # ONNX's tests and ONNX Runtime differ on which of the two shapes the indices then count in.
+    shape = checks.several(checks.size_at_least(0))("the result's size", (*sizes[:2], *grown))
+    # ONNX's tests and ONNX Runtime differ on which of two shapes the indices count in.
+    is_usual = shapes_equal(call.integers(2, shape, count=len(shape)), shape)
+    if not possibly(is_usual):
         call.refuse(f"an output_shape other than {shape}")
-    zeros = layout.broadcast_to(call.literal(0, call.dtype(0)), (math.prod(shape),))
+    count = with_rule(math.prod(shape), is_usual, "an output_shape other than the window's is not supported")
+    zeros = layout.broadcast_to(call.literal(0, call.dtype(0)), (count,))
     places, values = (layout.reshape(call.input(index), -1) for index in (1, 0))
     places = not_negative(call, places, "an index")
     return layout.reshape(apply(indexing.Scatter(indexing.TakeAlongAxis(0)), [zeros, places, values], {}), shape)
