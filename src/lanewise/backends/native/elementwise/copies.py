@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.arguments import Generator, passed
 from lanewise.backends.native.elementwise.expressions import Expression, Format, Operand
 from lanewise.backends.native.elementwise.mapping import add_elementwise
-from lanewise.backends.native.elementwise.nests import Axis, cut, merged_axes, nest_of, whole
+from lanewise.backends.native.elementwise.nests import Axis, Cut, cut, merged_axes, nest_of, whole
 from lanewise.backends.native.elementwise.transposition import (
     Strands,
     Transposition,
@@ -17,7 +17,17 @@ from lanewise.backends.native.elementwise.transposition import (
     transpose,
 )
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import ceil_divide, is_fixed, is_one, same
+from lanewise.graph.dims import (
+    Condition,
+    Size,
+    all_of,
+    ceil_divide,
+    is_fixed,
+    is_one,
+    possibly,
+    same,
+    surely,
+)
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import Shape, dense_strides
 from lanewise.simd.memory import Pointer
@@ -49,42 +59,65 @@ def define_as(steps: Steps, result: Value, source: Pointer, shape: Shape | None 
 
 def add_gather(steps: Steps, source: Pointer, destination: Pointer, shape: Shape, strides: Shape) -> None:
     """A step that makes a dense tensor of the elements that `shape` and `strides` visit from `source`."""
+    if any(same(size, 0) for size in shape):
+        return
     axes = merged_axes(shape, [strides, dense_strides(shape)])
     across = next((axis for axis in reversed(axes) if is_one(axis.strides[0])), None)
-    if across is None or across is axes[-1] or any(same(size, 0) for size in shape):
-        add_copy(steps, source, destination, axes)
-    else:
-        _add_transposition(steps, source, destination, axes[-1], across, [a for a in axes[:-1] if a is not across])
+    transposes = across is not None and across is not axes[-1]
+    for is_in_order in steps.choose((transposes or len(axes) > 2) and all_of(map(_is_in_order, axes))):
+        if is_in_order:
+            add_copy(steps, source, destination, [Axis(math.prod(shape), (1, 1))])
+        elif across and transposes:
+            _add_transposition(steps, source, destination, axes[-1], across, [a for a in axes[:-1] if a is not across])
+        else:
+            add_copy(steps, source, destination, axes)
+
+
+def _is_in_order(axis: Axis) -> Condition:
+    """Whether an axis moves no element, as where the axes that it is swapped with have the size 1."""
+    return (axis.size == 1) | (not same(axis.strides[0], 0) and axis.strides[0] == axis.strides[1])
 
 
 def _add_transposition(
     steps: Steps, source: Pointer, destination: Pointer, rows: Axis, columns: Axis, outer: list[Axis]
 ) -> None:
     source_pitch, destination_pitch, block = rows.strides[0], columns.strides[1], _BLOCK_BYTES // source.type.size
-    if are_strands(rows.size, columns.size) and destination_pitch == rows.size and len(outer) == 1:
-        sources = [source + way * int(source_pitch) for way in range(rows.size)]
+    if are_strands(rows.size, columns.size) and same(destination_pitch, rows.size) and len(outer) == 1:
+        assert isinstance(rows.size, int)
+        sources = [source + way * source_pitch for way in range(rows.size)]
         add_interleaving(steps, sources, outer[0].strides[0], destination, outer[0].size, columns.size)
         return
-    if columns.size == source_pitch <= _MOST_WAYS and rows.size >= _LONG_PLANE:
-        kernel, cuts = deinterleave, (cut(rows.size, block * 16), whole(columns.size))
-    elif rows.size == destination_pitch <= _MOST_WAYS and columns.size >= _LONG_PLANE:
-        kernel, cuts = interleave, (whole(rows.size), cut(columns.size, block * 16))
-    else:
-        kernel, cuts = transpose, (cut(rows.size, block * 4), cut(columns.size, block // 2))
-    nest, tasks = nest_of(steps, *cuts, outer)
-    tree = Transposition(nest, source, passed(source_pitch), destination, passed(destination_pitch))
-    size = math.prod(int(axis.size) for axis in (rows, columns, *outer)) * source.type.size
-    steps.add(kernel, tree, tasks=tasks, cycles=size / 4)
+
+    def add(kernel: Generator, row_cut: Cut, column_cut: Cut) -> None:
+        nest, tasks = nest_of(steps, row_cut, column_cut, outer)
+        tree = Transposition(nest, source, passed(source_pitch), destination, passed(destination_pitch))
+        size = math.prod(axis.size for axis in (rows, columns, *outer)) * source.type.size
+        steps.add(kernel, tree, tasks=tasks, cycles=size // 4)
+
+    to_planes = _are_ways(columns.size, source_pitch) and rows.size >= _LONG_PLANE
+    from_planes = _are_ways(rows.size, destination_pitch) and columns.size >= _LONG_PLANE
+    for has_long_planes in steps.choose(to_planes | from_planes, usual=True):
+        if not has_long_planes:
+            add(transpose, cut(rows.size, block * 4), cut(columns.size, block // 2))
+        elif possibly(to_planes):
+            add(deinterleave, cut(rows.size, block * 16), whole(columns.size))
+        else:
+            add(interleave, whole(rows.size), cut(columns.size, block * 16))
 
 
-def are_strands(ways: int, columns: int) -> bool:
-    return is_fixed(ways, columns) and 2 <= ways <= _MOST_STRANDS and 4 <= columns < _LONG_PLANE
+def _are_ways(size: Size, pitch: Size) -> bool:
+    """Whether an axis has a few elements, which take turns in a dense tensor."""
+    return isinstance(size, int) and size <= _MOST_WAYS and same(size, pitch)
+
+
+def are_strands(ways: Size, columns: Size) -> bool:
+    return is_fixed(ways, columns) and surely(2 <= ways <= _MOST_STRANDS and 4 <= columns < _LONG_PLANE)
 
 
 def add_interleaving(
-    steps: Steps, sources: list[Pointer], pitch: int, destination: Pointer, rows: int, columns: int
+    steps: Steps, sources: list[Pointer], pitch: Size, destination: Pointer, rows: Size, columns: Size
 ) -> None:
     row_bytes = len(sources) * columns * destination.type.size
     block = ceil_divide(_BLOCK_BYTES * 64, row_bytes)
     tree = Strands(tuple(sources), passed(pitch), destination, cut(rows, block), columns)
-    steps.add(interleave_rows, tree, tasks=ceil_divide(rows, block), cycles=rows * row_bytes / 16)
+    steps.add(interleave_rows, tree, tasks=ceil_divide(rows, block), cycles=rows * row_bytes // 16)

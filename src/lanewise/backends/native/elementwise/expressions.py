@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from lanewise.backends.native.arguments import Word
 from lanewise.operators.formulas import FORMULAS
 from lanewise.simd import maths
 from lanewise.simd.bytewise import look_up, narrow
@@ -72,12 +73,12 @@ class Operand(NamedTuple):
 
     pointer: Pointer
     format: Format
-    pitch: Size
+    pitch: Word
     step: int = 1
-    columns: Size | None = None
+    columns: Word | None = None
     """If set, the rows have only this many columns, and read as zero beyond."""
 
-    def moved(self, elements: Size) -> Operand:
+    def moved(self, elements: Word) -> Operand:
         return self._replace(pointer=self.pointer + elements)
 
     def row(self, row: Size) -> Pointer:
@@ -201,7 +202,7 @@ class Expression(NamedTuple):
     compute: Type = f32
     """The type of the kernel's own values, and the one that an operand passes through if there are no instructions."""
     flushed: Flushed = "nothing"
-    """Where a product flushes denormals. "all" takes in the expression. See `lowering.denormals`."""
+    """Where a product flushes denormals. "all" takes in the expression."""
 
     def finish(self, row: Size, span: Span, own: Value | None = None) -> None:
         if not self.instructions:
@@ -229,7 +230,7 @@ class Expression(NamedTuple):
         *operands, result = (each._replace(pointer=each.row(row), pitch=0) for each in (*self.operands, self.result))
         return self._replace(operands=tuple(operands), result=result)
 
-    def moved(self, rows: int, columns: int) -> Expression:
+    def moved(self, rows: Word, columns: Word) -> Expression:
         """The expression for a kernel whose first element is that one of the whole."""
 
         def move(operand: Operand) -> Operand:

@@ -13,6 +13,8 @@ from lanewise.backends.native.elementwise.kernel import Chunk, Mapping, elementw
 from lanewise.backends.native.elementwise.nests import Axis, cut, nest_of, whole
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import (
+    Dim,
+    bounds_of,
     ceil_divide,
     floor_divide,
     is_fixed,
@@ -28,30 +30,44 @@ from lanewise.simd.memory import CACHE_LINE
 _TASK_BYTES = 16 << 10
 _LONGEST_BAKED_ROW = 256
 _LEAST_CHUNK = 512
+_MOST_CHOSEN_STEPS = 3
 
 
 def add_elementwise(
     steps: Steps, expression: Expression, axes: list[Axis], in_place: Sequence[tuple[Buffer, Buffer]] = ()
 ) -> None:
     """A step for `expression`, whose operands and result move along `axes`. Their own pitches are ignored."""
-    tensors = (*expression.operands, expression.result)
     if any(same(axis.size, 0) for axis in axes):
         return
+    # A step along the rows that is 0 or 1 is baked in, so that the kernel loads vectors.
+    unknown = list(dict.fromkeys(step for axis in axes[-1:] for step in axis.strides if isinstance(step, Dim)))
+    if not 0 < len(unknown) <= _MOST_CHOSEN_STEPS or any(bounds_of(step) != (0, 1) for step in unknown):
+        _add_mapping(steps, expression, axes, in_place)
+        return
+    for moves in steps.choose(unknown[0] == 1, usual=True):
+        strides = tuple(int(moves) if same(step, unknown[0]) else step for step in axes[-1].strides)
+        add_elementwise(steps, expression, [*axes[:-1], axes[-1]._replace(strides=strides)], in_place)
+
+
+def _add_mapping(
+    steps: Steps, expression: Expression, axes: list[Axis], in_place: Sequence[tuple[Buffer, Buffer]]
+) -> None:
+    tensors = (*expression.operands, expression.result)
     still = Axis(1, (0,) * len(tensors))
-    contiguous = axes and is_one(axes[-1].strides[-1]) and all(is_fixed(s) and s in (0, 1) for s in axes[-1].strides)
+    contiguous = axes and is_one(axes[-1].strides[-1]) and all(same(s, 0) or is_one(s) for s in axes[-1].strides)
     outer, columns = (axes[:-1], axes[-1]) if contiguous else (list(axes), still._replace(strides=(1,) * len(tensors)))
     few_rows = len(outer) > 1 and surely(outer[-1].size < 16) and possibly(outer[-2].size > outer[-1].size)
     rows = outer.pop(-2 if few_rows else -1) if outer else still
 
     item = max(tensor.format.type.size for tensor in tensors)
     per_task = _TASK_BYTES // item
-    short = is_fixed(columns.size) and columns.size <= _LONGEST_BAKED_ROW
+    short = isinstance(columns.size, int) and columns.size <= _LONGEST_BAKED_ROW
     pace = pace_of(expression, steps.target)
     chunk, scratch_bytes = _chunk(tensors, rows, columns, pace.wide) if short and expression.instructions else (None, 0)
     row_cut = cut(rows.size, round_up(larger(floor_divide(per_task, columns.size), 1), chunk.rows if chunk else 1))
     nest, tasks = nest_of(steps, row_cut, whole(columns.size) if short else cut(columns.size, per_task), outer)
     *operands, result = (
-        tensor._replace(pitch=pitch if chunk else passed(pitch), step=step)
+        tensor._replace(pitch=pitch if chunk else passed(pitch), step=int(is_one(step)))
         for tensor, pitch, step in zip(tensors, rows.strides, columns.strides, strict=True)
     )
     vectors = math.prod(axis.size for axis in (rows, *outer)) * ceil_divide(columns.size, pace.lanes)
@@ -64,8 +80,8 @@ def _chunk(tensors: Sequence[Operand], rows: Axis, columns: Axis, lanes: int) ->
     """How to run rows together if they would leave many lanes empty, and the scratch that it takes."""
     dense, still = (columns.size, 1), (0, 0)
     *layouts, result = zip(rows.strides, columns.strides, strict=True)
-    few = is_fixed(rows.size) and rows.size < lanes
-    if not is_fixed(*rows.strides):
+    few = isinstance(rows.size, int) and rows.size < lanes
+    if isinstance(columns.size, Dim) or not is_fixed(*rows.strides):
         return None, 0
     copied_per_row = any(layout != dense and layout[0] != 0 for layout in layouts)
     sparse = round_up(columns.size, lanes) > columns.size * (2 if copied_per_row else 1.4)

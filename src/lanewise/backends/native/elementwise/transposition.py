@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.elementwise.nests import Cut, Nest, blocks
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import CACHE_LINE, Pointer, Span
@@ -21,9 +21,9 @@ from lanewise.simd.values import Size, Value
 class Transposition(NamedTuple):
     nest: Nest
     source: Pointer
-    source_pitch: Size
+    source_pitch: Word
     destination: Pointer
-    destination_pitch: Size
+    destination_pitch: Word
 
 
 def transpose(k: Kernel, work: Work, t: Transposition) -> None:
@@ -90,10 +90,11 @@ class Strands(NamedTuple):
     """Short rows from each source, whose elements take turns in a dense row of the destination."""
 
     sources: tuple[Pointer, ...]
-    source_pitch: Size
+    source_pitch: Word
     destination: Pointer
     rows: Cut
-    columns: int
+    columns: Word
+    """It must be fixed."""
 
 
 def interleave_rows(k: Kernel, work: Work, s: Strands) -> None:

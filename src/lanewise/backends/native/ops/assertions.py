@@ -2,23 +2,43 @@
 
 from __future__ import annotations
 
-from lanewise.backends.native.arguments import passed
+from typing import NamedTuple
+
+from lanewise.backends.native.arguments import Word, Work, passed
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.assertions import Flags, require_all
 from lanewise.backends.native.lowering import lowers
-from lanewise.backends.native.ops.movement import Reshape
+from lanewise.backends.native.ops.layout import Reshape
 from lanewise.backends.native.steps import Steps
-from lanewise.operators import assertions as assertions_operators
+from lanewise.graph.dims import (
+    smaller,
+)
+from lanewise.operators import assertions
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Pointer
+from lanewise.simd.types import u8
 
 
-@lowers(assertions_operators.Require)
+class Flags(NamedTuple):
+    flags: Pointer
+    """One byte each, 0 or 1."""
+    size: Word
+
+
+def require_all(k: Kernel, work: Work, f: Flags) -> None:
+    """There is one task."""
+    every = k.variable(k.constant(1, u8))
+    for at in k.loop(0, f.size):
+        every.value = every.value & f.flags[at]
+    k.fail(every.value < 1, 1)
+
+
+lowers(assertions.RequireSize)(Reshape)
+
+
+@lowers(assertions.Require)
 class Require(Reshape):
     def lower(self, steps: Steps, group: Group) -> None:
         condition = steps.tensor(self.node.inputs[1])
-        flags = Flags(condition.raw, passed(condition.size))
-        tasks = int(condition.size > 0)
+        flags, tasks = Flags(condition.raw, passed(condition.size)), smaller(condition.size, 1)
         steps.add(require_all, flags, tasks=tasks, cycles=condition.size, failure=self.attributes.message)
         super().lower(steps, group)
-
-
-from lanewise.backends.native.ops import movement  # noqa: E402, F401  TEMPORARY: registers them

@@ -4,42 +4,43 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
-from lanewise import limits
+from lanewise.backends.native.elementwise.copies import define_as
 from lanewise.backends.native.elementwise.expressions import Choice, Expression, Format, Formula, Operand
 from lanewise.backends.native.elementwise.mapping import add_elementwise
 from lanewise.backends.native.elementwise.nests import merged_axes
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import lowers
-from lanewise.backends.native.ops.movement import Movement
+from lanewise.backends.native.ops.layout import Movement
+from lanewise.backends.native.ops.sources import int32_range
 from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import (
+    same,
+)
 from lanewise.graph.shapes import dense_strides
-from lanewise.operators import filling as filling_operators
+from lanewise.operators import filling
 from lanewise.simd.types import RAW, i32, u8
 
 
-@lowers(filling_operators.Tile)
+@lowers(filling.Tile)
 class Tile(Movement):
     def lower(self, steps: Steps, group: Group) -> None:
         x = steps.tensor(self.node.inputs[0])
         axes = self.attributes.aligned(x.shape)
         strides = tuple(part for stride in dense_strides(tuple(size for _, size in axes)) for part in (0, stride))
-        self.gather(steps, self.node.outputs[0], x.raw, tuple(part for axis in axes for part in axis), strides)
+        define_as(steps, self.node.outputs[0], x.raw, tuple(part for axis in axes for part in axis), strides)
 
 
-@lowers(filling_operators.OneHot)
+@lowers(filling.OneHot)
 class OneHot(Movement):
     """`where(indices == arange(depth), on, off)`. Indices saturate to int32, which no depth passes."""
 
     def lower(self, steps: Steps, group: Group) -> None:
         indices, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
-        if not result.size:
+        if same(result.size, 0):
             return
         axis, depth, bits = self.attributes.axis % len(result.shape), self.attributes.depth, result.raw.type
         marks = steps.table(self.attributes.marks(self.node.outputs[0].type).view(bits.name), bits)
-        limits.check_room(int(depth) * i32.size, "a table")
-        pointers = indices.pointer, steps.table(np.arange(depth, dtype=np.int32), i32), marks, marks + 1, result.raw
+        pointers = indices.pointer, int32_range(steps, depth), marks, marks + 1, result.raw
         *operands, written = (Operand(pointer, Format(pointer.type), 0) for pointer in pointers)
         instructions = Formula((0, 1), Format(u8), i32, "equal"), Choice((4, 2, 3), Format(bits), bits)
         inner = math.prod(indices.shape[axis:])
@@ -48,8 +49,8 @@ class OneHot(Movement):
         add_elementwise(steps, Expression(tuple(operands), instructions, written), merged_axes(shape, strides))
 
 
-@lowers(filling_operators.Rank)
+@lowers(filling.Rank)
 class Rank(Movement):
     def lower(self, steps: Steps, group: Group) -> None:
         rank = len(steps.shapes[self.node.inputs[0]])
-        self.gather(steps, self.node.outputs[0], steps.table([rank], RAW[4]), (1,), (1,))
+        define_as(steps, self.node.outputs[0], steps.table([rank], RAW[4]))

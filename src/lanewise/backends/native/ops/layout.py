@@ -1,3 +1,48 @@
-"""TEMPORARY."""
+"""Reshapes, transpositions and broadcasts: views where the elements already lie right, and otherwise copies."""
 
-from lanewise.backends.native.ops import movement  # noqa: F401  TEMPORARY: registers them
+from __future__ import annotations
+
+from lanewise.backends.native.elementwise.copies import define_as
+from lanewise.backends.native.elementwise.nests import (
+    broadcast_strides,
+)
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.lowering import Lowering, lowers
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.graph import Node
+from lanewise.graph.shapes import Shape, dense_strides
+from lanewise.operators import layout
+
+
+class Movement(Lowering):
+    """An operator that moves bits, and so takes every type."""
+
+    @classmethod
+    def refusal(cls, node: Node) -> str:
+        return ""
+
+
+@lowers(layout.Copy)
+class Reshape(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        define_as(steps, self.node.outputs[0], steps.tensor(self.node.inputs[0]).raw)
+
+
+@lowers(layout.Permutation)
+class Permute(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x = steps.tensor(self.node.inputs[0])
+        define_as(steps, self.node.outputs[0], x.raw, *permuted(*self.attributes.view(x.shape)))
+
+
+def permuted(shape: Shape, order: tuple[int, ...]) -> tuple[Shape, Shape]:
+    """The sizes and the strides of a dense tensor, in another order."""
+    strides = dense_strides(shape)
+    return tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order)
+
+
+@lowers(layout.BroadcastTo)
+class Broadcast(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, shape = steps.tensor(self.node.inputs[0]), steps.shapes[self.node.outputs[0]]
+        define_as(steps, self.node.outputs[0], x.raw, shape, broadcast_strides(x.shape, shape))

@@ -6,17 +6,26 @@ comparison. A key is an int64 that is greater for a better element, whatever the
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
-from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.kernels.argmax import Order
+from lanewise.backends.native.arguments import Word, Work, passed
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.lowering import lowers
+from lanewise.backends.native.ops.indexing.argmax import Order
+from lanewise.backends.native.ops.layout import Movement
+from lanewise.backends.native.steps import Steps
+from lanewise.graph import dims
+from lanewise.operators import indexing
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer
 from lanewise.simd.primitives import at_most, cast, select
 from lanewise.simd.types import BY_NAME, i64
 from lanewise.simd.values import Size, Value
 
-ENTRY_BYTES = 16
+_ENTRY_BYTES = 16
+_USUAL_LENGTH_BITS = 10
+"""Stands for the logarithm of a length that varies, in the estimate of the cost."""
 
 
 class Ranking(NamedTuple):
@@ -26,9 +35,9 @@ class Ranking(NamedTuple):
     source: Pointer
     values: Pointer
     indices: Pointer
-    length: Size
-    inner: Size
-    kept: Size
+    length: Word
+    inner: Word
+    kept: Word
 
 
 class Entry(NamedTuple):
@@ -90,3 +99,18 @@ def _key(order: Order, bits: Value) -> Value:
         size = key & (1 << bits.type.bits - 1) - 1
         key = select(size > infinity, infinity + 1, select(key < 0, -size, size))
     return ~key if least else key
+
+
+@lowers(indexing.TopK)
+class TopK(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, values, indices = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        axis, dtype, count = self.attributes.axis % len(x.shape), self.node.inputs[0].dtype, self.attributes.k
+        length, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
+        order = Order.of(dtype, least_wins=not self.attributes.largest)
+        tree = Ranking(order, x.raw, values.raw, indices.pointer, passed(length), passed(inner), passed(count))
+        lines = math.prod(x.shape[:axis]) * inner * dims.smaller(count, 1)
+        cycles = x.size * 3 + values.size * 30 * (
+            length.bit_length() if isinstance(length, int) else _USUAL_LENGTH_BITS
+        )
+        steps.add(top_k, tree, tasks=lines, cycles=cycles, scratch_bytes=count * _ENTRY_BYTES * dims.smaller(lines, 1))

@@ -13,20 +13,29 @@ one takes the lead, so the lowest index wins a tie.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
-from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.arguments import Word, Work, passed
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.lowering import lowers
+from lanewise.backends.native.ops.layout import Movement
+from lanewise.backends.native.steps import Steps
+from lanewise.graph import dims
+from lanewise.graph.dtypes import DType
+from lanewise.operators import indexing
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.primitives import any_lane, at_least, at_most, cast, select
 from lanewise.simd.shuffles import GROUP_BYTES, fold, joined, transpose_groups
-from lanewise.simd.types import RAW, Type, i64
+from lanewise.simd.types import BY_NAME, RAW, Type, i64
 from lanewise.simd.values import Size, Value
 
-STRIP_VECTORS = 2
-SHORT_ROW_VECTORS = 4
+_STRIP_VECTORS = 2
+_SHORT_ROW_VECTORS = 4
 """Indices into a short row must fit in a byte."""
 _BLOCK_VECTORS = 32
+_INFINITIES = {"float16": 0x1F << 10, "bfloat16": 0xFF << 7, "float32": 0xFF << 23, "float64": 0x7FF << 52}
 
 
 class Order(NamedTuple):
@@ -36,6 +45,10 @@ class Order(NamedTuple):
     unsigned: bool
     infinity: int | None
     """Its bits, for a float type."""
+
+    @classmethod
+    def of(cls, dtype: DType, *, least_wins: bool) -> Order:
+        return cls(least_wins, dtype.kind == "u", _INFINITIES.get(dtype))
 
     def keys(self, bits: Value) -> Value:
         low, high = bits.type.limits
@@ -51,10 +64,10 @@ class Search(NamedTuple):
     order: Order
     source: Pointer
     indices: Pointer
-    outer: Size
-    length: Size
-    inner: Size
-    rows_per_task: Size
+    outer: Word
+    length: Word
+    inner: Word
+    rows_per_task: Word
     """Where `inner` is 1: a vector's lanes for short rows, and 1 for long ones."""
 
     def keys(self, start: Size, lanes: int) -> Value:
@@ -77,7 +90,7 @@ class _Leader:
 def argmax(k: Kernel, work: Work, s: Search) -> None:
     lanes = k.target.lanes(s.source.type)
     for width in (1 << bit for bit in range(lanes.bit_length())):
-        fits = (s.inner >= width) & ((s.inner < width * STRIP_VECTORS) | (width == lanes))
+        fits = (s.inner >= width) & ((s.inner < width * _STRIP_VECTORS) | (width == lanes))
         if fits is not False:
             with k.when(fits):
                 for task in k.loop(work.first, work.stop):
@@ -88,9 +101,9 @@ def argmax(k: Kernel, work: Work, s: Search) -> None:
 
 
 def _strip(k: Kernel, s: Search, task: Size, lanes: int) -> None:
-    per_outer = (s.inner + (lanes * STRIP_VECTORS - 1)) // (lanes * STRIP_VECTORS)
-    outer, first = task // per_outer, task % per_outer * (lanes * STRIP_VECTORS)
-    vectors = 1 if s.inner == lanes else STRIP_VECTORS
+    per_outer = (s.inner + (lanes * _STRIP_VECTORS - 1)) // (lanes * _STRIP_VECTORS)
+    outer, first = task // per_outer, task % per_outer * (lanes * _STRIP_VECTORS)
+    vectors = 1 if s.inner == lanes else _STRIP_VECTORS
     _columns(k, s, outer, [at_most(first + vector * lanes, s.inner - lanes) for vector in range(vectors)], lanes)
 
 
@@ -160,3 +173,21 @@ def _long_row(k: Kernel, s: Search, row: Size) -> None:
         again.value = ~any_lane(hits) & (start < last)
     lane = fold(select(hits, k.vector(range(lanes), key), lanes - 1), at_most)
     s.indices[row] = cast(start + cast(lane, i64), s.indices.type)
+
+
+@lowers(indexing.ArgExtreme)
+class ArgExtreme(Movement):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
+        axes, dtype = self.attributes.axes(x.shape), self.node.inputs[0].dtype
+        outer, length, inner = map(
+            math.prod, (x.shape[: axes.start], x.shape[axes.start : axes.stop], x.shape[axes.stop :])
+        )
+        source = x.pointer.to(BY_NAME[f"int{dtype.itemsize * 8}"])
+        lanes = steps.target.lanes(source.type)
+        rows = dims.select(length <= lanes * _SHORT_ROW_VECTORS, lanes, 1)
+        order = Order.of(dtype, least_wins=self.node.op == "argmin")
+        strips = outer * dims.ceil_divide(inner, lanes * _STRIP_VECTORS)
+        tasks = dims.select(inner == 1, dims.ceil_divide(outer, rows), strips)
+        search = Search(order, source, result.pointer, passed(outer), length, inner, rows)
+        steps.add(argmax, search, tasks=tasks, cycles=x.size * 3 // lanes + result.size + tasks * 30)

@@ -1,0 +1,223 @@
+"""Following indices, to read a tensor or to update it. Each index is checked before anything is touched."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from lanewise.backends.native.arguments import Word, Work, passed
+from lanewise.backends.native.buffers import Tensor
+from lanewise.backends.native.elementwise.copies import add_copy
+from lanewise.backends.native.elementwise.nests import (
+    Axis,
+    Cut,
+    Nest,
+    blocks,
+    cut,
+    merged_axes,
+    nest_of,
+    stretching_strides,
+)
+from lanewise.backends.native.fusion import Group
+from lanewise.backends.native.lowering import Lowering, lowers
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import ceil_divide, floor_divide, larger, same
+from lanewise.graph.graph import Node
+from lanewise.graph.shapes import dense_strides
+from lanewise.operators import indexing
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Pointer, Span
+from lanewise.simd.primitives import cast, maximum, minimum, select
+from lanewise.simd.types import i64
+from lanewise.simd.values import Size, Value
+
+_TASK_CYCLES = 2048
+_IN_ORDER = 0
+"""The cost of a step that must not be shared among threads, because its updates may meet."""
+
+COMBINATIONS: dict[str, Callable[[Value, Value], Value]] = {
+    "replace": lambda _, update: update,
+    "add": operator.add,
+    "multiply": operator.mul,
+    "maximum": maximum,
+    "minimum": minimum,
+}
+
+
+class Transfer(NamedTuple):
+    """Between the tensor that the indices point into, and one that is visited in order."""
+
+    indexed: Pointer
+    dense: Pointer
+    update: str | None = None
+    """One of `COMBINATIONS` to write to the indexed tensor, or None to read it."""
+
+    def move(self, k: Kernel, indexed_at: Size, dense_at: Size, elements: Size) -> None:
+        indexed, dense = self.indexed + indexed_at, self.dense + dense_at
+        for start, count in k.tiles(0, elements, k.target.lanes(dense.type)):
+            span = Span(start, count)
+            if self.update:
+                indexed[span] = COMBINATIONS[self.update](indexed[span], dense[span])
+            else:
+                dense[span] = indexed[span]
+
+
+def _checked(k: Kernel, given: Value, size: Size) -> Value:
+    index = cast(given, i64)
+    index = select(index < 0, index + size, index)
+    k.fail((index < 0) | (index >= size), 1)
+    return index
+
+
+class Lookups(NamedTuple):
+    """The source is (outer, length, elements), and the destination (outer, indices, elements)."""
+
+    source: Pointer
+    indices: Pointer
+    destination: Pointer
+    length: Word
+    cut: Cut
+    """Of the indices. A task is one block of them, for one outer position."""
+    elements: Word
+
+
+def take(k: Kernel, work: Work, t: Lookups) -> None:
+    for task in k.loop(work.first, work.stop):
+        outer, (first, count) = task // t.cut.blocks, t.cut.part(task % t.cut.blocks)
+        transfer = Transfer(t.source + outer * t.length * t.elements, t.destination + outer * t.cut.size * t.elements)
+        for at in k.loop(first, first + count):
+            transfer.move(k, _checked(k, t.indices[at], t.length) * t.elements, at * t.elements, t.elements)
+
+
+class Slices(NamedTuple):
+    transfer: Transfer
+    indices: Pointer
+    sizes: Pointer
+    """Of the `depth` axes that one index covers."""
+    depth: Word
+    elements: Word
+    """In one slice."""
+    per_batch: Word | None
+    """The slices that come from each item of a batch, if there is one."""
+
+
+def move_slices(k: Kernel, work: Work, s: Slices) -> None:
+    for task in k.loop(work.first, work.stop):
+        position = k.variable(0 if s.per_batch is None else task // s.per_batch)
+        for axis in k.loop(0, s.depth):
+            size = s.sizes[axis]
+            position.value = position.value * size + _checked(k, s.indices[task * s.depth + axis], size)
+        s.transfer.move(k, position.value * s.elements, task * s.elements, s.elements)
+
+
+class Elements(NamedTuple):
+    transfer: Transfer
+    indices: Pointer
+    nest: Nest
+    """Its tensors are the indexed one, which stands still along the indexed axis, the indices and the dense one."""
+    pitches: tuple[Word, ...]
+    steps: tuple[Word, ...]
+    length: Word
+    stride: Word
+    """The size and the stride of the indexed axis."""
+
+
+def move_elements(k: Kernel, work: Work, e: Elements) -> None:
+    for block in blocks(k, work, e.nest, 3):
+        for row in k.loop(block.first_row, block.first_row + block.rows):
+            starts = [offset + row * pitch for offset, pitch in zip(block.offsets, e.pitches, strict=True)]
+            for column in k.loop(block.first_column, block.first_column + block.columns):
+                line, index, dense = (start + column * step for start, step in zip(starts, e.steps, strict=True))
+                e.transfer.move(k, line + _checked(k, e.indices[index], e.length) * e.stride, dense, 1)
+
+
+class Indexing(Lowering):
+    @classmethod
+    def refusal(cls, node: Node) -> str:
+        narrow = [indices.dtype for indices in node.inputs[1:2] if indices.dtype.bits < 8]
+        return f"kernels do not follow {narrow[0]} indices" if narrow else ""
+
+
+def _out_of_range(x: Tensor) -> str:
+    return f"an index is out of range for the shape {x.shape}"
+
+
+@lowers(indexing.Take)
+class Take(Indexing):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, indices, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        before, length, after = self.attributes.around(x.shape)
+        outer, elements = math.prod(before), math.prod(after)
+        each = 3 + elements * x.raw.type.size // 16
+        index_cut = cut(indices.size, ceil_divide(_TASK_CYCLES, each))
+        tree = Lookups(x.raw, indices.pointer, result.raw, passed(length), index_cut, elements)
+        tasks = outer * index_cut.blocks
+        steps.add(take, tree, tasks=tasks, cycles=outer * indices.size * each, failure=_out_of_range(x))
+
+
+@lowers(indexing.TakeAlongAxis, indexing.GatherND)
+class Gather(Indexing):
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, indices, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        _WALKS[type(self.attributes)](steps, self.attributes, x, indices, result, None)
+
+
+@lowers(indexing.Scatter)
+class Scatter(Indexing):
+    @classmethod
+    def refusal(cls, node: Node) -> str:
+        reduction, dtype = node.attributes.reduction, node.inputs[0].dtype
+        if reduction is None or dtype == "float32" or (dtype.is_integer and dtype.bits >= 8):
+            return super().refusal(node)
+        return f"there is no kernel for the reduction {reduction} in {dtype}"
+
+    def lower(self, steps: Steps, group: Group) -> None:
+        x, indices, updates, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        add_copy(steps, x.raw, result.raw, [Axis(x.size, (1, 1))])
+        gather = self.attributes.gather
+        _WALKS[type(gather)](steps, gather, result, indices, updates, self.attributes.reduction or "replace")
+
+
+def _transfer(indexed: Tensor, dense: Tensor, update: str | None) -> Transfer:
+    if update in (None, "replace"):
+        return Transfer(indexed.raw, dense.raw, update)
+    return Transfer(indexed.pointer, dense.pointer, update)
+
+
+def _add_slices(
+    steps: Steps, gather: indexing.GatherND, x: Tensor, indices: Tensor, dense: Tensor, update: str | None
+) -> None:
+    shared, depth = gather.batch_dims, indices.shape[-1]
+    count, sizes, inner = math.prod(indices.shape[:-1]), x.shape[shared:][:depth], x.shape[shared + depth :]
+    elements = math.prod(inner)
+    per_batch = passed(math.prod(indices.shape[shared:-1])) if shared else None
+    tree = Slices(_transfer(x, dense, update), indices.pointer, steps.table(sizes), depth, elements, per_batch)
+    cycles = _IN_ORDER if update else count * (4 * depth + 4 + elements * x.raw.type.size // 16)
+    steps.add(move_slices, tree, tasks=count, cycles=cycles, failure=_out_of_range(x))
+
+
+def _add_elements(
+    steps: Steps, gather: indexing.TakeAlongAxis, x: Tensor, indices: Tensor, dense: Tensor, update: str | None
+) -> None:
+    if same(dense.size, 0):
+        return
+    axis = gather.axis % len(x.shape)
+    within = list(stretching_strides(x.shape))
+    stride, within[axis] = within[axis], 0
+    axes = merged_axes(dense.shape, [tuple(within), stretching_strides(indices.shape), dense_strides(dense.shape)])
+    *outer, rows, columns = [Axis(1, (0, 0, 0))] * (2 - len(axes)) + axes
+    block = _TASK_CYCLES // 4
+    nest, tasks = nest_of(
+        steps, cut(rows.size, larger(floor_divide(block, columns.size), 1)), cut(columns.size, block), outer
+    )
+    pitches, strides = (tuple(map(passed, along.strides)) for along in (rows, columns))
+    transfer, length = _transfer(x, dense, update), passed(x.shape[axis])
+    tree = Elements(transfer, indices.pointer, nest, pitches, strides, length, passed(stride))
+    steps.add(
+        move_elements, tree, tasks=tasks, cycles=_IN_ORDER if update else dense.size * 4, failure=_out_of_range(x)
+    )
+
+
+_WALKS: dict[type, Callable[..., None]] = {indexing.GatherND: _add_slices, indexing.TakeAlongAxis: _add_elements}
