@@ -21,7 +21,7 @@ from lanewise.graph.graph import Node
 from lanewise.graph.shapes import Shape, dense_strides
 from lanewise.operators import attention as attention_operators
 
-_MOST_STREAMED_ROWS = 16
+_MOST_STREAMED_ROWS = 12
 """With more rows in a group, the tiles' quicker arithmetic pays for transposing the keys."""
 
 
