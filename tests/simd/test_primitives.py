@@ -1,12 +1,14 @@
 import itertools
+import math
 import operator
 
 import numpy as np
 import pytest
 
 from lanewise.simd import primitives
+from lanewise.simd.doubles import wide_exp
 from lanewise.simd.memory import Span
-from lanewise.simd.types import BY_NAME, f32, i32
+from lanewise.simd.types import BY_NAME, f32, f64, i32, i64
 from tests.simd.harness import assert_identical, build, elementwise
 
 INTEGERS = [type for type in BY_NAME.values() if type.kind in "iu"]
@@ -83,6 +85,31 @@ def test_fused_square_recovers_what_rounding_drops(target, rng):
     x = rng.uniform(1, 2, 1000).astype("f4")
     residue = elementwise(target, primitives.fused_square, (f32, f32))(x, -(x * x))
     np.testing.assert_allclose(residue, x.astype("f8") ** 2 - x * x, rtol=0, atol=2.0**-32)
+
+
+@pytest.mark.parametrize("lanes", [1, 4, 64])
+def test_lane_bits_and_the_first_of_them(target, lanes):
+    def body(k, result, x):
+        result[0] = bits = primitives.lane_bits(x[Span(0, lanes)] > 0)
+        result[1] = primitives.count_trailing_zeros(bits)
+
+    function, result = build(target, body, [i64, i32]), np.zeros(2, np.uint64)
+    for first, row in enumerate(np.triu(np.ones((lanes + 1, lanes), np.int32))):
+        function(result, row)
+        assert result.tolist() == [(1 << lanes) - (1 << first), first if first < lanes else 64]
+
+
+def test_wide_exp(target):
+    def body(k, result, x, count):
+        for at in k.loop(0, count):
+            result[at] = wide_exp(x[at])
+
+    x = np.concatenate(
+        [np.linspace(-708, 709, 20_001), np.linspace(-2, 2, 20_001), [-np.inf, -800, 710, np.inf, np.nan]]
+    )
+    build(target, body, [f64, f64], 1)(result := np.empty_like(x), x, len(x))
+    np.testing.assert_array_max_ulp(result[:-5], np.array(list(map(math.exp, x[:-5]))), 2)
+    np.testing.assert_array_equal(result[-5:], [0, 0, np.inf, np.inf, np.nan])
 
 
 def test_any_lane(target):

@@ -46,6 +46,10 @@ _ARCTAN = (0.99999999937, -0.33333306893, 0.19998183041, -0.14239532666, 0.10569
 _SINH = tuple(1 / math.factorial(degree) for degree in range(1, 11, 2))
 """In x**2: Taylor's series. Times x, it is within 3e-11 of sinh(x), for |x| <= 1/2."""
 _LN2 = math.log(2)
+_LN2_HEAD, _LN2_TAIL = 0.6931471803691238, 1.9082149292705877e-10
+"""Their sum is ln(2). The head has 32 significant bits, so its product with an exponent is exact."""
+_EXP = tuple(1 / math.factorial(degree) for degree in range(14))
+"""Taylor's series. It is within 6e-18 of e**r, for |r| <= ln(2) / 2."""
 
 
 def sin(x: Value) -> Value:
@@ -125,6 +129,15 @@ def log1p(x: Value) -> Value:
 def cbrt(x: Value) -> Value:
     """The cube root, within 1 ULP, and exact for a cube."""
     return copysign(cast(_exp2(_log2_of_size(cast(absolute(x), f64)) * (1 / 3)), f32), x)
+
+
+def wide_exp(x: Value) -> Value:
+    """e**x of float64 lanes, within 2 ULP of a float64, so that it rounds to the float32 that NumPy's does."""
+    x = at_most(at_least(x, -750.0), 710.0)
+    exponent = _nearest(x * (1 / _LN2))
+    half = _nearest(exponent * 0.5)  # the whole power of two need not be a normal number
+    first, second = (bitcast(bitcast(n + (_ROUNDER + 1023), u64) << 52, f64) for n in (half, exponent - half))
+    return polynomial(x - exponent * _LN2_HEAD - exponent * _LN2_TAIL, _EXP) * first * second
 
 
 def float_power(a: Value, b: Value) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import overload
 
-from lanewise.simd.types import Type, i32
+from lanewise.simd.types import Type, i32, i64
 from lanewise.simd.values import Condition, Number, Size, Value, unify
 
 
@@ -132,6 +132,12 @@ def count_leading_zeros(x: Value) -> Value:
     return x.like(x.k.pure(x.k.call(x.llvm, function, x.argument, ("i1", "false"))))
 
 
+def count_trailing_zeros(x: Value) -> Value:
+    """The width of the type, for 0."""
+    function = f"llvm.cttz.{x.type.mangled(x.lanes)}"
+    return x.like(x.k.pure(x.k.call(x.llvm, function, x.argument, ("i1", "false"))))
+
+
 def sqrt(x: Value) -> Value:
     return intrinsic("sqrt", x)
 
@@ -186,3 +192,8 @@ def cast(x: Value, type: Type) -> Value:
 def any_lane(test: Value) -> Value:
     """Whether a condition holds in any lane."""
     return bitcast(test, Type("mask", "u", test.lanes)).differs(0)
+
+
+def lane_bits(test: Value) -> Value:
+    """An int64 with a bit for each lane of a condition, from the lowest up. There are at most 64 lanes."""
+    return cast(bitcast(test, Type("mask", "u", test.lanes)), i64)
