@@ -88,7 +88,8 @@ class DetectionPostprocess(Detection):
         return [(batch, self.rows, 4), (batch, self.rows), (batch, self.rows), (batch,)]
 
     def evaluate(self, boxes: Array, scores: Array, anchors: Array) -> list[Array]:
-        results = [np.zeros(shape, np.float32) for shape in self.shapes(boxes.shape, scores.shape, anchors.shape)]
+        batch, size = len(boxes), self.rows
+        results = [np.zeros(shape, np.float32) for shape in ((batch, size, 4), (batch, size), (batch, size), (batch,))]
         for image, own in enumerate(scores[..., int(self.background) :]):
             corners = self._decoded(boxes[image], anchors)
             found, classes = (self._by_class if self.detections_per_class else self._by_box)(corners, own)

@@ -1,4 +1,4 @@
-"""Detection post-processing, which has no native kernel."""
+"""Detection post-processing."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ def _case(kind: str, batch: int = 2, count: int = 40, **arguments: Any) -> Case:
     return call("detection_postprocess", inputs, SUMMED, max_detections=9, **arguments)
 
 
-REFERENCE_CASES = [
+CASES = [
     _case("float32", background=True, classes_per_detection=2, score_threshold=3),
     _case("float16", detections_per_class=2),
     _case("quint8", background=True, detections_per_class=5),
