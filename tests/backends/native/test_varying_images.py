@@ -183,3 +183,11 @@ def test_filled_tables_give_the_bits_of_fixed_ones(operation):
         for shape in (1, 7, 21, 3), (1, 2, 3, 3), (1, 42, 10, 3):
             x = np.random.default_rng(0).standard_normal(shape, np.float32)
             np.testing.assert_array_equal(varying.run(x)["y0"], runtime(shape, target).run(x)["y0"], strict=True)
+
+
+def test_a_fused_pool_is_checked_only_once_its_sizes_are_read():
+    def compute(x, size):
+        return ops.relu(ops.max_pool2d(ops.resize(ops.negative(x), read_numbers(size, 2), mode="nearest"), 3))
+
+    graph = graph_of(compute, OPEN, (2,), dtypes=("float32", "int64"))
+    agree(graph, [[whole_numbers(1, 4, 5, 3), np.int64(size)] for size in [(6, 7), (2, 7), (3, 3)]])

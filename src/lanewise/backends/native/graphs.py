@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from lanewise.backends.host import Segment
 from lanewise.backends.native.buffers import Constants
@@ -35,7 +36,8 @@ class GraphLowering:
     def lower(self, steps: Steps) -> None:
         """Add the steps. Those of the inputs and the outputs that have places of their own must be bound."""
         shapes = steps.shapes
-        groups = self._fusion.groups(shapes, lambda head, node: self._lowerings[head].takes(node, shapes))
+        with _ignoring_rules(steps):
+            groups = self._fusion.groups(shapes, lambda head, node: self._lowerings[head].takes(node, shapes))
         last_read = {value: index for index, group in enumerate(groups) for value in group.inputs}
         last_read.update(dict.fromkeys(self.segment.outputs, len(groups)))
         for start, stop in _phases(groups):
@@ -43,8 +45,9 @@ class GraphLowering:
             self._lower_phase(steps, groups[start:stop], needed_later.__contains__)
 
     def _lower_phase(self, steps: Steps, groups: Sequence[Group], is_needed_later: Callable[[Value], bool]) -> None:
-        plan_pitches(steps, groups, self._lowerings, is_needed_later)
-        chains = {c[0].group.nodes[0]: c for c in find_chains(steps, groups, self._lowerings, is_needed_later)}
+        with _ignoring_rules(steps):
+            plan_pitches(steps, groups, self._lowerings, is_needed_later)
+            chains = {c[0].group.nodes[0]: c for c in find_chains(steps, groups, self._lowerings, is_needed_later)}
         waiting = list(reversed(groups))
         while waiting:
             steps.node = head = waiting[-1].nodes[0]
@@ -61,6 +64,14 @@ class GraphLowering:
             steps.collect_guards()
             if steps.context.after_group:
                 steps.context.after_group(steps, group.nodes)
+
+
+@contextmanager
+def _ignoring_rules(steps: Steps) -> Iterator[None]:
+    """For questions to lowerings. The rules that they meet belong to another node, and perhaps to a later phase."""
+    steps.collect_guards()
+    yield
+    steps.context.recorder.take()
 
 
 def _packed(node: Node, constants: Constants, target: Target, disabled: Collection[str]) -> Lowering:
