@@ -10,6 +10,7 @@ two takes full vectors however few the channels, and decodes nothing.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,8 +30,9 @@ from lanewise.graph.inference import Shapes
 from lanewise.operators import resizing
 from lanewise.operators.resized_axes import Maths, ResizedAxis, share
 from lanewise.simd.kernel import Kernel
-from lanewise.simd.memory import Pointer, spans, stack_array
-from lanewise.simd.primitives import cast, floor, fma, round_even, select
+from lanewise.simd.memory import Pointer, Span, spans, stack_array
+from lanewise.simd.primitives import bitcast, cast, floor, fma, round_even, select
+from lanewise.simd.shuffles import part
 from lanewise.simd.types import f32, f64, i64
 from lanewise.simd.values import Value
 
@@ -52,13 +54,23 @@ class SampleFilling(NamedTuple):
     samples: Samples
 
 
-def fill_samples(k: Kernel, work: Work, f: SampleFilling) -> None:
-    """A task is one new position."""
+def _new_positions(k: Kernel, work: Work) -> Iterator[tuple[Span, Value]]:
+    """The tasks of a kernel that fills tables are the new positions. This gives a vector of them at a time."""
     for span in spans(k, work.stop - work.first, k.target.lanes(f64), start=work.first):
-        index = k.vector(range(span.lanes), f64) + cast(k.as_value(span.start), f64)
+        yield span, k.vector(range(span.lanes), f64) + cast(k.as_value(span.start), f64)
+
+
+def _as_index(position: Value) -> Value:
+    """`cast` for a whole float64 from 0 to 2**52, which few CPUs do for a vector at once."""
+    return bitcast(position + 2.0**52, i64) & (1 << 52) - 1
+
+
+def fill_samples(k: Kernel, work: Work, f: SampleFilling) -> None:
+    for span, index in _new_positions(k, work):
         first, second, weight = f.axis.sample(_VALUES, index)
-        f.samples.first[span], f.samples.second[span] = cast(first, i64), cast(second, i64)
-        f.samples.weight[span] = cast(weight, f32)
+        f.samples.first[span] = _as_index(first)
+        if f.axis.mode != "nearest":  # which reads no other table
+            f.samples.second[span], f.samples.weight[span] = _as_index(second), cast(weight, f32)
 
 
 def samples_of(steps: Steps, axis: ResizedAxis) -> Samples:
@@ -68,7 +80,7 @@ def samples_of(steps: Steps, axis: ResizedAxis) -> Samples:
         return Samples(old, new, steps.table(first), steps.table(second), steps.table(weight, f32))
     samples = Samples(old, new, *(steps.temporary((axis.new,), type).pointer for type in (i64, i64, f32)))
     steps.add(
-        fill_samples, SampleFilling(axis._replace(old=old, new=new), samples), tasks=axis.new, cycles=axis.new * 6
+        fill_samples, SampleFilling(axis._replace(old=old, new=new), samples), tasks=axis.new, cycles=new * 3
     )
     return samples
 
@@ -158,19 +170,22 @@ class TapFilling(NamedTuple):
 
 
 def fill_taps(k: Kernel, work: Work, f: TapFilling) -> None:
-    """A task is one new position."""
+    width = f.taps.width
 
     def tap(position: Value, number: Word) -> tuple[Value, Value]:
-        return f.axis.tap(_VALUES, position, cast(number + 1 - f.taps.width // 2, f64))
+        return f.axis.tap(_VALUES, position, cast(number + 1 - width // 2, f64))
 
-    for index in k.loop(work.first, work.stop):
-        position, total = f.axis.position(_VALUES, cast(k.as_value(index), f64)), k.variable(k.constant(0, f64))
-        for number in k.loop(0, f.taps.width):
+    for span, index in _new_positions(k, work):
+        position, total = f.axis.position(_VALUES, index), k.variable(k.constant(0, f64, span.lanes))
+        for number in k.loop(0, width):
             total.value += tap(position, number)[1]
-        for number in k.loop(0, f.taps.width):
-            (old, weight), entry = tap(position, number), index * f.taps.width + number
-            f.taps.positions[entry] = cast(old, i64)
-            f.taps.weights[entry] = cast(share(_VALUES, weight, total.value), f32)
+        for number in k.loop(0, width):
+            old, weight = tap(position, number)
+            olds, weights = _as_index(old), cast(share(_VALUES, weight, total.value), f32)
+            for lane in range(span.lanes):
+                with k.when(span.used is None or span.used > lane):
+                    entry = (span.start + lane) * width + number
+                    f.taps.positions[entry], f.taps.weights[entry] = part(olds, lane, 1), part(weights, lane, 1)
 
 
 def taps_of(steps: Steps, axis: ResizedAxis) -> Taps:
@@ -179,7 +194,7 @@ def taps_of(steps: Steps, axis: ResizedAxis) -> Taps:
         positions, weights = resizing.taps(axis)
         return Taps(old, new, width, steps.table(positions), steps.table(weights, f32))
     taps = Taps(old, new, width, *(steps.temporary((new, width), type).pointer for type in (i64, f32)))
-    steps.add(fill_taps, TapFilling(axis._replace(old=old, new=new), taps), tasks=axis.new, cycles=new * width * 20)
+    steps.add(fill_taps, TapFilling(axis._replace(old=old, new=new), taps), tasks=axis.new, cycles=new * width * 8)
     return taps
 
 
