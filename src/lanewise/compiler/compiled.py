@@ -24,7 +24,7 @@ from lanewise.backends.host import Executable, HostBackend, Program, Resources, 
 from lanewise.backends.native.program import NativeProgram
 from lanewise.backends.reference import ReferenceProgram
 from lanewise.compiler import passes
-from lanewise.compiler.dispatch import Dispatcher
+from lanewise.compiler.dispatch import Declaration, Dispatcher, executable_for
 from lanewise.compiler.interpreter import Interpreter, Part, SteeredProgram
 from lanewise.compiler.passes.interface import exposed, find_tensors, node_results
 from lanewise.compiler.passes.rewriting import prune
@@ -108,7 +108,7 @@ class CompiledGraph:
         ends = zip((*self.whole.inputs, *self.whole.outputs), pitches, strict=False)
         make = functools.partial(program.executable, resources=resources, pitches={v: p for v, p in ends if p})
         if None not in declared:
-            return make(cast(Sequence[DeclaredShape], declared))
+            return executable_for(cast(Declaration, tuple(declared)), make)
         return Dispatcher(len(declared), functools.partial(_with_ranks, declared), make)
 
     def reopened(self, shapes: Mapping[str, DeclaredShape | None]) -> CompiledGraph:

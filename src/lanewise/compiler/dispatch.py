@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from lanewise.backends.host import Executable, Symbols
 from lanewise.graph.dtypes import Array
+from lanewise.graph.guards import NeedsFixedSizes
 from lanewise.graph.shapes import DeclaredShape, FixedShape, declared_shape
 from lanewise.plan.runner import Measures
 
 Declaration = tuple[DeclaredShape, ...]
 
+_MOST_KEPT = 64
+
 
 class Dispatcher:
-    """`declare` gives what is fixed about some shapes of the `inputs`. It must have few different results."""
+    """`declare` gives what is fixed about some shapes of the `inputs`."""
 
     nbytes = 0
 
@@ -40,5 +44,26 @@ class Dispatcher:
 
     def choose(self, shapes: Sequence[FixedShape]) -> Executable:
         if (known := self._made.get(declared := self._declare(shapes))) is None:
-            known = self._made.setdefault(declared, self._make(tuple(map(declared_shape, declared))))
+            if len(self._made) >= _MOST_KEPT:
+                self._made.clear()
+            known = self._made.setdefault(declared, executable_for(tuple(map(declared_shape, declared)), self._make))
         return known
+
+
+def executable_for(declared: Declaration, make: Callable[[Declaration], Executable]) -> Executable:
+    """`make(declared)`, or a dispatcher by those of the open sizes that decide a rank."""
+    try:
+        return make(declared)
+    except NeedsFixedSizes as need:
+        return Dispatcher(len(declared), functools.partial(_with_sizes, declared, need.axes), make)
+
+
+def _with_sizes(declared: Declaration, axes: frozenset[tuple[int, int]], shapes: Sequence[FixedShape]) -> Declaration:
+    """An input of the wrong rank is left for the executable to refuse."""
+    return tuple(
+        tuple(
+            size if (number, axis) not in axes else shape[axis] if len(shape) == len(own) else 1
+            for axis, size in enumerate(own)
+        )
+        for number, (own, shape) in enumerate(zip(declared, shapes, strict=True))
+    )

@@ -10,12 +10,12 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from lanewise.errors import Error, InvalidParameterError
-from lanewise.graph.dims import OPERATIONS, Atom, Condition, Dim, Formula, Size, bounds_of, spelling
+from lanewise.graph.dims import OPERATIONS, Atom, Condition, Dim, Formula, Size, bounds_of, spelling, symbols_of
 
 Message = tuple[str | tuple[Formula, str], ...]
 """Text, and formulas with their formats."""
@@ -31,12 +31,25 @@ class Guard(NamedTuple):
     message: Message
 
 
+class NeedsFixedSizes(InvalidParameterError):
+    """A rank follows from some sizes of the inputs, so each value of those needs a plan of its own."""
+
+    axes: frozenset[tuple[int, int]] = frozenset()
+    """The number of an input, and an axis."""
+
+    def within(self, place: str) -> Self:
+        error = super().within(place)
+        error.axes = self.axes
+        return error
+
+
 class Recorder:
     """What the rules inside `recording` have asked for."""
 
     def __init__(self) -> None:
         self.may_assume: Callable[[Size, Size], bool] = lambda a, b: False
         """Whether `assume_equal` may."""
+        self.input_shapes: Sequence[Sequence[Size]] = ()
         self._guards: list[Guard] = []
         self._places: list[tuple[Formula, str]] = []
 
@@ -91,6 +104,18 @@ def with_rule(size: Size, condition: Condition, message: str) -> Size:
 
 
 OPERATIONS["with_rule"] = with_rule
+
+
+def need_fixed(*sizes: Size) -> None:
+    """Say that a rank follows from these sizes. It returns if they are fixed, or if the inputs do not decide them."""
+    recorder, symbols = _recorder.get(), symbols_of(*sizes)
+    if recorder and symbols:
+        shapes = enumerate(recorder.input_shapes)
+        places = {(number, axis): symbols_of(size) for number, shape in shapes for axis, size in enumerate(shape)}
+        if symbols <= frozenset().union(*places.values()):
+            error = NeedsFixedSizes("the rank of the result follows from a size that varies")
+            error.axes = frozenset(place for place, own in places.items() if own & symbols)
+            raise error
 
 
 def assume_equal(a: Size, b: Size) -> bool:

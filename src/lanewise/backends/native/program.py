@@ -62,6 +62,7 @@ class NativeProgram:
         with recording() as recorder, np.errstate(all="ignore"):
             shapes, named = Shapes(recorder, assumptions), dict[str, Dim]()
             given = [tuple(_input_size(size, named) for size in shape) for shape in declared]
+            recorder.input_shapes = given
             for value, shape in zip(inputs, given, strict=True):
                 shapes.give(value, shape)
             shapes.infer(nodes)
