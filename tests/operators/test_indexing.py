@@ -109,10 +109,10 @@ def test_a_refused_join_leaves_no_conversions(shape, dtype, rule):
 
 @pytest.mark.parametrize("axis", [1, 2])
 def test_argmax_of_new_shapes_compiles_nothing(rng, axis):
-    counts = []
+    counts, argmax = [], lw.Operator(ops.argmax, [lw.TensorType("uint8")], axis=axis, backends=["native"], threads=2)
     for _ in range(60):
         x = rng.integers(0, 256, np.exp(rng.uniform(0, [2, 6, 6])).astype(int), np.uint8)
-        np.testing.assert_array_equal(ops.argmax(x, axis, backends=["native"], threads=2), x.argmax(axis))
+        np.testing.assert_array_equal(argmax.run(x), x.argmax(axis))
         counts.append(jit.counts.compiled + jit.counts.from_disk)
     assert counts[0] == counts[-1]
 

@@ -1,12 +1,11 @@
 """Operators that a program defines by a Python function and a rule for the types of its results.
 
-The rule is asked while a graph is built, when sizes may be open, and again for each set of shapes. Other back ends
+The rule is asked while a graph is built, when sizes may be open, and again with the sizes of each run. Other back ends
 trust what it says, so every result of the function is held to it.
 """
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -14,15 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanewise.errors import Error, InvalidParameterError, UnsupportedError
-from lanewise.graph.dims import is_fixed
+from lanewise.errors import InvalidParameterError, UnsupportedError
+from lanewise.graph.dims import OPAQUE, Dim, Size, is_fixed
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.operation import Operation, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import DeclaredShape, Shape, as_declared, is_complete
+from lanewise.graph.shapes import DeclaredShape, Shape, as_declared, conforms, is_complete
 from lanewise.graph.tensors import Quantized, TensorType, as_array, quantized_as
-from lanewise.graph.unported import Unknown
 from lanewise.operators.calls import Result, ShapedOperand
 
 HOW_TO_REGISTER = "register it first with @lw.custom_operator(name, results=rule)"
@@ -47,7 +45,7 @@ def _snapshot(name: str, given: Any) -> Any:
         return _read_only(as_array(given).copy())
     if isinstance(given, np.generic):
         return _snapshot(name, given.item())
-    if given is None or (isinstance(given, (int, float, str, bytes)) and type(given) is not Unknown):
+    if given is None or isinstance(given, (int, float, str, bytes)):
         return given
     raise InvalidParameterError(f"{name} must be None, a number, text, an array, or a list or dict, not {given!r:.200}")
 
@@ -117,25 +115,16 @@ class Custom(Operation):
     def shapes(self, *inputs: Shape) -> list[Any]:
         sizes = [size for shape in inputs for size in shape]
         shapes = [result.shape for result in self._results(list(map(as_declared, inputs)))]
-        if Unknown in map(type, sizes):
-            named = {size.name: size for size in sizes if isinstance(size, Unknown) and size.name}
-            return [s and tuple(n if isinstance(n, int) else named.get(n, Unknown()) for n in s) for s in shapes]
+        if not is_fixed(*sizes):
+            named = {size.name: size for size in sizes if isinstance(size, Dim) and size.name}
+
+            def size_of(declared: int | str | None) -> Size:
+                return declared if isinstance(declared, int) else named.get(declared or "", Dim.new(OPAQUE))
+
+            return [shape and tuple(map(size_of, shape)) for shape in shapes]
         if not all(map(is_complete, shapes)):
             raise InvalidParameterError(f"the rule of {self.name} must give every size for {inputs}, not {shapes}")
-        return shapes if is_fixed(*sizes) else self._marked(shapes, inputs)
-
-    def _marked(self, shapes: list[Shape], inputs: Sequence[Shape]) -> list[Shape]:
-        """A size varies unless the rule knows it without the inputs' varying ones."""
-        promised: list[Any] = [None] * len(shapes)
-        with contextlib.suppress(Error):
-            opened = [tuple(size if is_fixed(size) else None for size in shape) for shape in inputs]
-            promised = [result.shape for result in self._results(opened)]
-        declared = [(None,) * len(own) if said is None else said for own, said in zip(shapes, promised, strict=False)]
-        pairs = [list(zip(own, said, strict=False)) for own, said in zip(shapes, declared, strict=False)]
-        contradicts = any(isinstance(said, int) and said != own for shape in pairs for own, said in shape)
-        if contradicts or len(promised) != len(shapes) or list(map(len, declared)) != list(map(len, shapes)):
-            raise InvalidParameterError(f"the rule of {self.name} gives {shapes}, but {promised} while sizes are open")
-        return [tuple(own if own == said else Varying(own) for own, said in shape) for shape in pairs]
+        return shapes
 
     def reference(
         self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
@@ -151,6 +140,10 @@ class Custom(Operation):
         shapes = self.shapes(*(array.shape for array in arrays))
         if not len(results) == len(shapes) == len(outputs):
             raise InvalidParameterError(f"{self.name} gave {len(results)} result(s), and its rule {len(outputs)}")
+        promised = [type.shape for type in outputs]
+        as_built = all(conforms(array.shape, type.shape) for array, type in zip(arrays, inputs, strict=True))
+        if as_built and not all(map(conforms, shapes, promised)):
+            raise InvalidParameterError(f"the rule of {self.name} gives {shapes}, but {promised} while sizes are open")
         return list(map(self._checked, results, map(TensorType.with_shape, outputs, shapes)))
 
     def _checked(self, result: Any, wanted: TensorType) -> Array:

@@ -15,7 +15,7 @@ from lanewise.graph.dims import (
     Size,
 )
 from lanewise.graph.dtypes import Array, DType, as_dtype
-from lanewise.graph.guards import require
+from lanewise.graph.guards import need_fixed, require
 from lanewise.graph.operation import Movement, Operation, attribute
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, broadcast, check_axis, shapes_equal
@@ -137,6 +137,7 @@ class GatherND(Indexed):
 
     def shapes(self, x: Shape, indices: Shape) -> list[Shape]:
         shared = self.batch_dims
+        need_fixed(*indices[-1:])
         if len(indices) <= shared or isinstance(depth := indices[-1], Dim) or shared + depth > len(x):
             raise InvalidParameterError(
                 f"the indices need a last axis of a fixed size of up to the rank of {x[shared:]}, "

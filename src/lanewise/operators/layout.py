@@ -20,7 +20,7 @@ from lanewise.graph.dims import (
 )
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
-from lanewise.graph.guards import require
+from lanewise.graph.guards import need_fixed, require
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import Shape, broadcast, check_axis, is_complete
@@ -90,6 +90,8 @@ class Squeeze(Copy):
     axis: tuple[int, ...] | None = attribute(checks.optional(checks.integers))
 
     def shapes(self, x: Shape) -> list[Shape]:
+        if self.axis is None:
+            need_fixed(*x)
         axes = _unit_axes(x) if self.axis is None else checks.distinct_axes(self.axis, x)
         for axis, size in enumerate(x):
             if axis in axes:
