@@ -8,6 +8,7 @@ from typing import ClassVar, Unpack
 
 import numpy as np
 
+from lanewise import limits
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dims import all_of, larger
 from lanewise.graph.dtypes import DTYPES, Array
@@ -232,7 +233,7 @@ class Conv2D(GroupedConvolution):
 
 class ConvTranspose2D(Conv2D):
     op = "conv_transpose2d"
-    output_padding: Pair = attribute(checks.margins)
+    output_padding: Shape = attribute(checks.several(checks.size_at_least(0, most=limits.MAX_SPAN), 2))
 
     def pieces(self, inputs: Sequence[TensorType]) -> int:
         return self.groups * self.stride[0] * self.stride[1]

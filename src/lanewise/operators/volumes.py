@@ -134,7 +134,7 @@ def conv_transpose3d(
     (batch, depth, *image), (outputs, taps, *_), (before, after) = x.sizes, weights.sizes, padding[0]
     for name, sizes in ("stride", stride), ("dilation", dilation), ("the window", weights.sizes[1:4]):
         checks.triple(name, sizes)
-    checks.several(checks.at_least(0))("padding and output_padding", (before, after, *output_padding))
+    checks.several(checks.size_at_least(0))("padding and output_padding", (before, after, *output_padding))
     if bias:
         checks.shape("the bias", bias.sizes, (outputs,))
     if taps > _MOST_PLANES:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lanewise.backends.native.arguments import Word
 from lanewise.simd.dots import add_byte_products, add_pair_products, load_steps, signed_field
 from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.numbers import convert
@@ -84,14 +85,16 @@ class Rescaling(NamedTuple):
     scales: Pointer | None = None
     after: Pointer | None = None
     row_scales: Pointer | None = None
-    rows_per_scale: Size = 1
+    rows_per_scale: Word = 1
     row_zeros: Pointer | None = None
     weight_sums: Pointer | None = None
+    is_uniform: bool = False
+    """Whether the terms are the same for all channels, and so are one vector each."""
 
     def apply(self, total: Value, row: Size, span: Span) -> Value:
         if not (self.before or self.scales or self.after or self.row_scales):
             return total
-        channels = Span(span.start, span.lanes)
+        channels = Span(0 if self.is_uniform else span.start, span.lanes)
         if self.row_zeros and self.weight_sums:
             total -= self.weight_sums[channels] * self.row_zeros[row]
         value = cast(total, f32)

@@ -1,6 +1,7 @@
-"""The one matrix product, behind the fully connected layer, matmul and every convolution but depthwise.
+"""The GEMM kernel, behind the fully connected layer, matmul and every convolution but depthwise.
 
-A task is one *band* of output lines times one *panel* of output channels.
+A task is one *band* of output lines times one *panel* of output channels. The rows of a matrix are lines of
+one pixel, and so are the pixels of a one-dimensional convolution.
 
 - If a band needs padding, or another type, it is first *staged*: converted into the thread's scratch, with its
   border. The products then never look at an edge. A step of several integers may reach past the staged ones,
@@ -18,12 +19,13 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.gemm.arithmetic import Arithmetic, Rescaling
 from lanewise.backends.native.gemm.staging import Staging, stage
 from lanewise.backends.native.gemm.tiles import Panel, Prefetch, accumulate
+from lanewise.backends.native.scratch import ScratchPart
 from lanewise.simd.kernel import Kernel, Variable
 from lanewise.simd.memory import Pointer, Span, stack_array
 from lanewise.simd.primitives import at_least, at_most, cast, select
@@ -39,9 +41,9 @@ _SAFE_DEPTH = 256
 class Pixels(NamedTuple):
     """Where the pixels of a band lie: `step` apart, except that `starts` lists them all if it is given."""
 
-    image_stride: Size
-    line_stride: Size
-    step: Size
+    image_stride: Word
+    line_stride: Word
+    step: Word
     starts: Pointer | None = None
     evenly: bool = True
     """Whether the pixels of a tile are `step` apart even so, because no tile crosses the end of a line."""
@@ -60,17 +62,17 @@ class Depth(NamedTuple):
 
     blocks: int
     runs: int
-    length: Size
+    length: Word
     offsets: Pointer | None = None
 
 
 class Panels(NamedTuple):
     """`number` panels of `columns` output channels, in tiles of `tile` pixels."""
 
-    number: Size
+    number: Word
     columns: int
     tile: int
-    total: Size | None = None
+    total: Word | None = None
     """Where the number of output channels varies, every panel is whole, and those past this one are not stored."""
 
 
@@ -87,23 +89,40 @@ class Weights(NamedTuple):
     """For each row of a matrix, a scale for each run."""
 
 
-class Product(NamedTuple):
+class BatchAxes(NamedTuple):
+    """The axes of a batch in which each image has weights of its own. Either of the two may be broadcast."""
+
+    table: Pointer
+    """For each axis, from the innermost: its size, its stride in source images, and its stride in weights."""
+    rank: Word
+
+    def locate(self, k: Kernel, image: Size) -> tuple[Size, Size]:
+        """The number of the source image, and the offset of its weights."""
+        rest, source, weights = k.variable(image), k.variable(0), k.variable(0)
+        for axis in k.loop(0, self.rank):
+            entry = self.table + axis * 3
+            index, rest.value = rest.value % entry[0], rest.value // entry[0]
+            source.value += index * entry[1]
+            weights.value += index * entry[2]
+        return source.value, weights.value
+
+
+class GemmArgs(NamedTuple):
     source: Pointer
     staging: Staging | None
     reads: Pixels
     """In elements of the source; within a band, of the staged copy if there is one."""
     writes: Pixels
     """In rows of the expression."""
-    pairings: Pointer | None
-    """Where images have weights of their own: for each, the number of its source image and its weights' offset."""
+    batch_axes: BatchAxes | None
     bands: Cut
-    width: Size
+    width: Word
     band_pixels: tuple[int, ...]
     """The numbers of pixels that a band can have, where they are fixed."""
     weights: Weights
     panels: tuple[Panels, ...]
-    partial_sums: Size
-    """Their offset in the scratch, in bytes."""
+    staged: ScratchPart
+    partial_sums: ScratchPart
     prefetch: bool
     expression: Expression
     long_expression: bool
@@ -118,25 +137,25 @@ class _Band(NamedTuple):
     partial_sums: Pointer
 
 
-def product(k: Kernel, work: Work, p: Product) -> None:
+def product(k: Kernel, work: Work, p: GemmArgs) -> None:
     with flushing_denormals(k, p.expression.flushed == "all"):
         _multiply_bands(k, work, p)
 
 
-def _multiply_bands(k: Kernel, work: Work, p: Product) -> None:
-    per_band, arithmetic = sum(panels.number for panels in p.panels), p.weights.arithmetic
-    staged, partial_sums = work.scratch.to(arithmetic.inputs), (work.scratch + p.partial_sums).to(arithmetic.sums)
+def _multiply_bands(k: Kernel, work: Work, p: GemmArgs) -> None:
+    per_band, staged = sum(panels.number for panels in p.panels), p.staged.of(work)
     for index in k.loop(work.first // per_band, (work.stop + (per_band - 1)) // per_band):
         image, (line, lines) = index // p.bands.blocks, p.bands.part(index % p.bands.blocks)
-        source = p.source + (p.pairings[image * 2] if p.pairings else image) * p.reads.image_stride
+        source_image, weights_offset = p.batch_axes.locate(k, image) if p.batch_axes else (image, 0)
+        source = p.source + source_image * p.reads.image_stride
         if p.staging:
             stage(k, p.staging, source, p.reads.line_stride, line, lines, staged)
         band = _Band(
             inputs=staged if p.staging else source + line * p.reads.line_stride,
             pixels=lines * p.width,
             first_row=image * p.writes.image_stride + line * p.writes.line_stride,
-            weights=p.weights.panels + (p.pairings[image * 2 + 1] if p.pairings else 0),
-            partial_sums=partial_sums,
+            weights=p.weights.panels + weights_offset,
+            partial_sums=p.partial_sums.of(work),
         )
         first, stop = work.first - index * per_band, work.stop - index * per_band
         column: Size = 0
@@ -155,7 +174,7 @@ def _within(k: Kernel, first: Size, stop: Size, count: Size) -> Iterator[Size]:
         yield from k.loop(at_least(first, 0), at_most(stop, count))
 
 
-def _multiply_panel(k: Kernel, p: Product, band: _Band, panels: Panels, column: Size) -> None:
+def _multiply_panel(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, column: Size) -> None:
     lanes, depth = k.target.lanes(f32), p.weights.depth
     columns = [Span.covering(at, min(panels.columns - at, lanes), lanes) for at in range(0, panels.columns, lanes)]
     vectors, pitch = [Span(span.start, max(columns[0].lanes, 4)) for span in columns], len(columns) * lanes
@@ -194,7 +213,7 @@ def _multiply_panel(k: Kernel, p: Product, band: _Band, panels: Panels, column: 
 
 
 def _finished_rows(
-    k: Kernel, p: Product, first: Size, totals: list[list[Variable]]
+    k: Kernel, p: GemmArgs, first: Size, totals: list[list[Variable]]
 ) -> Iterator[tuple[Size, list[Value]]]:
     """Where each pixel of a tile lands, and its sums."""
     rows = [[total.value for total in row] for row in totals]

@@ -11,7 +11,7 @@ from lanewise import limits
 from lanewise.backends.native.gemm.arithmetic import Arithmetic
 from lanewise.backends.native.gemm.kernel import Depth, Weights
 from lanewise.backends.native.gemm.terms import Inputs, Store, Terms, by_channel, largest_sum
-from lanewise.graph.dims import ceil_divide, round_up
+from lanewise.graph.dims import Size, ceil_divide, round_up
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import Shape
 from lanewise.simd.dots import byte_layout
@@ -38,12 +38,12 @@ class Packed(NamedTuple):
     inputs: Inputs
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         """In bytes."""
         return math.prod(self.shape) * (self.weights.arithmetic.bits or self.weights.panels.type.bits) // 8
 
 
-def with_row_scales(packed: Packed, scales: Pointer | None, rows_per_scale: int = 1) -> Packed:
+def with_row_scales(packed: Packed, scales: Pointer | None, rows_per_scale: Size = 1) -> Packed:
     if scales is None:
         return packed
     rescaling = packed.weights.rescaling._replace(row_scales=scales, rows_per_scale=rows_per_scale)

@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from lanewise.backends.native.arguments import Work, passed
+from lanewise.backends.native.arguments import Word, Work, passed
 from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.elementwise.expressions import Operand
 from lanewise.backends.native.elementwise.groups import operand_of
 from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import Size
 from lanewise.graph.graph import Value
 from lanewise.operators.product_formats import LEAST_RANGE
 from lanewise.simd.kernel import Kernel
@@ -33,7 +34,6 @@ from lanewise.simd.primitives import (
 )
 from lanewise.simd.shuffles import fold, widened
 from lanewise.simd.types import Type, f32, i16, i32
-from lanewise.simd.values import Size
 
 
 def quantized_input(steps: Steps, value: Value, row_axes: int, one_scale: bool, type: Type) -> tuple[Tensor, Pointer]:
@@ -41,47 +41,46 @@ def quantized_input(steps: Steps, value: Value, row_axes: int, one_scale: bool, 
 
     As int16 it has no zero point. As bytes it has `row_zeros`.
     """
-    key = value, row_axes, one_scale, type
-    if key not in steps._made_once:
+
+    def quantize() -> tuple[Tensor, Pointer]:
         x, lanes = steps.tensor(value), steps.target.lanes(f32)
         rows, length = math.prod(x.shape[:-row_axes]), math.prod(x.shape[-row_axes:])
         integers, scales = steps.temporary(x.shape, type), steps.temporary((2, rows)).pointer
         zeros = None if type is i16 else row_zeros(scales, rows)
         if one_scale:
             whole = Whole(operand_of(x, length), add_range_search(steps, x), integers.pointer, scales, zeros, True)
-            steps.add(quantize_whole, whole, tasks=rows, cycles=x.size * 4 / lanes + rows * 10)
+            steps.add(quantize_whole, whole, tasks=rows, cycles=x.size * 4 // lanes + rows * 10)
         else:
-            tree = Rows(operand_of(x, length), integers.pointer, scales, zeros)
-            steps.add(quantize_rows, tree, tasks=rows, cycles=x.size * 8 / lanes + rows * 100)
-        steps._made_once[key] = integers, scales
-    prepared: tuple[Tensor, Pointer] = steps._made_once[key]
-    return prepared
+            args = Rows(operand_of(x, length), integers.pointer, scales, zeros)
+            steps.add(quantize_rows, args, tasks=rows, cycles=x.size * 8 // lanes + rows * 100)
+        return integers, scales
+
+    return steps.once((quantized_input, value, row_axes, one_scale, type), quantize)
 
 
 def input_in_blocks(steps: Steps, value: Value, block_size: int) -> tuple[Tensor, Pointer]:
     """As `quantized_input`, in int16 with a scale for each block of each row."""
-    key = value, block_size
-    if key not in steps._made_once:
+
+    def quantize() -> tuple[Tensor, Pointer]:
         x = steps.tensor(value)
         blocks = math.prod(x.shape[:-1]) * (x.shape[-1] // block_size)
         integers, scales = steps.temporary(x.shape, i16), steps.temporary((blocks,)).pointer
-        cycles = x.size * 4 / steps.target.lanes(f32) + blocks * 15
-        steps.add(
-            quantize_blocks, Blocks(operand_of(x, block_size), integers.pointer, scales), tasks=blocks, cycles=cycles
-        )
-        steps._made_once[key] = integers, scales
-    prepared: tuple[Tensor, Pointer] = steps._made_once[key]
-    return prepared
+        args = Blocks(operand_of(x, block_size), integers.pointer, scales)
+        steps.add(quantize_blocks, args, tasks=blocks, cycles=x.size * 4 // steps.target.lanes(f32) + blocks * 15)
+        return integers, scales
+
+    return steps.once((input_in_blocks, value, block_size), quantize)
 
 
-def row_zeros(scales: Pointer, rows: int) -> Pointer:
-    return (scales + int(rows)).to(i32)
+def row_zeros(scales: Pointer, rows: Size) -> Pointer:
+    """The zero points of `quantized_input`, which follow its scales."""
+    return (scales + rows).to(i32)
 
 
 def add_range_search(steps: Steps, x: Tensor) -> Pointer:
     extremes = steps.temporary((2, RANGE_PARTS)).pointer
     tree = Ranges(operand_of(x, 0), passed(x.size), extremes)
-    steps.add(find_ranges, tree, tasks=RANGE_PARTS, cycles=x.size * 2 / steps.target.lanes(f32))
+    steps.add(find_ranges, tree, tasks=RANGE_PARTS, cycles=x.size * 2 // steps.target.lanes(f32))
     return extremes
 
 
@@ -130,9 +129,8 @@ def quantize_blocks(k: Kernel, work: Work, b: Blocks) -> None:
     lanes, length = k.target.lanes(f32), b.source.pitch
     for block in k.loop(work.first, work.stop):
         peaks = k.variable(k.constant(LEAST_RANGE, f32, lanes))
-        for span in spans(
-            k, length, lanes, unroll=4
-        ):  # as integers, magnitudes keep their order and NaN is the largest
+        for span in spans(k, length, lanes, unroll=4):
+            # As integers, magnitudes keep their order, and NaN is the largest.
             magnitudes = bitcast(absolute(widened(b.source.load(block, span), lanes)), i32)
             peaks.value = bitcast(at_least(bitcast(peaks.value, i32), magnitudes), f32)
         peak = bitcast(fold(bitcast(peaks.value, i32), at_least), f32)
@@ -145,7 +143,7 @@ def quantize_blocks(k: Kernel, work: Work, b: Blocks) -> None:
 
 class Ranges(NamedTuple):
     source: Operand
-    size: Size
+    size: Word
     extremes: Pointer
     """The least number of each part, and then the greatest of each."""
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from lanewise.backends.native.arguments import Word
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, spans
 from lanewise.simd.numbers import convert
-from lanewise.simd.primitives import cast
+from lanewise.simd.primitives import at_least, at_most, cast
 from lanewise.simd.types import f32
 from lanewise.simd.values import Size, Value
 
@@ -15,21 +16,22 @@ from lanewise.simd.values import Size, Value
 class Staging(NamedTuple):
     """Output line i needs `extent` input lines from `i * stride - top`. Each is staged as border, pixels, border."""
 
-    height: Size
-    top: Size
+    height: Word
+    top: Word
     stride: int
-    extent: int
-    channels: Size
-    pitch: Size | None
+    extent: Word
+    channels: Word
+    pitch: Word | None
     """From one pixel of the source to the next, if that is more than `channels`."""
-    left: Size
-    copied: Size
-    right: Size
-    centre: Size
+    left: Word
+    copied: Word
+    right: Word
+    centre: Word
     """What is taken from each integer."""
-    border: Size
-    matrix: bool
-    """Whether each line is one pixel, and there is no border."""
+    border: Word
+    is_column: bool
+    """Whether each line is one pixel, with no border beside it."""
+    padded: bool
 
 
 def stage(k: Kernel, s: Staging, source: Pointer, line_stride: Size, line: Size, lines: Size, staged: Pointer) -> None:
@@ -48,8 +50,16 @@ def stage(k: Kernel, s: Staging, source: Pointer, line_stride: Size, line: Size,
             to[span] = converted(start[span])
 
     dense, count = s.pitch is None, k.as_value((lines - 1) * s.stride + s.extent)
-    if dense and s.matrix:
-        copy(staged, source + line * line_stride, count * s.channels)
+    if dense and s.is_column and not s.padded:
+        copy(staged, source + line * s.stride * line_stride, count * s.channels)
+        return
+    if dense and s.is_column:
+        first = k.as_value(line * s.stride - s.top)
+        above = at_most(at_least(-first, 0), count)
+        end = at_most(at_least(s.height - first, above), count)
+        fill(staged, above * s.channels)
+        copy(staged + above * s.channels, source + (first + above) * line_stride, (end - above) * s.channels)
+        fill(staged + end * s.channels, (count - end) * s.channels)
         return
     for index in k.loop(0, count):
         y, to = k.as_value(line * s.stride - s.top + index), staged + index * length

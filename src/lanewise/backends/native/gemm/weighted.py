@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import ClassVar
 
 from lanewise.backends.native.buffers import Constants, Tensor
@@ -16,7 +15,7 @@ from lanewise.backends.native.gemm.terms import byte_inputs, format_of_product, 
 from lanewise.backends.native.lowering import Lowering, number_refusal
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
-from lanewise.graph.shapes import Shape
+from lanewise.graph.inference import Shapes
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
 
@@ -53,7 +52,7 @@ class Weighted(Lowering):
             return f"the sums of {format.x.dtype} by blocks of {block} {format.weights.dtype} weights may overflow"
         return number_refusal(node.inputs[0])
 
-    def takes(self, node: Node, shapes: Mapping[Value, Shape]) -> bool:
+    def takes(self, node: Node, shapes: Shapes) -> bool:
         """Other work on 8-bit results is quicker alone, where a vector holds four times as many."""
         if self.format.gives_sums:
             return False
@@ -72,12 +71,6 @@ class Weighted(Lowering):
         rows = len(attributes.row_axes), attributes.one_input_scale
         integers, scales = quantized_input(steps, x, *rows, self.inputs.type)
         return integers, None if self.format.gives_sums else scales
-
-    def shared(self, steps: Steps) -> list[Pointer]:
-        if self.format.kind != "dynamic":
-            return []
-        integers, scales = self.source(steps)
-        return [integers.pointer, scales] if scales else [integers.pointer]
 
     def expression(self, steps: Steps, group: Group) -> Expression:
         """What becomes of the rescaled sums. Those of a static product are in steps of its result."""

@@ -10,6 +10,7 @@ from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.gemm.quantizing import Whole, add_range_search, quantize_whole
 from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import larger
 from lanewise.operators import quantized as quantized_operators
 
 
@@ -17,7 +18,7 @@ from lanewise.operators import quantized as quantized_operators
 class DynamicQuantize(Lowering):
     def lower(self, steps: Steps, group: Group) -> None:
         x, integers, scale, zero_point = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
-        rows, length = (math.prod(x.shape[:-1]), x.shape[-1]) if x.shape and x.size else (1, x.size)
-        source = operand_of(x, passed(length))
+        rows = larger(math.prod(x.shape[:-1]), 1)  # an empty tensor has a scale too
+        source = operand_of(x, passed(x.size // rows))
         tree = Whole(source, add_range_search(steps, x), integers.pointer, scale.pointer, zero_point.pointer, False)
-        steps.add(quantize_whole, tree, tasks=rows, cycles=x.size * 4 / self.lanes + rows * 10)
+        steps.add(quantize_whole, tree, tasks=rows, cycles=x.size * 4 // self.lanes + rows * 10)

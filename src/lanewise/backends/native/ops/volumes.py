@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.backends.native.arguments import Work, passed
+from lanewise.backends.native.arguments import Word, Work, passed
 from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.gemm.bands import Geometry, add_product
+from lanewise.backends.native.gemm.bands import add_gemm
+from lanewise.backends.native.gemm.geometry import Geometry, is_padded
 from lanewise.backends.native.gemm.panels import pack, with_row_scales
 from lanewise.backends.native.gemm.terms import terms_of, weights_of
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import lowers
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import is_fixed
 from lanewise.graph.graph import Node
 from lanewise.operators import volumes as volumes_operators
 from lanewise.operators.windows import WindowAxis
@@ -24,7 +24,6 @@ from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, spans
 from lanewise.simd.primitives import cast
 from lanewise.simd.targets import Target
-from lanewise.simd.values import Size
 
 
 @lowers(volumes_operators.Conv3D)
@@ -47,30 +46,22 @@ class Convolution3D(Weighted):
     def lower(self, steps: Steps, group: Group) -> None:
         (x, scales), expression, channels = self.source(steps), self.expression(steps, group), self._shape[4]
         deep, down, across = self.attributes.window_axes(x.shape, self._shape)
-        images, pitch = x.shape[0] * deep.outputs, x.pitch or channels * len(self._parts)
+        images, pitch, padding = x.shape[0] * deep.outputs, x.row_pitch, self.attributes.padding
         border = passed(self.inputs.centre + self.inputs.zero)
-        whole = Geometry(x.pointer, pitch, images, down, across)
-        whole = whole._replace(padded=whole.overhangs if is_fixed(*down, *across) else self._pads(1) or self._pads(2))
+        padded = is_padded(down, padding, 1) or is_padded(across, padding, 2)
+        whole = Geometry(x.pointer, pitch, images, down, across, padded)
         for index, packed in enumerate(self._parts):
             source, step = x.pointer + index * channels, pitch
-            if deep.taps > 1 or deep.stride > 1 or self._pads(0):
+            if deep.taps > 1 or deep.stride > 1 or is_padded(deep, padding, 0):
                 stacked = steps.temporary((images, down.size, across.size, packed.shape[3]), source.type)
                 tree = Planes(source, stacked.pointer, deep, down.size, across.size, pitch, channels, border)
-                tasks = images * down.size if stacked.size else 0
-                steps.add(stack_planes, tree, tasks=tasks, cycles=stacked.size * 2 / self.lanes)
+                steps.add(stack_planes, tree, tasks=images * down.size, cycles=stacked.size * 2 // self.lanes)
                 source, step = stacked.pointer, packed.shape[3]
             geometry = whole._replace(source=source, pitch=step)
             if geometry.is_pointwise:
                 geometry = Geometry.of_matrices(source, step, images * down.size * across.size)
             scaled = with_row_scales(packed, scales, math.prod(along.outputs for along in (deep, down, across)))
-            add_product(steps, geometry, scaled, expression.moved(0, index * packed.shape[0]), ())
-
-    def _pads(self, axis: int) -> bool:
-        """Whether some size of the input is padded along this axis of the window."""
-        padding = self.attributes.padding
-        if isinstance(padding, str):
-            return padding == "same" and self._shape[1 + axis] > 1
-        return not is_fixed(*padding[axis]) or any(padding[axis])
+            add_gemm(steps, geometry, scaled, expression.moved(0, index * packed.shape[0]), ())
 
 
 class Planes(NamedTuple):
@@ -79,11 +70,11 @@ class Planes(NamedTuple):
     source: Pointer
     stacked: Pointer
     deep: WindowAxis
-    height: Size
-    width: Size
-    pitch: Size
+    height: Word
+    width: Word
+    pitch: Word
     channels: int
-    border: Size
+    border: Word
 
 
 def stack_planes(k: Kernel, work: Work, p: Planes) -> None:

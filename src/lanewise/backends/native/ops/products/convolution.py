@@ -8,13 +8,14 @@ import math
 from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.elementwise.groups import in_place
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.gemm.bands import Geometry, add_product
+from lanewise.backends.native.gemm.bands import add_gemm
+from lanewise.backends.native.gemm.geometry import Geometry, is_padded, overhangs
 from lanewise.backends.native.gemm.panels import WIDENED_WEIGHTS, pack, with_row_scales
 from lanewise.backends.native.gemm.terms import terms_of, weights_of
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import ceil_divide, is_fixed
+from lanewise.graph.dims import Size, ceil_divide
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
 from lanewise.operators import products as products_operators
@@ -49,7 +50,6 @@ class Convolution(Weighted):
             ]
             for channels in (slice(index * outputs, (index + 1) * outputs) for index in range(self.attributes.groups))
         ]
-        self.packed = (self._shape, *map(tuple, self._parts))
 
     def row_window(self, steps: Steps) -> WindowAxis | None:
         if self.node.op != "conv2d" or len(self._parts) > 1 or self.format.kind == "dynamic":
@@ -63,14 +63,10 @@ class Convolution(Weighted):
         """The weights of each plain convolution that this one is made of."""
         return [weights]
 
-    def geometries(self, whole: Geometry, by_lines: bool) -> list[tuple[Geometry, int]]:
+    def geometries(self, whole: Geometry, by_lines: bool) -> list[tuple[Geometry, Size]]:
         """For each of `windows`: its geometry, and the first pixel that it writes."""
         (source, pitch, batch, down, across), padding = whole[:5], self.attributes.padding
-        if is_fixed(*down, *across):
-            padded = whole.overhangs
-        else:
-            padded = down.taps * across.taps > 1 if padding == "same" else padding not in ("valid", ((0, 0), (0, 0)))
-        whole = whole._replace(padded=padded)
+        whole = whole._replace(padded=is_padded(down, padding, 0) or is_padded(across, padding, 1))
         if whole.is_pointwise:
             rows = (across.size, batch * down.size) if by_lines else (batch * down.size * across.size, 1)
             return [(Geometry.of_matrices(source, pitch, *rows)._replace(matrices_are_lines=by_lines), 0)]
@@ -81,48 +77,45 @@ class Convolution(Weighted):
         down, across = self.attributes.window_axes(x.shape, self._shape)
         pixels = math.prod(steps.shapes[self.node.outputs[0]][1:3])
         for index, part in enumerate(self._parts):
-            pitch = x.pitch or channels * len(self._parts)
-            whole = Geometry(x.pointer + index * channels, pitch, x.shape[0], down, across)
+            whole = Geometry(x.pointer + index * channels, x.row_pitch, x.shape[0], down, across)
             for packed, (geometry, first) in zip(part, self.geometries(whole, steps.by_lines), strict=True):
                 own = expression.moved(first, index * packed.shape[0])
-                add_product(steps, geometry, with_row_scales(packed, scales, pixels), own, in_place(steps, group))
+                add_gemm(steps, geometry, with_row_scales(packed, scales, pixels), own, in_place(steps, group))
 
 
 @lowers(products_operators.ConvTranspose2D)
 class TransposedConvolution(Convolution):
-    """The results at one offset within the stride see every so many taps, and are a plain convolution of their own."""
+    """The results at one offset within the stride see every so many taps, and are a plain convolution of their own.
+
+    Such a *phase* is numbered by its offset before the padding is cropped, so its taps do not depend on any size.
+    """
 
     def windows(self, weights: Array) -> list[Array]:
-        far = 1 << 40  # which taps a phase has does not depend on the image
-        down, across = self.attributes.window_axes((1, far, far, 1), weights.shape)
-        return [weights[:, _taps(down, y)][:, :, _taps(across, x)] for y, x in _phases(down, across)]
+        return [weights[:, self._taps(0, y)][:, :, self._taps(1, x)] for y, x in self._phases()]
 
-    def geometries(self, whole: Geometry, by_lines: bool) -> list[tuple[Geometry, int]]:
-        down, across = whole.down, whole.across
-        whole = whole._replace(landing=(down.size * across.size, across.size * down.stride, across.stride))
-        geometries = []
-        for y, x in _phases(down, across):
-            phase = whole._replace(down=_phase(down, y), across=_phase(across, x))
-            padded = phase.overhangs or not is_fixed(*phase.down, *phase.across)
-            geometries.append((phase._replace(padded=padded), y * across.size + x))
+    def geometries(self, whole: Geometry, by_lines: bool) -> list[tuple[Geometry, Size]]:
+        height, width, stride = whole.down.size, whole.across.size, self.attributes.stride
+        landing, geometries = (height * width, width * stride[0], stride[1]), []
+        for y, x in self._phases():
+            (down, top), (across, left) = self._phase(whole.down, 0, y), self._phase(whole.across, 1, x)
+            phase = whole._replace(
+                down=down, across=across, padded=overhangs(down) or overhangs(across), landing=landing
+            )
+            geometries.append((phase, top * width + left))
         return geometries
 
+    def _phases(self) -> list[tuple[int, ...]]:
+        return list(itertools.product(*map(range, self.attributes.stride)))
 
-def _phases(down: WindowAxis, across: WindowAxis) -> list[tuple[int, int]]:
-    return list(itertools.product(range(down.stride), range(across.stride)))
+    def _taps(self, index: int, phase: int) -> list[int]:
+        """The taps along the axis of this `index` that reach a phase, in the order of the inputs that they read."""
+        stride, dilation = self.attributes.stride[index], self.attributes.dilation[index]
+        return [tap for tap in reversed(range(self._shape[1 + index])) if tap * dilation % stride == phase]
 
-
-def _taps(along: WindowAxis, phase: int) -> list[int]:
-    """The taps that reach this phase, in the order of the inputs that they read."""
-    return [
-        tap for tap in reversed(range(along.taps)) if (phase + along.before - tap * along.dilation) % along.stride == 0
-    ]
-
-
-def _phase(along: WindowAxis, phase: int) -> WindowAxis:
-    taps = _taps(along, phase)
-    before = (taps[0] * along.dilation - phase - along.before) // along.stride if taps else 0
-    dilation = along.dilation // math.gcd(along.dilation, along.stride)
-    return WindowAxis(
-        along.outputs, max(len(taps), 1), 1, dilation, before, ceil_divide(along.size - phase, along.stride)
-    )
+    def _phase(self, axis: WindowAxis, index: int, phase: int) -> tuple[WindowAxis, Size]:
+        """A phase's plain convolution along one axis, and the first result that it writes."""
+        taps, first = self._taps(index, phase), (phase - axis.before) % axis.stride
+        before = (taps[0] * axis.dilation - first - axis.before) // axis.stride if taps else 0
+        dilation = axis.dilation // math.gcd(axis.dilation, axis.stride)
+        outputs = ceil_divide(axis.size - first, axis.stride)
+        return WindowAxis(axis.outputs, max(len(taps), 1), 1, dilation, before, outputs), first

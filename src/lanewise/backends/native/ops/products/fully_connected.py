@@ -9,7 +9,8 @@ import numpy as np
 from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.elementwise.groups import in_place
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.gemm.bands import Geometry, add_product
+from lanewise.backends.native.gemm.bands import add_gemm
+from lanewise.backends.native.gemm.geometry import Geometry
 from lanewise.backends.native.gemm.panels import WIDENED_WEIGHTS, pack, with_row_scales
 from lanewise.backends.native.gemm.quantizing import row_zeros
 from lanewise.backends.native.gemm.terms import terms_of, weights_of
@@ -45,11 +46,10 @@ class FullyConnected(Weighted):
         sequence = len(node.inputs[0].shape or ()) > 2 and self.format.kind != "real"
         bits = 16 if sequence and bits == 8 and weights.size <= WIDENED_WEIGHTS else bits
         self._packed = pack(weights, terms, self.inputs, bits, True, constants.add, target)
-        self.packed = (self._packed,)
 
     def lower(self, steps: Steps, group: Group) -> None:
         x, scales = self.source(steps)
-        geometry = Geometry.of_matrices(x.pointer, x.pitch or self._packed.shape[3], math.prod(x.shape[:-1]))
+        geometry = Geometry.of_matrices(x.pointer, x.row_pitch, math.prod(x.shape[:-1]))
         if self.input_block_size:
             packed = self._packed._replace(weights=self._packed.weights._replace(input_scales=scales))
         else:
@@ -57,4 +57,4 @@ class FullyConnected(Weighted):
         if scales and self.inputs.zeros_by_row:
             rescaling = packed.weights.rescaling._replace(row_zeros=row_zeros(scales, geometry.down.size))
             packed = packed._replace(weights=packed.weights._replace(rescaling=rescaling))
-        add_product(steps, geometry, packed, self.expression(steps, group), in_place(steps, group))
+        add_gemm(steps, geometry, packed, self.expression(steps, group), in_place(steps, group))

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.groups import cycles_per_vector, in_place
@@ -26,8 +26,9 @@ from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.gemm.costs import fetching_cycles, typical_sizes
 from lanewise.backends.native.gemm.terms import float_bias, format_of_product, keeps_integers, weights_of
 from lanewise.backends.native.gemm.weighted import Weighted
+from lanewise.backends.native.scratch import Scratch, ScratchPart
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import ceil_divide, round_up
+from lanewise.graph.dims import ceil_divide, round_up, same
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
 from lanewise.simd.kernel import Kernel
@@ -55,7 +56,7 @@ def _is_pointwise(node: Node) -> bool:
     if node.op != "conv2d":
         return True
     given = node.attributes
-    unpadded = given.padding in ("same", "valid", ((0, 0), (0, 0)))
+    unpadded = isinstance(given.padding, str) or same(given.padding, ((0, 0), (0, 0)))
     return bool(node.inputs[1].shape[1:3] == (1, 1) and given.stride == (1, 1) and given.groups == 1 and unpadded)
 
 
@@ -90,18 +91,20 @@ class SparseProduct(Weighted):
         starts = constants.add(np.cumsum([0, *map(len, streams)], dtype=np.int64), i64)
         stored = constants.add(np.concatenate(streams), i32), starts, float_bias(node, outputs, constants.add, panel)
         self._weights = SparseWeights(*stored, inputs, outputs, panel, group, _VECTORS, row_length)
-        self._kept, self.packed = int(np.count_nonzero(matrix)), (self._weights,)
+        self._kept = int(np.count_nonzero(matrix))
 
     def lower(self, steps: Steps, group: Group) -> None:
         x, w, expression = steps.tensor(self.node.inputs[0]), self._weights, self.expression(steps, group)
         pixels = math.prod(x.shape[:-1])
-        vectors = ceil_divide(int(pixels), self.lanes)
+        vectors = ceil_divide(pixels, self.lanes)
+        scratch = Scratch()
+        inputs, sums = (scratch.reserve((rows + 1) * w.row_length) for rows in (w.inputs, w.panel))
         steps.add(
             sparse_product,
-            Sparse(x.pointer, x.pitch or w.inputs, pixels, w, expression),
+            SparseArgs(x.pointer, x.row_pitch, pixels, w, inputs, sums, expression),
             tasks=ceil_divide(vectors, w.vectors) * ceil_divide(w.outputs, w.panel),
             cycles=vectors * (self._kept + w.inputs * 4 + w.outputs * (4 + cycles_per_vector(expression))),
-            scratch_bytes=(w.inputs + 1 + w.panel + 1) * w.row_length * f32.size,
+            scratch_bytes=scratch.nbytes,
             in_place=in_place(steps, group),
         )
 
@@ -144,19 +147,20 @@ class SparseWeights(NamedTuple):
     """In the scratch. It is an odd number of vectors, so that the rows spread over all the sets of the cache."""
 
 
-class Sparse(NamedTuple):
+class SparseArgs(NamedTuple):
     source: Pointer
-    pitch: Size
-    pixels: Size
+    pitch: Word
+    pixels: Word
     weights: SparseWeights
+    inputs: ScratchPart
+    sums: ScratchPart
     expression: Expression
 
 
-def sparse_product(k: Kernel, work: Work, s: Sparse) -> None:
+def sparse_product(k: Kernel, work: Work, s: SparseArgs) -> None:
     w, lanes = s.weights, k.target.lanes(f32)
     panels, tile = -(-w.outputs // w.panel), w.vectors * lanes
-    inputs = work.scratch.to(f32)
-    sums = inputs + (w.inputs + 1) * w.row_length
+    inputs, sums = s.inputs.of(work), s.sums.of(work)
     _clear(k, w, inputs + w.inputs * w.row_length, 1)
     for index in k.loop(work.first // panels, (work.stop + (panels - 1)) // panels):
         first, pixels = index * tile, k.as_value(at_most(s.pixels - index * tile, tile))
@@ -171,7 +175,7 @@ def sparse_product(k: Kernel, work: Work, s: Sparse) -> None:
                 _finish(k, s, sums, first, pixels, own * w.panel)
 
 
-def _tile_widths(s: Sparse, lanes: int) -> list[int]:
+def _tile_widths(s: SparseArgs, lanes: int) -> list[int]:
     most = s.weights.vectors
     if not isinstance(s.pixels, int):
         return list(range(1, most + 1))
@@ -185,7 +189,7 @@ def _clear(k: Kernel, w: SparseWeights, rows: Pointer, count: int) -> None:
             (rows + row * w.row_length)[span] = 0.0
 
 
-def _transpose_inputs(k: Kernel, s: Sparse, source: Pointer, pixels: Value, rows: Pointer) -> None:
+def _transpose_inputs(k: Kernel, s: SparseArgs, source: Pointer, pixels: Value, rows: Pointer) -> None:
     """The lanes past the last pixel keep whatever they held. Nothing stores their sums."""
     lanes, channels, length = k.target.lanes(f32), s.weights.inputs, s.weights.row_length
     whole = pixels // lanes * lanes
@@ -219,7 +223,7 @@ def _multiply(k: Kernel, w: SparseWeights, stream: Pointer, inputs: Pointer, sum
         cursor.value += length + (1 + w.group)
 
 
-def _finish(k: Kernel, s: Sparse, sums: Pointer, first: Size, pixels: Value, column: Size) -> None:
+def _finish(k: Kernel, s: SparseArgs, sums: Pointer, first: Size, pixels: Value, column: Size) -> None:
     w, lanes = s.weights, k.target.lanes(f32)
     channels = w.panel if w.outputs % w.panel == 0 else k.as_value(at_most(w.outputs - column, w.panel))
     for pixel in k.loop(0, pixels, _QUAD):

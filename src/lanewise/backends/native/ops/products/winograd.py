@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import cast
 
 import numpy as np
 
@@ -19,19 +18,19 @@ from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.ops.products.winograd_kernel import (
     POINTS,
     Filters,
-    Winograd,
+    WinogradArgs,
+    WinogradScratch,
     divisor,
     finite_points,
-    scratch_offsets,
     winograd,
 )
+from lanewise.backends.native.scratch import Scratch
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import ceil_divide, is_fixed, round_up
+from lanewise.graph.dims import Size, ceil_divide, is_fixed, round_up, same, select, smaller
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
-from lanewise.graph.unported import derived
 from lanewise.simd.targets import Target
-from lanewise.simd.types import f32
+from lanewise.simd.types import f32, i32
 
 _TRANSFORM_CYCLES = 4.0
 """For one vector at one position, on the way in or out."""
@@ -82,35 +81,60 @@ class WinogradConvolution(Weighted):
         gains = by_channel(squares / squares.max() if squares.any() else squares + 1, constants.add, self.lanes)
         assert gains
         self._filters = Filters(panels, bias, gains, side, inputs, outputs, panel)
-        self.packed = (self._filters,)
 
     def lower(self, steps: Steps, group: Group) -> None:
         x, f = steps.tensor(self.node.inputs[0]), self._filters
         down, across = self.attributes.window_axes(x.shape, (f.outputs, 3, 3, f.inputs))
         tiles = x.shape[0] * ceil_divide(down.outputs, f.side) * ceil_divide(across.outputs, f.side)
-        if not tiles:
+        if same(tiles, 0):
             return
         positions, panels = (f.side + 2) ** 2, ceil_divide(f.outputs, f.panel)
         rows = most_pixels(f.panel, Arithmetic(f32), self.target)
-        band_bytes = min(max(positions * f.inputs * f.outputs, _BAND_BYTES[0]), _BAND_BYTES[1])
-        count = ceil_divide(int(tiles), max(band_bytes // (positions * f.inputs * f32.size), 2 * rows))
-        if count > 1 or panels % steps.threads:
-            count = round_up(count, steps.threads)
-        band = ceil_divide(int(tiles), count)
-        band = derived(min(round_up(band, rows) if count > 2 else band, int(tiles)), tiles)
-        # A line more than is needed, so that the positions do not all fall in one set of the cache.
-        strides = [round_up(band * channels, 2 * 16) + 16 for channels in (f.inputs, f.panel)]
+        band = _band_tiles(f, tiles, rows, steps.threads)
         bands = Cut(tiles, band, ceil_divide(tiles, band))
-        counts = (band, (tiles - 1) % band + 1) if is_fixed(tiles) else ()
-        pitch, expression = x.pitch or f.inputs, self.expression(steps, group)
+        counts = (bands.block, (bands.size - 1) % bands.block + 1) if is_fixed(tiles) else ()
+        # A line more than is needed, so that the positions do not all fall in one set of the cache.
+        patch_stride, product_stride = (round_up(band * channels, 2 * 16) + 16 for channels in (f.inputs, f.panel))
+        scratch = Scratch()
+        parts = WinogradScratch(
+            copy=scratch.reserve(positions * f.inputs),
+            taps=scratch.reserve(9 * f.inputs * f.panel),
+            patches=scratch.reserve(positions * patch_stride),
+            products=scratch.reserve(positions * product_stride),
+            direct=scratch.reserve(band, i32),
+        )
+        expression = self.expression(steps, group)
         steps.add(
             winograd,
-            Winograd(x.pointer, pitch, down, across, f, bands, counts, rows, strides[0], strides[1], expression),
-            tasks=int(ceil_divide(tiles, band)) * panels,
-            cycles=int(tiles) * positions * sum(_position_cycles(f.inputs, f.outputs)) / self.lanes,
-            scratch_bytes=(cast(int, scratch_offsets(f, *strides)[-1]) + band) * f32.size,
+            WinogradArgs(
+                x.pointer,
+                x.row_pitch,
+                down,
+                across,
+                f,
+                bands,
+                counts,
+                rows,
+                patch_stride,
+                product_stride,
+                parts,
+                expression,
+            ),
+            tasks=bands.blocks * panels,
+            cycles=tiles * int(positions * sum(_position_cycles(f.inputs, f.outputs)) / self.lanes),
+            scratch_bytes=scratch.nbytes,
             in_place=in_place(steps, group),
         )
+
+
+def _band_tiles(f: Filters, tiles: Size, rows: int, threads: int) -> Size:
+    """The tiles in each of equal bands, which the threads can share evenly."""
+    positions = (f.side + 2) ** 2
+    band_bytes = min(max(positions * f.inputs * f.outputs, _BAND_BYTES[0]), _BAND_BYTES[1])
+    count = ceil_divide(tiles, max(band_bytes // (positions * f.inputs * f32.size), 2 * rows))
+    count = select((count > 1) | (ceil_divide(f.outputs, f.panel) % threads != 0), round_up(count, threads), count)
+    band = ceil_divide(tiles, count)
+    return smaller(select(count > 2, round_up(band, rows), band), tiles)
 
 
 def _channel_squares(weights: Array) -> Array:

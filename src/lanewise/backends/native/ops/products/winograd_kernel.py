@@ -14,17 +14,17 @@ A task is one band of tiles times one panel of output channels. Packed weights l
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.gemm.arithmetic import Arithmetic
 from lanewise.backends.native.gemm.tiles import Panel, Prefetch, accumulate
 from lanewise.backends.native.ops.products.outliers import Patch, RangeCheck
+from lanewise.backends.native.scratch import ScratchPart
 from lanewise.operators.windows import WindowAxis
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans, stack_array
@@ -49,9 +49,25 @@ class Filters(NamedTuple):
     """Every panel is whole; the last may have channels of zeros."""
 
 
-class Winograd(NamedTuple):
+Part = TypeVar("Part", ScratchPart, Pointer)
+
+
+class WinogradScratch(NamedTuple, Generic[Part]):
+    patches: Part
+    """The band's, transformed: by position, tile and channel."""
+    products: Part
+    """The panel's, in the same order. A direct tile has its outputs in the positions of its patch's corner."""
+    copy: Part
+    """Of one patch, with its padding."""
+    taps: Part
+    """The panel's, by tap and input channel."""
+    direct: Part
+    """For each tile of the band, whether it is convolved directly."""
+
+
+class WinogradArgs(NamedTuple):
     source: Pointer
-    pitch: Size
+    pitch: Word
     down: WindowAxis
     across: WindowAxis
     filters: Filters
@@ -61,9 +77,10 @@ class Winograd(NamedTuple):
     """The numbers of tiles that a band can have, where they are fixed."""
     rows: int
     """Of the register tile."""
-    patch_stride: Size
-    product_stride: Size
+    patch_stride: Word
+    product_stride: Word
     """From one position to the next in the scratch."""
+    scratch: WinogradScratch[ScratchPart]
     expression: Expression
 
     def corner(self, tile: Size) -> tuple[Size, Size, Size]:
@@ -71,26 +88,6 @@ class Winograd(NamedTuple):
         side = self.filters.side
         down, across = ((along.outputs + (side - 1)) // side for along in (self.down, self.across))
         return tile // (down * across), tile // across % down * side, tile % across * side
-
-
-class _Scratch(NamedTuple):
-    patches: Pointer
-    """The band's, transformed: by position, tile and channel."""
-    products: Pointer
-    """The panel's, in the same order. A direct tile has its outputs in the positions of its patch's corner."""
-    copy: Pointer
-    """Of one patch, with its padding."""
-    taps: Pointer
-    """The panel's, by tap and input channel."""
-    direct: Pointer
-    """For each tile of the band, whether it is convolved directly."""
-
-
-def scratch_offsets(f: Filters, patch_stride: Size, product_stride: Size) -> list[Size]:
-    """Where each part of a `_Scratch` starts, in 4-byte elements."""
-    positions = (f.side + 2) ** 2
-    sizes = positions * patch_stride, positions * product_stride, positions * f.inputs, 9 * f.inputs * f.panel
-    return list(itertools.accumulate(sizes, initial=0))
 
 
 def divisor(point: float, side: int) -> float:
@@ -102,10 +99,9 @@ def finite_points(side: int) -> list[float]:
     return [0.0, *(sign * point for point in POINTS[side] for sign in (1, -1))]
 
 
-def winograd(k: Kernel, work: Work, w: Winograd) -> None:
+def winograd(k: Kernel, work: Work, w: WinogradArgs) -> None:
     f, positions = w.filters, (w.filters.side + 2) ** 2
-    *floats, flags = (work.scratch.to(f32) + at for at in scratch_offsets(f, w.patch_stride, w.product_stride))
-    panels, s = -(-f.outputs // f.panel), _Scratch._make([*floats, flags.to(i32)])
+    panels, s = -(-f.outputs // f.panel), WinogradScratch(*(part.of(work) for part in w.scratch))
     for band in k.loop(work.first // panels, (work.stop + (panels - 1)) // panels):
         (first, count), any_direct = w.bands.part(band), k.variable(k.constant(0, i32))
         with flushing_denormals(k):
@@ -131,14 +127,14 @@ def winograd(k: Kernel, work: Work, w: Winograd) -> None:
                 )
 
 
-def _locate_patch(k: Kernel, w: Winograd, tile: Size) -> tuple[Pointer, Value, Value]:
+def _locate_patch(k: Kernel, w: WinogradArgs, tile: Size) -> tuple[Pointer, Value, Value]:
     """The address of its first pixel, and that pixel's line and column. They may lie in the padding."""
     image, line, column = w.corner(tile)
     top, left = k.as_value(line - w.down.before), k.as_value(column - w.across.before)
     return w.source + ((image * w.down.size + top) * w.across.size + left) * w.pitch, top, left
 
 
-def _copy_patch(k: Kernel, w: Winograd, tile: Size, to: Pointer) -> None:
+def _copy_patch(k: Kernel, w: WinogradArgs, tile: Size, to: Pointer) -> None:
     size, channels, (corner, top, left) = w.filters.side + 2, w.filters.inputs, _locate_patch(k, w, tile)
     for y in k.loop(0, size):
         for x in k.loop(0, size):
@@ -150,7 +146,7 @@ def _copy_patch(k: Kernel, w: Winograd, tile: Size, to: Pointer) -> None:
                         copy[span] = pixel[span] if wanted else 0.0
 
 
-def _transform_patch(k: Kernel, w: Winograd, tile: Size, patches: Pointer, spare: Pointer) -> Value:
+def _transform_patch(k: Kernel, w: WinogradArgs, tile: Size, patches: Pointer, spare: Pointer) -> Value:
     """Gives whether the tile must be convolved directly."""
     side, size, channels, lanes = w.filters.side, w.filters.side + 2, w.filters.inputs, k.target.lanes(f32)
     (_, line, column), (corner, top, left) = w.corner(tile), _locate_patch(k, w, tile)
@@ -176,7 +172,7 @@ def _transform_patch(k: Kernel, w: Winograd, tile: Size, patches: Pointer, spare
     return check.is_extreme()
 
 
-def _multiply(k: Kernel, w: Winograd, patches: Pointer, weights: Pointer, products: Pointer, tiles: Size) -> None:
+def _multiply(k: Kernel, w: WinogradArgs, patches: Pointer, weights: Pointer, products: Pointer, tiles: Size) -> None:
     f, lanes = w.filters, k.target.lanes(f32)
     vectors = [Span(start, lanes) for start in range(0, f.panel, lanes)]
     ahead = Prefetch(weights + f.inputs * f.panel, k.variable(0), f.panel * w.rows // at_least(tiles, w.rows) + 1)
@@ -206,7 +202,7 @@ def _recover_taps(k: Kernel, f: Filters, weights: Pointer, taps: Pointer) -> Non
                 taps[Span(start + (y * 3 + x) * count, lanes)] = tap
 
 
-def _convolve_tile(k: Kernel, w: Winograd, tile: Size, s: _Scratch, products: Pointer) -> None:
+def _convolve_tile(k: Kernel, w: WinogradArgs, tile: Size, s: WinogradScratch[Pointer], products: Pointer) -> None:
     """The direct convolution of one tile by one panel."""
     f, lanes, size = w.filters, k.target.lanes(f32), w.filters.side + 2
     vectors = [Span(start, lanes) for start in range(0, f.panel, lanes)]
@@ -231,7 +227,7 @@ def _convolve_tile(k: Kernel, w: Winograd, tile: Size, s: _Scratch, products: Po
                 (products + (y * size + x) * w.product_stride)[vector] = total.value
 
 
-def _finish_tile(k: Kernel, w: Winograd, tile: Size, products: Pointer, first_channel: Size, direct: Value) -> None:
+def _finish_tile(k: Kernel, w: WinogradArgs, tile: Size, products: Pointer, first_channel: Size, direct: Value) -> None:
     f, lanes = w.filters, k.target.lanes(f32)
     side, size = f.side, f.side + 2
     image, line, column = w.corner(tile)
