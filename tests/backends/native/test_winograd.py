@@ -7,7 +7,7 @@ import pytest
 import lanewise as lw
 from lanewise import ops
 from lanewise.backends.native.backend import NativeBackend
-from lanewise.backends.native.lowering import winograd
+from lanewise.backends.native.ops.products import winograd
 from lanewise.backends.native.ops.products.outliers import Patch, RangeCheck
 from lanewise.simd import host
 from lanewise.simd.memory import spans
