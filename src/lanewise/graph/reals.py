@@ -110,7 +110,8 @@ def _truncated(number: Any) -> Any:
     return np.int64(np.clip(number, -LARGEST_TRUNCATED, LARGEST_TRUNCATED) if number == number else 0)
 
 
-_Unary, _Binary = Callable[[Number], Float], Callable[[Number, Number], Float]
+_Unary: TypeAlias = Callable[[Number], Float]
+_Binary: TypeAlias = Callable[[Number, Number], Float]
 _Comparison = Callable[[Any, Any], Condition]
 _add: _Binary = _operation("real_add", operator.add)
 _subtract: _Binary = _operation("real_subtract", operator.sub)
