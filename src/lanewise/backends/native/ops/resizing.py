@@ -123,7 +123,8 @@ def resize(k: Kernel, work: Work, r: Resizing) -> None:
 
 def resize_by_lines(k: Kernel, work: Work, r: Resizing) -> None:
     def stretched(old_line: Value) -> Pointer:
-        return work.scratch.to(f32) + (old_line & 1) * r.scratch_pitch
+        offset: Value = (old_line & 1) * r.scratch_pitch
+        return work.scratch.to(f32) + offset
 
     load_ahead(r)
     held = stack_array(k, i64, 2)

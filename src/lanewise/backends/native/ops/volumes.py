@@ -16,6 +16,7 @@ from lanewise.backends.native.gemm.panels import pack, with_row_scales
 from lanewise.backends.native.gemm.terms import terms_of, weights_of
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import lowers
+from lanewise.backends.native.ops.products import depthwise  # noqa: F401  (it also lowers Conv3D)
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node
 from lanewise.operators import volumes as volumes_operators
