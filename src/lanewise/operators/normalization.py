@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar, Unpack
+from typing import TypeVar, Unpack, cast
 
 import numpy as np
 
@@ -123,7 +123,7 @@ class LocalResponseNorm(Operation):
     bias: float = attribute(checks.finite)
     within_channel: bool = attribute(checks.flag)
 
-    def reach(self, length: Size) -> tuple[Any, Any]:
+    def reach(self, length: Size) -> tuple[Size, Size]:
         """How far the window extends before and after its centre, as far as that matters on an axis this long."""
         return smaller((self.size - 1) // 2, length), smaller(self.size // 2, length)
 
@@ -136,7 +136,7 @@ class LocalResponseNorm(Operation):
     def evaluate(self, x: Array) -> Array:
         sums = np.square(x)
         for axis in (1, 2) if self.within_channel else (-1,):
-            lines, (before, after) = np.moveaxis(sums, axis, 0), self.reach(x.shape[axis])
+            lines, (before, after) = np.moveaxis(sums, axis, 0), cast(tuple[int, int], self.reach(x.shape[axis]))
             padded = np.pad(lines, [(before, after), *[(0, 0)] * (x.ndim - 1)])
             sums = np.moveaxis(np.asarray(sum(padded[at:][: len(lines)] for at in range(before + after + 1))), 0, axis)
         return np.asarray(x * (self.bias + self.alpha * sums) ** -self.beta)

@@ -87,19 +87,22 @@ class Block:
         return heads.of(self._item, head).moved(self._position(row) * heads.rows.pitch)
 
     def scaled_query(self, row: Size) -> Pointer:
-        return self.args.scaled_queries.of(self._work) + row * self.args.channels
+        return self._scratch_row(self.args.scaled_queries, row, self.args.channels)
 
     def scores(self, row: Size) -> Pointer:
-        return self.args.scores.of(self._work) + row * self.args.score_pitch
+        return self._scratch_row(self.args.scores, row, self.args.score_pitch)
 
     def sums(self, row: Size) -> Pointer:
-        return self.args.sums.of(self._work) + row * self.args.value_channels
+        return self._scratch_row(self.args.sums, row, self.args.value_channels)
 
     def scale_queries(self) -> None:
         for row in self.k.loop(0, self.count):
             query = self.row_in(self.args.queries, row)
             for span in spans(self.k, self.args.channels, self.k.target.lanes(f32)):
                 self.scaled_query(row)[span] = query.load(0, span) * self.args.scale
+
+    def _scratch_row(self, part: ScratchPart, row: Size, pitch: Size) -> Pointer:
+        return part.of(self._work) + row * pitch
 
     def _position(self, row: Size) -> Size:
         position: Size = (self._first + row) // self.args.group_size
