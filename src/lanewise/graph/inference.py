@@ -203,7 +203,8 @@ def bind_symbols(value: Value, shape: Sequence[Size], symbols: dict[Atom, Any]) 
 
 def observe(node: Node, operands: Sequence[Any], results: Sequence[Any], symbols: dict[Atom, Any]) -> None:
     """Enter the numbers that a dynamic node has written."""
-    own: dict[Atom, Any] = dict(zip((s.atom for s in node.symbols), node.attributes.written(operands), strict=False))
+    numbers = node.attributes.numbers_written(operands)
+    own: dict[Atom, Any] = dict(zip((symbol.atom for symbol in node.symbols), numbers, strict=False))
     for value, result in zip(node.outputs, results, strict=True):
         bind_symbols(value, result.shape, own)
     symbols.update({symbol.atom: own[symbol.atom] for symbol in node.symbols})

@@ -89,7 +89,7 @@ class Operation(Record):
         """For a dynamic operator: a new formula for each number that a node of it writes."""
         return ()
 
-    def written(self, arrays: Sequence[Array]) -> Sequence[Any]:
+    def numbers_written(self, arrays: Sequence[Array]) -> Sequence[Any]:
         """Those numbers, given the inputs, unless they are sizes of the results."""
         return ()
 

@@ -218,7 +218,7 @@ class ReadNumbers(Operation):
             require(math.prod(x) == self.count, f"needs {self.count} number(s), not the shape {x}")
         return [x]
 
-    def written(self, arrays: Sequence[Array]) -> Sequence[Any]:
+    def numbers_written(self, arrays: Sequence[Array]) -> Sequence[Any]:
         numbers = arrays[0].ravel()
         return [float(number) if self.as_reals else min(int(number), LARGEST_NUMBER) for number in numbers]
 
