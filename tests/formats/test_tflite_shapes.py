@@ -141,6 +141,7 @@ def test_quantized_padding_that_is_an_input(m):
 def test_the_shape_of_a_selection(m):
     found = m.operator("WHERE", [m.input((5,), "bool", feed=[1, 0, 1, 1, 0])], dtype="int64")
     m.operator("FILL", [shape_of(m, found), m.constant(2, "float32")])
+    assert not {"deferred", "shape_of"} & {node.op for node in lw.read(m.content()).nodes}
     m.check()
 
 

@@ -94,7 +94,7 @@ def test_while_keeps_weights_constant(m, backend, trips):
 
     repeat(m, trips, [m.input((1, 3)), m.weights((3, 3))], [(1, 3), (3, 3)], step)
     (loop,) = (node.attributes for node in lw.read(m.content()).nodes if node.op == "loop")
-    assert loop.carried == 2
+    assert loop.carried == 1
     m.check(backend)
 
 

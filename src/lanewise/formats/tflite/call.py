@@ -144,8 +144,8 @@ class Call:
 
     def formulas(self, position: int, role: str, count: int | None = None) -> list[Any]:
         """An input's elements, flattened: numbers, or else `Dim`s or `Real`s."""
-        if (traced := self.scope.traced(value := self.input(position), reads=True)) is not None:
-            return list(traced.flat)
+        if (symbolic := self.scope.symbolic(value := self.input(position))) is not None:
+            return list(symbolic.flat)
         if (elements := self.scope.formulas(value, count)) is None:
             raise NeedsRun(position, Need.NUMBERS if is_fixed(*value.sizes) else Need.SHAPE, role)
         if count not in (None, len(elements)):  # another operator has read it as a different number of them

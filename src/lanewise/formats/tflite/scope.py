@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from lanewise import limits
@@ -16,18 +15,15 @@ from lanewise.errors import Error, InvalidParameterError, ModelFormatError, Unsu
 from lanewise.formats import arithmetic
 from lanewise.formats.knowledge import Knowledge, Symbolic
 from lanewise.formats.tflite import schema
-from lanewise.graph.dims import Size, is_fixed
+from lanewise.graph.dims import Atom, Size, is_fixed, symbols_of
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Node, Value, adopt_constant
 from lanewise.graph.lazy import Data, view_of
+from lanewise.graph.operation import Movement
 from lanewise.graph.patterns import live_nodes
 from lanewise.graph.tensors import Quantized, TensorType
 
-_MOVEMENTS = (
-    *("broadcast_to", "concat", "expand_dims", "flip", "full", "reshape", "slice", "split", "squeeze", "stack"),
-    *("strided_slice", "take", "tile", "transpose", "unstack"),
-)
-_TRACED_DEPTH = 8
+_OF_COUNTERS = ("add", "subtract", "less", "less_equal", "greater", "greater_equal", "logical_and")
 
 
 class Handle(NamedTuple):
@@ -101,8 +97,7 @@ class Scope(Knowledge):
         self.initializers: set[int] = set()
         self._repeats: Counter[str] = Counter()
         self._symbolic: dict[Value, Array] = {}
-        self._traced: dict[Value, Array] = {}
-        """The elements of integers that come from data. Arithmetic on these stays in nodes, as it may wrap around."""
+        self._counts: set[Atom] = set()
 
     def variable(self, name: str, initial: Array, type: TensorType) -> Value:
         if self._reserved is None:
@@ -148,37 +143,17 @@ class Scope(Knowledge):
         return self._symbolic.get(value)
 
     def counter(self, number: Size, dtype: DTypeLike) -> Value:
-        """A scalar that counts a loop's trips. Its number is `traced`."""
-        value = self.as_value(self.sizes(number, dtype))
-        self._traced[value] = np.array(number, object)
-        return value
-
-    def traced(self, value: Value, *, reads: bool, depth: int = _TRACED_DEPTH) -> Array | None:
-        """The elements of a small tensor as formulas, or None. If it `reads`, the run reads those that are data.
-
-        It reads them where they come from, behind moves and sums. So `[i, 64]` keeps a fixed size, as does the
-        range from `i` to `i + 1`.
-        """
-        if (known := self._symbolic.get(value, self._traced.get(value))) is not None:
-            return known
-        if not arithmetic.is_small(value):
-            return None
-        if self.is_constant(value):
-            return self.numbers(value).astype(object)
-        if depth and (node := value.producer) and _can_trace(node) and self._can_follow(node):
-            arrays = [self.traced(source, reads=reads, depth=depth - 1) for source in node.inputs]
-            if all(array is not None for array in arrays):
-                self._traced.update(zip(node.outputs, self._followed(node, arrays), strict=True))
-        elif reads:
-            self._traced[value] = np.array(self.formulas(value), object).reshape(value.sizes)
-        return self._traced.get(value)
+        """A `symbolic` scalar that counts a loop's trips. Products of it are left to nodes, as they may wrap around."""
+        self._counts |= symbols_of(number)
+        return self.tensor_of(number, dtype)
 
     def folded(self, nodes: Sequence[Node], results: Sequence[Argument]) -> list[Argument]:
         """The results of these new nodes, without the nodes wherever sizes are enough."""
         for node in nodes:
-            if self._follows_from_sizes(node) and self._can_follow(node):
-                arrays = [self.traced(value, reads=False) for value in node.inputs]
-                self._symbolic.update(zip(node.outputs, self._followed(node, arrays), strict=False))
+            if self._follows_from_sizes(node):
+                known = self._symbolic
+                arrays = [known[v] if v in known else self.numbers(v).astype(object) for v in node.inputs]
+                known.update(zip(node.outputs, arithmetic.followed(self, node, arrays), strict=True))
         return [self._direct(r) if isinstance(r, Value) and r in self._symbolic else r for r in results]
 
     def _direct(self, value: Value) -> Value:
@@ -186,40 +161,9 @@ class Scope(Knowledge):
         return value if value.dtype.is_float and not is_fixed(*array.flat) else self.tensor_of(array, value.dtype)
 
     def _follows_from_sizes(self, node: Node) -> bool:
-        others = [value for value in node.inputs if value not in self._symbolic]
-        return len(others) < len(node.inputs) and all(map(self.is_constant, others))
-
-    def _can_follow(self, node: Node) -> bool:
-        tensors = (*node.inputs, *node.outputs)
-        if node.attributes.is_symbolic or not all(arithmetic.is_small(v) and not v.quantization for v in tensors):
+        arrays = [self._symbolic[value] for value in node.inputs if value in self._symbolic]
+        if not arrays or not all(value in self._symbolic or self.is_constant(value) for value in node.inputs):
             return False
-        return node.op != "take" or self.is_constant(node.inputs[1])
-
-    def _followed(self, node: Node, arrays: Sequence[Any]) -> list[Array]:
-        """The elements of a node's results, given those of its inputs. There are none if no rule gives them."""
-        first, result = node.inputs[0], node.outputs[0]
-        if node.op == "take":
-            return _moved(node, arrays[:1], [self.numbers(node.inputs[1])])
-        if node.op in _MOVEMENTS:
-            return _moved(node, arrays, [])
-        if node.op == "cast":
-            elements = arithmetic.cast(arrays[0], first.dtype, result.dtype)
-        elif node.op == "prod" and first.dtype.is_integer and all(size == 1 for size in result.sizes):
-            elements = arithmetic.product(self, arrays[0])
-        else:
-            elements = arithmetic.elementwise(self, node.op, first.dtype, *arrays)
-        return [] if elements is None else [np.array(elements, object).reshape(result.sizes)]
-
-
-def _can_trace(node: Node) -> bool:
-    """Whether a node only moves, widens, adds or subtracts integers."""
-    if not all(value.dtype.is_integer for value in (*node.inputs, *node.outputs)):
-        return False
-    return node.op in (*_MOVEMENTS, "add", "subtract") or (node.op == "cast" and node.outputs[0].dtype == "int64")
-
-
-def _moved(node: Node, arrays: Sequence[Array], others: Sequence[Array]) -> list[Array]:
-    """An operator takes arrays of numbers, so it moves the formulas' positions instead."""
-    pool, ends = np.concatenate([array.ravel() for array in arrays]), np.cumsum([array.size for array in arrays])
-    positions = [np.arange(end - a.size, end).reshape(a.shape) for a, end in zip(arrays, ends, strict=True)]
-    return [np.array(pool[moved], object) for moved in node.attributes.reference([*positions, *others], [], [])]
+        counts = any(not self._counts.isdisjoint(symbols_of(*array.flat)) for array in arrays)
+        is_exact = not counts or isinstance(node.attributes, Movement) or node.op in _OF_COUNTERS
+        return is_exact and arithmetic.has_rule(self, node)

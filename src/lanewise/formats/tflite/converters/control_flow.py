@@ -142,7 +142,7 @@ class _Body:
         if any(isinstance(a, Handle) and result != a for a, result in zip(arguments, results, strict=True)):
             raise UnsupportedError("a resource that changes from trip to trip is not supported")
         for at, dtype in counters.items():
-            results[at] = inner.tensor_of(trip + 1, dtype)
+            results[at] = inner.counter(trip + 1, dtype)
         again = _condition(conversion.inline(inner, given.condition_index, results))
         before, after = (_values([side[at] for at in fed]) for side in (seen, results))
         resources = [inner.resources[handle] for handle in outer.resources]

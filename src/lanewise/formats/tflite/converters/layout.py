@@ -9,8 +9,9 @@ from functools import partial
 from lanewise.formats.deferred import Need, NeedsRun
 from lanewise.formats.tflite import options
 from lanewise.formats.tflite.call import Call, Converter
+from lanewise.formats.tflite.converters.requirements import checked
 from lanewise.formats.tflite.scope import Batching
-from lanewise.graph.dims import Size, all_of, floor_divide, is_fixed, larger, possibly, same, select
+from lanewise.graph.dims import Size, all_of, floor_divide, is_fixed, larger, possibly, same, select, surely
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import Shape, check_axis, is_complete
 from lanewise.operators import layout
@@ -28,25 +29,30 @@ def _reshape(call: Call) -> Result:
 
 
 def _resolved(call: Call, wanted: Sequence[Size]) -> list[Size | None]:
-    """A shape as `ops.reshape` takes it, with None for the input's own sizes, and no -1 beside a 0."""
+    """A shape as `ops.reshape` takes it. There only a fixed size may be -1, and not beside a 0."""
     own = call.input(0).sizes
     shape = [None if not is_fixed(size) and same((size,), own[at : at + 1]) else size for at, size in enumerate(wanted)]
+    if is_fixed(*shape) and not (0 in shape and shape.count(-1) == 1):
+        return shape
     for axis, size in enumerate(wanted):
-        may_be_open = shape[axis] is not None and possibly(size == -1) and not call.scope.is_natural(size)
-        if may_be_open and any(possibly(other == 0) for other in shape[:axis] + shape[axis + 1 :] if other is not None):
-            shape[axis] = _even_if_empty(size, call.shape(0), [*wanted[:axis], *wanted[axis + 1 :]])
+        if shape[axis] is not None and possibly(size == -1) and not call.scope.is_natural(size):
+            others = [*wanted[:axis], *wanted[axis + 1 :]]
+            is_alone = all_of(call.scope.is_natural(other) or other >= 0 for other in others)
+            inferred = select((size == -1) & is_alone, _inferred(call.shape(0), others), size)
+            rule = "a shape takes sizes of 0 or more, and one -1"
+            shape[axis] = (
+                inferred if surely((size == -1) & is_alone) else checked(inferred, inferred >= 0, rule, wanted)
+            )
     return shape
 
 
-def _even_if_empty(size: Size, shape: Shape, others: Sequence[Size]) -> Size:
-    """TFLite works out a -1 beside a 0 from the sizes that are not 0, as for a detector that finds nothing."""
+def _inferred(shape: Shape, others: Sequence[Size]) -> Size:
+    """What a -1 stands for. Beside a 0, as when a detector finds nothing, it follows from the other sizes."""
     total, rest = math.prod(shape), math.prod(others)
-    if same(size, -1) and not is_fixed(rest) and same((quotient := floor_divide(total, rest)) * rest, total):
+    if not is_fixed(rest) and same((quotient := floor_divide(total, rest)) * rest, total):
         return quotient
-    sparing_zeros = [math.prod(larger(each, 1) for each in sizes) for sizes in (shape, others)]
-    return select(
-        (size == -1) & (rest == 0) & all_of(other >= 0 for other in others), floor_divide(*sparing_zeros), size
-    )
+    sparing_zeros = [math.prod(larger(size, 1) for size in sizes) for sizes in (shape, others)]
+    return select(rest == 0, floor_divide(*sparing_zeros), floor_divide(total, rest))
 
 
 def _shape_option(call: Call) -> Sequence[int]:

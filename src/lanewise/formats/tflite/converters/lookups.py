@@ -28,20 +28,10 @@ def _with_axes(x: Value, axes: Sequence[int]) -> Result:
     return layout.expand_dims(x, axes) if axes else x
 
 
-def _counted_slice(call: Call, x: Value, axis: int) -> Value | None:
-    """What a scalar index gathers, if it follows from a loop's counter. A slice needs no kernel to check it."""
-    index = call.input(1)
-    if (
-        not index.dtype.is_integer
-        or call.scope.symbolic(index) is not None
-        or (x.quantization and x.quantization.axis is not None)
-    ):
-        return None
-    if (traced := call.scope.traced(index, reads=False)) is None or is_fixed(start := traced.item()):
-        return None
-    row = apply(regions.Slice.of([*[0] * axis, start], [*[None] * axis, start + 1], None, True), [x], {})
-    result: Value = layout.squeeze(row, axis, name=call.name)
-    return result
+def _gathered_row(call: Call, x: Value, axis: int, index: Size) -> Result:
+    """For one index that is a size, such as a loop's counter. A slice needs no kernel to check it."""
+    row = apply(regions.Slice.of([*[0] * axis, index], [*[None] * axis, index + 1], None, True), [x], {})
+    return layout.squeeze(row, axis, name=call.name)
 
 
 def _gather(call: Call) -> Result:
@@ -49,8 +39,8 @@ def _gather(call: Call) -> Result:
     if x.dtype.bits < 8 and x.constant is not None:  # the result has a byte for each element
         x = call.scope.literal(x.constant, TensorType(x.constant.dtype, x.quantization), x.name)
     axis, rank = check_axis(given.axis, x.shape), len(call.input(1).shape)
-    if not (rank or given.batch_dims) and (counted := _counted_slice(call, x, axis)):
-        return counted
+    if not (rank or given.batch_dims) and call.scope.symbolic(call.input(1)) is not None:
+        return _gathered_row(call, x, axis, call.size(1, "index"))
     indices = requirements.not_negative(call, 1, "indices")
     shared = given.batch_dims + (rank if given.batch_dims < 0 else 0)
     if not 0 <= shared <= min(axis, rank) or not possibly(shapes_equal(x.sizes[:shared], indices.sizes[:shared])):
@@ -134,8 +124,8 @@ def _corner(call: Call, room: Sequence[Size]) -> Result:
     scope, starts = call.scope, call.input(2)
     if starts.dtype not in ("int32", "int64"):
         raise ModelFormatError(f"the starts must be int32 or int64, not {starts.dtype}")
-    if (traced := scope.traced(starts, reads=False)) is not None:
-        return scope.tensor_of(list(map(fitted_start, traced, room)), starts.dtype)
+    if (symbolic := scope.symbolic(starts)) is not None:
+        return scope.tensor_of(list(map(fitted_start, symbolic, room)), starts.dtype)
     starts = requirements.with_leading_sizes(call, starts, [len(call.input(0).sizes)], "each axis needs a start")
     first = regions.slice(starts, [0], [len(room)])
     return elementwise.maximum(elementwise.minimum(first, scope.tensor_of(room, starts.dtype)), 0)

@@ -92,7 +92,7 @@ def _row_write(body: Scope, trip: Size, old: Value, new: Value) -> RowWrite | No
         return None
     if node.op == "scatter" and node.inputs[0] is old and node.attributes.reduction is None:
         _, index, row = node.inputs
-        starts = body.traced(index, reads=False) if index.shape == (1, 1) else None
+        starts = body.symbolic(index) if index.shape == (1, 1) else None
         is_own = starts is not None and same(starts.item(), fitted_start(trip, old.sizes[0] - 1))
         return RowWrite(row, is_clamped=True) if is_own else None
     if node.op == "concat" and node.attributes.axis == 0:
