@@ -139,7 +139,10 @@ def litert_outputs(interpreter, feeds):
     for index, feed in zip(indices, feeds, strict=True):
         interpreter.set_tensor(index, feed)
     interpreter.invoke()
-    return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+    return [  # LiteRT cannot give an empty tensor whose shape it learns in the run
+        interpreter.get_tensor(d["index"]) if d["shape"].all() else np.empty(d["shape"], d["dtype"])
+        for d in interpreter.get_output_details()
+    ]
 
 
 def small_network():

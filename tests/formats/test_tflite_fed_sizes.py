@@ -29,10 +29,10 @@ def ramp(*shape):
     return np.arange(1, np.prod(shape) + 1, dtype="float32").reshape(shape)
 
 
-def transposing(padding):
+def transposing(padding, *sizes):
     table = options("TransposeConv", padding=padding, strideH=2, strideW=2)
-    sizes = [(5, 6), (6, 5), (7, 8), (3, 11)]
-    return Case([FED, ramp(2, 3, 3, 1), ramp(1, 3, 3, 1), ramp(2)], [[[1, *size, 2]] for size in sizes], [], table)
+    *good, bad = ([[1, *size, 2]] for size in sizes)
+    return Case([FED, ramp(2, 3, 3, 1), ramp(1, 3, 3, 1), ramp(2)], good, [bad], table)
 
 
 ONE, MOST = np.float32(1.5), 2**31 - 1
@@ -85,8 +85,8 @@ CASES = {
     "SEGMENT_SUM": Case([ramp(3, 2), FED], [[[0, 0, 1]], [[0, 1, 2]]], [[[1, 1, 2]], [[0, 1, 0]], [[0, 0, 2]]]),
     "UNSORTED_SEGMENT_SUM": Case([ramp(3), np.int32([1, -1, 0]), FED], [[2], [4]], [[1]]),
     "DYNAMIC_UPDATE_SLICE": Case([ramp(4, 3), -ramp(2, 2), FED], [[[1, 0]], [[9, -1]]], []),
-    "TRANSPOSE_CONV": transposing(SAME),
-    "TRANSPOSE_CONV without padding": transposing(VALID),
+    "TRANSPOSE_CONV": transposing(SAME, (5, 6), (6, 5), (7, 6)),
+    "TRANSPOSE_CONV without padding": transposing(VALID, (7, 8), (8, 7), (7, 6)),
 }
 
 

@@ -49,7 +49,7 @@ def _resolved(call: Call, wanted: Sequence[Size]) -> list[Size | None]:
 def _inferred(shape: Shape, others: Sequence[Size]) -> Size:
     """What a -1 stands for. Beside a 0, as when a detector finds nothing, it follows from the other sizes."""
     total, rest = math.prod(shape), math.prod(others)
-    if not is_fixed(rest) and same((quotient := floor_divide(total, rest)) * rest, total):
+    if not (is_fixed(rest) or is_fixed(total)) and same((quotient := floor_divide(total, rest)) * rest, total):
         return quotient
     sparing_zeros = [math.prod(larger(size, 1) for size in sizes) for sizes in (shape, others)]
     return select(rest == 0, floor_divide(*sparing_zeros), floor_divide(total, rest))

@@ -16,7 +16,7 @@ from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.converters import requirements
 from lanewise.formats.tflite.converters.elementwise import activate
 from lanewise.formats.tflite.converters.number_formats import changes_type, in_floats, signed
-from lanewise.graph.dims import Size, ceil_divide, is_fixed, larger, same
+from lanewise.graph.dims import Size, is_fixed, larger, same
 from lanewise.graph.graph import Value
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.shapes import is_complete
@@ -149,19 +149,17 @@ def _transpose_conv(call: Call) -> Value:
 
 
 def _cropped_in_the_run(call: Call, wanted: Sequence[Size], x: Value, weights: Value, bias: Value | None) -> Result:
-    """A transposed convolution to any height and width. Zeros after x make the whole result large enough to crop."""
-    given, sizes = call.options(options.TransposeConv), call.shape(2)[1:3]
+    """A transposed convolution to its largest height and width, of which the `wanted` ones are a part."""
+    given = call.options(options.TransposeConv)
     rule, stride = "the output's height and width must be at least 1", checks.pair("stride", given.stride)
     shape = (1, *(requirements.checked(larger(size, 1), size >= 1, rule, wanted) for size in wanted), 1)
     back = image_axes(shape, weights.shape[1:3], stride, (1, 1), given.padding)
-    stops = [along.before + along.size for along in back]
-    missing = [
-        larger(ceil_divide(stop - along.extent, along.stride) + 1 - size, 0)
-        for along, stop, size in zip(back, stops, sizes, strict=True)
-    ]
-    convolve = partial(products.conv_transpose2d, stride=stride, padding="valid")
-    whole = _product(call, convolve, regions.pad(x, [0, *((0, count) for count in missing), 0]), weights, bias)
-    return regions.slice(whole, [0, *(along.before for along in back)], [None, *stops], name=f"{call.name}/crop")
+    for axis, along in enumerate(back, 1):
+        x = requirements.with_size(call, x, axis, along.outputs, along.outputs, "the input must fit the output shape")
+    convolve = partial(products.conv_transpose2d, stride=stride, output_padding=[step - 1 for step in stride])
+    starts, stops = [along.before for along in back], [along.before + along.size for along in back]
+    whole = _product(call, partial(convolve, padding="valid"), x, weights, bias)
+    return regions.slice(whole, [0, *starts], [None, *stops], name=f"{call.name}/crop")
 
 
 def _mediapipe_transpose_conv(call: Call) -> Result:
