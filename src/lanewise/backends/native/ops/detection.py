@@ -17,7 +17,7 @@ from lanewise.operators import detection
 from lanewise.simd.doubles import wide_exp
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
-from lanewise.simd.primitives import at_most, cast, maximum, select
+from lanewise.simd.primitives import any_lane, at_most, cast, maximum, select
 from lanewise.simd.shuffles import fold, part
 from lanewise.simd.types import f32, f64, i32, i64
 from lanewise.simd.values import Number, Size, Value
@@ -233,12 +233,15 @@ def suppress_padded(k: Kernel, work: Work, a: PaddedArgs) -> None:
 def _decayed(suppression: Suppression, box: Box, first: Value, score: Value, sigma: Value) -> Value:
     """A box's score, after each survivor from the `first` on that overlaps it has scaled it."""
     k = score.k
-    decayed = k.variable(score)
+    decayed, lanes = k.variable(score), k.target.lanes(f32)
     with k.when(sigma > 0.0):
-        for at in k.loop(first, suppression.count):
-            share = suppression.survivor(at).overlap(box)
-            with k.when(share > 0.0):
-                decayed.value *= cast(wide_exp(cast(-0.5 / sigma * share * share, f64)), f32)
+        for at in k.loop(first, suppression.count, lanes):
+            shares = suppression.survivor(Span(at, lanes)).overlap(box)
+            applies = (shares > 0.0) & Span(at, lanes, suppression.count - at).mask(k)
+            with k.when(any_lane(applies)):
+                factors = select(applies, cast(wide_exp(cast(-0.5 / sigma * shares * shares, f64)), f32), 1.0)
+                for lane in range(lanes):
+                    decayed.value *= part(factors, lane, 1)
     return decayed.value
 
 
