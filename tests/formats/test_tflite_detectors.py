@@ -79,3 +79,16 @@ def test_suppression(sigma, most):
         first = m.operator("NON_MAX_SUPPRESSION_V5", [*inputs, m.constant(sigma, "float32")], dtype="int32", count=3)
         m.tensors[first + 1].type = m.tensors[0].type
     m.check()
+
+
+@pytest.mark.parametrize("sigma", [0.0, 0.4])
+def test_suppression_of_negative_scores_with_a_fed_limit(sigma, backend):
+    m = ModelBuilder()
+    inputs = [m.input((60, 4)), m.input((60,)), m.input((), "int32", feed=45)]
+    limits = [m.constant(number, "float32") for number in (0.6, -9, sigma)]
+    first = m.operator("NON_MAX_SUPPRESSION_V5", [*inputs, *limits], dtype="int32", count=3)
+    m.tensors[first + 1].type = m.tensors[0].type
+    got = list(lw.load(m.content(), backends=[backend]).run(*m.feeds).values())
+    assert got[1].min() < 0
+    for own, wanted in zip(got, litert_outputs(open_litert(m.content()), m.feeds), strict=True):
+        np.testing.assert_allclose(own, wanted, rtol=1e-5, strict=True)

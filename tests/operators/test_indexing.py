@@ -27,10 +27,10 @@ def test_an_index_beyond_an_axis_is_refused(backend, function, index):
         function(fenced(X, "end"), np.array([[[0], [index]]]), axis=1, backends=[backend])
 
 
-def test_nonzero_follows_the_data():
+def test_nonzero_follows_the_data(backend):
     for x in X % 5 == 0, X - 7, np.zeros((2, 3, 4), np.float32), np.float32([np.nan, -0.0, 1]):
-        np.testing.assert_array_equal(ops.nonzero(x, backends=["reference"]), np.nonzero(x), strict=True)
-    assert ops.nonzero(lw.Quantized(np.int8([0, 1, 2]), FINE), backends=["reference"])[0].tolist() == [0, 2]
+        np.testing.assert_array_equal(ops.nonzero(x, backends=[backend]), np.nonzero(x), strict=True)
+    assert ops.nonzero(lw.Quantized(np.int8([0, 1, 2]), FINE), backends=[backend])[0].tolist() == [0, 2]
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
