@@ -91,6 +91,7 @@ def add_gemm(
         bands=bands,
         width=width,
         band_pixels=_band_pixels(bands, width),
+        may_have_few_rows=geometry.is_column and not is_fixed(down.outputs),
         weights=packed.weights._replace(depth=depth._replace(offsets=offsets)),
         panels=panels,
         staged=staged_part,

@@ -119,6 +119,8 @@ class GemmArgs(NamedTuple):
     width: Word
     band_pixels: tuple[int, ...]
     """The numbers of pixels that a band can have, where they are fixed."""
+    may_have_few_rows: bool
+    """Whether a matrix's rows vary. Any remainder is then one tile, and prefetching is ready for a single pass."""
     weights: Weights
     panels: tuple[Panels, ...]
     staged: ScratchPart
@@ -179,14 +181,14 @@ def _multiply_panel(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, column:
     columns = [Span.covering(at, min(panels.columns - at, lanes), lanes) for at in range(0, panels.columns, lanes)]
     vectors, pitch = [Span(span.start, max(columns[0].lanes, 4)) for span in columns], len(columns) * lanes
     block_rows = depth.runs * _run_rows(p.weights)
+    remainders = range(panels.tile) if p.may_have_few_rows else p.band_pixels
     for block in k.loop(0, depth.blocks):
         rows = band.weights + column * (depth.blocks * block_rows) + block * (block_rows * pitch)
         # The tiles share out the fetching of the next block, which may be the next panel's or the next layer's.
-        ahead = Prefetch(
-            rows + block_rows * pitch, k.variable(0), pitch * panels.tile // at_least(band.pixels, panels.tile) + 1
-        )
+        share = pitch * panels.tile // at_least(band.pixels, panels.tile) + 1
+        ahead = Prefetch(rows + block_rows * pitch, k.variable(0), share, pitch if p.may_have_few_rows else 0)
         panel = Panel(column, pitch, vectors, block * depth.runs, rows, ahead if p.prefetch else None)
-        for first, count in k.tiles(0, band.pixels, panels.tile, among=p.band_pixels):
+        for first, count in k.tiles(0, band.pixels, panels.tile, among=remainders):
             partial = [band.partial_sums + (first + pixel) * pitch for pixel in range(count)]
             totals = [[k.variable(value) for value in row] for row in _initial(k, p.weights, panel, block, partial)]
             pixels = [band.inputs + start for start in p.reads.of_tile(first, count)]

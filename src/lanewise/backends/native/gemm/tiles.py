@@ -21,10 +21,13 @@ class Prefetch(NamedTuple):
     cursor: Variable
     step: Size
     """Elements to advance for each row of weights."""
+    reach: int = 0
+    """Elements to fetch for each row where only the run knows the `step`. At least a cache line is fetched."""
 
     def advance(self, rows: int) -> None:
         line = CACHE_LINE // self.start.type.size
-        for offset in range(0, min(self.step * rows, _MOST_LINES * line) if isinstance(self.step, int) else 1, line):
+        fetched = (self.step if isinstance(self.step, int) else self.reach) * rows
+        for offset in range(0, min(max(fetched, 1), _MOST_LINES * line), line):
             (self.start + self.cursor.value + offset).prefetch(level=2)
         self.cursor.value += self.step * rows
 
