@@ -4,6 +4,7 @@ import pytest
 import lanewise as lw
 from lanewise import ops
 from lanewise.compiler.passes import optimize
+from lanewise.operators.control_flow import read_numbers
 
 
 def with_narrow_weights():
@@ -41,6 +42,29 @@ def test_each_result_is_folded_with_its_quantization():
     (node,) = optimize(graph).nodes
     assert [node.inputs[index].data.tolist() for index in (0, 2)] == [[2, 3], [0, 1]]
     assert node.outputs[0].quantization == quantization
+
+
+def test_the_numbers_that_a_folded_node_writes_go_into_later_attributes():
+    graph = lw.Graph()
+    x, count = graph.input("x", (None,)), ops.nonzero(graph.constant([1, 0, 1, 1]))[0].sizes[0]
+    (start,) = read_numbers(graph.constant(np.int64([1])), 1)
+    ones = ops.broadcast_to(graph.constant(1.0), [count - start])
+    graph.output("y", ops.add(ops.slice(x, [start], [count]), ones))
+    cut, add = optimize(graph).nodes
+    assert (cut.attributes.start, cut.attributes.stop, add.inputs[1].data.tolist()) == ((1,), (3,), [1, 1])
+
+
+def test_nodes_that_only_attributes_depend_on_survive_every_pass(backend):
+    graph = lw.Graph()
+    x, given = graph.input("x", (None, 4)), graph.input("given", (1,), "int64")
+    stops = [read_numbers(ops.abs(given), 1)[0] for _ in range(2)]
+    parts = [ops.transpose(ops.slice(ops.transpose(x), [0], [stop])) for stop in stops]
+    graph.output("y", ops.add(ops.add(*parts), ops.negative(graph.constant(1.0))))
+    runtime = lw.Runtime(graph, backends=[backend])
+    assert "transpose" not in [placement.node.op for placement in runtime.placements]
+    for rows, stop in (2, 3), (1, -1), (0, 2), (3, 0):
+        data = np.arange(rows * 4, dtype=np.float32).reshape(rows, 4)
+        np.testing.assert_array_equal(runtime.run(data, [stop])["y"], 2 * data[:, : abs(stop)] - 1)
 
 
 @pytest.mark.parametrize("skipped", [[], ["fold_constants"]], ids=["folded", "unfolded"])

@@ -68,6 +68,15 @@ def test_an_empty_image():
     assert optimized(compute, (1, "height", 4, 3), sizes={"height": 0})[0].op == "space_to_batch"
 
 
+@pytest.mark.parametrize("shape", [(1, "h", "w", 3), (1, 7, 8, 3)], ids=["open", "reshaped"])
+def test_an_image_that_is_not_whole_blocks_is_still_refused(shape, backend):
+    runtime = lw.Runtime(graph_of(around(conv), shape), backends=[backend])
+    assert "space_to_batch" not in [placement.node.op for placement in runtime.placements]
+    assert runtime.run(numbers((1, 7, 8, 3)))["y0"].shape == (1, 7, 8, 4)
+    with pytest.raises(lw.InvalidParameterError, match=r"space_to_batch.*\(1, 7, 9, 3\)"):
+        runtime.reshape({"x0": (1, 7, 9, 3)})
+
+
 def test_same_padding_follows_weights_that_are_reshaped():
     graph = graph_of(lambda x, w: around(lambda x: ops.conv2d(x, w, padding="same"))(x), (1, 7, 8, 3), (4, 3, 3, 3))
     feeds = {"x0": numbers((1, 7, 8, 3)), "x1": weights(4, 1, 2, 3)}

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+import lanewise as lw
 from lanewise import ops
-from tests.compiler.passes.checking import names, optimized
+from tests.compiler.passes.checking import assert_same_results, graph_of, names, optimized
 from tests.samples import weights
 
 SHAPE, SIZES = ("n", 6, 6), {"n": 2, "h": 3}
@@ -61,8 +62,8 @@ def test_other_expressions_stay(reason):
     assert "mean" in names(optimized(KEPT[reason], SHAPE, sizes=SIZES))
 
 
-def grouped(x, groups):
-    rows = ops.transpose(ops.reshape(x, (None, groups, -1)), (0, 2, 1))
+def grouped(x, groups, rest=-1):
+    rows = ops.transpose(ops.reshape(x, (None, groups, rest)), (0, 2, 1))
     normal = ops.instance_norm(rows, weights(groups), weights(groups, seed=4), epsilon=1e-3)
     return ops.reshape(ops.transpose(normal, (0, 2, 1)), x.sizes)
 
@@ -73,6 +74,15 @@ def test_pytorchs_group_norm_stays_channels_last():
         return ops.transpose(ops.add(ops.multiply(y, GAIN.reshape(6, 1, 1)), OFFSET.reshape(6, 1, 1)), (0, 2, 3, 1))
 
     assert names(optimized(compute, ("n", "h", 4, 6), sizes=SIZES)) == "group_norm"
+
+
+def test_groups_of_a_stated_size_still_refuse_other_images():
+    graph = graph_of(lambda x: grouped(x, 3, 8), (1, 6, "length"))
+    runtime = lw.Runtime(graph, backends=["reference"])
+    assert "group_norm" in [placement.node.op for placement in runtime.placements]
+    assert_same_results(graph, {"length": 4})
+    with pytest.raises(lw.InvalidParameterError, match=r"\(1, 6, 5\) cannot become"):
+        runtime.run(np.ones((1, 6, 5), np.float32))
 
 
 def test_groups_that_cut_a_channel_stay():

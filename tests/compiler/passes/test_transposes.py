@@ -8,7 +8,7 @@ import pytest
 import lanewise as lw
 from lanewise import ops
 from lanewise.compiler.passes import optimize
-from lanewise.graph.dims import is_computable
+from lanewise.graph.dims import is_fixed
 from tests.compiler.passes.checking import assert_same_results, graph_of, names, optimized
 from tests.samples import numbers, weights
 from tests.tolerances import TRANSFORMED
@@ -111,7 +111,7 @@ def test_a_stack_of_1d_convolutions_keeps_four_axes(shape):
 def test_sizes_that_depend_on_data_stay_channels_last():
     def compute(x):
         rows = ops.gather_nd(x, ops.expand_dims(ops.nonzero(ops.greater(ops.sum(x, (1, 2, 3)), -1e9))[0], 1))
-        assert not is_computable(rows.sizes[0])
+        assert not is_fixed(rows.sizes[0])
         return last(conv(ops.expand_dims(ops.relu(ops.mean(first(rows), 2)), 2)))
 
     assert names(optimized(compute, IMAGES[0])).endswith("gather_nd mean relu expand_dims conv2d")
