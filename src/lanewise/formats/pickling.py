@@ -29,7 +29,7 @@ def portable(rebuild: Rebuild | None) -> Rebuild | None:
 
 
 def check_custom_operators(graph: Graph) -> None:
-    """They travel by name."""
+    """Raise if a custom operator was registered again: a pickle stores only its name."""
     for node in graph.nodes:
         if isinstance(custom := node.attributes, Custom) and DEFINITIONS.get(custom.name) is not custom.definition:
             raise UnsupportedError(f"{node} cannot be pickled, as {custom.name!r} has been registered again since")

@@ -1,19 +1,24 @@
 """Graphs that use much of the format.
 
-`python -m tests.formats.saved.graphs NAME` saves the varied one as NAME.onnx, with its inputs and results in NAME.npz.
-Such a pair stands for the files that users hold, so it is never written again.
+`python -m tests.formats.saved.graphs NAME` saves the varied one as NAME.onnx, with its inputs and results in NAME.npz,
+and the one with formulas as NAME_formulas. Such a pair stands for the files that users hold, so it is never written
+again.
 """
 
 import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.graph.dims import smaller
+from lanewise.graph import reals
+from lanewise.graph.dims import larger, select, smaller
 from lanewise.graph.graph import add_node
-from lanewise.operators.control_flow import If, Loop, Scan
+from lanewise.graph.guards import with_rule
+from lanewise.operators.control_flow import If, Loop, Scan, read_numbers
+from lanewise.operators.sources import Sizes
 
 FOLDER = Path(__file__).parent
 
@@ -74,6 +79,37 @@ def varied():
     return graph
 
 
+def formula_feeds():
+    return {
+        "x": noise(5, 3),
+        "other": noise(1, 1),
+        "counts": np.int64([2, -7]),
+        "factor": np.float32([1.75]),
+        "axes": np.int64([0]),
+    }
+
+
+def with_formulas():
+    """Sizes of every kind in attributes, and an operator that is converted during the run."""
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 18]>
+        g (float[N, ?] x, float[M, 1] other, int64[2] counts, float[1] factor, int64[K] axes) => (float[] total) {
+            total = ReduceSum<keepdims = 0>(x, axes) }""")
+    graph = lw.read(model.SerializeToString())
+    x, other, counts, factor, _ = graph.inputs.values()
+    (rows, columns), (count, offset), (scale,) = x.sizes, read_numbers(counts, 2), read_numbers(factor, 1)
+    found = ops.nonzero(x)[0].sizes[0]
+    ratio = reals.sqrt(reals.to_float32(scale * rows + 0.5) / found) - 0.25
+    sizes = [
+        (rows + columns + count + offset + found + 1) * (rows + 1) * (rows + columns + count + offset + found + 2),
+        select(offset < count, rows // 2, larger(offset, smaller(count, columns))),
+        with_rule(ops.add(x, other).sizes[0], count != 0, "the count must not be 0"),
+        reals.truncate(reals.select_real(ratio < scale, reals.floor(ratio * 9), reals.round_even(scale))),
+        reals.float32_bits(ratio) + (scale == 2.0),
+    ]
+    graph.output("sizes", *add_node(graph, Sizes.of("int64", sizes, [len(sizes)]), []).outputs)
+    return graph
+
+
 def results(graph, inputs):
     """Those of the second run, so that variables count."""
     runtime = lw.Runtime(graph, backends=["reference"])
@@ -82,5 +118,9 @@ def results(graph, inputs):
 
 
 if __name__ == "__main__":
-    lw.save(varied(), FOLDER / f"{sys.argv[1]}.onnx")
-    np.savez(FOLDER / f"{sys.argv[1]}.npz", **feeds(), **results(varied(), feeds()))
+    for name, graph, inputs in (
+        (sys.argv[1], varied(), feeds()),
+        (f"{sys.argv[1]}_formulas", with_formulas(), formula_feeds()),
+    ):
+        lw.save(graph, FOLDER / f"{name}.onnx")
+        np.savez(FOLDER / f"{name}.npz", **inputs, **results(graph, inputs))

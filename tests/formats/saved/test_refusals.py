@@ -1,6 +1,7 @@
 """Files that cannot be written, and files that cannot be trusted."""
 
 import contextlib
+import json
 import os
 import re
 import stat
@@ -11,13 +12,16 @@ import pytest
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.formats.saved import names
+from lanewise.formats.saved import formulas, names
+from lanewise.graph.dims import INTEGER, Dim, same, smaller
+from lanewise.graph.equalities import Equalities
 from lanewise.graph.graph import add_node, adopt_constant
 from lanewise.operators.layout import Copy
 from tests.formats.builder import ModelBuilder
 from tests.formats.saved import graphs
 
 GOLDEN = (graphs.FOLDER / "version_1.onnx").read_bytes()
+FORMULAS = (graphs.FOLDER / "version_2_formulas.onnx").read_bytes()
 ODD_VALUES = ("null", "true", "-1", "0", "3", "1e400", str(1 << 70), '"x"', "[]", "[0,-1]", '["x"]', '{"record":{}}')
 
 
@@ -30,9 +34,9 @@ def sealed(model):
     return model.SerializeToString()
 
 
-def edited(op, **changes):
-    """The golden file with other attributes in one node. None removes one."""
-    model = onnx.load_from_string(GOLDEN)
+def edited(op, content=GOLDEN, **changes):
+    """A golden file with other attributes in one node. None removes one."""
+    model = onnx.load_from_string(content)
     node = next(node for node in model.graph.node if node.op_type == op)
     node.op_type = changes.pop("op_type", op)
     kept = [entry for entry in node.attribute if entry.name not in changes]
@@ -83,6 +87,63 @@ def test_a_product_of_sizes_is_refused_as_soon_as_it_is_too_large():
         lw.read(sealed(model))
 
 
+def with_sizes(*definitions):
+    """The file of formulas with more atoms, each a name, an operation and arguments. "n" is an input's size."""
+    model = onnx.load_from_string(FORMULAS)
+    for name, operation, arguments in ("n", "input", ["N"]), *definitions:
+        given = {"operation": json.dumps(operation), "arguments": json.dumps(arguments)}
+        model.graph.node.append(onnx.helper.make_node("graph.size", [], [name], domain=names.DOMAIN, **given))
+    return sealed(model)
+
+
+def size(*factors):
+    return {"size": [[1, *factors]]}
+
+
+@pytest.mark.parametrize(
+    ("operation", "arguments"),
+    [
+        ("multiply", ["x", 1 << 40]),
+        ("multiply", [size("n"), 0.5]),
+        ("multiply", [size("r"), 2]),
+        ("minimum", [size("n")]),
+        ("minimum", [size("n", "r"), 1]),
+        ("minimum", [size("later"), 1]),
+        ("minimum", [{"size": [[0.5, "n"]]}, 1]),
+        ("real_add", [size("r"), None]),
+        ("input", [1]),
+        ("symbol", ["missing", 0]),
+        ("with_rule", [1, 0, "a rule that is always broken"]),
+        ("minimum", [{"function": "min"}, 1]),
+    ],
+)
+def test_a_malformed_formula(operation, arguments):
+    with pytest.raises(lw.ModelFormatError):
+        lw.read(with_sizes(("r", "real", [size("n")]), ("later", operation, arguments)))
+
+
+def test_an_unknown_operation():
+    with pytest.raises(lw.UnsupportedError, match="'eval' is unknown; a later Lanewise"):
+        lw.read(with_sizes(("a", "eval", ["1"])))
+
+
+def test_a_long_formula_cannot_be_named_without_end(monkeypatch):
+    inputs = [(f"i{number}", "input", [f"i{number}"]) for number in range(100)]
+    total = ("total", "floor_divide", [{"size": [[1, name] for name, _, _ in inputs]}, 1])
+    monkeypatch.setattr(formulas, "_MOST_STEPS", 10_000)
+    assert lw.read(with_sizes(*inputs, total)).outputs
+    with pytest.raises(lw.UnsupportedError, match="steps of working out sizes"):
+        lw.read(with_sizes(*inputs, total, *[("a", "maximum", [size("total"), 1])] * 100))
+
+
+def test_a_condition_that_is_not_0_or_1_proves_no_equality():
+    a, b, read = Dim.of_input("a"), Dim.of_input("b"), Dim.new(INTEGER)
+    ruled = formulas.function("with_rule").apply((a, smaller(a == b, read), "broken"))
+    equalities = Equalities()
+    equalities.learn(ruled.atom.arguments[1])
+    assert not same(equalities.simplest(a), equalities.simplest(b))
+
+
 def test_a_missing_attribute_takes_its_default():
     (node,) = [node for node in lw.read(edited("matmul", gives_sums=None)).nodes if node.op == "matmul"][:1]
     assert node.attributes.gives_sums is False
@@ -112,14 +173,15 @@ def test_attributes_are_checked(op, changes):
 
 @pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore::lanewise.FallbackWarning")
-def test_odd_attributes_run_or_are_refused():
-    nodes = {node.op_type: node for node in reversed(onnx.load_from_string(GOLDEN).graph.node)}
+@pytest.mark.parametrize(("content", "feeds"), [(GOLDEN, graphs.feeds), (FORMULAS, graphs.formula_feeds)], ids=[1, 2])
+def test_odd_attributes_run_or_are_refused(content, feeds):
+    nodes = {node.op_type: node for node in reversed(onnx.load_from_string(content).graph.node)}
     ran = 0
     for op, entry in ((op, entry) for op, node in nodes.items() for entry in node.attribute if entry.s):
         inside = [re.sub(r"(?<=[\[,])-?\d+(?=[\],])", odd, entry.s.decode(), count=1) for odd in ("-9", "0", "null")]
         for text in {*ODD_VALUES, *inside} - {entry.s.decode()}:
             with contextlib.suppress(lw.Error):
-                ran += bool(lw.load(edited(op, **{entry.name: text}), threads=1).run(graphs.feeds()))
+                ran += bool(lw.load(edited(op, content, **{entry.name: text}), threads=1).run(feeds()))
     assert ran
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +15,9 @@ import pytest
 
 import lanewise as lw
 from lanewise import ops, testing
+from lanewise.formats.saved import formulas, names
+from lanewise.graph.dims import Dim, Formula
 from lanewise.graph.dtypes import DTYPES
-from lanewise.graph.unported import Unknown
 from tests.formats.builder import ModelBuilder
 from tests.formats.onnx import test_node_cases
 from tests.formats.saved import graphs
@@ -47,7 +50,20 @@ def described(given):
         return type(given), [described(getattr(given, field.name)) for field in dataclasses.fields(given) if field.repr]
     if isinstance(given, tuple):
         return tuple(map(described, given))
-    return given.terms if isinstance(given, Unknown) else repr(int(given) if isinstance(given, bool) else given)
+    return spelled(given) if isinstance(given, Formula) else repr(int(given) if isinstance(given, bool) else given)
+
+
+@functools.cache
+def spelled_atom(atom):
+    """The symbols of nodes are new in each graph, and with them the order of an operation's arguments."""
+    parts = [repr(described(argument)) for argument in atom.arguments]
+    is_ordered = atom.op not in ("minimum", "maximum", "equal", "broadcast")
+    return hash((atom.op, *(parts if is_ordered else sorted(parts))))
+
+
+def spelled(formula):
+    terms = formula.terms if isinstance(formula, Dim) else [([formula.atom], 1)]
+    return sorted((sorted(map(spelled_atom, atoms)), coefficient) for atoms, coefficient in terms)
 
 
 @pytest.fixture
@@ -109,15 +125,38 @@ def test_the_layer_cases(reread, exhaustive):
 
 
 def test_an_onnx_node_that_waits_for_a_run(reread):
-    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 18]> g (int64[2] s) => (float[A, B] y) {
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 18]>
+    g (int64[2] s, int64[K] axes) => (float[A, B] y, float[] z) {
         filled = ConstantOfShape<value = float[1] {1.5}>(s)
         value = Constant<value = float {7}>()
         pads = Concat<axis = 0>(s, s)
-        y = Pad(filled, pads, value) }""")
+        padded = Pad(filled, pads, value)
+        y = ReduceSum(padded, axes)
+        z = Unsqueeze(value, axes) }""")
     graph = reread(lw.read(model.SerializeToString()))
     assert [node.op for node in graph.nodes].count("deferred") == 2
     wanted = np.pad(np.full((1, 2), 1.5), ((1, 1), (2, 2)), constant_values=7)
-    np.testing.assert_array_equal(lw.Runtime(graph, backends=["reference"]).run([1, 2])["y"], wanted)
+    results = lw.Runtime(graph, backends=["reference"]).run([1, 2], [0])
+    np.testing.assert_equal(dict(results), {"y": wanted.sum(0, keepdims=True), "z": [7]})
+
+
+def test_every_operation_of_a_formula_and_the_symbols_of_nodes(reread, tmp_path):
+    graph = graphs.with_formulas()
+    np.testing.assert_equal(*(graphs.results(g, graphs.formula_feeds()) for g in (reread(graph), graph)))
+    entries = [entry for node in onnx.load(tmp_path / "model.onnx").graph.node for entry in node.attribute]
+    assert {json.loads(entry.s) for entry in entries if entry.name == "operation"} == {
+        *formulas.FUNCTIONS,
+        names.SYMBOL,
+    }
+
+
+def test_a_node_that_needs_the_symbols_of_one_left_out_is_left_out(tmp_path):
+    graph = lw.Graph()
+    x = graph.input("x", (2,))
+    ops.broadcast_to(x, (ops.nonzero(ops.add(x, [1.0, 2.0]))[0].sizes[0], 2))
+    graph.output("y", ops.negative(x))
+    lw.save(graph, path := tmp_path / "model.onnx")
+    assert [node.op for node in lw.read(path).nodes] == ["negative"]
 
 
 def test_a_tflite_operator_that_waits_for_a_run(reread):

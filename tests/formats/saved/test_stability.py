@@ -1,20 +1,17 @@
 """Files that earlier releases saved keep opening."""
 
-import inspect
-import re
-import sys
 from collections import Counter
 
 import numpy as np
 import pytest
 
 import lanewise as lw
-from lanewise.formats import arithmetic
-from lanewise.formats.saved import names, records
+from lanewise.formats.saved import formulas, names, records
+from lanewise.graph.dims import INPUT, OPERATIONS
 from tests.formats.saved import graphs, vocabulary
 
 
-@pytest.mark.parametrize("name", ["version_1"])
+@pytest.mark.parametrize("name", ["version_1", "version_2", "version_2_formulas"])
 def test_a_golden_file_computes_the_same(name):
     graph, arrays = lw.read(graphs.FOLDER / f"{name}.onnx"), dict(np.load(graphs.FOLDER / f"{name}.npz"))
     results = graphs.results(graph, {name: arrays.pop(name) for name in graph.inputs})
@@ -44,11 +41,5 @@ def test_each_operator_has_a_name_of_its_own():
     assert not [kind for kind in kinds if len(names.names_of(kind)) > 1 and "op" not in records.annotations_of(kind)]
 
 
-def test_every_function_of_sizes_has_a_name():
-    named = list(names.size_functions().values())
-    used = [*arithmetic._INTEGERS.values(), *arithmetic._FLOATS.values(), *arithmetic._COMPARISONS.values()]
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("lanewise.operators.", "lanewise.formats.")):
-            found = re.findall(r"(?:\bcomputed\(|\(computed, )(\w+),", inspect.getsource(module))
-            used += [vars(module)[function] for function in found if function in vars(module)]
-    assert not [function for function in used if function not in named]
+def test_every_operation_of_a_formula_can_be_read():
+    assert formulas.FUNCTIONS.keys() == {INPUT, *OPERATIONS}

@@ -1,10 +1,13 @@
-"""The names that saved models may hold. `python -m tests.formats.saved.vocabulary` adds new ones to the list."""
+"""The names that saved models may hold. `python -m tests.formats.saved.vocabulary` adds new ones to the list.
+
+A "function" of sizes is version 1's, and an "operation" is version 2's.
+"""
 
 import dataclasses
 import typing
 from pathlib import Path
 
-from lanewise.formats.saved import names, records
+from lanewise.formats.saved import formulas, names, records, version_1
 from lanewise.graph.operation import Operation
 
 LIST = Path(__file__).with_name("vocabulary.txt")
@@ -28,8 +31,9 @@ def fields_of(kind, prefix):
 
 def current():
     """Each name, and whether it may be new without making older files unreadable."""
-    found = {f"function {name}": True for name in names.size_functions()}
-    found |= {f"recipe {name}": True for name in names.recipes()}
+    found = {f"function {name}": True for name in version_1.NAMES}
+    found |= {f"operation {name}": True for name in (*formulas.FUNCTIONS, names.SYMBOL)}
+    found |= {f"recipe {names.recipe(name).format}": True for name in names.SOURCE_FORMATS}
     for op, kind in names.operations().items():
         found |= {op: True, **dict(fields_of(kind, op))}
     return found

@@ -4,42 +4,31 @@ from __future__ import annotations
 
 import functools
 import importlib
-import operator
 import pkgutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterable, Iterator
+from typing import NoReturn
 
 from lanewise import operators
+from lanewise.errors import UnsupportedError
 from lanewise.formats.deferred import Recipe
 from lanewise.graph.operation import Operation
-from lanewise.graph.unported import SIZE_FUNCTIONS
 
 DOMAIN = "lanewise"
-VERSION = 1
+VERSION = 2
+SOURCE_FORMATS = ("onnx", "tflite")
 NOTICE = "Open with lanewise.load. CRC-32: "
 
 INPUT, CONSTANT, VARIABLE, ASSIGN, OUTPUT, SIZE, FIXED = (
     f"graph.{role}" for role in ("input", "constant", "variable", "assign", "output", "size", "fixed")
 )
 RESULT, GRAPHS = "node.quantization", "node.graphs"
-
-_BUILT_IN: dict[str, Callable[..., Any]] = {
-    "min": min,
-    "max": max,
-    **{name: getattr(operator, name) for name in ("mul", "eq", "ne", "lt", "le", "gt", "ge")},
-    **{
-        f"float_{name}": getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "fmod", "sqrt", "rint")
-    },
-    **{f"float_{name}": getattr(np, name) for name in ("minimum", "maximum", "positive", "negative", "floor", "ceil")},
-}
+SYMBOL = "symbol"
+"""The operation of a `graph.size` that a node writes."""
 
 
-def size_functions() -> dict[str, Callable[..., Any]]:
-    _import_operators()
-    return _BUILT_IN | SIZE_FUNCTIONS
+def refuse(role: str, name: str) -> NoReturn:
+    raise UnsupportedError(f"the {role} {name!r} is unknown; a later Lanewise may read it")
 
 
 def operation_classes() -> list[type[Operation]]:
@@ -65,9 +54,12 @@ def operations() -> dict[str, type[Operation]]:
     return {name: kind for kind in operation_classes() for name in names_of(kind)}
 
 
-def recipes() -> dict[str, type[Recipe]]:
-    _import_operators()
-    return {kind.format: kind for kind in Recipe.__subclasses__() if hasattr(kind, "format")}
+def recipe(format: str) -> type[Recipe]:
+    """The class of a source format's deferred operators."""
+    if format not in SOURCE_FORMATS:
+        refuse("source format", format)
+    importlib.import_module(f"lanewise.formats.{format}.deferred")
+    return next(kind for kind in Recipe.__subclasses__() if getattr(kind, "format", None) == format)
 
 
 def seal(pieces: Iterable[bytes | memoryview]) -> str:
@@ -82,4 +74,3 @@ def seal(pieces: Iterable[bytes | memoryview]) -> str:
 def _import_operators() -> None:
     for module in pkgutil.iter_modules(operators.__path__):
         importlib.import_module(f"{operators.__name__}.{module.name}")
-    list(importlib.import_module("lanewise.formats.tflite.converters").families())

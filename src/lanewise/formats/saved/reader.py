@@ -6,30 +6,50 @@ import contextlib
 import functools
 import inspect
 import json
-import typing
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lanewise import limits
 from lanewise.errors import Error, InvalidParameterError, ModelFormatError, OutOfMemoryError, UnsupportedError
+from lanewise.formats.deferred import Need, Recipe
 from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.tensors import Tensors
 from lanewise.formats.onnx.wire import Message
-from lanewise.formats.saved import names, records
+from lanewise.formats.saved import formulas, names, records, version_1
 from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.graph import Graph, Value, add_node, adopt_constant
 from lanewise.graph.lazy import Data, elements
 from lanewise.graph.operation import Operation
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import broadcast
 from lanewise.graph.source import Bytes, pieces
 from lanewise.graph.tensors import Quantized, TensorType
-from lanewise.graph.unported import Unknown, computed
 
 _ENTRIES_PER_NODE = 4
-_Stored = Callable[[str], tuple[Data, DType]]
+
+
+class _Model(NamedTuple):
+    """What the graphs of a file share."""
+
+    version: int
+    stored: Callable[[str], tuple[Data, DType]]
+    work: formulas.Work
+
+
+class _Source(NamedTuple):
+    """The operator that a deferred node stands for."""
+
+    format: str
+    tensors: tuple[Any, ...]
+    """The source's keys of its inputs, by position."""
+    fed: tuple[Any, ...]
+    """Those of them that are the node's inputs. The others are constants in `operator`."""
+    operator: dict[str, Any]
+
+    def recipe(self, inputs: Sequence[Value]) -> Recipe:
+        fed = zip(self.fed, (value.type for value in inputs), strict=True)
+        return names.recipe(self.format).restored(self.tensors, fed, [Need.RANK] * len(inputs), self.operator)
 
 
 def is_saved(content: Bytes) -> bool:
@@ -54,16 +74,17 @@ def read_saved(content: Bytes) -> Graph:
         raise ModelFormatError("the saved model is damaged, cut short or edited: its checksum does not match")
     body, decoder = model.message(7), Tensors(None)
     tensors = {tensor.name: tensor for tensor in map(schema.Tensor, body.messages(5))}
-    graph = _GraphReader(functools.cache(lambda name: decoder.stored(tensors[name]))).read(body)
+    stored = functools.cache(lambda name: decoder.stored(tensors[name]))
+    graph = _GraphReader(_Model(version, stored, formulas.Work())).read(body)
     graph.metadata.update(schema.string_pairs(model, 14))
     return graph
 
 
 def read_apart(version: int, body: bytes, tensors: dict[str, tuple[Array, DType]]) -> Graph:
     """The graph that `write_apart` took apart."""
-    if version > names.VERSION:
-        raise UnsupportedError("the graph was pickled by a later Lanewise; upgrade this one")
-    return _GraphReader(tensors.__getitem__).read(Message(memoryview(body)))
+    if version != names.VERSION:
+        raise UnsupportedError("the graph was pickled by another release of Lanewise; use lw.save to keep a model")
+    return _GraphReader(_Model(version, tensors.__getitem__, formulas.Work())).read(Message(memoryview(body)))
 
 
 @contextlib.contextmanager
@@ -83,10 +104,10 @@ def _blaming_the_file(place: str) -> Iterator[None]:
 
 
 class _GraphReader:
-    def __init__(self, stored: _Stored) -> None:
-        self._stored, self._graph = stored, Graph()
+    def __init__(self, model: _Model) -> None:
+        self._model, self._stored, self._graph = model, model.stored, Graph()
         self._values: dict[str, Value] = {}
-        self._sizes: dict[str, int] = {}
+        self._sizes: dict[str, Any] = {}
 
     def read(self, body: Message) -> Graph:
         limits.check_count(
@@ -99,7 +120,7 @@ class _GraphReader:
                     raise ModelFormatError(f"is not in the domain {names.DOMAIN}")
                 entries = {entry.text(1): entry for entry in node.messages(5)}
                 inner = entries.pop(names.GRAPHS).messages(11) if names.GRAPHS in entries else []
-                graphs = [_GraphReader(self._stored).read(graph) for graph in inner]
+                graphs = [_GraphReader(self._model).read(graph) for graph in inner]
                 attributes = {key: self._decode(json.loads(entry.text(4)), graphs) for key, entry in entries.items()}
                 self._add(op, name, node.texts(1), node.texts(2), attributes)
         return self._graph
@@ -122,14 +143,33 @@ class _GraphReader:
         elif op == names.OUTPUT:
             graph.output(name, self._values[reads[0]])
         elif op == names.SIZE:
-            self._sizes[writes[0]] = _size(given["function"], given["arguments"])
+            self._sizes[writes[0]] = self._size(given)
         elif op == names.FIXED:
             graph._rebuild = refuse_other_sizes
         else:
-            quantization, inputs = given.pop(names.RESULT, None), [self._values[read] for read in reads]
-            operation = _operation(op, given)
-            inspect.signature(operation.shapes).bind(*inputs)  # an open rank would put this off until a run
-            self._define(writes, add_node(graph, operation, inputs, name=name, quantization=quantization).outputs)
+            self._define(writes, self._operator(op, name, [self._values[read] for read in reads], given))
+
+    def _operator(self, op: str, name: str, inputs: Sequence[Value], given: dict[str, Any]) -> Sequence[Value]:
+        quantization = given.pop(names.RESULT, None)
+        if isinstance(source := given.get("recipe"), _Source):
+            given["recipe"] = source.recipe(inputs)
+        operation = _operation(op, given)
+        keywords = {"symbols": ()} if operation.is_dynamic else {}
+        inspect.signature(operation.shapes).bind(*inputs, **keywords)  # an open rank would put this off until a run
+        if self._model.version == 1 and (results := version_1.replaced(self._graph, operation, inputs, name)):
+            return results
+        return add_node(self._graph, operation, inputs, name=name, quantization=quantization).outputs
+
+    def _size(self, given: dict[str, Any]) -> Any:
+        arguments = given["arguments"]
+        if self._model.version == 1:
+            return version_1.function(given["function"]).apply(arguments)
+        if given["operation"] != names.SYMBOL:
+            return formulas.function(given["operation"]).apply(arguments)
+        result, index = arguments
+        if (node := self._values[result].producer) is None:
+            raise ModelFormatError(f"{result} is not the result of a node")
+        return node.symbols[index]
 
     def _define(self, identifiers: Sequence[str], values: Sequence[Value]) -> None:
         for identifier, value in zip(identifiers, values, strict=True):
@@ -146,7 +186,7 @@ class _GraphReader:
             return records.Fields(entries) if tag == "record" else entries
         match tag, self._decode(content, graphs):
             case "size", terms:
-                return _sum([self._term(*term) for term in terms])
+                return self._model.work.formula(terms, self._sizes)
             case "bytes", digits:
                 return bytes.fromhex(digits)
             case "tensor", identifier:
@@ -161,47 +201,19 @@ class _GraphReader:
                 return InvalidParameterError(text)
             case "operator", (op, attributes):
                 return _operation(op, attributes)
-            case "recipe", (format, *parts):
-                return (names.recipes().get(format) or _refuse_name("source format", format)).restored(*parts)
-            case "function", name:
-                return names.size_functions().get(name) or _refuse_name("function", name)
+            case "source", parts:
+                return _Source(*parts)
+            case "recipe", (format, *parts) if self._model.version == 1:
+                return names.recipe(format).restored(*parts)
+            case "function", name if self._model.version == 1:
+                return version_1.named(name)
         raise ModelFormatError(f"{given!r:.200} is not an attribute")
-
-    def _term(self, coefficient: int, *factors: str) -> int:
-        product: int = records.conformed(coefficient, int, symbolic=False)
-        for factor in factors:
-            product = records.conformed(product * self._sizes[factor], int, symbolic=True)
-        return product
-
-
-def _sum(terms: Sequence[int]) -> int:
-    """By halves, since each addition sorts the terms of both sides."""
-    half = len(terms) // 2
-    return _sum(terms[:half]) + _sum(terms[half:]) if half else sum(terms)
 
 
 def _operation(op: str, attributes: dict[str, Any]) -> Operation:
-    kind = names.operations().get(op) or _refuse_name("operator", op)
+    kind = names.operations().get(op) or names.refuse("operator", op)
     named = {"op": op} if "op" in records.annotations_of(kind) else {}
     return kind(**records.conformed_fields(kind, attributes | named))
-
-
-def _size(function: Callable[..., int] | None, arguments: tuple[Any, ...]) -> int:
-    if function is None:
-        return Unknown.of(None, *records.conformed(arguments, tuple[str] | tuple[str, int], symbolic=False))
-    if function is names.size_functions()["broadcast"]:  # which orders its arguments anew in each process
-        return broadcast(*((size,) for size in records.conformed(arguments, tuple[int, ...], symbolic=True)))[0]
-    hints: list[Any] = [int, int]
-    if inspect.isfunction(function):
-        bound = inspect.signature(function).bind(*arguments).arguments
-        hints = [typing.get_type_hints(function)[name] for name in bound]
-    for index, argument in enumerate(arguments):
-        records.conformed(argument, hints[min(index, len(hints) - 1)], symbolic=True)
-    return computed(function, *arguments)
-
-
-def _refuse_name(role: str, name: str) -> NoReturn:
-    raise UnsupportedError(f"the {role} {name!r} is unknown; a later Lanewise may read it")
 
 
 def refuse_other_sizes(_: object) -> Graph:

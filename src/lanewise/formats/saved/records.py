@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from lanewise.errors import InvalidParameterError, UnsupportedError
+from lanewise.graph.dims import Dim, Formula
 from lanewise.graph.dtypes import DType, as_dtype
-from lanewise.graph.unported import Unknown
 
 
 class Fields(dict[str, Any]):
@@ -41,7 +41,8 @@ def annotations_of(kind: Any) -> dict[str, Any]:
 
 
 def conformed_fields(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """The arguments for a record's constructor, which runs the checks. Only a field with one may be symbolic."""
+    """The arguments for a record's constructor, which runs the checks. Only a field with one may hold a formula
+    that its annotation does not name."""
     hints = annotations_of(kind)
     if unknown := given.keys() - hints.keys():
         raise UnsupportedError(f"the attribute {min(unknown)!r} is unknown; a later Lanewise may read it")
@@ -81,11 +82,8 @@ def conformed(value: Any, hint: Any, *, symbolic: bool) -> Any:
     elif origin in (dict, Mapping):
         if type(value) is dict:
             return {key: inner(entry, parts[1]) for key, entry in value.items()}
-    elif origin is Callable:
-        if callable(value):
-            return value
-    elif type(value) is Unknown:
-        if symbolic and hint in (int, float):
+    elif isinstance(value, Formula):
+        if hint is type(value) or (symbolic and (hint is float or (hint is int and isinstance(value, Dim)))):
             return value
     elif isinstance(value, Fields):
         if is_record(hint):

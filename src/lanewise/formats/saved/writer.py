@@ -15,14 +15,14 @@ from lanewise.formats.deferred import Recipe
 from lanewise.formats.onnx import writing
 from lanewise.formats.onnx.writing import Field, Pieces, message
 from lanewise.formats.saved import names, records
-from lanewise.graph.dims import Atom, in_order
+from lanewise.graph.dims import INPUT, Atom, Dim, in_order
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.graph import Graph, Node, Value
 from lanewise.graph.operation import ControlFlow, Operation
 from lanewise.graph.patterns import live_nodes
 from lanewise.graph.quantization import Quantization
+from lanewise.graph.reals import Real
 from lanewise.graph.tensors import TensorType
-from lanewise.graph.unported import Unknown
 
 MOST_BYTES = (1 << 31) - 1
 """Of any protocol buffer."""
@@ -69,7 +69,6 @@ class _Shared:
         self._identifiers: dict[Hashable, str] = {}
         self._bytes, self.is_pickle = 0, is_pickle
         self.tensors: list[tuple[Array, DType, str]] = []
-        self.functions = {function: name for name, function in names.size_functions().items()}
 
     def identifier(self, name: str) -> str:
         return next(new for number in self._numbers if (new := f"{name}#{number}") not in self._reserved)
@@ -89,6 +88,8 @@ class _GraphWriter:
         self._shared, self._graph = shared, graph
         self._nodes: list[Pieces] = []
         self._identifiers: dict[Value | Atom, str] = {}
+        self._written: dict[Atom, tuple[str, int]] = {}
+        """For each symbol of a node so far: the node's first result, and the symbol's index."""
 
     def write(self, *, is_main: bool) -> Pieces:
         graph, outer = self._graph, str if is_main else self._shared.identifier
@@ -131,6 +132,7 @@ class _GraphWriter:
             attributes[names.RESULT] = quantization
         inputs, outputs = list(map(self._use, node.inputs)), list(map(self._define, node.outputs))
         self._emit(node.op, node.name, inputs, outputs, attributes)
+        self._written.update({symbol.atom: (outputs[0], index) for index, symbol in enumerate(node.symbols)})
 
     def _emit(self, op: str, name: str, reads: Sequence[str], writes: Sequence[str], given: dict[str, Any]) -> None:
         graphs: list[Pieces] = []
@@ -142,11 +144,15 @@ class _GraphWriter:
         self._nodes.append(message(*ends, (3, name), (4, op), *((5, a) for a in attributes), (7, names.DOMAIN)))
 
     def _atom(self, atom: Atom) -> str:
-        if not atom.computable:
-            raise UnsupportedError("a size that depends on the data cannot be saved as an attribute")
         for new in in_order([atom], self._identifiers):
+            if new in self._written:
+                definition = {"operation": names.SYMBOL, "arguments": self._written[new]}
+            elif new.op == INPUT or new.symbols is not None:
+                definition = {"operation": new.op, "arguments": new.arguments}
+            else:
+                raise UnsupportedError("a size that no input or earlier node of its graph gives cannot be saved")
             identifier = self._identifiers[new] = self._shared.identifier("size")
-            self._emit(names.SIZE, "", [], [identifier], {"function": new.function, "arguments": new.arguments})
+            self._emit(names.SIZE, "", [], [identifier], definition)
         return self._identifiers[atom]
 
     def _encode(self, given: Any, graphs: list[Pieces]) -> Any:
@@ -158,9 +164,12 @@ class _GraphWriter:
         match given:
             case None | bool() | str():
                 return given
-            case Unknown():
-                terms = sorted(given.terms, key=lambda term: [atom.number for atom in term[0]])
-                return {"size": [[coefficient, *map(self._atom, atoms)] for atoms, coefficient in terms]}
+            case Dim():
+                if any(abs(coefficient) >> 64 for _, coefficient in given.terms):
+                    raise UnsupportedError("a size with a factor of more than 64 bits cannot be saved")
+                return {"size": [[coefficient, *map(self._atom, atoms)] for atoms, coefficient in given.terms]}
+            case Real():
+                return {"size": [[1, self._atom(given.atom)]]}
             case np.generic():
                 return given.item()
             case numbers.Integral():
@@ -182,8 +191,8 @@ class _GraphWriter:
                 graphs.append(_GraphWriter(self._shared, given).write(is_main=False))
                 return {"graph": len(graphs) - 1}
             case Recipe():
-                parts = self._encode(given.saved(), graphs)
-                return {"recipe": [given.format, *parts]}
+                tensors, _, _, operator = given.saved()
+                return {"source": self._encode((given.format, tensors, tuple(given.fed), operator), graphs)}
             case Error():
                 return {"error": str(given)}
             case Operation():
@@ -194,21 +203,20 @@ class _GraphWriter:
                 return [self._encode(entry, graphs) for entry in given]
             case dict():
                 return {"map": each(given)}
-            case _ if callable(given) and given in self._shared.functions:
-                return {"function": self._shared.functions[given]}
         raise UnsupportedError(f"the attribute {given!r:.200} cannot be saved")
 
 
 def _without_unused_weights(graph: Graph) -> list[Node]:
     """The nodes that outputs and variables need, and any others that hold no weights of their own."""
     live = set(live_nodes(graph, [variable.next for variable in graph.variables.values()]))
-    used, dropped, kept = {value for node in live for value in node.inputs}, set[Value](), []
+    used, dropped, kept = {value for node in live for value in node.inputs}, set[object](), []
     for node in graph.nodes:
         weights = (v for v in node.inputs if v.constant is not None and v.constant.size > 1 and v not in used)
-        if node in live or not (isinstance(node.attributes, ControlFlow) or any(weights) or dropped & set(node.inputs)):
+        is_stranded = not dropped.isdisjoint((*node.inputs, *node.attributes.symbols_used))
+        if node in live or not (isinstance(node.attributes, ControlFlow) or any(weights) or is_stranded):
             kept.append(node)
         else:
-            dropped.update(node.outputs)
+            dropped.update(node.outputs, (symbol.atom for symbol in node.symbols))
     return kept
 
 
