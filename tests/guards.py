@@ -2,30 +2,38 @@
 
 It runs each plan three times, and the results must have the same bits:
 
-- Twice *apart*, a step at a time. Every input, output, constant, tensor of the arena and thread's scratch then has
-  pages of its own, between unreadable ones, and touches first the one before it and then the one after. The scratch
-  is as large as that step asked for, and is filled with NaN again for each step.
+- Twice *apart*. Every input, output, constant, tensor of the arena and thread's scratch then has pages of its own,
+  between unreadable ones, and touches first the one before it and then the one after. The scratch is as large as that
+  step asked for, and is filled with NaN again for each step. For this each tensor becomes a slot, and the walker is
+  given no room for slots, so that it asks for each.
 - Once as planned, in an arena that is full of NaN and ends at an unreadable page.
 """
 
+import bisect
+import copy
 import functools
 import mmap
 from collections import Counter, defaultdict
+from unittest import mock
 
 import numpy as np
 
-from lanewise.backends.host import Plan
-from lanewise.backends.native import table, walker
-from lanewise.backends.native.arguments import addresses_of
-from lanewise.backends.native.backend import NativeBackend, NativeProgram
-from lanewise.backends.native.buffers import ARENA, CONSTANTS, FIRST_ARRAY
+import lanewise as lw
+from lanewise.backends.native import program
+from lanewise.backends.native.arena import Lifetimes
+from lanewise.backends.native.backend import NativeBackend
+from lanewise.backends.native.bodies import Allocate, Branch, Call, Repeat, calls_of
+from lanewise.backends.native.buffers import Buffer
+from lanewise.backends.native.program import NativeExecutable, NativeProgram
 from lanewise.graph.dims import round_up
+from lanewise.plan.format import ARENA, FIRST_ARRAY, STATUS_BITS, STEP_WORDS, Header, Slot, Status, Step
+from lanewise.plan.runner import Runner
 from lanewise.plan.threads import pool
-from lanewise.simd.memory import CACHE_LINE, Pointer
+from lanewise.simd.memory import CACHE_LINE
 from tests.buffers import MARKER, POISON, between_fences
 
 met = Counter()
-"""The steps that have run between guard pages, by their kernel's generator."""
+"""The steps of the plans that have been made to run between guard pages, by their kernel's generator."""
 
 _KEPT_BYTES = 1 << 20
 _idle = defaultdict(list)
@@ -35,7 +43,7 @@ class _Pages:
     """Lends memory that touches an unreadable page on one side. Mapping is slow, so small pieces are used again."""
 
     def __init__(self, side):
-        self._side, self._lent = side, []
+        self._side, self._lent, self._scratch = side, [], ()
 
     def rows(self, count, size, filler=POISON):
         room = mmap.PAGESIZE << (max(size - 1, 0) // mmap.PAGESIZE).bit_length()
@@ -46,101 +54,207 @@ class _Pages:
         self._lent.append((rows, beside))
         return rows[:, inside], rows.ctypes.data + inside.start
 
-    def take(self, size, filler=POISON):
+    def take(self, size, filler=POISON, kept=()):
+        """`kept` is the memory whose contents it starts with."""
         rows, address = self.rows(1, size, filler)
+        rows[0, : len(kept)] = kept[:size]
         return rows[0], address
+
+    def scratch(self, threads, size):
+        """`rows` that serve until the next call."""
+        if self._scratch:
+            self._give_back(*self._scratch)
+        scratch = self.rows(threads, size)
+        self._scratch = self._lent.pop()
+        return scratch
 
     def copy(self, array):
         memory, address = self.take(array.nbytes)
         memory[:] = _bytes(array)
-        return memory, address
+        return memory.view(array.dtype).reshape(array.shape), address
 
     def __enter__(self):
         return self
 
     def __exit__(self, kind, *_):
-        for rows, beside in self._lent:
-            assert kind or (beside == POISON).all(), "a kernel wrote beside its memory"
-            if rows.nbytes <= _KEPT_BYTES:
-                _idle[rows.shape].append(rows)
+        for rows, beside in () if kind else filter(None, (*self._lent, self._scratch)):
+            self._give_back(rows, beside)
+
+    def _give_back(self, rows, beside):
+        assert (beside == POISON).all(), "a kernel wrote beside its memory"
+        if rows.nbytes <= _KEPT_BYTES:
+            _idle[rows.shape].append(rows)
 
 
 def _bytes(array):
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-class _GuardedPlan:
-    def __init__(self, steps, inputs, arrays, resources, target):
-        self._steps, self._inputs, self._target = steps, inputs, target
-        self.planned = table.Table(steps, arrays, resources, target)
-        self._kernels = addresses_of([step.code for step in steps], target)
-        pointers = (word for step in steps for word in step.block if isinstance(word, Pointer))
-        roots = dict.fromkeys(pointer.base.locate()[0] for pointer in pointers)
-        self._buffers = [root for root in roots if root.base in (CONSTANTS, ARENA)]
-        self._layout = object.__new__(table.Layout)
-        vars(self._layout).update(_arrays=arrays, tensor_bytes=0, scratch_bytes=0)
+class _Apart(NativeProgram):
+    """The first slots stand for the arena's tensors, and slot 0 for the scratch of the step after its allocation."""
 
-    def run(self, *arrays):
-        dense = all(array.flags.c_contiguous for array in arrays)
-        apart = {side: self._run_apart(arrays, side) for side in ("start", "end") if dense}
-        with _Pages("end") as pages:
-            idle = self.planned._workspace._idle
-            idle.append(pages.take(round_up(self.planned._arena_bytes, CACHE_LINE))[0])
-            try:
-                self.planned.run(*arrays)
-            finally:
-                idle.pop()
-        for side, results in apart.items():
-            for number, (result, array) in enumerate(zip(results, arrays[self._inputs :], strict=True)):
-                assert result == array.tobytes(), f"output {number} differs with the guard pages at the {side}"
+    def lower(self, *arguments):
+        count = 1 + len(_arena_buffers(super().lower(*arguments)[0].body))
+        with mock.patch.object(program, "PlanContext", functools.partial(program.PlanContext, slots=count)):
+            lowered, shapes = super().lower(*arguments)
+        first = FIRST_ARRAY + lowered.context.arrays
+        for base, buffer in enumerate(buffers := _arena_buffers(lowered.body), first + 1):
+            buffer.base, buffer.region = base, None
+        lifetimes, before = Lifetimes(lowered.body), defaultdict(list)
+        for buffer in buffers:
+            body = lifetimes.owners[buffer]
+            index = bisect.bisect_left(lifetimes.ends[id(body)], lifetimes.first[buffer])
+            before[id(body), index].append(Allocate(buffer, buffer.size))
+        _insert(lowered.body, before, Buffer(0, first))
+        met.update(call.code.generator for call in calls_of(lowered.body))
+        return lowered, shapes
 
-    def _run_apart(self, arrays, side):
-        threads, run = self.planned.threads, self.planned._run
+    def runner(self, assembled, resources, held_bytes):
+        linkage = self.linkage(assembled)._replace(weights=[0] * len(assembled.plan.weights))
+        return _ApartRunner(assembled.plan, linkage, lw.Workspace())
+
+
+def _arena_buffers(body):
+    return list(dict.fromkeys(buffer for *_, used in Lifetimes(body).calls for buffer in used if buffer.base == ARENA))
+
+
+def _insert(body, before, scratch):
+    items = []
+    for index, item in enumerate(body):
+        items += before[id(body), index]
+        if isinstance(item, Call) and item.tasks is not None:
+            items.append(Allocate(scratch, item.scratch_bytes))
+        for inner in item[1:] if isinstance(item, (Branch, Repeat)) else ():
+            _insert(inner, before, scratch)
+        items.append(item)
+    body[:] = items
+
+
+class _ApartRunner(Runner):
+    def _walk(self, frame, arrays, *, allocates):
+        start = frame.copy()
+        first, second = (self._walk_apart(frame, start, arrays, side) for side in ("start", "end"))
+        _assert_same_bits(first, second, "with the guard pages at the start and at the end")
+        arrays[self.plan.inputs :] = first
+        return frame
+
+    def _walk_apart(self, frame, start, given, side):
+        plan, threads = self.plan, int(start[Header.MAX_THREADS])
+        frame[:], frame[Header.ARENA_LIMIT], frame[Header.THREADS], frame[Header.SIZES_HOLD] = start, -1, threads, 0
+        steps = range(frame[Header.STEPS], _end_of_steps(plan.words), STEP_WORDS)
+        frame[[at for at in steps if frame[at] in (Step.MOVE, Step.GROW)]] = Step.ALLOCATE
+        table = frame[frame[Header.SLOTS] :][: frame[Header.SLOT_COUNT] * len(Slot)].reshape(-1, len(Slot))
+        table[:, Slot.SIZE], frame[Header.LOWEST_SLOT] = -1, -1
         with _Pages(side) as pages:
-            inputs = [pages.copy(array)[0] for array in arrays[: self._inputs]]
-            outputs = [pages.take(array.nbytes, MARKER)[0] for array in arrays[self._inputs :]]
-            constants = {root: pages.copy(root.data) for root in self._buffers if root.data is not None}
-            places = {root: (constants.get(root) or pages.take(root.size))[1] for root in self._buffers}
-            bases, origin = pages.take((FIRST_ARRAY + len(arrays)) * 8)
-            words = self._words(places, threads)
-            tasks = words[len(walker.Header) + walker.Record.TASKS :: len(walker.Record)][: len(self._steps)]
-            for number, step in enumerate(self._steps):
-                met[step.code.generator] += 1
-                if not step.tasks:
-                    continue
-                tasks[:], tasks[number] = 0, step.tasks
-                scratch, address = pages.rows(threads, step.scratch_bytes)
-                words[walker.Header.SCRATCH], words[walker.Header.SCRATCH_STRIDE] = address - origin, scratch.strides[0]
+            arrays = [*(pages.copy(array)[0] for array in given[: plan.inputs]), *self._unallocated]
+            constants = [pages.copy(array) for array in plan.weights]
+            for (_, address), places in zip(constants, plan.weight_words, strict=True):
+                frame[list(places)] += address
+            (arena, origin), slots = pages.take(plan.base_bytes), {}
+            while status := self._run(frame, pool.board, arena, *arrays):
+                reason, at = status & (1 << STATUS_BITS) - 1, status >> STATUS_BITS
+                kind, slot, operand = plan.words[at], *frame[at + 1 : at + 3].tolist()
+                if reason == Status.NEEDS_OUTPUTS:
+                    self._allocate_outputs(frame, at, fresh := arrays.copy())
+                    for number in (n for n, array in enumerate(fresh) if array is not arrays[n]):
+                        arrays[number] = pages.copy(np.full(fresh[number].nbytes, MARKER, np.uint8))[0]
+                        arrays[number] = arrays[number].view(fresh[number].dtype).reshape(fresh[number].shape)
+                elif reason == Status.NEEDS_KERNEL:
+                    self._link([n for n, places in enumerate(plan.kernel_words) if at + 1 in places], frame)
+                elif reason == Status.NEEDS_ARENA:
+                    at += STEP_WORDS
+                    if kind == Step.ALLOCATE and slot == 0:
+                        scratch, address = pages.scratch(threads, max(operand, 0))
+                        frame[frame[at + 5] :][:3] = ARENA, address - origin, scratch.strides[0]
+                    elif kind != Step.BEGIN:
+                        kept = slots[slot][0] if kind == Step.GROW and slot in slots else ()
+                        slots[slot] = slots[operand] if kind == Step.MOVE else pages.take(operand, kept=kept)
+                        table[slot, Slot.OFFSET] = slots[slot][1] - origin
+                elif reason != Status.PAUSED:
+                    raise self._error(frame, status, arrays)
                 if threads > 1:
                     pool.wake(threads, self._target)
-                if run(words, pool.board, bases, *inputs, *outputs):
-                    break
-            read = [*zip(inputs, arrays, strict=False), *((copy, root.data) for root, (copy, _) in constants.items())]
-            assert all(copy.tobytes() == array.tobytes() for copy, array in read), "an input or a constant was written"
-            return [output.tobytes() for output in outputs]
+                frame[Header.RESUME] = at
+            read = [
+                *zip(arrays, given[: plan.inputs], strict=False),
+                *zip((c for c, _ in constants), plan.weights, strict=True),
+            ]
+            assert all(own.tobytes() == array.tobytes() for own, array in read), "an input or a constant was written"
+            return [array.copy() for array in arrays[plan.inputs :]]
 
-    def _words(self, places, threads):
-        """The table in which each tensor of the arena is known by its address, as constants are."""
-        moved = [root for root in self._buffers if root.base == ARENA]
-        for root in moved:
-            root.base = CONSTANTS
-        words = self._layout.words(self._steps, self._kernels, places.__getitem__, threads)
-        for root in moved:
-            root.base = ARENA
-        return np.array(words, np.int64)
+    def _frame(self):
+        self._frames.clear()
+        return self._words.copy()
+
+
+def _end_of_steps(words):
+    at = words[Header.STEPS]
+    while words[at] != Step.END:
+        at += STEP_WORDS
+    return at
+
+
+class _PoisonedWorkspace(lw.Workspace):
+    def reserve(self, size):
+        pass
+
+    def give_back(self, arena):
+        pass
+
+    def take(self, size):
+        arena = between_fences(room := round_up(max(size, 1), mmap.PAGESIZE), 1)[0, room - round_up(size, CACHE_LINE) :]
+        arena[:] = POISON
+        return arena
+
+
+class _PoisonedRunner(Runner):
+    def _larger_arena(self, frame, at, arena, arrays):
+        has_begun = frame[at] != Step.BEGIN
+        larger = self._workspace.take(int(frame[Header.ARENA_NEEDED if has_begun else Header.FIXED_PART]))
+        larger[: len(arena) * has_begun] = arena[: len(arena) * has_begun]
+        return larger
 
 
 class _GuardedProgram(NativeProgram):
-    def plan(self, shapes, resources):
-        inputs, outputs = len(self._segment.inputs), len(self._segment.outputs)
-        steps = self.lower(shapes, resources.threads)[0].steps
-        plan = _GuardedPlan(steps, inputs, inputs + outputs, resources, self._target)
-        return Plan(plan.run, plan.planned.tensor_bytes)
+    def executable(self, declared, resources, pitches=None):
+        planned = NativeExecutable(self, declared, resources, pitches or {})
+        if pitches or resources.log is not None:
+            return planned
+        (apart := copy.copy(self)).__class__ = _Apart
+        return _Compared(planned, NativeExecutable(apart, declared, resources, {}), len(declared))
+
+    def runner(self, assembled, resources, held_bytes):
+        return _PoisonedRunner(assembled.plan, self.linkage(assembled), _PoisonedWorkspace())
+
+
+class _Compared:
+    nbytes = 0
+
+    def __init__(self, planned, apart, inputs):
+        self._planned, self._apart, self._inputs, self.measure = planned, apart, inputs, planned.measure
+
+    def call(self, inputs, symbols):
+        expected = self._apart.call(inputs, dict(symbols))
+        _assert_same_bits(results := self._planned.call(inputs, symbols), expected, "as planned and apart")
+        return results
+
+    def results(self, inputs, spare=()):
+        return self.call(inputs, {})
+
+    def run(self, *arrays):
+        expected = self._apart.results(arrays[: self._inputs])
+        self._planned.run(*arrays)
+        _assert_same_bits(arrays[self._inputs :], expected, "as planned and apart")
+
+
+def _assert_same_bits(results, others, how):
+    for number, (result, other) in enumerate(zip(results, others, strict=True)):
+        assert (result.shape, result.tobytes()) == (other.shape, other.tobytes()), f"output {number} differs {how}"
 
 
 class GuardedBackend(NativeBackend):
     def prepare(self, segment):
-        return _GuardedProgram(segment, self.target, self.barred)
+        return _GuardedProgram(segment, self.target, self.disabled)
 
 
 @functools.cache

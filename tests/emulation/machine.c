@@ -64,20 +64,21 @@ static void load(void) {
     free(name);
 }
 
-/* The buffers are the table, the constants, the arena and the arrays. All but the table are the plan's bases. */
+/* The buffers are the arrays' shapes, the constants, the plan's words, the arena and the arrays. */
 static void run(void) {
-    int32_t (*walk)(void *, void *) = (int32_t (*)(void *, void *))word();
-    int64_t count = word();
+    int64_t (*walk)(void *, void *, void *) = (int64_t (*)(void *, void *, void *))word();
+    int64_t first_array = word(), count = word();
     Buffer buffers[count];
     for (int i = 0; i < count; i++) buffers[i] = fenced();
-    void **arena = (void **)buffers[2].data;
-    for (int i = 1; i < count; i++) arena[i - 1] = buffers[i].data;
-    answer(walk(buffers[0].data, arena));
+    void **arena = (void **)buffers[3].data;
+    arena[0] = buffers[1].data, arena[1] = arena, arena[2] = buffers[2].data;
+    for (int i = 4; i < count; i++) arena[first_array + i - 4] = buffers[i].data;
+    answer(walk(buffers[2].data, arena, buffers[0].data));
     for (int i = 0; i < count; i++) {
         Buffer b = buffers[i];
         require(is_poison(b.pages, b.data), "wrote before a buffer");
         require(is_poison(b.data + b.size, b.pages + b.room), "wrote past a buffer");
-        if (i > 2) fwrite(b.data, 1, b.size, stdout);
+        if (i > 1) fwrite(b.data, 1, b.size, stdout);
         munmap(b.pages - PAGE, b.room + 2 * PAGE);
     }
 }

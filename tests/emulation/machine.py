@@ -1,8 +1,8 @@
 """A back end whose plans run as real AArch64 code, in one long-lived process under qemu (`machine.c`).
 
-Each kernel is compiled and loaded once, and the native loop walks the plan's table there. An array lies at the same
+Each kernel is compiled and loaded once, and the native loop walks the plan there. An array lies at the same
 place within its pages as it does here, between guard pages, so the odd addresses and fences of `tests.buffers` carry
-over. The table, the constants and the arena end at a guard page.
+over. The words, the constants and the arena end at a guard page.
 """
 
 import contextlib
@@ -14,11 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
-from lanewise.backends.host import Plan
-from lanewise.backends.native import arguments, walker
-from lanewise.backends.native.backend import NativeBackend, NativeProgram
-from lanewise.backends.native.table import Layout
-from lanewise.errors import InvalidParameterError
+from lanewise.backends.native import arguments
+from lanewise.backends.native.backend import NativeBackend
+from lanewise.backends.native.program import NativeProgram
+from lanewise.plan import walker
+from lanewise.plan.format import FIRST_ARRAY
+from lanewise.plan.runner import Linkage
+from lanewise.plan.workspace import Workspace
 from lanewise.simd import llvm
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import CACHE_LINE, Pointer
@@ -28,6 +30,7 @@ from tests.emulation import tools
 
 _LOAD, _RUN = range(2)
 _PAGE = 4096
+_SHAPE_WORDS = 10
 
 
 def _words(*words):
@@ -79,40 +82,48 @@ class Machine:
         return self._addresses[name, key]
 
     def _walk(self):
-        k = Kernel(self.target, [address, address])
-        table, arena, no_board = Pointer(i64, k.parameters[0]), k.parameters[1], Pointer(i64, k.constant(0, address))
-        return k.finish("walk", walker.walk(k, table, arena, no_board, k.constant(1)))
+        """`walk(words, arena, shapes)`. The last has the arena's bytes, and a rank and room for sizes for each array."""
+        k = Kernel(self.target, [address] * 3)
+        words, arena, shapes = Pointer(i64, k.parameters[0]), k.parameters[1], Pointer(i64, k.parameters[2])
+        host = walker.Host(shapes[0], lambda n: (shapes[1 + n * _SHAPE_WORDS], shapes + 2 + n * _SHAPE_WORDS))
+        no_board = Pointer(i64, k.constant(0, address))
+        return k.finish("walk", walker.walk(k, words, arena, no_board, k.constant(1), host))
 
-    def run(self, steps, layout, *arrays):
-        kernels = [
-            self.address_of(
-                kernel.__name__, (kernel, key), functools.partial(arguments.generate, kernel, tree, self.target)
-            )
-            for kernel, tree, key in (step.code for step in steps)
-        ]
-        constants = bytearray()
+    def linkage(self, assembled):
+        plan, codes, _ = assembled
+        constants, offsets = bytearray(), []
+        for array in plan.weights:
+            offsets.append(len(constants))
+            constants.extend(array.tobytes() + bytes(-array.nbytes % CACHE_LINE))
 
-        def offset_of(constant):
-            offset = len(constants)
-            constants.extend(b"" if constant.data is None else constant.data.tobytes())
-            constants.extend(bytes(-len(constants) % CACHE_LINE))
-            return offset
+        def address_of(number):
+            kernel, tree, key = codes[number]
+            generate = functools.partial(arguments.generate, kernel, tree, self.target)
+            return self.address_of(kernel.__name__, (kernel, key), generate)
 
-        table, arena = _words(*layout.words(steps, kernels, offset_of, 1)), layout.arena_bytes(1)
+        walk = functools.partial(self.run, bytes(constants))
+        return Linkage(self.target, walk, lambda numbers: list(map(address_of, numbers)), offsets)
+
+    def run(self, constants, words, _, arena, *arrays):
+        """What `plan.entry` does here."""
         assert all(array.flags.c_contiguous for array in arrays)
+        shapes = [
+            len(arena),
+            *(word for a in arrays for word in (a.ndim, *a.shape, *[0] * (_SHAPE_WORDS - 1 - a.ndim))),
+        ]
         buffers = [
-            *(_buffer(data, len(data), -len(data)) for data in (table, constants)),
-            _buffer(b"", arena, -arena // CACHE_LINE * CACHE_LINE),
+            *(_buffer(data, len(data), -len(data)) for data in (_words(*shapes), constants, words.tobytes())),
+            _buffer(arena.tobytes(), len(arena), -len(arena) // CACHE_LINE * CACHE_LINE),
             *(_buffer(array.tobytes(), array.nbytes, array.ctypes.data) for array in arrays),
         ]
-        request = b"".join([_words(_RUN, self.address_of("walk", (), self._walk), len(buffers)), *buffers])
-        failed, contents = self._ask(request, sum(array.nbytes for array in arrays))
-        for array in arrays:
+        walk = self.address_of("walk", (), self._walk)
+        request = b"".join([_words(_RUN, walk, FIRST_ARRAY, len(buffers)), *buffers])
+        status, contents = self._ask(request, sum(array.nbytes for array in (words, arena, *arrays)))
+        for array in words, arena, *arrays:
             own, contents = contents[: array.nbytes], contents[array.nbytes :]
             if own != array.tobytes():
                 array[...] = np.frombuffer(own, array.dtype).reshape(array.shape)
-        if failed:
-            raise InvalidParameterError(f"{steps[failed - 1].node}: {steps[failed - 1].failure}")
+        return status
 
 
 class EmulatedBackend(NativeBackend):
@@ -127,11 +138,10 @@ class EmulatedBackend(NativeBackend):
 class _EmulatedProgram(NativeProgram):
     def __init__(self, segment, machine):
         super().__init__(segment, machine.target)
-        self._machine, self._arrays = machine, len(segment.inputs) + len(segment.outputs)
+        self.linkage = machine.linkage
 
-    def plan(self, shapes, resources):
-        steps = self.lower(shapes, resources.threads)[0].steps
-        return Plan(functools.partial(self._machine.run, steps, Layout(steps, self._arrays)))
+    def executable(self, declared, resources, pitches=None):
+        return super().executable(declared, resources._replace(threads=1, workspace=Workspace()), pitches)
 
 
 @contextlib.contextmanager

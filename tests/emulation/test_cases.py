@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import lanewise as lw
-from lanewise.backends.host import Plan
-from lanewise.backends.native.arguments import addresses_of
-from lanewise.backends.native.backend import NativeBackend, NativeProgram
+from lanewise.backends.native.backend import NativeBackend
+from lanewise.backends.native.program import NativeProgram
 from lanewise.simd import host
 from lanewise.simd.targets import HOST_FAMILY, TARGETS
 from tests.emulation.byte_cases import BYTE_CASES
@@ -60,11 +59,15 @@ def stand_in(target):
     return NativeBackend(TARGETS[target].expanded(host.runnable()[0]))
 
 
+class _Linked(Exception):
+    pass
+
+
 class _LinkedProgram(NativeProgram):
-    def plan(self, shapes, resources):
-        steps = self.lower(shapes, resources.threads)[0].steps
-        assert all(addresses_of([step.code for step in steps], self._target))
-        return Plan(lambda *arrays: None)
+    def linkage(self, assembled):
+        linkage = super().linkage(assembled)
+        assert all(linkage.kernels(range(len(assembled.codes))))
+        raise _Linked
 
 
 class _LinkingBackend(NativeBackend):
@@ -79,7 +82,8 @@ def link(case, target):
         pytest.skip("links x86 code into this process")
     for sizes in SIZES:
         outputs = [np.empty_like(array) for array in case.reference_results]
-        runner(case, _LinkingBackend(TARGETS[target]), sizes)(list(map(raw, case.inputs)), outputs)
+        with pytest.raises(_Linked):
+            runner(case, _LinkingBackend(TARGETS[target]), sizes)(list(map(raw, case.inputs)), outputs)
 
 
 @needs_qemu

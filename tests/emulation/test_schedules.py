@@ -5,8 +5,9 @@ import pytest
 
 import lanewise as lw
 from lanewise.backends.native import chains
-from lanewise.backends.native.backend import NativeProgram
+from lanewise.backends.native.bodies import calls_of
 from lanewise.backends.native.lowering import winograd
+from lanewise.backends.native.program import NativeProgram
 from tests.backends.native.networks import convolved, graph_of
 from tests.backends.native.test_chains import inverted_residual, quantized, shrinking_block
 from tests.buffers import fenced
@@ -35,9 +36,9 @@ def graph(request, monkeypatch):
     (compute, kernel), lower = request.param, NativeProgram.lower
 
     def checked(*arguments):
-        steps, groups = lower(*arguments)
-        assert kernel in [step.kernel for step in steps.steps]
-        return steps, groups
+        lowered, shapes = lower(*arguments)
+        assert kernel in [call.kernel for call in calls_of(lowered.body)]
+        return lowered, shapes
 
     for name, limit in {"_CACHED_BYTES": 100, "_WINDOW_BYTES": 14_000, "_MOST_REPEATED": 1, "_MOST_MOVED": 10}.items():
         monkeypatch.setattr(chains, name, limit)

@@ -13,7 +13,6 @@ import numpy as np
 from lanewise import errors, limits, settings
 from lanewise.errors import InvalidParameterError, OutOfMemoryError
 from lanewise.plan import sharing
-from lanewise.plan.entry import run_function
 from lanewise.plan.format import STATUS_BITS, Header, Place, Plan, Shape, Status, Step
 from lanewise.plan.threads import pool
 from lanewise.plan.workspace import Workspace, aligned_bytes
@@ -41,23 +40,33 @@ class Measures(NamedTuple):
     arena_bytes: int
 
 
+class Linkage(NamedTuple):
+    """Where the parts of a plan are in memory."""
+
+    target: Target
+    walk: Callable[..., int]
+    """See `entry.run_function`."""
+    kernels: Callable[[Sequence[int]], Sequence[int]]
+    """Loads or compiles those with these numbers, and gives their addresses."""
+    weights: Sequence[int]
+
+
 class Runner:
     """Safe from many threads. It trusts the arrays' types and layouts, and checks their shapes.
 
-    `addresses_of` loads or compiles some of the plan's kernels. `max_memory` bounds `held_bytes`, the arena and the
-    outputs together.
+    `max_memory` bounds `held_bytes`, the arena and the outputs together.
     """
 
     def __init__(
         self,
         plan: Plan,
-        addresses_of: Callable[[Sequence[int]], Sequence[int]],
-        target: Target,
+        linkage: Linkage,
         workspace: Workspace,
         max_memory: int | None = None,
         held_bytes: int = 0,
     ) -> None:
-        self.plan, self._addresses_of, self._target, self._workspace = plan, addresses_of, target, workspace
+        self.plan, self._workspace = plan, workspace
+        self._target, self._run, self._addresses_of, weights = linkage
         self._max_memory, self._held_bytes = max_memory, held_bytes
         self._words = words = plan.words.copy()
         words[Header.TENSOR_LIMIT] = 0 if plan.is_static else settings.memory_bytes()
@@ -69,12 +78,12 @@ class Runner:
         self._arena_bytes = int(words[Header.FIXED_PART]) if plan.is_static else plan.base_bytes
         if plan.is_static:
             self._static_outputs = list(zip(self._checked_measures(words).outputs, plan.outputs, strict=True))
-        for array, places in zip(plan.weights, plan.weight_words, strict=True):
-            words[list(places)] += array.ctypes.data
+        for address, places in zip(weights, plan.weight_words, strict=True):
+            for place in places:
+                words[place] += address
         self._link([kernel for kernel in range(len(plan.kernels)) if kernel not in plan.variants], words)
-        self._run = run_function(target)
         if self._threads > 1:  # now, rather than in the middle of the first run that is large enough to share
-            sharing.serve_function(target)
+            sharing.serve_function(self._target)
         workspace.reserve(self._arena_bytes)
 
     def run(self, *arrays: Array) -> None:

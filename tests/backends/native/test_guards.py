@@ -10,9 +10,9 @@ import pytest
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.backends.host import Plan
-from lanewise.backends.native import kernels
-from lanewise.backends.native.backend import NativeBackend, NativeProgram
+from lanewise.backends import native
+from lanewise.backends.native.backend import NativeBackend
+from lanewise.backends.native.program import NativeProgram
 from lanewise.graph.graph import add_node
 from lanewise.operators.assertions import require
 from lanewise.operators.quantized import DynamicQuantize
@@ -55,7 +55,7 @@ def test_kernels_that_no_case_has(names, target):
 
 
 def generators():
-    for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
+    for module in pkgutil.walk_packages(native.__path__, f"{native.__name__}."):
         for name, function in inspect.getmembers(importlib.import_module(module.name), inspect.isfunction):
             types = list(function.__annotations__.values())
             if types[:2] == ["Kernel", "Work"] and types[3:] == ["None"] and not name.startswith("_"):
@@ -63,19 +63,21 @@ def generators():
 
 
 def test_every_kernel_is_met():
-    met = {name for names in OTHERS for name in names.split()}
+    met = {"tick", *(name for names in OTHERS for name in names.split())}
 
     class Listing(NativeProgram):
-        def plan(self, shapes, resources):
-            met.update(step.kernel for step in self.lower(shapes, 1)[0].steps)
-            return Plan(None)
+        def runner(self, assembled, resources, held_bytes):
+            met.update(assembled.plan.kernels)
+            raise NotImplementedError
 
     class Backend(NativeBackend):
         def prepare(self, segment):
             return Listing(segment, self.target)
 
     for case in CASES:
-        lw.Runtime(case.graph("fixed"), backends=[Backend()], threads=1)
+        for sizes in ("fixed",) if case.needs_sizes else ("fixed", "open"):
+            with pytest.raises(NotImplementedError):
+                lw.Runtime(case.graph(sizes), backends=[Backend()], threads=1)
     assert met == set(generators())
 
 

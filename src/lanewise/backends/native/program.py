@@ -24,8 +24,9 @@ from lanewise.graph.guards import recording
 from lanewise.graph.inference import MEMORY_LIMIT, Assumptions, Shapes, worked_out
 from lanewise.graph.reals import formula_of
 from lanewise.graph.shapes import DeclaredShape, FixedShape
+from lanewise.plan.entry import run_function
 from lanewise.plan.format import FIRST_ARRAY
-from lanewise.plan.runner import BrokenAssumption, Measures, Runner, bits_of, real_of
+from lanewise.plan.runner import BrokenAssumption, Linkage, Measures, Runner, bits_of, real_of
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
 from lanewise.simd.types import u8
@@ -85,14 +86,16 @@ class NativeProgram:
             self._graph.lower(steps)
         return Lowered(steps.body, context, given, [(shapes[value], value.dtype.numpy) for value in outputs]), shapes
 
-    def runner(self, assembled: Assembled, resources: Resources, held_bytes: int) -> Runner:
-        plan, codes, _ = assembled
-        target = self.target
+    def linkage(self, assembled: Assembled) -> Linkage:
+        (plan, codes, _), target = assembled, self.target
 
         def addresses(kernels: Sequence[int]) -> list[int]:
             return addresses_of([codes[kernel] for kernel in kernels], target)
 
-        return Runner(plan, addresses, target, resources.workspace, resources.max_memory, held_bytes)
+        return Linkage(target, run_function(target), addresses, [array.ctypes.data for array in plan.weights])
+
+    def runner(self, assembled: Assembled, resources: Resources, held_bytes: int) -> Runner:
+        return Runner(assembled.plan, self.linkage(assembled), resources.workspace, resources.max_memory, held_bytes)
 
 
 def _input_size(size: int | str | None, named: dict[str, Dim]) -> int | Dim:
