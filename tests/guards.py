@@ -165,7 +165,8 @@ class _ApartRunner(Runner):
                     at += STEP_WORDS
                     if kind == Step.ALLOCATE and slot == 0:
                         scratch, address = pages.scratch(threads, max(operand, 0))
-                        frame[frame[at + 5] :][:3] = ARENA, address - origin, scratch.strides[0]
+                        kernel = next(step for step in steps if step >= at and frame[step] == Step.KERNEL)
+                        frame[frame[kernel + 5] :][:3] = ARENA, address - origin, scratch.strides[0]
                     elif kind != Step.BEGIN:
                         kept = slots[slot][0] if kind == Step.GROW and slot in slots else ()
                         slots[slot] = slots[operand] if kind == Step.MOVE else pages.take(operand, kept=kept)

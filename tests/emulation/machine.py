@@ -82,7 +82,7 @@ class Machine:
         return self._addresses[name, key]
 
     def _walk(self):
-        """`walk(words, arena, shapes)`. The last has the arena's bytes, and a rank and room for sizes for each array."""
+        """`walk(words, arena, shapes)`. The last has the arena's bytes, and each array's rank and room for sizes."""
         k = Kernel(self.target, [address] * 3)
         words, arena, shapes = Pointer(i64, k.parameters[0]), k.parameters[1], Pointer(i64, k.parameters[2])
         host = walker.Host(shapes[0], lambda n: (shapes[1 + n * _SHAPE_WORDS], shapes + 2 + n * _SHAPE_WORDS))

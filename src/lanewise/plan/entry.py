@@ -1,7 +1,7 @@
 """Python's way into the walker: a built-in function, `run(words, board, arena, *arrays)`, of NumPy arrays.
 
-It reads their addresses and shapes out of the objects and lets go of the GIL by itself. A call through ctypes, with addresses
-asked for in Python, would take as long as a tiny model does.
+It reads their addresses and shapes out of the objects and lets go of the GIL by itself. A call through ctypes, with
+addresses asked for in Python, would take as long as a tiny model does.
 """
 
 from __future__ import annotations
