@@ -201,6 +201,17 @@ def test_a_broken_rule_gives_the_actual_sizes(function, number, message):
             runtime.run(feed([(3, 4)], [number]))
 
 
+def test_a_size_is_checked_before_it_is_relied_on_though_the_rest_of_its_rule_needs_data():
+    graph = lw.Graph()
+    early = ops.abs(graph.input("x0", (None, 8)))
+    graph.output("total", ops.sum(early))
+    (columns,) = read_numbers(ops.abs(graph.input("numbers", (1,), "int64")), 1)
+    updates, indices = ops.slice(early, [0, 0], [None, columns]), np.zeros((1 << 20, 1), np.int64)
+    graph.output("y", ops.scatter_nd(graph.input("x1", (5, 3)), indices, updates))
+    with pytest.raises(lw.InvalidParameterError, match=r"the updates must have the shape \(1048576, 3\), not \(1, "):
+        lw.Runtime(graph, backends=["native"]).run(feed([(1, 8), (5, 3)], [3]))
+
+
 def test_ranks_that_follow_from_sizes(backend):
     squeeze = lw.Operator(ops.squeeze, [lw.TensorType("float32")], backends=[backend])
     gather = lw.Operator(ops.gather_nd, [lw.TensorType("float32"), lw.TensorType("int64")], backends=[backend])

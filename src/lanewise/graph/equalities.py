@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from lanewise.graph.dims import Atom, Dim, Formula, Size, same, substitute, symbols_of
+from lanewise.graph.dims import Atom, Condition, Dim, Formula, Size, same, substitute, symbols_of
 from lanewise.graph.reals import formula_of
 
 
@@ -24,15 +24,18 @@ class Equalities:
             size = self._formulas[size]
         return size
 
-    def learn(self, condition: Size) -> None:
-        """Take note of whatever sizes a condition that holds makes equal."""
-        pending = [condition]
+    def learn(self, condition: Size) -> list[Condition]:
+        """Take note of whatever sizes a condition that holds makes equal. Gives each equality, in simplest terms."""
+        pending, learnt = [condition], list[Condition]()
         while pending:
             atom = last.atom if isinstance(last := pending.pop(), Dim) else None
             if atom and atom.op == "minimum":  # of conditions, which is their conjunction
                 pending += atom.arguments
             elif atom and atom.op == "equal":
-                self._equate(*sorted(map(self.simplest, atom.arguments), key=_complexity))
+                kept, replaced = sorted(map(self.simplest, atom.arguments), key=_complexity)
+                learnt.append(kept == replaced)
+                self._equate(kept, replaced)
+        return learnt
 
     def _equate(self, kept: Size, replaced: Size) -> None:
         if not isinstance(replaced, Dim) or same(kept, replaced):

@@ -170,7 +170,11 @@ class Shapes(dict[Value, Any]):
             elif newest < self._late_assumption[0]:
                 assumption = self._late_assumption[1]
             self.checks.append(Check(guard, node, len(self.checks), assumption))
-            self._equalities.learn(guard.condition)
+            # Earlier nodes rely on an equality too, so it cannot wait for data that only the rest of the rule needs.
+            for equality in self._equalities.learn(guard.condition):
+                if 0 <= (own := newest_symbol(equality)) < newest and self._depends_on_data(guard.condition):
+                    blamed = self._late_assumption[1] if own < self._late_assumption[0] else assumption
+                    self.checks.append(Check(guard._replace(condition=equality), node, len(self.checks), blamed))
 
     def _depends_on_data(self, formula: object) -> bool:
         return not symbols_of(formula).isdisjoint(symbols_of(*(s for own in self._written.values() for s in own)))
