@@ -18,6 +18,7 @@ from lanewise.api.eager_cache import argument_key, cache, trimming, workspace
 from lanewise.api.tracing import build, check_call, parameters_of, trace
 from lanewise.backends.host import Executable
 from lanewise.compiler.compiled import Choices, CompiledGraph, compile_graph
+from lanewise.compiler.dispatch import Dispatcher
 from lanewise.compiler.placement import DEFAULT_BACKENDS
 from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array
@@ -155,6 +156,8 @@ class _Dispatcher:
             made = compiled, compiled.executable(declared, resources)
             cache.keep(self._executables, (kind, declared), made, compiled.weight_bytes + made[1].nbytes)
         compiled, executable = made
+        while isinstance(executable, Dispatcher):
+            executable = executable.choose([array.shape for array in arrays])
         shapes, arena_bytes = executable.measure([array.shape for array in arrays])
         workspace.trim()
         (first, *_), run, results = compiled.whole.outputs, executable.run, executable.results
