@@ -41,6 +41,16 @@ def surest(sizes: Iterable[Size]) -> Size:
     return min(sizes, key=lambda size: not is_fixed(size))
 
 
+def as_int(size: Size) -> int:
+    """A size that is known to be fixed, as every size is where NumPy computes."""
+    assert not isinstance(size, Dim)
+    return size
+
+
+def as_ints(shape: Iterable[Size]) -> FixedShape:
+    return tuple(map(as_int, shape))
+
+
 def element_count(shape: Iterable[Any]) -> int:
     """Of a shape whose sizes are all known."""
     return math.prod(map(operator.index, shape))
