@@ -103,6 +103,13 @@ def test_planes_of_any_length_are_interleaved(declared):
         assert_alike(pair, feed([(2, length, 3) if declared[2] else (2, 3, length)]))
 
 
+def test_any_number_of_planes_is_interleaved():
+    pair = runtimes(lambda x: ops.transpose(x, (0, 2, 1)), [(None,) * 3])
+    for ways in range(10):
+        assert_alike(pair, feed([(2, 1031, ways)]))
+        assert_alike(pair, feed([(2, ways, 1031)]))
+
+
 def test_operands_stretch_along_any_axis():
     pair = runtimes(lambda a, b: ops.subtract(a, b), [(None, None)] * 2)
     for shapes in itertools.product([(3, 19), (1, 19), (3, 1), (1, 1)], repeat=2):

@@ -20,7 +20,7 @@ from lanewise.graph.dims import (
 from lanewise.graph.dtypes import Array
 from lanewise.graph.guards import require
 from lanewise.graph.operation import Movement, attribute
-from lanewise.graph.shapes import Shape
+from lanewise.graph.shapes import Shape, as_ints
 from lanewise.graph.tensors import TensorType
 from lanewise.limits import MAX_SPAN
 from lanewise.operators import checks
@@ -81,7 +81,7 @@ class SpaceToBatch(Blocks):
     ) -> list[Array]:
         (padded,) = self.pad(arrays[0].shape).reference(arrays, inputs, outputs)
         shape, order = self.view(padded.shape)
-        return [np.transpose(padded.reshape(shape), order).reshape(self.shapes(arrays[0].shape)[0])]
+        return [np.transpose(padded.reshape(as_ints(shape)), order).reshape(as_ints(self.shapes(arrays[0].shape)[0]))]
 
 
 class BatchToSpace(Blocks):
@@ -109,7 +109,7 @@ class BatchToSpace(Blocks):
         self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
     ) -> list[Array]:
         (x,), (shape, order) = arrays, self.view(arrays[0].shape)
-        joined = x.reshape(shape).transpose(order).reshape(self.joined(x.shape))
+        joined = x.reshape(as_ints(shape)).transpose(order).reshape(as_ints(self.joined(x.shape)))
         return self.crop(x.shape).reference([joined], inputs, outputs)
 
 

@@ -15,7 +15,7 @@ from lanewise.graph.dims import (
 from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.operation import Movement, attribute, result_type
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape
+from lanewise.graph.shapes import Shape, as_int, as_ints
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply
@@ -44,8 +44,8 @@ class Tile(Movement):
         return [within_rank(tuple(count * size for count, size in self.aligned(x)))]
 
     def evaluate(self, x: Array) -> Array:
-        (shape,) = self.shapes(x.shape)
-        return np.empty(shape, x.dtype) if 0 in shape else np.tile(x, self.reps)
+        shape = as_ints(self.shapes(x.shape)[0])
+        return np.empty(shape, x.dtype) if 0 in shape else np.tile(x, as_ints(self.reps))
 
 
 class OneHot(Movement):
@@ -75,8 +75,8 @@ class OneHot(Movement):
         self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
     ) -> list[Array]:
         if not arrays[0].size:
-            return [np.empty(self.shapes(arrays[0].shape)[0], self.dtype.numpy)]
-        hot, marks = arrays[0][..., None] == np.arange(self.depth), self.marks(outputs[0])
+            return [np.empty(as_ints(self.shapes(arrays[0].shape)[0]), self.dtype.numpy)]
+        hot, marks = arrays[0][..., None] == np.arange(as_int(self.depth)), self.marks(outputs[0])
         return [np.where(np.moveaxis(hot, -1, self.axis), marks[:1], marks[1:])]
 
 

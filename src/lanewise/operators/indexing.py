@@ -18,7 +18,7 @@ from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.guards import need_fixed, require
 from lanewise.graph.operation import Movement, Operation, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, broadcast, check_axis, shapes_equal
+from lanewise.graph.shapes import Shape, as_int, as_ints, broadcast, check_axis, shapes_equal
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import IndexOperand, Operand, Options, Result, apply, typed
@@ -98,7 +98,7 @@ class Take(Indexed):
     def evaluate(self, x: Array, indices: Array) -> Array:
         before, length, _ = self.around(x.shape)
         if 0 in before:
-            return np.empty(self.shapes(x.shape, indices.shape)[0], x.dtype)
+            return np.empty(as_ints(self.shapes(x.shape, indices.shape)[0]), x.dtype)
         return np.asarray(x.take(_checked(indices, length, x.shape), self.axis))
 
 
@@ -121,7 +121,7 @@ class TakeAlongAxis(Indexed):
 
     def places(self, x: Shape, indices: Array) -> tuple[Array, ...]:
         """For each axis of x, where along it each element of the result lies."""
-        (shape,) = TakeAlongAxis.shapes(self, x, indices.shape)
+        shape = as_ints(TakeAlongAxis.shapes(self, x, indices.shape)[0])
         places = [index * (size > 1) for index, size in zip(np.indices(shape, sparse=True), x, strict=True)]
         places[self.axis] = _checked(np.broadcast_to(indices, shape), x[self.axis], x)
         return tuple(places)
@@ -154,7 +154,7 @@ class GatherND(Indexed):
         return (*batch, *np.moveaxis(indices, -1, 0), ...)
 
     def evaluate(self, x: Array, indices: Array) -> Array:
-        return np.broadcast_to(x[self.places(x.shape, indices)], self.shapes(x.shape, indices.shape)[0])
+        return np.broadcast_to(x[self.places(x.shape, indices)], as_ints(self.shapes(x.shape, indices.shape)[0]))
 
 
 _REDUCTIONS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
@@ -213,7 +213,7 @@ class TopK(Movement):
             order = x.shape[self.axis] - 1 - np.flip(backwards, self.axis)
         else:
             order = np.argsort(keys, self.axis, kind="stable")
-        order = order.take(np.arange(self.k), self.axis).astype(np.int64)
+        order = order.take(np.arange(as_int(self.k)), self.axis).astype(np.int64)
         return [np.take_along_axis(x, order, self.axis), order]
 
 

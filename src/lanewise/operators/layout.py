@@ -23,7 +23,7 @@ from lanewise.graph.graph import Value
 from lanewise.graph.guards import need_fixed, require
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, broadcast, check_axis, is_complete
+from lanewise.graph.shapes import Shape, as_ints, broadcast, check_axis, is_complete
 from lanewise.graph.tensors import TensorType
 from lanewise.limits import MAX_RANK
 from lanewise.operators import checks
@@ -44,7 +44,7 @@ class Copy(Movement):
         return [x]
 
     def evaluate(self, x: Array) -> Array:
-        return x.reshape(self.shapes(x.shape)[0])
+        return x.reshape(as_ints(self.shapes(x.shape)[0]))
 
 
 def _size_or_rest(name: str, value: Any) -> Size:
@@ -163,7 +163,7 @@ class BroadcastTo(Movement):
         return [broadcast(x, within_rank(self.shape))]
 
     def evaluate(self, x: Array) -> Array:
-        return np.broadcast_to(x, self.shapes(x.shape)[0])
+        return np.broadcast_to(x, as_ints(self.shapes(x.shape)[0]))
 
 
 class Permutation(Movement):
@@ -175,7 +175,7 @@ class Permutation(Movement):
 
     def evaluate(self, x: Array) -> Array:
         shape, order = self.view(x.shape)
-        return x.reshape(shape).transpose(order).reshape(self.shapes(x.shape)[0])
+        return x.reshape(as_ints(shape)).transpose(order).reshape(as_ints(self.shapes(x.shape)[0]))
 
 
 class Transpose(Permutation):

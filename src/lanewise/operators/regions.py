@@ -28,7 +28,7 @@ from lanewise.graph.graph import Graph, Value
 from lanewise.graph.guards import require
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization, quantize
-from lanewise.graph.shapes import Shape, check_axis, surest
+from lanewise.graph.shapes import Shape, as_int, as_ints, check_axis, surest
 from lanewise.graph.tensors import Quantized, TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, ShapedOperand, apply, check_options
@@ -72,7 +72,11 @@ class Extraction(Movement):
 
     def evaluate(self, x: Array) -> list[Array]:
         return [
-            x[np.ix_(*(start + step * np.arange(size) for start, size, step in zip(*region, strict=True)))]
+            x[
+                np.ix_(
+                    *(start + step * np.arange(size) for start, size, step in zip(*map(as_ints, region), strict=True))
+                )
+            ]
             for region in self.regions(x.shape)
         ]
 
@@ -302,7 +306,7 @@ class Pad(Movement):
     def reference(
         self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
     ) -> list[Array]:
-        (x,), (shape,) = arrays, self.shapes(arrays[0].shape)
+        (x,), shape = arrays, as_ints(self.shapes(arrays[0].shape)[0])
         source, inside = (
             tuple(builtins.slice(start, start + size) for start, size, _ in zip(*region, strict=True))
             for region in self.kept(x.shape)
@@ -329,7 +333,7 @@ class Triangle(Movement):
         self, arrays: Sequence[Array], inputs: Sequence[TensorType], outputs: Sequence[TensorType]
     ) -> list[Array]:
         diagonals = np.arange(arrays[0].shape[-1]) - np.arange(arrays[0].shape[-2])[:, None]
-        kept = diagonals >= self.k if self.op == "triu" else diagonals <= self.k
+        kept = diagonals >= as_int(self.k) if self.op == "triu" else diagonals <= as_int(self.k)
         return [np.where(kept, arrays[0], element_of(inputs[0], 0))]
 
 

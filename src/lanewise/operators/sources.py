@@ -22,7 +22,7 @@ from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.guards import require
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, element_count
+from lanewise.graph.shapes import Shape, as_int, element_count
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 
@@ -68,7 +68,8 @@ class Arange(Source):
     def evaluate(self) -> Array:
         count = element_count(self.shapes()[0])
         limits.check_room(8 * count, "the range")
-        return (np.arange(count, dtype=np.int64) * self.step + self.start).astype(self.dtype.numpy)
+        numbers: Array = np.arange(count, dtype=np.int64) * as_int(self.step) + as_int(self.start)
+        return numbers.astype(self.dtype.numpy)
 
 
 def range_count(start: Size, stop: Size, step: Size) -> Size:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dims import (
@@ -94,7 +94,8 @@ class StridedSlice(Extraction):
         return [within_rank(tuple(size for entry, size in every if entry is None or isinstance(entry, slice)))]
 
     def evaluate(self, x: Array) -> list[Array]:
-        return [x[(*self._subscript(x.shape), ...)]]
+        subscript: tuple[Any, ...] = (*self._subscript(x.shape), ...)
+        return [x[subscript]]
 
 
 def flip(x: Operand, axis: int | Sequence[int] | None = None, **options: Unpack[Options]) -> Result:

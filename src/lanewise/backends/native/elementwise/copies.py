@@ -9,6 +9,7 @@ from lanewise.backends.native.elementwise.expressions import Expression, Format,
 from lanewise.backends.native.elementwise.mapping import add_elementwise
 from lanewise.backends.native.elementwise.nests import Axis, Cut, cut, merged_axes, nest_of, whole
 from lanewise.backends.native.elementwise.transposition import (
+    MOST_WAYS,
     Strands,
     Transposition,
     deinterleave,
@@ -24,7 +25,6 @@ from lanewise.graph.dims import (
     ceil_divide,
     is_fixed,
     is_one,
-    possibly,
     same,
     surely,
 )
@@ -32,7 +32,6 @@ from lanewise.graph.graph import Value
 from lanewise.graph.shapes import Shape, dense_strides
 from lanewise.simd.memory import Pointer
 
-_MOST_WAYS = 8
 _MOST_STRANDS = 4
 _LONG_PLANE = 1024
 _BLOCK_BYTES = 256
@@ -94,20 +93,22 @@ def _add_transposition(
         size = math.prod(axis.size for axis in (rows, columns, *outer)) * source.type.size
         steps.add(kernel, tree, tasks=tasks, cycles=size // 4)
 
-    to_planes = _are_ways(columns.size, source_pitch) and rows.size >= _LONG_PLANE
-    from_planes = _are_ways(rows.size, destination_pitch) and columns.size >= _LONG_PLANE
-    for has_long_planes in steps.choose(to_planes | from_planes, usual=True):
-        if not has_long_planes:
-            add(transpose, cut(rows.size, block * 4), cut(columns.size, block // 2))
-        elif possibly(to_planes):
+    to_planes = _are_ways(columns.size, source_pitch) & (rows.size >= _LONG_PLANE)
+    from_planes = _are_ways(rows.size, destination_pitch) & (columns.size >= _LONG_PLANE)
+    for splits in steps.choose(to_planes, usual=is_fixed(columns.size)):
+        if splits:
             add(deinterleave, cut(rows.size, block * 16), whole(columns.size))
-        else:
-            add(interleave, whole(rows.size), cut(columns.size, block * 16))
+            continue
+        for joins in steps.choose(from_planes, usual=is_fixed(rows.size)):
+            if joins:
+                add(interleave, whole(rows.size), cut(columns.size, block * 16))
+            else:
+                add(transpose, cut(rows.size, block * 4), cut(columns.size, block // 2))
 
 
-def _are_ways(size: Size, pitch: Size) -> bool:
+def _are_ways(size: Size, pitch: Size) -> Condition:
     """Whether an axis has a few elements, which take turns in a dense tensor."""
-    return isinstance(size, int) and size <= _MOST_WAYS and same(size, pitch)
+    return same(size, pitch) and size <= MOST_WAYS
 
 
 def are_strands(ways: Size, columns: Size) -> bool:

@@ -10,7 +10,7 @@ from lanewise.backends.native.buffers import Buffer
 from lanewise.backends.native.elementwise.expressions import Expression, Operand
 from lanewise.backends.native.elementwise.groups import cycles_per_vector, pace_of
 from lanewise.backends.native.elementwise.kernel import Chunk, Mapping, elementwise
-from lanewise.backends.native.elementwise.nests import Axis, cut, nest_of, whole
+from lanewise.backends.native.elementwise.nests import Axis, cut, merged_axes, nest_of, whole
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import (
     Dim,
@@ -23,8 +23,11 @@ from lanewise.graph.dims import (
     possibly,
     round_up,
     same,
+    substitute,
     surely,
 )
+from lanewise.graph.reals import formula_of
+from lanewise.graph.shapes import as_int
 from lanewise.simd.memory import CACHE_LINE
 
 _TASK_BYTES = 16 << 10
@@ -37,21 +40,44 @@ def add_elementwise(
     steps: Steps, expression: Expression, axes: list[Axis], in_place: Sequence[tuple[Buffer, Buffer]] = ()
 ) -> None:
     """A step for `expression`, whose operands and result move along `axes`. Their own pitches are ignored."""
-    if any(same(axis.size, 0) for axis in axes):
-        return
-    # A step along the rows that is 0 or 1 is baked in, so that the kernel loads vectors.
+    shorter = _without_last_axis(axes)
+    for is_single in steps.choose(shorter is not None and axes[-1].size == 1):
+        _add_for_each_step(steps, expression, shorter if is_single and shorter is not None else axes, in_place)
+
+
+def _without_last_axis(axes: list[Axis]) -> list[Axis] | None:
+    """The axes for a run in which a last size that varies is 1, if the axis before it can then fill vectors."""
+    if len(axes) < 2 or not isinstance(size := axes[-1].size, Dim) or not size.atom:
+        return None
+    known = {size.atom: 1}
+    shape, *strides = (
+        tuple(substitute(number, known, formula_of) for number in numbers)
+        for numbers in zip(*((axis.size, *axis.strides) for axis in axes), strict=True)
+    )
+    shorter = merged_axes(shape, strides)
+    return (
+        shorter if shorter and all(bounds_of(s)[0] >= 0 and bounds_of(s)[1] <= 1 for s in shorter[-1].strides) else None
+    )
+
+
+def _add_for_each_step(
+    steps: Steps, expression: Expression, axes: list[Axis], in_place: Sequence[tuple[Buffer, Buffer]]
+) -> None:
+    """A step along the rows that a run finds to be 0 or 1 is baked in, so that the kernel loads vectors."""
     unknown = list(dict.fromkeys(step for axis in axes[-1:] for step in axis.strides if isinstance(step, Dim)))
     if not 0 < len(unknown) <= _MOST_CHOSEN_STEPS or any(bounds_of(step) != (0, 1) for step in unknown):
         _add_mapping(steps, expression, axes, in_place)
         return
     for moves in steps.choose(unknown[0] == 1, usual=True):
         strides = tuple(int(moves) if same(step, unknown[0]) else step for step in axes[-1].strides)
-        add_elementwise(steps, expression, [*axes[:-1], axes[-1]._replace(strides=strides)], in_place)
+        _add_for_each_step(steps, expression, [*axes[:-1], axes[-1]._replace(strides=strides)], in_place)
 
 
 def _add_mapping(
     steps: Steps, expression: Expression, axes: list[Axis], in_place: Sequence[tuple[Buffer, Buffer]]
 ) -> None:
+    if any(same(axis.size, 0) for axis in axes):
+        return
     tensors = (*expression.operands, expression.result)
     still = Axis(1, (0,) * len(tensors))
     contiguous = axes and is_one(axes[-1].strides[-1]) and all(same(s, 0) or is_one(s) for s in axes[-1].strides)
@@ -84,13 +110,13 @@ def _chunk(tensors: Sequence[Operand], rows: Axis, columns: Axis, lanes: int) ->
     if isinstance(columns.size, Dim) or not is_fixed(*rows.strides):
         return None, 0
     copied_per_row = any(layout != dense and layout[0] != 0 for layout in layouts)
-    sparse = round_up(columns.size, lanes) > columns.size * (2 if copied_per_row else 1.4)
+    sparse = as_int(round_up(columns.size, lanes)) > columns.size * (2 if copied_per_row else 1.4)
     if few or not (sparse and result == dense):
         return None, 0
-    count = round_up(ceil_divide(_LEAST_CHUNK, columns.size), lanes // math.gcd(columns.size, lanes))
+    count = as_int(round_up(ceil_divide(_LEAST_CHUNK, columns.size), lanes // math.gcd(columns.size, lanes)))
     offsets, end = list[int | None](), 0
     for tensor, layout in zip(tensors, layouts, strict=False):
         offsets.append(None if layout in (dense, still) else end)
         if offsets[-1] is not None:  # whole vectors are written, and the last one overhangs
-            end += round_up(count * columns.size * tensor.format.type.size, CACHE_LINE) + CACHE_LINE
+            end += as_int(round_up(count * columns.size * tensor.format.type.size, CACHE_LINE)) + CACHE_LINE
     return Chunk(count, tuple(offsets)), end

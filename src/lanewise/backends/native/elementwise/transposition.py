@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Word, Work
-from lanewise.backends.native.elementwise.nests import Cut, Nest, blocks
+from lanewise.backends.native.elementwise.nests import Block, Cut, Nest, blocks
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import CACHE_LINE, Pointer, Span
 from lanewise.simd.primitives import at_most
 from lanewise.simd.shuffles import GROUP_BYTES, joined, shuffle, transpose_groups
 from lanewise.simd.values import Size, Value
+
+MOST_WAYS = 8
 
 
 class Transposition(NamedTuple):
@@ -64,9 +66,8 @@ def _prefetch_share(corner: Pointer, pitch: Size, height: int, tile: Size) -> No
 
 def deinterleave(k: Kernel, work: Work, t: Transposition) -> None:
     """For a dense source with a few columns, such as RGB pixels, and at least a vector of rows."""
-    ways, lanes = t.nest.columns.size, k.target.lanes(t.source.type)
-    assert isinstance(ways, int)
-    for block in blocks(k, work, t.nest, 2):
+    lanes = k.target.lanes(t.source.type)
+    for ways, block in _blocks_by_ways(k, work, t.nest, t.nest.columns.size):
         for row in _overlapping(k, block.first_row, block.rows, lanes, t.nest.rows.size):
             mixed = (t.source + block.offsets[0])[Span(row * ways, lanes * ways)]
             for way in range(ways):
@@ -76,14 +77,24 @@ def deinterleave(k: Kernel, work: Work, t: Transposition) -> None:
 
 def interleave(k: Kernel, work: Work, t: Transposition) -> None:
     """For a source with a few rows, at least a vector of columns, and a dense destination."""
-    ways, lanes = t.nest.rows.size, k.target.lanes(t.source.type)
-    assert isinstance(ways, int)
-    for block in blocks(k, work, t.nest, 2):
+    lanes = k.target.lanes(t.source.type)
+    for ways, block in _blocks_by_ways(k, work, t.nest, t.nest.rows.size):
         for column in _overlapping(k, block.first_column, block.columns, lanes, t.nest.columns.size):
             source = t.source + block.offsets[0] + column
             planes = joined([source[Span(t.source_pitch * way, lanes)] for way in range(ways)])
             mixed = shuffle(planes, planes, (way * lanes + lane for lane in range(lanes) for way in range(ways)))
             (t.destination + block.offsets[1])[Span(column * ways, lanes * ways)] = mixed
+
+
+def _blocks_by_ways(k: Kernel, work: Work, nest: Nest, size: Size) -> Iterator[tuple[int, Block]]:
+    """Each number of ways has shuffles of its own, so a size that varies gets code for all of them."""
+    for block in blocks(k, work, nest, 2):
+        if isinstance(size, int):
+            yield size, block
+            continue
+        for ways in range(1, MOST_WAYS + 1):
+            with k.when(size.equals(ways)):
+                yield ways, block
 
 
 class Strands(NamedTuple):

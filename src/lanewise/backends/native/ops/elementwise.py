@@ -47,7 +47,7 @@ class Elementwise(Lowering):
         moves = [follows(tensor.shape, shape) for tensor in tensors]
         may_stretch = [moving for each in moves for moving in each if isinstance(moving, Dim)]
         for stretches in steps.choose(negated(all_of(may_stretch))):
-            known = moves if stretches else [[isinstance(m, Dim) or m for m in each] for each in moves]
+            known = [[m if stretches or not isinstance(m, Dim) else True for m in each] for each in moves]
             strides = [
                 following_strides(shape, each, tensor.pitch) for each, tensor in zip(known, tensors, strict=True)
             ]

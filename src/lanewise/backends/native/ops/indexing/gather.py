@@ -25,7 +25,7 @@ from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide, floor_divide, larger, same
 from lanewise.graph.graph import Node
-from lanewise.graph.shapes import dense_strides
+from lanewise.graph.shapes import as_int, dense_strides
 from lanewise.operators import indexing
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span
@@ -189,7 +189,7 @@ def _transfer(indexed: Tensor, dense: Tensor, update: str | None) -> Transfer:
 def _add_slices(
     steps: Steps, gather: indexing.GatherND, x: Tensor, indices: Tensor, dense: Tensor, update: str | None
 ) -> None:
-    shared, depth = gather.batch_dims, indices.shape[-1]
+    shared, depth = gather.batch_dims, as_int(indices.shape[-1])
     count, sizes, inner = math.prod(indices.shape[:-1]), x.shape[shared:][:depth], x.shape[shared + depth :]
     elements = math.prod(inner)
     per_batch = passed(math.prod(indices.shape[shared:-1])) if shared else None
