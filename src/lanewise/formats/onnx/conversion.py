@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import heapq
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,9 +38,9 @@ def convert_graph(scope: Scope, graph: schema.Graph) -> list[Entry]:
 
 
 def _convert_nodes(scope: Scope, nodes: Sequence[schema.Node]) -> None:
-    added = scope.graph._nodes
-    for node in _in_order(nodes):
-        first = len(added)
+    added, scope.pending = scope.graph._nodes, deque(_in_order(nodes))
+    while scope.pending:
+        node, first = scope.pending.popleft(), len(added)
         try:
             for name, entry in zip(node.outputs, _convert_node(Call(scope, node)), strict=True):
                 if name and entry is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -43,6 +44,10 @@ class Scope(Knowledge):
     moved_to_outputs: Callable[[], set[str]] = set
     names: dict[str, Entry | Items | schema.Tensor] = field(default_factory=dict)
     conversions: Conversions = field(default_factory=Conversions)
+    pending: deque[schema.Node] = field(default_factory=deque)
+    """The nodes after the one that is being converted."""
+    trials: Conversions | None = field(default_factory=Conversions)
+    """The work on graphs that are built only to see whether they can be. Within one, no other is tried."""
 
     def __post_init__(self) -> None:
         super().__init__(self.graph)

@@ -5,7 +5,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +24,13 @@ from lanewise.graph.dims import Dim, Size, is_fixed
 from lanewise.graph.graph import Graph, Value, add_node
 from lanewise.graph.shapes import DeclaredShape
 from lanewise.graph.tensors import TensorType
+from lanewise.limits import Conversions
+from lanewise.operators import logic
 from lanewise.operators.calls import Result
 from lanewise.operators.control_flow import Declared, If, Loop, Scan
+
+_LOOKAHEAD = 256
+"""How many nodes after an If may show that one of its branches leads to an error."""
 
 
 def _captured(call: Call) -> list[str]:
@@ -92,7 +99,7 @@ def _subgraph(call: Call, source: schema.Graph, types: Sequence[TensorType]) -> 
     if len(source.inputs) < len(types):
         raise ModelFormatError(f"the subgraph must have {len(types)} inputs, not {len(source.inputs)}")
     outer, captured = call.scope, _captured(call)
-    visible = Scope(outer.library, outer.opsets, conversions=outer.conversions)
+    visible = Scope(outer.library, outer.opsets, conversions=outer.conversions, trials=outer.trials)
     scope, graph = visible.inner(), visible.graph
     for index, (declaration, type) in enumerate(zip(source.inputs, types, strict=False)):
         given = graph.input(f"input {index}", type.shape, _wide(type).dtype)
@@ -134,10 +141,38 @@ def _if(call: Call) -> Sequence[Entry]:
             branches.append(InvalidParameterError(str(error)))
     sound = [branch for branch in branches if isinstance(branch, _Subgraph)]
     types = [either(a, b) for a, b in zip(sound[0].types, sound[-1].types, strict=True)]
+    if any(type.shape is None for type in types) and len(sound) == 2 and (trials := call.scope.trials):
+        for avoided in (False, True):
+            if error := _error_after(call, avoided, trials):
+                return _inlined(call, sources[avoided], not avoided, f"the branch taken leads to an error: {error}")
     wide = [any(each.results[index] in each.scope.unrounded for each in sound) for index in range(len(types))]
     graphs = (branch.finished(wide) if isinstance(branch, _Subgraph) else branch for branch in branches)
     held = tuple(_wide(type) if is_wide else type for type, is_wide in zip(types, wide, strict=True))
     return _add(call, If(held, *graphs), [call.input(0)], types)
+
+
+def _error_after(call: Call, condition: bool, trials: Conversions) -> Error | None:
+    """What the next nodes would raise for the results of one branch of an If.
+
+    PyTorch's `squeeze` keeps an axis that is not 1, though the rest of a model seldom allows that. Knowing so keeps
+    the ranks known.
+    """
+    name, scope = f"{call.node.label}/condition", call.scope.inner()
+    decided = schema.Node("Constant", (), (name,), {"value_int": int(condition)}), replace(call.node, inputs=(name,))
+    trial = schema.Graph([*decided, *itertools.islice(call.scope.pending, _LOOKAHEAD)], [], [], {}, [])
+    scope.conversions, scope.trials = trials, None
+    try:
+        _subgraph(Call(scope, replace(call.node, attributes={"then_branch": trial})), trial, [])
+    except Error as error:
+        return error if isinstance(error, (InvalidParameterError, ModelFormatError)) else None
+    return None
+
+
+def _inlined(call: Call, branch: schema.Graph, condition: bool, message: str) -> list[Value]:
+    """The results of the one branch that a run may take."""
+    scope, is_taken = call.scope, call.input(0) if condition else logic.logical_not(call.input(0))
+    results = map(scope.as_value, _converted(scope.inner(), branch))
+    return [stated(scope, scope.require(unrounded(scope, x), is_taken, message), x.dtype) for x in results]
 
 
 def _settled(
