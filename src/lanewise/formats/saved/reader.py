@@ -153,10 +153,11 @@ class _GraphReader:
         quantization = given.pop(names.RESULT, None)
         if isinstance(source := given.get("recipe"), _Source):
             given["recipe"] = source.recipe(inputs)
-        operation = _operation(op, given)
+        is_old = self._model.version == 1
+        operation = _operation(op, version_1.attributes(op, given) if is_old else given)
         keywords = {"symbols": ()} if operation.is_dynamic else {}
         inspect.signature(operation.shapes).bind(*inputs, **keywords)  # an open rank would put this off until a run
-        if self._model.version == 1 and (results := version_1.replaced(self._graph, operation, inputs, name)):
+        if is_old and (results := version_1.replaced(self._graph, operation, inputs, name)):
             return results
         return add_node(self._graph, operation, inputs, name=name, quantization=quantization).outputs
 

@@ -1,6 +1,7 @@
 """What files of version 1 hold in another form. Their operators and attributes are today's.
 
 - A size is an importer's function of other sizes. Each becomes the formula that gives the same number.
+- A `sizes` node may hold floats, which it rounded towards zero.
 - A reshape's size that varies may turn out to be -1. Its formula then gives what is left of the elements.
 - A `deferred` node stands for any operator that needed a run's numbers or shapes. It is replaced by the nodes that
   today's importer makes of it, if that needs no run.
@@ -45,6 +46,13 @@ def named(name: str) -> Named:
 def function(given: Named | None) -> Function:
     """That of a `graph.size` node."""
     return formulas.FUNCTIONS["input"] if given is None else _FUNCTIONS[given.name]
+
+
+def attributes(op: str, given: dict[str, Any]) -> dict[str, Any]:
+    """A node's attributes, in the types that its operator takes today."""
+    if op != "sizes":
+        return given
+    return given | {"sizes": tuple(reals.truncate(size) if _has_floats(size) else size for size in given["sizes"])}
 
 
 def replaced(graph: Graph, operation: Operation, inputs: Sequence[Value], name: str) -> Sequence[Value] | None:

@@ -25,7 +25,8 @@ def parsed(text):
 
 
 def onnx_arithmetic():
-    graph = parsed("""g (float[A, B] x) => (int64[?] integers, int64[?] truths, int64[?] floats, int64[?] doubles)
+    graph = parsed("""g (float[A, B] x)
+    => (int64[?] integers, int64[?] truths, int64[?] floats, int64[?] doubles, float[?] cut)
     <int64[1] one = {1}, int64[1] three = {3}, int64[1] five = {5}, float[1] tenth = {0.1}, float[1] half = {0.5},
      float[1] large = {1e7}, double[1] fine = {0.1}, double[1] huge = {1e18}> {
         a = Shape<end = 1>(x)
@@ -76,6 +77,8 @@ def onnx_arithmetic():
         f = Concat<axis = 0>(f0, f1, f2, f3, f4, f5, f6, f7, f8, f9, f10, f11)
         spread = Mul(f, large)
         floats = Cast<to = 7>(spread)
+
+        cut = Cast<to = 1>(f2)
 
         dc = Cast<to = 11>(c)
         rest = Mod<fmod = 1>(dc, fine)
@@ -139,7 +142,8 @@ def onnx_recipes():
 
 
 def onnx_control_flow():
-    graph = parsed("""g (float[A] x, bool flag, int64 trips, int64[1] stop) => (float[?] chosen, float[?] grown, float[?] sums)
+    graph = parsed("""g (float[A] x, bool flag, int64 trips, int64[1] stop)
+    => (float[?] chosen, float[?] grown, float[?] sums)
     <int64[1] zero = {0}, bool yes = {1}, float none = {0}> {
         chosen = If(flag) <
             then_branch = a () => (float[?] front) { front = Slice(x, zero, stop) },
