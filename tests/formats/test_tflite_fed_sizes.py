@@ -14,7 +14,7 @@ FED = object()
 
 
 class Case(NamedTuple):
-    """`operands` are arrays that are inputs, lists that are int32 constants, or `FED` from each of the feeds."""
+    """`operands` are arrays that are inputs, lists that are constants, or `FED` from each of the feeds."""
 
     operands: list[Any]
     good: list[Any]
@@ -32,7 +32,7 @@ def ramp(*shape):
 def transposing(padding, *sizes):
     table = options("TransposeConv", padding=padding, strideH=2, strideW=2)
     *good, bad = ([[1, *size, 2]] for size in sizes)
-    return Case([FED, ramp(2, 3, 3, 1), ramp(1, 3, 3, 1), ramp(2)], good, [bad], table)
+    return Case([FED, ramp(2, 3, 3, 1).tolist(), ramp(1, 3, 3, 1), [0.5, 2.0]], good, [bad], table)
 
 
 ONE, MOST = np.float32(1.5), 2**31 - 1
@@ -90,6 +90,10 @@ CASES = {
 }
 
 
+def stored(m, numbers):
+    return m.constant(numbers, "float32" if np.array(numbers).dtype.kind == "f" else "int32")
+
+
 def feeds_of(case, numbers):
     fed = (np.array(each, case.fed_as) for each in numbers)
     return [next(fed) if x is FED else np.asarray(x) for x in case.operands if not isinstance(x, list)]
@@ -100,7 +104,7 @@ def test_one_runtime_serves_every_feed(m, backend, name):
     case = CASES[name]
     first = iter(feeds_of(case, case.good[0]))
     inputs = [
-        m.constant(x) if isinstance(x, list) else m.input((feed := next(first)).shape, feed.dtype)
+        stored(m, x) if isinstance(x, list) else m.input((feed := next(first)).shape, feed.dtype)
         for x in case.operands
     ]
     m.operator(name.split()[0], inputs, case.table, dtype=case.dtype, count=case.count)
