@@ -1,9 +1,11 @@
 """What stands behind a TFLite `Interpreter`: for each subgraph, its tensors by index and the runtime that fills them.
 
 An allocation is the input and output arrays for one set of input shapes, with the call that is bound to them. The
-last few are kept, so a return to known shapes is a look-up. Tensors between operators do not outlive a run, or never
-exist. Unless all are preserved as outputs, a second runtime computes them from the inputs of the last `invoke` when one
-is asked for. Those inputs are copied only just before they can change, so `invoke` itself copies nothing.
+last few are kept, as `reshape` and `setup` take ten times as long as LiteRT's whole call of a small model.
+
+Tensors between operators do not outlive a run, or never exist. Unless all are preserved as outputs, a second runtime
+computes them from the inputs of the last `invoke` when one is asked for. Those inputs are copied only just before they
+can change, so `invoke` itself copies nothing.
 """
 
 from __future__ import annotations
@@ -20,7 +22,8 @@ import numpy as np
 from lanewise.errors import Error, InvalidParameterError, InvalidStateError
 from lanewise.formats.tflite.catalog import CatalogSubgraph, IndexedGraph
 from lanewise.graph.dtypes import Array
-from lanewise.graph.shapes import DeclaredShape, Shape, is_complete
+from lanewise.graph.shapes import DeclaredShape, FixedShape, is_complete
+from lanewise.graph.signature import Signature
 from lanewise.graph.tensors import allocate
 from lanewise.runtime.runtime import Runtime
 
@@ -38,9 +41,14 @@ class Program:
         if not self.outputs:  # it only assigns to variables, or hands its inputs on
             graph.output(" ".join(["none of", *graph.inputs, *graph.variables]), graph.constant(np.float32(0)))
         self.runtime = Runtime(graph, threads=threads)
+        self._signature = Signature({name: value.shape for name, value in graph.inputs.items()})
 
-    def reshape(self, shapes: Mapping[int, Shape]) -> None:
-        self.runtime.reshape({self.inputs[index]: shape for index, shape in shapes.items()})
+    def reshape(self, shapes: Mapping[int, FixedShape]) -> bool:
+        """Gives whether a fixed size has changed, for which the runtime has made another plan."""
+        self.runtime.reshape(named := {self.inputs[index]: shape for index, shape in shapes.items()})
+        earlier = self._signature
+        self._signature = earlier.widened([named[name] for name in earlier.declared])
+        return self._signature is not earlier
 
     def bind(self, arrays: dict[int, Array]) -> Callable[[], None]:
         """Add outputs to these inputs, and give what fills them. Those of a shape that depends on data come later."""
@@ -91,16 +99,16 @@ class Subgraph:
         self._run: Callable[[], None] | None = None
         self._program: Program | None = None
         self._ranks: list[int] = []
-        self._allocations: dict[tuple[Shape, ...], _Allocation] = {}
-        self._buffers: weakref.WeakValueDictionary[tuple[int, Shape], Array] = weakref.WeakValueDictionary()
-        self._inferred: tuple[dict[int, Shape], dict[int, DeclaredShape | None]] | None = None
+        self._allocations: dict[tuple[FixedShape, ...], _Allocation] = {}
+        self._buffers: weakref.WeakValueDictionary[tuple[int, FixedShape], Array] = weakref.WeakValueDictionary()
+        self._inferred: tuple[dict[int, FixedShape], dict[int, DeclaredShape | None]] | None = None
         self._probe: Program | None = None
         self._probed: dict[int, Array] | None = None
         self._invoked_inputs: dict[int, Array] = {}
         """Copies of the inputs that may have changed since the last `invoke`."""
         self._saves_inputs = False
 
-    def resize(self, index: int, shape: Shape, strict: bool = False) -> None:
+    def resize(self, index: int, shape: FixedShape, strict: bool = False) -> None:
         if (current := self.shapes.get(index)) == shape and not strict:
             return
         if strict or current is None or (shape and min(shape) < 0):
@@ -181,7 +189,7 @@ class Subgraph:
             raise InvalidParameterError(f"Invalid tensor index {index}; the subgraph has {count} tensors")
         return index
 
-    def _check_resize(self, index: int, shape: Shape, strict: bool) -> None:
+    def _check_resize(self, index: int, shape: FixedShape, strict: bool) -> None:
         with _as_runtime_errors():
             if self._checked(index) not in self.shapes and self.file.is_constant(index):
                 raise InvalidStateError(f"tensor {index} is a constant, so it cannot be resized")
@@ -217,9 +225,7 @@ class Subgraph:
             if (ranks := list(map(len, self.shapes.values()))) != self._ranks or not self._program:
                 self._program = self._build([*self.file.outputs, *(self._results() if self._preserve else ())])
                 self._ranks, self._allocations, self._probe = ranks, {}, None
-            program, session = self._program, self._program.runtime._session
-            program.reshape(self.shapes)
-            if program.runtime._session is not session:  # the old calls would keep the old weights
+            if (program := self._program).reshape(self.shapes):  # the old calls would keep the old weights
                 self._allocations = {}
             arrays = {index: self._buffer(index, program) for index in self.shapes}
             allocation = _Allocation(arrays, program.bind(arrays))
@@ -260,7 +266,7 @@ class Subgraph:
         return self._probed[index]
 
 
-def _zeros(shape: Shape, dtype: np.dtype[Any]) -> Array:
+def _zeros(shape: FixedShape, dtype: np.dtype[Any]) -> Array:
     array = allocate(shape, dtype)
     array.fill(0)
     return array
