@@ -91,9 +91,9 @@ class ModelBuilder:
         code, operator = schema.OperatorCodeT(), schema.OperatorT()
         if isinstance(table, bytes):
             name, code.customCode, operator.customOptions = "CUSTOM", name, list(table)
-        elif name == "STABLEHLO_COMPOSITE":
+        elif name.startswith("STABLEHLO_") and table is not None:
             operator.builtinOptions2 = table
-            operator.builtinOptions2Type = schema.BuiltinOptions2.StableHLOCompositeOptions
+            operator.builtinOptions2Type = getattr(schema.BuiltinOptions2, type(table).__name__.removesuffix("T"))
         elif table is not None:
             operator.builtinOptions = table
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(table).__name__.removesuffix("T"))

@@ -104,8 +104,7 @@ def test_one_runtime_serves_every_feed(m, backend, name):
     case = CASES[name]
     first = iter(feeds_of(case, case.good[0]))
     inputs = [
-        stored(m, x) if isinstance(x, list) else m.input((feed := next(first)).shape, feed.dtype)
-        for x in case.operands
+        stored(m, x) if isinstance(x, list) else m.input((feed := next(first)).shape, feed.dtype) for x in case.operands
     ]
     m.operator(name.split()[0], inputs, case.table, dtype=case.dtype, count=case.count)
     if name == "TOPK_V2":

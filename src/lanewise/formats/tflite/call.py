@@ -15,7 +15,7 @@ from lanewise.errors import ModelFormatError
 from lanewise.formats.deferred import Need, NeedsRun
 from lanewise.formats.malformed import guarded
 from lanewise.formats.tflite import schema
-from lanewise.formats.tflite.options import BuiltinOptions
+from lanewise.formats.tflite.options import BuiltinOptions, OtherOptions
 from lanewise.formats.tflite.scope import Argument
 from lanewise.formats.tflite.tensors import Tensors
 from lanewise.graph.dims import Size, is_computable, is_fixed, surely
@@ -27,6 +27,7 @@ from lanewise.graph.tensors import TensorType
 from lanewise.operators.calls import Options
 
 Kind = TypeVar("Kind", bound=BuiltinOptions)
+OtherKind = TypeVar("OtherKind", bound=OtherOptions)
 
 Converter: TypeAlias = Callable[["Call"], Value | Sequence[Argument]]
 """Adds the nodes for one operator, and gives the value of each of its outputs."""
@@ -76,6 +77,12 @@ class Call:
         """As in LiteRT, options that are absent or of another kind have their defaults."""
         table = self.operator.builtin_options
         return table.viewed_as(kind) if table and self.operator.builtin_options_type == kind.tag else kind()
+
+    def other_options(self, kind: type[OtherKind]) -> OtherKind:
+        """Options from the schema's second union, which have no defaults."""
+        if (table := self.operator.builtin_options_2) is None or self.operator.builtin_options_2_type != kind.tag:
+            raise ModelFormatError("has no options of its own kind")
+        return table.viewed_as(kind)
 
     def has(self, position: int) -> bool:
         self._inputs_known = max(self._inputs_known, position + 1)

@@ -227,11 +227,23 @@ class VarHandle(BuiltinOptions):
     shared_name = fb.text(1)
 
 
-class Composite(fb.Table):
-    """A member of the schema's second union."""
+class OtherOptions(fb.Table):
+    tag: ClassVar[int]
+    """The table's number in the schema's second union."""
 
+
+class Composite(OtherOptions):
     tag = 21
     decomposition_index = fb.integer(1)
+
+
+class StablehloScatter(OtherOptions):
+    tag = 7
+    update_window_dims = fb.array(1, fb.INT64)
+    inserted_window_dims = fb.array(2, fb.INT64)
+    scatter_dims_to_operand_dims = fb.array(3, fb.INT64)
+    index_vector_dim = fb.integer(4, fb.INT64)
+    computation_index = fb.integer(6)
 
 
 class Pack(BuiltinOptions):

@@ -16,7 +16,7 @@ from lanewise.formats.tflite import conversion, options
 from lanewise.formats.tflite.call import Call, Converter
 from lanewise.formats.tflite.converters.loops import find_counters, find_lists
 from lanewise.formats.tflite.scope import Argument, Handle, Scope
-from lanewise.graph.dims import larger, surely
+from lanewise.graph.dims import is_computable, larger, surely
 from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Graph, Value, add_node
 from lanewise.graph.tensors import TensorType
@@ -146,7 +146,11 @@ class _Body:
         again = _condition(conversion.inline(inner, given.condition_index, results))
         before, after = (_values([side[at] for at in fed]) for side in (seen, results))
         resources = [inner.resources[handle] for handle in outer.resources]
-        self.lists = find_lists(inner, trip, before, after, [again, *resources])
+        lists, starts = (
+            find_lists(inner, trip, before, after, [again, *resources]),
+            _values([arguments[at] for at in fed]),
+        )
+        self.lists = {number: write for number, write in lists.items() if all(map(is_computable, starts[number].sizes))}
         after = [before[number] if number in self.lists else value for number, value in enumerate(after)]
         rows = [write.row for write in self.lists.values()]
         if counters and not rows:  # a stack of nothing counts the trips
@@ -156,10 +160,7 @@ class _Body:
 
 
 def _composite(call: Call) -> Sequence[Argument]:
-    table = call.operator.builtin_options_2
-    if table is None or call.operator.builtin_options_2_type != options.Composite.tag:
-        raise ModelFormatError("has no options that name its decomposition")
-    return conversion.inline(call.scope, table.viewed_as(options.Composite).decomposition_index, call.arguments())
+    return conversion.inline(call.scope, call.other_options(options.Composite).decomposition_index, call.arguments())
 
 
 def _call_once(call: Call) -> Sequence[Argument]:

@@ -15,7 +15,7 @@ from lanewise.formats.tflite.call import Call
 from lanewise.formats.tflite.converters.lookups import fitted_start
 from lanewise.formats.tflite.scope import Argument, Scope
 from lanewise.formats.tflite.tensors import Tensors
-from lanewise.graph.dims import Size, is_computable, is_one, larger, same, smaller
+from lanewise.graph.dims import Size, is_one, larger, same, smaller
 from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Value
 from lanewise.graph.patterns import live_nodes
@@ -88,7 +88,7 @@ def find_lists(
 def _row_write(body: Scope, trip: Size, old: Value, new: Value) -> RowWrite | None:
     """TensorFlow writes a row by `DYNAMIC_UPDATE_SLICE`, or joins it with the slices before and after it."""
     node = new.producer
-    if not node or len(node.inputs) != 3 or not old.sizes or not all(map(is_computable, old.sizes)):
+    if not node or len(node.inputs) != 3 or not old.sizes:
         return None
     if node.op == "scatter" and node.inputs[0] is old and node.attributes.reduction is None:
         _, index, row = node.inputs
