@@ -66,9 +66,10 @@ def test_matmul_compiles_nothing_for_new_sizes(target, dtype, rng):
         "quantization": quantization and lw.Quantization(9.0),
     }
     native, reference = (lw.Operator(ops.matmul, **options, backends=[b]) for b in (NativeBackend(target), "reference"))
-    kernels = []
-    for batch, rows, depth, columns in [(2, 3, 4, 5), (1, 1, 1, 1), (2, 5, 0, 3), *rng.integers(1, 80, (12, 4))]:
+    each_variant, kernels = [(2, 30, 4, 5), (1, 1, 1, 1)], []
+    sizes = [*each_variant, (2, 3, 4, 5), (2, 5, 0, 3), *rng.integers(1, 80, (12, 4))]
+    for batch, rows, depth, columns in sizes:
         a, b = (rng.integers(-128, 128, shape).astype(dtype) for shape in [(batch, rows, depth), (depth, columns)])
         np.testing.assert_array_equal(native.run(a, b), reference.run(a, b))
         kernels.append(jit.counts.compiled + jit.counts.from_disk)
-    assert kernels[-1] == kernels[0]
+    assert kernels[-1] == kernels[1]

@@ -14,6 +14,7 @@ ROTATED = Tolerance(ulps=1, absolute=2.0**-22)
 
 
 _ATTENDED = [(4, 27, 9), (2, 21, 9), (2, 21, 19)]
+_DECODED = [(10, 1, 21), (2, 35, 21), (2, 35, 75)]
 
 
 def _norm(op: str, x: Tensor, note: str = "", **arguments: Any) -> Case:
@@ -56,6 +57,7 @@ def _recurrent(op: str, steps: int, batch: int, units: int, *optional: str, **ar
 
 CASES = [
     call("attention", [numbers((2, heads, *rest), low=-1, high=1) for heads, *rest in _ATTENDED], SUMMED, causal=True),
+    call("attention", [numbers((2, *shape), low=-1, high=1) for shape in _DECODED], SUMMED, "decoding"),
     call(
         "attention", [*(numbers((2, 2, 19, 5), seed=seed, low=-1, high=1) for seed in range(3)), numbers((19,))], SUMMED
     ),
