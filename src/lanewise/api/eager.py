@@ -23,6 +23,7 @@ from lanewise.compiler.placement import DEFAULT_BACKENDS
 from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
+from lanewise.graph.inference import Shapes
 from lanewise.graph.shapes import DeclaredShape, FixedShape, Shape, declared_shape, is_complete
 from lanewise.graph.source import Source
 from lanewise.graph.tensors import Quantized, TensorType, allocate, cast_within_kind, contiguous, quantized_as
@@ -153,7 +154,12 @@ class _Dispatcher:
             cache.keep(self._graphs, kind, traced, traced[0].weight_bytes)
         (compiled, gives_tuple), declared = traced, tuple(_declared(declared_shape(array.shape)) for array in arrays)
         if (made := self._executables.get((kind, declared))) is None:
-            made = compiled, compiled.executable(declared, resources)
+            try:
+                made = compiled, compiled.executable(declared, resources)
+            except InvalidParameterError:  # a rule that no sizes meet is raised again, with the actual ones
+                nodes, values, _ = compiled.whole
+                Shapes.of(nodes, {value: array.shape for value, array in zip(values, arrays, strict=True)})
+                raise
             cache.keep(self._executables, (kind, declared), made, compiled.weight_bytes + made[1].nbytes)
         compiled, executable = made
         while isinstance(executable, Dispatcher):
