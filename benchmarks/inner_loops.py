@@ -20,8 +20,8 @@ import lanewise as lw
 from lanewise import ops
 from lanewise.backends.host import Segment
 from lanewise.backends.native import arguments
-from lanewise.backends.native.backend import NativeProgram
-from lanewise.graph.inference import Shapes
+from lanewise.backends.native.bodies import calls_of
+from lanewise.backends.native.program import NativeProgram
 from lanewise.simd import llvm
 from lanewise.simd.targets import TARGETS, Target
 
@@ -74,9 +74,8 @@ def assembly(layer: Layer, target: Target, *, open_sizes: bool = False) -> str:
     graph = lw.Graph()
     x = graph.input("x", (None, None, None, shape[3]) if open_sizes else shape, layer.dtype, quantization)
     y = (ops.conv2d if layer.outputs else ops.depthwise_conv2d)(x, weights, padding="same", quantization=quantization)
-    given = (*map(Varying, shape[:3]), shape[3]) if open_sizes else shape
-    steps, _ = NativeProgram(Segment(graph.nodes, [x], [y]), target).lower(Shapes(graph.nodes, {x: given}), 1)
-    codes = [step.code for step in steps.steps if isinstance(step.code, arguments.Code)]
+    lowered, _ = NativeProgram(Segment(graph.nodes, [x], [y]), target).lower([x.shape])
+    codes = [call.code for call in calls_of(lowered.body)]
     return "".join(llvm.emit_assembly(arguments.generate(kernel, tree, target), target) for kernel, tree, _ in codes)
 
 

@@ -13,8 +13,8 @@ import pytest
 import lanewise as lw
 from lanewise import limits, ops, settings
 from lanewise.backends import workspace
+from lanewise.graph.dims import Dim, substitute
 from lanewise.graph.graph import add_node
-from lanewise.graph.unported import Unknown, evaluate
 from lanewise.operators.control_flow import If
 from lanewise.simd import jit, targets
 from lanewise.simd.kernel import Kernel
@@ -247,12 +247,12 @@ def test_sizes_nest_deeper_than_python_recurses(tmp_path):
 
 
 def test_squaring_a_size_again_and_again_stays_small():
-    size = source = Unknown.of(None, "n")
+    size = source = Dim.of_input("n")
     for _ in range(100):
         size *= size
-    assert evaluate(size, {source.atom: 1}) == 1
+    assert substitute(size, {source.atom: 1}) == 1
     with pytest.raises(OverflowError):
-        evaluate(size, {source.atom: 2})
+        substitute(size, {source.atom: 2})
 
 
 def lines_to_load(content):

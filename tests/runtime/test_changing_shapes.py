@@ -1,4 +1,4 @@
-"""Shapes that only a run can tell, graphs that rely on a fixed size, and the cache of plans."""
+"""Shapes that only a run can tell, and graphs that rely on a fixed size."""
 
 import gc
 import tracemalloc
@@ -8,11 +8,9 @@ import pytest
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.runtime.stages import KEPT_SCHEDULES
 
 
-@pytest.mark.filterwarnings("ignore::lanewise.FallbackWarning")
-def test_a_shape_that_depends_on_the_data_splits_the_plan():
+def test_a_shape_may_depend_on_the_data():
     graph = lw.Graph()
     x = graph.input("x", (6,))
     found = ops.nonzero(ops.relu(x))
@@ -36,7 +34,7 @@ def test_a_rewrite_for_fixed_sizes_is_redone_when_reshape_changes_them(rng):
     np.testing.assert_allclose(runtime.run(a, b)["y"], weights / weights.sum(2, keepdims=True) @ b, atol=1e-6)
 
 
-def test_plans_for_old_shapes_are_let_go():
+def test_new_shapes_leave_nothing_behind():
     graph = lw.Graph()
     graph.output("y", ops.softmax(ops.fully_connected(graph.input("x", (None, 4)), np.ones((4, 4), "f"))))
     runtime = lw.Runtime(graph, threads=1)
@@ -50,7 +48,7 @@ def test_plans_for_old_shapes_are_let_go():
     held_after([1000])
     tracemalloc.start()
     try:
-        full, later = held_after(range(300, 300 + KEPT_SCHEDULES)), held_after(range(500, 500 + 2 * KEPT_SCHEDULES))
+        early, later = held_after(range(300, 310)), held_after(range(310, 1000))
     finally:
         tracemalloc.stop()
-    assert later < 1.2 * full
+    assert later < early + 2000

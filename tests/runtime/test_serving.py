@@ -13,16 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from lanewise.backends.native.table import Table
 
 import lanewise as lw
 from examples.backend.lanewise_pocket import PocketBackend
 from lanewise import ops, process, settings
-from lanewise.backends.host import Resources
-from lanewise.backends.native import walker
-from lanewise.backends.native.steps import Step
+from lanewise.backends.native import program
+from lanewise.plan import sharing
 from lanewise.plan.threads import pool
-from lanewise.runtime import runtime as runtime_module
 from tests.backends.native.conftest import python as python
 from tests.backends.native.networks import busy_runtime
 from tests.formats.onnx.models import parse
@@ -73,8 +70,7 @@ def on_threads(count, work):
 @pytest.mark.parametrize(
     "name", [name if name == "native" else pytest.param(name, marks=pytest.mark.sweep) for name in SERVED]
 )
-def test_eight_threads_with_differing_shapes(name, monkeypatch, frequent_switches):
-    monkeypatch.setattr(runtime_module, "KEPT_SCHEDULES", 9)
+def test_eight_threads_with_differing_shapes(name, frequent_switches):
     (graph, backends), workspace = SERVED[name](), lw.Workspace()
     alone, runtime, other = (lw.Runtime(graph, threads=n, backends=backends, workspace=workspace) for n in (1, 3, 2))
     inputs = [numbers((rows * 19, 64), seed=rows) for rows in range(1, 12)]
@@ -86,7 +82,6 @@ def test_eight_threads_with_differing_shapes(name, monkeypatch, frequent_switche
         return sum(not np.array_equal(caller.run(inputs[i])["y"], expected[i]) for i in picks)
 
     assert on_threads(9, wrong_answers) == [0] * 9
-    assert len(runtime._schedules) <= 9
 
 
 def test_runs_with_state_take_turns(frequent_switches):
@@ -111,11 +106,11 @@ def test_runs_go_on_while_another_thread_reshapes(backend, frequent_switches):
     assert all(on_threads(3, work))
 
 
-def test_native_code_runs_without_the_gil():
+def test_native_code_runs_without_the_gil(monkeypatch):
     holds_it = ctypes.cast(ctypes.pythonapi.PyGILState_Check, ctypes.c_void_p).value
     assert ctypes.pythonapi.PyGILState_Check()
-    step = Step(None, "check", holds_it, [], 1, 0, 0, (), "the GIL is held")
-    Table([step], 0, Resources(1, lw.Workspace()), lw.backends.get("native").target).run()
+    monkeypatch.setattr(program, "addresses_of", lambda codes, _: [holds_it] * len(codes))
+    lw.Runtime(graph_of(ops.negative, x=(4,)), backends=["native"]).run(np.ones(4))  # a kernel that gives 1 has failed
 
 
 @needs_fork
@@ -200,7 +195,7 @@ def test_a_process_that_is_pinned_later_hires_no_more_workers_than_cpus(python):
 def test_a_plan_has_no_more_threads_than_there_are_cpus(monkeypatch):
     monkeypatch.setattr(settings, "most_threads", lambda: 2)
     runtime = lw.Runtime(counter(), threads=64)
-    assert (runtime.threads, runtime._executable.resources.threads) == (64, 2)
+    assert (runtime.threads, runtime._session.resources.threads) == (64, 2)
 
 
 def interruptions(action, stride=1):
@@ -230,9 +225,9 @@ def test_ctrl_c_in_a_run_leaves_the_pool_free():
     runtime, x = busy_runtime(threads=3)
     expected = runtime.run(x)["y0"]
     for _ in interruptions(lambda: runtime.run(x)):
-        shared_tasks = pool.board.view(np.int64)[walker._DONE]
+        shared_tasks = pool.board.view(np.int64)[sharing._DONE]
         np.testing.assert_array_equal(runtime.run(x)["y0"], expected)
-        assert pool.board.view(np.int64)[walker._DONE] > shared_tasks
+        assert pool.board.view(np.int64)[sharing._DONE] > shared_tasks
 
 
 def test_ctrl_c_leaves_the_state_whole_and_unlocked():
@@ -249,7 +244,7 @@ def test_ctrl_c_in_a_reshape_leaves_shapes_and_plan_agreed(stride):
     runtimes.append(lw.Runtime(graph, threads=1))
     for _ in interruptions(lambda: runtimes[0].reshape({"x": x.shape}), stride):
         runtime = runtimes.pop()
-        assert runtime._current.inputs == (runtime.inputs["x"].shape,) == (runtime.outputs["y"].shape,)
+        assert runtime._shapes == (runtime.inputs["x"].shape,) == (runtime.outputs["y"].shape,)
         runtime.reshape({"x": x.shape})
         np.testing.assert_array_equal(runtime.run(x)["y"], -x)
         runtimes.append(lw.Runtime(graph, threads=1))

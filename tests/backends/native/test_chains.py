@@ -5,7 +5,7 @@ import pytest
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.backends.native import backend, chains
+from lanewise.backends.native import chains, graphs
 from lanewise.graph.graph import add_node
 from lanewise.operators.sources import Arange
 from tests.backends.native.networks import convolved, graph_of
@@ -62,11 +62,11 @@ def compare(graph, shape, threads, monkeypatch):
     """Gives the kernels that ran."""
     x, runtime = numbers(shape), lw.Runtime(graph, threads=threads, backends=["native"])
     runtime.run(x)
-    for arena in runtime._executable.resources.workspace._idle:
+    for arena in runtime._session.resources.workspace._idle:
         arena[:] = 0xFF
     actual, kernels = runtime.run(fenced(x, "end")), "+".join(row.kernel for row in runtime.profile(x, runs=1))
-    monkeypatch.setattr(backend, "find_chains", lambda *_: [])
-    monkeypatch.setattr(backend, "plan_pitches", lambda *_: None)
+    monkeypatch.setattr(graphs, "find_chains", lambda *_: [])
+    monkeypatch.setattr(graphs, "plan_pitches", lambda *_: None)
     for name, expected in lw.Runtime(graph, threads=1, backends=["native"]).run(x).items():
         np.testing.assert_array_equal(actual[name], expected)
     return kernels.split("+")

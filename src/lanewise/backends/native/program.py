@@ -25,7 +25,7 @@ from lanewise.graph.inference import MEMORY_LIMIT, Assumptions, Shapes, worked_o
 from lanewise.graph.reals import formula_of
 from lanewise.graph.shapes import DeclaredShape, FixedShape
 from lanewise.plan.entry import run_function
-from lanewise.plan.format import FIRST_ARRAY
+from lanewise.plan.format import FIRST_ARRAY, Header, Plan
 from lanewise.plan.runner import BrokenAssumption, Linkage, Measures, Runner, bits_of, real_of
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
@@ -190,7 +190,7 @@ class NativeExecutable:
         self.nbytes = budget.held - resources.weight_bytes + 3 * plan.words.nbytes
         if settings.debug_level() >= 2:
             lines = [f"  {call.kernel:16}{call.tasks or 0!s:>7} tasks  {call.node}" for call in calls_of(lowered.body)]
-            settings.debug("\n".join([f"plan of {len(plan.words):,} words for {list(self._declared)}", *lines]))
+            settings.debug("\n".join([_summary(plan), *lines]))
         return _Loaded(
             program.runner(assembled, resources, budget.held),
             assumptions,
@@ -199,6 +199,12 @@ class NativeExecutable:
             timer,
             {} if plan.is_static else variables,
         )
+
+
+def _summary(plan: Plan) -> str:
+    threads = plan.words[Header.MAX_THREADS]
+    tensors = plan.words[Header.FIXED_PART] - plan.words[plan.scratch_bytes] * threads
+    return f"plan on {threads} thread(s), {f'{tensors:,} bytes' if plan.is_static else 'for sizes that vary'}"
 
 
 def _atom(symbol: Any) -> Atom:
