@@ -1,8 +1,8 @@
 """Attention for a few rows, as in decoding, where memory sets the pace.
 
 The keys and then the values are read once, where they lie, a *chunk* of positions at a time. A chunk stays in the L1
-cache while each tile of rows uses it, and later chunks are prefetched meanwhile. A score is a dot product along the channels,
-and no row's arithmetic depends on the others, so the result is the same however rows are shared among tasks.
+cache while each tile of rows uses it, and later chunks are prefetched meanwhile. A score is a dot product along the
+channels. No row's arithmetic depends on the others, so the result is the same however rows are shared among tasks.
 """
 
 from __future__ import annotations
