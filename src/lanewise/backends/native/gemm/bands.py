@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,10 +22,10 @@ from lanewise.backends.native.gemm.staging import Staging
 from lanewise.backends.native.scratch import Scratch
 from lanewise.backends.native.steps import Steps
 from lanewise.errors import OutOfMemoryError
-from lanewise.graph.dims import Size, ceil_divide, is_fixed, larger, round_up, same, select, smaller, surely
+from lanewise.graph.dims import Size, ceil_divide, is_fixed, is_one, larger, round_up, same, select, smaller, surely
 from lanewise.graph.guards import require
 from lanewise.graph.inference import MEMORY_LIMIT
-from lanewise.graph.shapes import FixedShape
+from lanewise.graph.shapes import as_ints
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
@@ -59,14 +59,16 @@ def add_gemm(
     apart = channels if staged else pitch
     line_stride = (larger(across.reach, 0) if staged else across.size) * apart
     panels, evenly = _panels(steps.target, packed, width, geometry.is_column or steps.by_lines)
-    lines = _band_lines(steps, geometry, packed, panels, line_stride)
+    lines, most_lines = _band_lines(steps, geometry, packed, panels, line_stride)
     bands = Cut(down.outputs, lines, ceil_divide(down.outputs, lines))
 
     scratch = Scratch()
-    staged_values = larger((lines - 1) * down.stride + down.extent, 0) * line_stride + _SPARE_BYTES // inputs.size
+    staged_values = larger((most_lines - 1) * down.stride + down.extent, 0) * line_stride + _SPARE_BYTES // inputs.size
     staged_part = scratch.reserve(staged_values if staged else 0, inputs)
     _require_room(scratch.nbytes, "the padded input")  # before the tables, whose offsets lie within it
-    partial_sums = scratch.reserve(lines * width * packed.panel * (depth.blocks > 1), packed.weights.arithmetic.sums)
+    partial_sums = scratch.reserve(
+        most_lines * width * packed.panel * (depth.blocks > 1), packed.weights.arithmetic.sums
+    )
 
     source_line = across.size * pitch
     reads = Pixels(down.size * source_line, source_line * (1 if staged else down.stride), apart * across.stride)
@@ -140,7 +142,7 @@ def _run_offsets(steps: Steps, packed: Packed, line_step: Size, column_step: Siz
     count = packed.weights.depth.blocks * packed.weights.depth.runs
     if count <= 1:
         return None
-    _, height, width, channels = cast(FixedShape, packed.shape)  # only constant weights have several runs
+    _, height, width, channels = as_ints(packed.shape)  # only constant weights have several runs
     columns, run = (1, width * channels) if packed.joined else (width, channels)
     places = itertools.product(range(height), range(columns), range(0, run, height * columns * run // count))
     return steps.table([y * line_step + x * column_step + piece for y, x, piece in places])
@@ -156,7 +158,7 @@ class _Starts(NamedTuple):
 def _starts(steps: Steps, lines: Size, width: Size, line_step: Size, step: Size) -> Pointer:
     """A table of where each pixel of a band lies."""
     if is_fixed(lines, width, line_step, step):
-        height, count, down, across = cast(FixedShape, (lines, width, line_step, step))
+        height, count, down, across = as_ints((lines, width, line_step, step))
         limits.check_room(height * count * i64.size, "a table")
         return steps.table(np.add.outer(np.arange(height) * down, np.arange(count) * across))
 
@@ -211,23 +213,28 @@ def _count(panels: tuple[Panels, ...]) -> Size:
 
 def _band_lines(
     steps: Steps, geometry: Geometry, packed: Packed, panels: tuple[Panels, ...], line_stride: Size
-) -> Size:
-    """The height of equal bands: of whole tiles where possible, and enough of them to share among the threads."""
+) -> tuple[Size, Size]:
+    """The height of a band, and a bound on it for the scratch, which is fixed wherever a line's size is."""
     down, width, tile, threads = geometry.down, geometry.across.outputs, panels[0].tile, steps.threads
-    if steps.by_lines:
-        return down.outputs if geometry.matrices_are_lines else 1
-    if surely(down.outputs <= 1):
-        return down.outputs
+    if steps.by_lines or surely(down.outputs <= 1):
+        lines = down.outputs if geometry.matrices_are_lines or not steps.by_lines else 1
+        return lines, lines
     line_bytes = larger(larger(line_stride * (down.stride * packed.inputs.type.size), width * packed.panel), 1)
     band_bytes = smaller(larger(packed.size, _BAND_BYTES[0]), _BAND_BYTES[1])
-    count = ceil_divide(down.outputs, larger(band_bytes // line_bytes, larger(down.extent // down.stride, 1)))
+    fitting = larger(band_bytes // line_bytes, larger(down.extent // down.stride, 1))
+    unit = tile // math.gcd(tile, width) if isinstance(width, int) else 1
+
+    def in_whole_tiles(lines: Size) -> Size:
+        return select(is_one(width) or lines >= unit, round_up(lines, unit), lines) if unit > 1 else lines
+
+    is_bounded = is_fixed(fitting) and not is_fixed(down.outputs)
+    if is_bounded and threads == 1:
+        return in_whole_tiles(fitting), in_whole_tiles(fitting)
+    count = ceil_divide(down.outputs, fitting)  # of equal bands, and enough of them to share among the threads
     if threads > 1:
         # The size of a band may be baked in, so a batch that varies has no say in it.
         others = (geometry.batch if is_fixed(geometry.batch) else 1) * _count(panels)
         count = larger(count, smaller(ceil_divide(4 * threads, others), down.outputs * width // (4 * tile)))
         count = select(count > 1, round_up(count, threads), 1)
-    block = ceil_divide(down.outputs, count)
-    if isinstance(width, int):
-        unit = tile // math.gcd(tile, width)
-        block = select(width == 1 or block >= unit, round_up(block, unit), block)
-    return smaller(block, down.outputs)
+    lines = smaller(in_whole_tiles(ceil_divide(down.outputs, count)), down.outputs)
+    return lines, in_whole_tiles(fitting) if is_bounded else lines
