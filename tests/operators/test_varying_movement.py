@@ -14,9 +14,11 @@ from lanewise.operators.assertions import require_size
 from lanewise.operators.control_flow import read_numbers
 from lanewise.operators.regions import Slice, slice_range
 from lanewise.operators.sources import Arange, Sizes
+from lanewise.simd import host
+from tests.guards import guarded
 
 MOST, LEAST = 2**63 - 1, -(2**63)
-NATIVE = "native"
+NATIVE = guarded(host.current())
 
 
 def runtimes(function, declared, numbers=0):
@@ -27,7 +29,7 @@ def runtimes(function, declared, numbers=0):
     results = function(*inputs, *sizes)
     for index, result in enumerate(results if isinstance(results, tuple) else (results,)):
         graph.output(f"y{index}", result)
-    return [lw.Runtime(graph, backends=[backend]) for backend in (NATIVE, "reference")]
+    return [lw.Runtime(graph, backends=[backend], threads=2) for backend in (NATIVE, "reference")]
 
 
 def feed(shapes, numbers=()):
