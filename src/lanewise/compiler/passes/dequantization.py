@@ -19,6 +19,7 @@ from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant
 from lanewise.graph.lazy import derive
 from lanewise.graph.operation import Operation
 from lanewise.graph.quantization import Quantization
+from lanewise.graph.shapes import as_ints
 from lanewise.graph.tensors import TensorType
 from lanewise.operators.conversion import convert
 from lanewise.operators.elementwise import multiply, subtract
@@ -78,7 +79,7 @@ def _rearranged(kind: Operation, x: Value) -> Value | None:
     if kind.is_symbolic or not isinstance(kind, (Copy, Transpose)):
         return None
     (shape,) = kind.shapes(x.constant.shape)
-    data = derive(lambda array: np.asarray(kind.evaluate(array), order="C"), x.constant, shape=shape)
+    data = derive(lambda array: np.asarray(kind.evaluate(array), order="C"), x.constant, shape=as_ints(shape))
     if own.axis is not None:
         axis, scale, zero_point = own.axis % x.constant.ndim, own.scale, own.zero_point
         if isinstance(kind, Transpose):

@@ -22,7 +22,7 @@ from lanewise.graph.dims import Size, is_computable, is_fixed, is_one, same, sub
 from lanewise.graph.graph import Value, add_node, adopt_constant, sizes_of
 from lanewise.graph.lazy import derive
 from lanewise.graph.operation import Operation
-from lanewise.graph.shapes import Shape
+from lanewise.graph.shapes import Shape, as_ints
 from lanewise.limits import MAX_RANK
 from lanewise.operators.layout import ExpandDims, Reshape, Squeeze, Transpose
 
@@ -175,7 +175,7 @@ def _applied(operation: Operation, value: Value, name: str) -> Value:
     if value.constant is None:
         return add_node(value.graph, operation, [value], name=name).outputs[0]
     (shape,) = operation.shapes(value.constant.shape)
-    data = derive(lambda array: np.asarray(operation.evaluate(array), order="C"), value.constant, shape=shape)
+    data = derive(lambda array: np.asarray(operation.evaluate(array), order="C"), value.constant, shape=as_ints(shape))
     return adopt_constant(value.graph, data, value.type.with_shape(data.shape), value.name)
 
 
