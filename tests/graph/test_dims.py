@@ -79,5 +79,5 @@ def test_attributes_follow_the_shapes_of_the_inputs(backend):
 
 
 def test_an_attribute_cannot_be_a_size_that_no_formula_gives():
-    with pytest.raises(lw.InvalidParameterError, match="must follow from the shapes"):
+    with pytest.raises(lw.InvalidParameterError, match="no formula gives"):
         ops.reshape(lw.Graph().input("x", (4,)), (Dim.new(OPAQUE), -1))

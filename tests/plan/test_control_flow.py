@@ -73,7 +73,7 @@ def slicing_by_the_counter(n, x):
 
 def selecting(n, x):
     def step(_, go, s):
-        kept = ops.take(s, ops.reshape(ops.nonzero(ops.greater(s, 0)), (-1,)), 0)
+        kept = ops.take(s, ops.nonzero(ops.greater(s, 0))[0], 0)
         return go, ops.subtract(ops.concat([kept, kept]), 0.4)
 
     return loop(step, n, [(x, VECTOR)])
@@ -82,7 +82,7 @@ def selecting(n, x):
 def nested(n, x):
     def step(trip, go, s, x):
         (inner,) = growing(trip, x)
-        is_odd = ops.equal(ops.mod(trip, 2), 1)
+        is_odd = ops.equal(ops.remainder(trip, 2), 1)
         (chosen,) = branch(is_odd, lambda a, b: [ops.concat([a, b])], lambda a, b: [b], [s, inner], VECTOR)
         return go, chosen, ops.sum(inner)
 
@@ -195,6 +195,7 @@ def test_ctrl_c_stops_an_endless_loop():
     assert runtime.run(1)["y"] == 6
 
 
-def test_a_profile_counts_the_trips():
-    rows = lw.Runtime(graph_of(growing), backends=["native"]).profile(4, np.ones(3), runs=1)
-    assert {row.calls for row in rows if row.node.op == "negative"} == {4}
+def test_a_profile_adds_up_the_trips():
+    graph = graph_of(lambda n, x: loop(lambda _, go, s: (go, ops.negative(s)), n, [(x, VECTOR)]))
+    rows = lw.Runtime(graph, backends=["native"]).profile(4, np.ones(3), runs=1)
+    assert [row.flops for row in rows if row.node.op == "negative"] == [4 * 3]

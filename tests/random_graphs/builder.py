@@ -3,14 +3,16 @@
 An input is a function of the arrays before it. That lets indices, masks and second operands follow sizes that vary.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 import lanewise as lw
 from lanewise import ops
 from lanewise.backends.reference import evaluate
-from lanewise.graph.dims import same
+from lanewise.graph.dims import same, symbols_of
 from lanewise.graph.graph import apply_shape_rule
-from lanewise.graph.inference import Shapes
+from lanewise.graph.inference import bind_symbols, observe, worked_out
 from lanewise.testing._samples import INTEGERS, numpy_type
 
 FLOAT = ("float32",) * 12 + ("float16", "float16", "bfloat16", "float64")
@@ -45,7 +47,15 @@ def with_numbers(node, arrays):
     """The node, with any sizes among its attributes worked out from the arrays that are known so far."""
     if not node.attributes.is_symbolic:
         return node
-    return Shapes([node], {value: array.shape for value, array in arrays.items()}).bound(node)
+    symbols = {}
+    for value in node.outputs[0].graph.inputs.values():
+        if not node.attributes.symbols_used.isdisjoint(symbols_of(*value.sizes)):
+            bind_symbols(value, arrays[value].shape, symbols)
+    for writer in node.outputs[0].graph.nodes:
+        if not node.attributes.symbols_used.isdisjoint(symbols_of(*writer.symbols)):
+            operands = [arrays[value] if value.constant is None else value.data for value in writer.inputs]
+            observe(writer, operands, [arrays[value] for value in writer.outputs], symbols)
+    return replace(node, attributes=node.attributes.with_sizes(lambda formula: worked_out(formula, symbols)))
 
 
 class Run(dict):

@@ -3,6 +3,7 @@
 Each takes a `random.Random`, a graph and the inputs of its runs, and gives a `Disguised`.
 """
 
+import functools
 import pickle
 import tempfile
 from pathlib import Path
@@ -13,10 +14,11 @@ import numpy as np
 import lanewise as lw
 from lanewise import ops
 from lanewise.compiler.passes.rewriting import Counterparts, replay
+from lanewise.graph.dims import symbols_of
 from lanewise.graph.graph import add_node, free_inputs
 from lanewise.graph.patterns import live_nodes
 from lanewise.graph.shapes import conforms
-from lanewise.operators.control_flow import If, Loop, Scan
+from lanewise.operators.control_flow import LARGEST_NUMBER, If, Loop, Scan
 from tests.random_graphs.builder import need
 
 
@@ -57,7 +59,7 @@ def with_a_variable(random, graph, runs):
 
 
 def in_control_flow(random, graph, runs):
-    """Some consecutive nodes become the body of a branch, a loop or a scan, which splits the plan around them."""
+    """Some consecutive nodes become the body of a branch, a loop or a scan."""
     nodes = live_nodes(graph)
     need(nodes and all(conforms(run[name].shape, x.shape) for run in runs for name, x in graph.inputs.items()))
     start = random.randrange(len(nodes))
@@ -65,45 +67,74 @@ def in_control_flow(random, graph, runs):
     later = {*graph.outputs.values(), *(value for node in nodes[stop:] for value in node.inputs)}
     inside = nodes[start:stop]
     captured, results = free_inputs(inside), [value for node in inside for value in node.outputs if value in later]
-    need(not any(node.attributes.is_symbolic for node in inside))
+    written = symbols_of(*(symbol for node in inside for symbol in node.symbols))
+    need(all(node.attributes.symbols_used <= written for node in inside))
+    need(all(written.isdisjoint(node.attributes.symbols_used) for node in nodes[stop:]))
     need(all(value.shape is not None and len(value.shape) < 8 for value in (*captured, *results)))
 
-    def body(*leading):
-        """A graph that has these inputs before the captured ones, and its values for the results."""
-        inner = Counterparts(lw.Graph())
-        for name, dtype in leading:
-            inner.graph.input(name, (), dtype)
-        for number, value in enumerate(captured):
-            inner[value] = inner.graph.input(f"c{number}", value.shape, value.dtype, value.quantization)
-        _copy(inner, inside)
-        return inner.graph, [inner[value] for value in results]
+    def innermost(inner, operands):
+        copies = Counterparts(lw.Graph())
+        copies.graph = inner
+        copies.update(zip(captured, operands, strict=True))
+        _copy(copies, inside)
+        return [copies[value] for value in results]
 
-    new, form = Counterparts(graph), random.choice([_branch, _loop, _scan])
+    compute, forms = innermost, random.choices([_branch, _loop, _growing_loop, _scan], k=random.choice([1, 1, 2, 3]))
+    for form in forms:
+        compute = functools.partial(form, random, compute, [value.type for value in results])
+    new = Counterparts(graph)
     _copy(new, nodes[:start])
-    given = form(random, new.graph, body, [new[value] for value in captured], [value.type for value in results])
-    new.update(zip(results, given, strict=True))
+    new.update(zip(results, compute(new.graph, [new[value] for value in captured]), strict=True))
     _copy(new, nodes[stop:])
-    return Disguised(new.finish(), f"with the nodes {start}:{stop} in a {form.__name__[1:]}")
+    places = "".join(f" in a {form.__name__[1:]}" for form in forms)
+    return Disguised(new.finish(), f"with the nodes {start}:{stop}{places}")
 
 
-def _branch(random, outer, body, captured, types):
-    operation = If(tuple(types), *(_giving(*body()) for _ in range(2)))
+# Each form puts `compute(graph, operands)`, whose results have these types, into a subgraph of `outer`.
+
+_COUNTERS = lw.TensorType("int64", shape=()), lw.TensorType("bool", shape=())
+
+
+def _with_inputs(*types):
+    graph = lw.Graph()
+    return graph, [graph.input(f"c{n}", type.shape, type.dtype, type.quantization) for n, type in enumerate(types)]
+
+
+def _branch(random, compute, types, outer, captured):
+    graphs = [_with_inputs(*(value.type for value in captured)) for _ in range(2)]
+    operation = If(tuple(types), *(_giving(inner, compute(inner, inputs)) for inner, inputs in graphs))
     return add_node(outer, operation, [outer.constant(random.random() < 0.5), *captured]).outputs
 
 
-def _loop(random, outer, body, captured, types):
+def _loop(random, compute, types, outer, captured):
     """Some captured values are carried unchanged. The results are stacked."""
-    inner, results = body(("trip", "int64"), ("going", "bool"))
+    inner, inputs = _with_inputs(*_COUNTERS, *(value.type for value in captured))
     trips, carried = random.randint(1, 3), random.randint(0, len(captured))
-    _giving(inner, [*list(inner.inputs.values())[1 : 2 + carried], *results])
+    _giving(inner, [*inputs[1 : 2 + carried], *compute(inner, inputs[2:])])
     operation = Loop((*(value.type for value in captured[:carried]), *_stacked(types, trips)), inner, carried, True)
     node = add_node(outer, operation, [outer.constant(np.int64(trips)), outer.constant(True), *captured])
     return _one_trip(random, node.outputs[carried:], trips)
 
 
-def _scan(random, outer, body, captured, types):
+def _growing_loop(random, compute, types, outer, captured):
+    """A copy of one value doubles its rows in each trip, and its last rows serve as that value. The body ends it."""
+    need(ranked := [number for number, value in enumerate(captured) if value.shape and value.shape[0] is None])
+    start, trips = captured[chosen := random.choice(ranked)], random.randint(1, 4)
+    inner, (trip, _, state, *inputs) = _with_inputs(*_COUNTERS, start.type, *(value.type for value in captured))
+    inputs[chosen] = ops.slice(state, [state.sizes[0] - inputs[chosen].sizes[0]], [None])
+    _giving(inner, [ops.less(trip, trips - 1), ops.concat([state, state]), *compute(inner, inputs)])
+    operation = Loop((start.type, *_stacked(types, None)), inner, 1, True)
+    node = add_node(
+        outer, operation, [outer.constant(np.int64(LARGEST_NUMBER)), outer.constant(True), start, *captured]
+    )
+    return _one_trip(random, node.outputs[1:], trips)
+
+
+def _scan(random, compute, types, outer, captured):
     trips, step = random.randint(1, 3), random.choice([1, -1])
-    operation = Scan(_stacked(types, trips), _giving(*body(("item", "int32"))), 0, ((0, 1),), ((0, step),) * len(types))
+    inner, (_, *inputs) = _with_inputs(lw.TensorType("int32", shape=()), *(value.type for value in captured))
+    body = _giving(inner, compute(inner, inputs))
+    operation = Scan(_stacked(types, trips), body, 0, ((0, 1),), ((0, step),) * len(types))
     node = add_node(outer, operation, [outer.constant(np.zeros(trips, np.int32)), *captured])
     return _one_trip(random, node.outputs, trips)
 

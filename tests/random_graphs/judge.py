@@ -33,6 +33,7 @@ _WIDE = lw.TensorType("float64")
 
 _EXACT = {
     *("cast", "convert", "where", "top_k", "take", "take_along_axis", "gather_nd", "one_hot", "full", "nonzero"),
+    *("unique", "read_numbers", "non_max_suppression"),
     *("argmax_pool2d", "unpool2d", "detection_postprocess", "tril", "triu", "concat", "stack"),
 }
 _SELECTING = {

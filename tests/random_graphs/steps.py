@@ -378,13 +378,6 @@ def search(b, x):
     return op(x, b.pick(axis, axis, None), keepdims=b.chance(0.5), dtype=b.pick("int64", "int32"))
 
 
-@step(1, ANY, RANKED)
-def data_dependent(b, x):
-    inputs = [value for value in b.feeds if value.shape]  # so that no rounding decides a shape
-    need(inputs)
-    return ops.nonzero(b.pick(*inputs))
-
-
 def indices(b, x, shape_from, bounds_from):
     """An input of indices into x, of which some count from the end."""
     kind = b.pick("int32", "int64")

@@ -8,16 +8,18 @@ from unittest import mock
 
 import lanewise as lw
 from lanewise import settings
-from lanewise.backends.native import chains, table
-from lanewise.backends.native.lowering import sparse, winograd
+from lanewise.backends.native import chains
+from lanewise.backends.native.ops.products import sparse, winograd
+from lanewise.backends.native.steps import Steps
 from lanewise.compiler import passes
 from lanewise.errors import FallbackWarning
 from lanewise.graph.patterns import live_nodes
+from lanewise.graph.shapes import conforms
 from lanewise.simd import host
 from lanewise.simd.targets import TARGETS, Target
 from tests.buffers import Guarded
 from tests.guards import guarded
-from tests.random_graphs import motifs  # noqa: F401 (adds to STEPS)
+from tests.random_graphs import fed_sizes, motifs  # noqa: F401 (they add to STEPS)
 from tests.random_graphs.builder import Builder, Run, Unfit
 from tests.random_graphs.disguises import DISGUISES, Disguised
 from tests.random_graphs.judge import assert_right
@@ -57,7 +59,7 @@ class Trial:
         return "\n".join(lines)
 
 
-def random_trial(random, runs=4):
+def random_trial(random, runs=None):
     """Every choice comes from `random`, a `random.Random`, which Hypothesis can stand in for."""
     b = Builder(random)
     wanted = b.pick(1, 2, 2, 3, 3, 4, 6)
@@ -75,6 +77,7 @@ def random_trial(random, runs=4):
 
     feeds = [{name: b.sample[value] for name, value in b.graph.inputs.items()}]
     vary = "any" if b.chance(0.1) else "declared"
+    runs = runs or b.pick(4, 4, 4, 8, 24)
     for _ in range(runs - 1 if b.varying != "none" or vary == "any" else 0):
         run = Run(b, random.randrange(1 << 16), vary)
         with contextlib.suppress(Unfit, lw.InvalidParameterError):
@@ -93,9 +96,10 @@ def random_trial(random, runs=4):
 @contextlib.contextmanager
 def at_any_size(tile=4):
     """Let small tensors have the threads, chains and rival kernels that only large ones get."""
+    add = Steps.add
     changes = [
         (settings, {"most_threads": lambda: 4}),
-        (table, {"_SHARED_STEP_CYCLES": 1e-9, "_SHARED_RUN_CYCLES": 0, "_GRAIN_CYCLES": 1}),
+        (Steps, {"add": lambda *step, **options: add(*step, **options | {"cycles": 1 << 24})}),
         (chains, {"_CACHED_BYTES": 100, "_WINDOW_BYTES": 9_000, "_MOST_REPEATED": 1, "_MOST_MOVED": 10}),
         (winograd, {"_cycles": lambda node, side, target: -float(side == tile)}),
         (sparse, {"_WEIGHT_CYCLES": 0, "_CHANNEL_CYCLES": 0}),
@@ -118,9 +122,12 @@ def check(trial, backend=None):
             reference.reshape(_shapes(inputs))
             expected = reference.run(inputs)
             fed, state = {name: inputs[name] for name in graph.inputs}, {name: inputs[name] for name in graph.variables}
-            native.reshape(_shapes(fed))
             native.reset(state)
-            actual = _run_at_odd_addresses(native, fed, expected)
+            if number % 3 == 2 and all(conforms(fed[name].shape, x.shape) for name, x in graph.inputs.items()):
+                actual = native.run(fed)
+            else:
+                native.reshape(_shapes(fed))
+                actual = _run_at_odd_addresses(native, fed, expected)
             assert_right(trial.graph, inputs, actual, expected)
             if variable:
                 assert native.state[variable].tobytes() == (actual[assigned] if assigned else state[variable]).tobytes()

@@ -24,6 +24,8 @@ _KEPT_WORKLOADS = 128
 
 
 class CopyingProgram:
+    makes_plans = False
+
     def __init__(self, backend: Backend, segment: Segment) -> None:
         self.backend, self.segment, self._held = backend, segment, hold_constants(consumers(segment.nodes))
 

@@ -32,7 +32,7 @@ from lanewise.graph.lazy import elements
 from lanewise.graph.records import Record
 from lanewise.graph.shapes import DeclaredShape, FixedShape, as_declared, element_count, is_complete
 from lanewise.graph.tensors import TensorType, allocate, cast_within_kind
-from lanewise.plan.runner import Measures
+from lanewise.plan.outcomes import Measures
 from lanewise.plan.workspace import Workspace
 
 
@@ -102,6 +102,9 @@ class Executable(Protocol):
 
 
 class Program(Protocol):
+    makes_plans: bool
+    """Whether an executable is for inputs of given ranks, and checks all their sizes by itself."""
+
     def executable(
         self, declared: Sequence[DeclaredShape], resources: Resources, pitches: Mapping[Value, int] | None = None
     ) -> Executable:

@@ -86,6 +86,8 @@ def _working_bytes(node: Node, size_of: Callable[[Value], int]) -> int:
 
 
 class ReferenceProgram:
+    makes_plans = False
+
     def __init__(self, segment: Segment) -> None:
         readers = consumers(segment.nodes)
         self.segment, self._held = segment, hold_constants(readers)

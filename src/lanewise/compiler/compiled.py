@@ -21,7 +21,6 @@ from lanewise import limits, settings
 from lanewise.backends import Backend
 from lanewise.backends.copying import CopyingProgram
 from lanewise.backends.host import Executable, HostBackend, Program, Resources, Segment
-from lanewise.backends.native.program import NativeProgram
 from lanewise.backends.reference import ReferenceProgram
 from lanewise.compiler import passes
 from lanewise.compiler.dispatch import Declaration, Dispatcher, executable_for
@@ -102,7 +101,7 @@ class CompiledGraph:
         with resources.budget() as budget:  # another runtime, with more room, may have packed them
             limits.charge(self.weight_bytes, "the weights")
         resources = resources._replace(weight_bytes=budget.held)
-        if len(self.parts) > 1 or not isinstance(program := self.parts[0].program, NativeProgram):
+        if len(self.parts) > 1 or not (program := self.parts[0].program).makes_plans:
             signature = Signature(dict(zip(self.graph.inputs, declared, strict=True)))
             return Interpreter(self.whole, self.parts, signature, resources)
         ends = zip((*self.whole.inputs, *self.whole.outputs), pitches, strict=False)

@@ -9,7 +9,7 @@ from lanewise.backends.host import Executable, Symbols
 from lanewise.graph.dtypes import Array
 from lanewise.graph.guards import NeedsFixedSizes
 from lanewise.graph.shapes import DeclaredShape, FixedShape, declared_shape
-from lanewise.plan.runner import Measures
+from lanewise.plan.outcomes import Measures
 
 Declaration = tuple[DeclaredShape, ...]
 

@@ -20,7 +20,6 @@ from lanewise.backends.host import (
     Symbols,
     hold_constants,
 )
-from lanewise.backends.native.program import NativeProgram
 from lanewise.compiler.dispatch import Dispatcher
 from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dims import is_fixed
@@ -30,7 +29,7 @@ from lanewise.graph.inference import Shapes, bind_symbols, observe
 from lanewise.graph.operation import Function
 from lanewise.graph.shapes import DeclaredShape, FixedShape, conforms
 from lanewise.graph.signature import Signature
-from lanewise.plan.runner import Measures
+from lanewise.plan.outcomes import Measures
 
 
 class Part(NamedTuple):
@@ -84,13 +83,15 @@ def _for_any_shapes(segment: Segment, program: Program, resources: Resources) ->
             for expected in [value.shape if len(value.shape or ()) == len(shape) and shape else [None] * len(shape)]
         )
 
-    if not isinstance(program, NativeProgram):  # the others look at the shapes in each run
+    if not program.makes_plans:  # the others look at the shapes in each run
         return program.executable([value.shape for value in segment.inputs], resources)
     return Dispatcher(len(segment.inputs), declared, functools.partial(program.executable, resources=resources))
 
 
 class SteeredProgram:
     """One node of control flow, which Python runs. `compile` makes a function of one of its graphs."""
+
+    makes_plans = False
 
     def __init__(self, segment: Segment, compile: Callable[[Graph, Resources], Function]) -> None:
         self.segment, self.compile, self._held = segment, compile, hold_constants(segment.nodes[0].inputs)

@@ -14,6 +14,7 @@ from lanewise import errors, limits, settings
 from lanewise.errors import InvalidParameterError, OutOfMemoryError
 from lanewise.plan import sharing
 from lanewise.plan.format import STATUS_BITS, Header, Place, Plan, Shape, Status, Step
+from lanewise.plan.outcomes import BrokenAssumption, Measures, WrongInputs
 from lanewise.plan.threads import pool
 from lanewise.plan.workspace import Workspace, aligned_bytes
 from lanewise.simd.targets import Target
@@ -24,20 +25,6 @@ _UNALLOCATED = np.empty((0,) * (limits.MAX_RANK + 1))
 _SMALL_BYTES = 1 << 20
 _RESUME, _THREADS, _FIXED_PART = int(Header.RESUME), int(Header.THREADS), int(Header.FIXED_PART)
 _STATUS_MASK, _NEEDS_OUTPUTS = (1 << STATUS_BITS) - 1, int(Status.NEEDS_OUTPUTS)
-
-
-class WrongInputs(InvalidParameterError):
-    """The inputs do not have the ranks, the fixed sizes or the equal sizes that the plan was made for."""
-
-
-class BrokenAssumption(Exception):
-    """The plan does not serve these inputs, valid though they may be. Its argument says what it assumed."""
-
-
-class Measures(NamedTuple):
-    outputs: list[Any]
-    """Their shapes, with None for a size or a rank that the data decide."""
-    arena_bytes: int
 
 
 class Linkage(NamedTuple):

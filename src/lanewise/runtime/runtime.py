@@ -24,7 +24,7 @@ from lanewise.graph.graph import Graph
 from lanewise.graph.shapes import FixedShape, is_complete
 from lanewise.graph.signature import Signature
 from lanewise.graph.tensors import TensorType
-from lanewise.plan.runner import WrongInputs
+from lanewise.plan.outcomes import WrongInputs
 from lanewise.plan.workspace import Workspace
 from lanewise.runtime import pickling  # noqa: F401  (it registers how compiled graphs pickle)
 from lanewise.runtime.arguments import check_names, checked_resources, full_shape, listed_names

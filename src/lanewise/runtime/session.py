@@ -10,7 +10,7 @@ from lanewise.compiler.compiled import CompiledGraph
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import FixedShape, is_complete
 from lanewise.graph.signature import Signature
-from lanewise.plan.runner import Measures
+from lanewise.plan.outcomes import Measures
 from lanewise.runtime.state import State
 
 Watch = Callable[[str, Array], object]

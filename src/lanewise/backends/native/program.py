@@ -26,7 +26,8 @@ from lanewise.graph.reals import formula_of
 from lanewise.graph.shapes import DeclaredShape, FixedShape
 from lanewise.plan.entry import run_function
 from lanewise.plan.format import FIRST_ARRAY, Header, Plan
-from lanewise.plan.runner import BrokenAssumption, Linkage, Measures, Runner, bits_of, real_of
+from lanewise.plan.outcomes import BrokenAssumption, Measures
+from lanewise.plan.runner import Linkage, Runner, bits_of, real_of
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
 from lanewise.simd.types import u8
@@ -35,6 +36,8 @@ AfterGroup = Callable[[Steps, Sequence[Node]], None]
 
 
 class NativeProgram:
+    makes_plans = True
+
     def __init__(self, segment: Segment, target: Target, disabled: Collection[str] = ()) -> None:
         self.segment, self.target = segment, target
         values = {value: value.constant for node in every_node(segment.nodes) for value in node.inputs}
