@@ -114,7 +114,7 @@ def test_sizes_that_depend_on_data_stay_channels_last():
         assert not is_fixed(rows.sizes[0])
         return last(conv(ops.expand_dims(ops.relu(ops.mean(first(rows), 2)), 2)))
 
-    assert names(optimized(compute, IMAGES[0])).endswith("gather_nd mean relu expand_dims conv2d")
+    assert names(optimized(compute, IMAGES[0])).endswith("gather_nd mean relu reshape conv2d")
 
 
 def test_an_intermediate_output_is_transposed_once():
