@@ -164,3 +164,9 @@ def test_a_diagonal_of_matrices_whose_sizes_vary(m, backend):
     m.check(backend, feeds=[ramp(4, 3), -ramp(3)])
     with pytest.raises(lw.InvalidParameterError, match="the diagonal must fit"):
         m.run(backend, [ramp(4, 3), ramp(4)])
+
+
+def test_a_padding_value_that_is_fed(m, backend):
+    stored = {"dtype": "int8", "quantization": (0.5, 3)}
+    m.operator("PADV2", [m.input((2, 3), **stored), m.constant([[1, 0], [0, 2]]), m.input((), **stored)], **stored)
+    m.check(backend)

@@ -149,3 +149,9 @@ def test_squeezing_sizes_that_vary(m):
     m.operator("SQUEEZE", [m.input((1, 3, 1), signature=[-1, 3, 1])], options("Squeeze"))
     m.check()
     m.check(feeds=[m.random((2, 3, 1))])
+
+
+def test_index_vectors_whose_length_varies(m):
+    m.operator("GATHER_ND", [m.input((3, 4)), m.input((1, 2), "int32", signature=[1, -1], feed=[[2, 1]])])
+    m.check()
+    m.check(feeds=[m.feeds[0], np.int32([[1]])])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,17 +67,15 @@ class _Recipe(Recipe):
             known[index] = np.array((value := tensors.value(index)).data), value.type
         self._cut_out(model, subgraph, operator, name, known)
 
-    def graph(self, facts: Sequence[Any]) -> Graph:
+    def convert(self, graph: Graph, fed: Mapping[Any, Value]) -> list[Value]:
         model = schema.Model.root(memoryview(self._content))
-        scope, (subgraph,) = Scope(Reading(model)), model.subgraphs
+        scope, (subgraph,) = Scope(Reading(model), graph), model.subgraphs
         tensors, (operator,) = Tensors(scope, subgraph), subgraph.operators
         constants = {index: scope.literal(*constant) for index, constant in self._constants.items()}
-        for index, value in (constants | self.feed(scope.graph, facts)).items():
+        for index, value in {**constants, **fed}.items():
             tensors.bind(index, value)
         Call(tensors, operator, self._name).convert(self._converter)
-        for index in operator.outputs:
-            scope.graph.output(f"output {index}", tensors.value(index))
-        return scope.finish()
+        return list(map(tensors.value, operator.outputs))
 
 
 def defer(kind: str, reason: NeedsRun, call: Call) -> Sequence[Value]:

@@ -87,8 +87,8 @@ class Reading:
 class Scope(Knowledge):
     """Only the model's own graph has `state`. It is given the names that its variables must avoid."""
 
-    def __init__(self, reading: Reading, *, state: Collection[str] | None = None) -> None:
-        super().__init__(Graph())
+    def __init__(self, reading: Reading, graph: Graph | None = None, *, state: Collection[str] | None = None) -> None:
+        super().__init__(graph or Graph())
         self.reading, self._reserved = reading, state
         self.resources: dict[Handle, Value] = {}
         """What each resource variable holds at this point of the run."""

@@ -65,7 +65,7 @@ def _scatter_nd(call: Call) -> Result:
     numbers = cast(updates, "uint8") if updates.dtype == "bool" else updates
     zeros = filling.full(call.sizes(2, "shape"), updates.graph.constant(0, dtype=numbers.dtype))
     reduction = "add" if numbers is updates else "maximum"
-    indices = requirements.not_negative(call, 0, "indices")
+    indices = requirements.index_vectors(call, 0)
     sums = indexing.scatter_nd(zeros, indices, numbers, reduction=reduction, name=call.name)
     return relabel(sums if numbers is updates else cast(sums, "bool"), call.output_type.quantization)
 

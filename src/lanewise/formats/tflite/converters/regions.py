@@ -133,7 +133,7 @@ def _unpack(call: Call) -> Result:
 
 
 def _gather_nd(call: Call) -> Result:
-    return gather_nd(call.input(0), requirements.not_negative(call, 1, "indices"), name=call.name)
+    return gather_nd(call.input(0), requirements.index_vectors(call, 1), name=call.name)
 
 
 def _concatenation(call: Call) -> Value:

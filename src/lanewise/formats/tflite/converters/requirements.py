@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.errors import ModelFormatError
+from lanewise.formats.deferred import Need, NeedsRun
 from lanewise.formats.tflite.call import Call
 from lanewise.graph.dims import Condition, Size, is_computable, is_fixed, larger
 from lanewise.graph.graph import Value
@@ -51,6 +52,13 @@ def _compared_with_zero(
 def not_negative(call: Call, position: int, role: str) -> Value:
     """An input that must hold no negative number."""
     return _compared_with_zero(call, position, logic.greater_equal, operator.ge, f"the {role} must not be negative")
+
+
+def index_vectors(call: Call, position: int) -> Value:
+    """Indices whose last axis decides a rank, so that its size must be fixed."""
+    if not is_fixed(*call.input(position).sizes[-1:]):
+        raise NeedsRun(position, Need.SHAPE)
+    return not_negative(call, position, "indices")
 
 
 def divisor(call: Call) -> Value:
