@@ -9,6 +9,7 @@ import pytest
 import lanewise as lw
 from lanewise import ops
 from lanewise.backends.native.backend import NativeBackend
+from lanewise.compiler.passes import PASSES
 from lanewise.simd import host
 from tests.examples.test_digits import MODEL
 from tests.formats.onnx.models import parse
@@ -59,7 +60,7 @@ def test_a_deep_graph_and_its_values(copied):
     again, x, y, node = copied((graph, x, y, graph.nodes[7]))
     again.output("y", ops.add(x, y))
     assert node is again.nodes[7] and not graph.outputs
-    runtime = copied(lw.Runtime(again, backends=REFERENCE, skip_passes=lw.passes.PASSES))
+    runtime = copied(lw.Runtime(again, backends=REFERENCE, skip_passes=PASSES))
     np.testing.assert_array_equal(runtime.run([1, 2])["y"], [2, 4])
 
 
