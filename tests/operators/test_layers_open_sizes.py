@@ -112,7 +112,7 @@ def attention_runs(operation, masked=True):
     ("operation", "cache", "mask"),
     [
         (Attention(None, False, False), "float32", "float32"),
-        (Attention(0.3, True, True, has_lengths=True), "float16", "bool"),
+        (Attention(0.3, True, True, has_lengths=True, gives_weights=True), "float16", "bool"),
         (Attention(None, False, True, has_lengths=True, zero_weights="none"), "bfloat16", None),
     ],
 )

@@ -169,7 +169,7 @@ def _output_error(node, inputs, types, results):
         unpadded = replace(operation, padding="border") if getattr(operation, "padding", "") == "zeros" else operation
         return 5e-7 * _sizes(unpadded.evaluate(_largest_nearby(inputs[0]), *inputs[1:]))
     if node.op == "attention":
-        return 5e-7 * _sizes(operation.evaluate(*inputs[:2], _sizes(inputs[2]), *inputs[3:]))
+        return 5e-7 * _sizes(operation.evaluate(*inputs[:2], _sizes(inputs[2]), *inputs[3:])[0])
     if node.op in ("lstm", "gru"):
         return 1e-6 * max(map(_largest, results))
     return 2e-7 if node.op == "log_softmax" else 0  # the logarithm of a sum of at least 1

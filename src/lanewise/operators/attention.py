@@ -40,6 +40,8 @@ class Attention(Operation):
     """Whether the last input counts the keys in use for each item of the batch. Later keys and values are not read."""
     zero_weights: str = field(default="no_key", kw_only=True)
     """Which queries get weights of 0 where a softmax gives NaN: those with "no_key" to see, "all" or "none"."""
+    gives_weights: bool = field(default=False, kw_only=True)
+    """Whether a second result holds the softmax's weights, as (batch, heads, queries, keys)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,7 +74,7 @@ class Attention(Operation):
         if lengths and lengths.dtype != "int64":
             raise InvalidParameterError(f"the lengths must be int64, not {lengths.dtype}")
         others = [x for x in inputs[1:3] if not (q.dtype == "float32" and x.dtype.is_float and x.dtype.bits == 16)]
-        return super().types([q, *others], quantization)
+        return super().types([q, *others], quantization) * (1 + self.gives_weights)
 
     def shapes(self, q: Shape, k: Shape, v: Shape, *rest: Shape) -> list[Shape]:
         mask, lengths = self.mask_and_lengths(rest)
@@ -94,9 +96,9 @@ class Attention(Operation):
         )
         if lengths is not None:
             checks.shape("the lengths", lengths, scores[:1])
-        return [self.ordered((*scores[:3], values[3]))]
+        return [self.ordered((*scores[:3], values[3])), *[scores] * self.gives_weights]
 
-    def evaluate(self, q: Array, k: Array, v: Array, *rest: Array) -> Array:
+    def evaluate(self, q: Array, k: Array, v: Array, *rest: Array) -> list[Array]:
         mask, lengths = self.mask_and_lengths(rest)
         q, k, v = (x.transpose(self.order) for x in (q, k, v))
         k, v = (x.repeat(q.shape[1] // max(x.shape[1], 1), axis=1) for x in (k, v))
@@ -112,7 +114,8 @@ class Attention(Operation):
         powers = np.exp(scores - np.where(top == -np.inf, 0, top))
         total = powers.sum(axis=3, keepdims=True)
         zeroed = {"no_key": total == 0, "all": ~(total > 0), "none": False}[self.zero_weights]
-        return np.asarray(np.where(zeroed, 0, powers / total) @ v).transpose(self.order)
+        weights = np.where(zeroed, 0, powers / total)
+        return [(weights @ v).transpose(self.order), *[weights] * self.gives_weights]
 
 
 def attention(

@@ -28,6 +28,14 @@ def spelled_out(variation):
     weights = ops.softmax(scores, -2 if variation == "other axis" else -1)
     if variation == "weights wanted":
         graph.output("weights", weights)
+    if variation == "scores wanted":
+        graph.output("scores", scores)
+    if variation == "weights read":
+        graph.output("largest", ops.max(weights, -1))
+    if variation in ("reshaped weights wanted", "weights scrambled"):
+        graph.output("weights", given := ops.reshape(weights, (None, 1, 2, *weights.sizes[2:])))
+        weights = ops.reshape(given, (None, 1, -1, weights.sizes[3]) if "scrambled" in variation else weights.sizes)
+        v = ops.slice(v, (0, 0), (None, 1)) if "scrambled" in variation else v
     if variation in ("guard", "guard widens"):
         weights = ops.where(ops.isnan(weights), np.zeros([1] * (4 if variation == "guard" else 5)), weights)
     result = ops.matmul(weights, v)
@@ -36,7 +44,9 @@ def spelled_out(variation):
 
 
 FIRES = ["plain", "heads last", "rank 3", "scaled operands", "mask first", "guard"]
-STAYS = ["shared keys", "mask widens", "other axis", "weights wanted", "guard widens", "extreme scales"]
+FIRES += ["weights wanted", "reshaped weights wanted"]
+STAYS = ["shared keys", "mask widens", "other axis", "guard widens", "extreme scales"]
+STAYS += ["scores wanted", "weights read", "weights scrambled"]
 
 
 @pytest.mark.parametrize("variation", FIRES + STAYS)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from lanewise.compiler.passes.rewriting import rewrite
+from lanewise.compiler.passes.rewriting import Counterparts, replay
 from lanewise.graph.dims import is_one, same
-from lanewise.graph.graph import Graph, Node, Value, consumers, sizes_of
-from lanewise.graph.patterns import scalar
+from lanewise.graph.graph import Graph, Node, Value, add_node, consumers, sizes_of
+from lanewise.graph.patterns import live_nodes, scalar
 from lanewise.graph.shapes import Shape
 from lanewise.operators import layout
 from lanewise.operators.attention import Attention
-from lanewise.operators.calls import apply
 
 _SWAP_HEADS = (0, 2, 1, 3)
 _MOST_SCALE = 2.0**32
@@ -21,22 +20,46 @@ _MOST_SCALE = 2.0**32
 def recognize_attention(source: Graph) -> Graph:
     if not any(node.op == "softmax" for node in source.nodes):
         return source
-    readers, outputs = consumers(source.nodes), set(source.outputs.values())
+    readers, outputs, new = consumers(source.nodes), set(source.outputs.values()), Counterparts(source)
 
-    def rule(graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+    def recognize(node: Node) -> bool:
         if not _is_float_matmul(node) or node.attributes.transpose_b:
-            return None
+            return False
         # The old graph tells who else reads the scores, and the new one has the values to use.
-        old = _Scores(node.inputs[0])
-        private = all(len(readers[value]) <= count and value not in outputs for value, count in old.between)
-        if old.product is None or not private or (new := _Scores(inputs[0])).product is None:
-            return None
+        weights, reshape = _before_round_trip(node.inputs[0], outputs, readers)
+        old = _Scores(weights)
+        private = all(len(readers[v]) <= count and (v is weights or v not in outputs) for v, count in old.between)
+        if old.product is None or not private or (scores := _Scores(new[weights])).product is None:
+            return False
         heads_last = any(
             r.op == "transpose" and r.attributes.perm == _SWAP_HEADS for r in readers.get(node.outputs[0], ())
         )
-        return _attend(new, new.product, inputs[1], heads_last, node.name)
+        gives_weights = weights in outputs or reshape is not None
+        results = _attend(scores, scores.product, new[node.inputs[1]], heads_last, gives_weights, node.name)
+        new.update(zip((node.outputs[0], weights), results, strict=False))
+        if results and reshape:
+            (new[reshape.outputs[0]],) = replay(new.graph, reshape, [new[weights]])
+        return bool(results)
 
-    return rewrite(source, rule)
+    for node in live_nodes(source):
+        if not recognize(node):
+            new.update(zip(node.outputs, replay(new.graph, node, [new[x] for x in node.inputs]), strict=True))
+    return new.finish()
+
+
+def _before_round_trip(
+    weights: Value, outputs: Collection[Value], readers: Mapping[Value, Sequence[Node]]
+) -> tuple[Value, Node | None]:
+    """Exporters reshape the weights to give them as an output, and then back. Gives them, and that first reshape."""
+    back = weights.producer
+    if not (back and back.op == "reshape" and weights not in outputs and len(readers[weights]) == 1):
+        return weights, None
+    (given,) = back.inputs
+    if not (given in outputs and len(readers[given]) == 1 and given.producer and given.producer.op == "reshape"):
+        return weights, None
+    (original,) = given.producer.inputs
+    shape = sizes_of(original)
+    return (original, given.producer) if shape is not None and same(shape, sizes_of(weights)) else (weights, None)
 
 
 class _Scores:
@@ -81,7 +104,8 @@ class _Scores:
         return kept.producer
 
 
-def _attend(scores: _Scores, product: Node, v: Value, heads_last: bool, name: str) -> list[Value] | None:
+def _attend(scores: _Scores, product: Node, v: Value, heads_last: bool, gives_weights: bool, name: str) -> list[Value]:
+    """The result and, if they are wanted, the weights. Nothing if one operator would not mean the same."""
     (q, k), scale = product.inputs, scores.scale
     while scaled := _scaled(q):
         q, scale = scaled[0], scale * scaled[1]
@@ -94,7 +118,7 @@ def _attend(scores: _Scores, product: Node, v: Value, heads_last: bool, name: st
         or not _go_together(*shapes)
         or not all(x.dtype == q.dtype or _widens(x, q) for x in (k, v))
     ):
-        return None
+        return []
     rank = len(q.shape)
     if not product.attributes.transpose_b:
         k = layout.transpose(k, (*range(rank - 2), rank - 1, rank - 2))
@@ -108,10 +132,17 @@ def _attend(scores: _Scores, product: Node, v: Value, heads_last: bool, name: st
     )
     widens = not all(is_one(size) or same(size, other) for size, other in pairs)
     operation = Attention(
-        scale, False, heads_last, mask_widens=widens, zero_weights="all" if scores.is_guarded else "none"
+        scale,
+        False,
+        heads_last,
+        mask_widens=widens,
+        zero_weights="all" if scores.is_guarded else "none",
+        gives_weights=gives_weights,
     )
-    result = apply(operation, [*tensors, *scores.masks], {"name": name})
-    return [layout.transpose(result, _SWAP_HEADS) if heads_last else layout.squeeze(result, 0) if rank == 3 else result]
+    result, *weights = add_node(q.graph, operation, [*tensors, *scores.masks], name=name).outputs
+    if rank == 3:
+        return [layout.squeeze(value, 0) for value in (result, *weights)]
+    return [layout.transpose(result, _SWAP_HEADS) if heads_last else result, *weights]
 
 
 def _before_widening(x: Value) -> Value:

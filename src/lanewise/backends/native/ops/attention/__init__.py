@@ -34,7 +34,8 @@ class Attention(Lowering):
         return number_refusal(node.inputs[0])
 
     def lower(self, steps: Steps, group: Group) -> None:
-        q, k, v, *rest, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
+        q, k, v, *rest = map(steps.tensor, self.node.inputs)
+        result, *weights = map(steps.tensor, self.node.outputs)
         mask, lengths = self.attributes.mask_and_lengths(rest)
         batch, heads, queries, value_channels = self.attributes.ordered(result.shape)
         _, groups, keys, _ = self.attributes.ordered(v.shape)
@@ -48,6 +49,7 @@ class Attention(Lowering):
             mask_step=_mask_step(mask, keys) if mask else 0,
             lengths=lengths.pointer if lengths else None,
             result=self._heads(result),
+            weights=_heads(weights[0], dense_strides(weights[0].shape)) if weights else None,
             groups=passed(groups),
             group_size=group_size,
             query_count=passed(queries),
@@ -63,7 +65,7 @@ class Attention(Lowering):
             scores=scratch.reserve(BLOCK_ROWS * score_pitch),
             score_pitch=passed(score_pitch),
         )
-        tasks = select(value_channels > 0, batch * groups * ceil_divide(rows, BLOCK_ROWS), 0)
+        tasks = select(bool(weights) or value_channels > 0, batch * groups * ceil_divide(rows, BLOCK_ROWS), 0)
         cycles = batch * heads * queries * (keys * (channels + value_channels + 30) // (2 * self.lanes) + 50)
         for streams in steps.choose(rows <= _MOST_STREAMED_ROWS):
             if streams:

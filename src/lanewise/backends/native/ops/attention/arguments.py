@@ -42,6 +42,8 @@ class AttentionArgs(NamedTuple):
     """1 if the mask has an entry for each key, and 0 if it has one for all."""
     lengths: Pointer | None
     result: Heads
+    weights: Heads | None
+    """The second result, if there is one."""
     groups: Word
     group_size: Word
     query_count: Word
@@ -82,7 +84,7 @@ class Block:
         return at_most(self._length, self._position(row) + 1) if self.args.causal else self._length
 
     def row_in(self, heads: Heads, row: Size) -> Operand:
-        """A row's place in the queries, the mask or the result, as row 0 of an operand."""
+        """A row's place in the queries, the mask or a result, as row 0 of an operand."""
         head = self._group * self.args.group_size + (self._first + row) % self.args.group_size
         return heads.of(self._item, head).moved(self._position(row) * heads.rows.pitch)
 

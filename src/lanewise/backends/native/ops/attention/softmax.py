@@ -31,6 +31,8 @@ def softmax(k: Kernel, block: Block) -> None:
             scores[Span(start, lanes)], totals.value = power, totals.value + power
         total = fold(totals.value, operator.add)
         block.reciprocals[row] = _reciprocal(k, total, scores, block.keys_in_use, block.args.zero_weights)
+        if block.args.weights:
+            _store_weights(k, block, row, block.row_in(block.args.weights, row))
 
 
 def _apply_mask(k: Kernel, block: Block, row: Size, seen: Value) -> Value:
@@ -58,6 +60,14 @@ def _mask_forms(k: Kernel, block: Block, row: Size) -> Iterator[Operand | None]:
     for case in 0, 1:
         with k.when(step.equals(case)):
             yield mask._replace(step=case)
+
+
+def _store_weights(k: Kernel, block: Block, row: Size, weights: Operand) -> None:
+    lanes, used, reciprocal = k.target.lanes(f32), block.keys_in_use, block.reciprocals[row]
+    for span in spans(k, used, lanes):
+        weights.store(0, span, block.scores(row)[span] * reciprocal)
+    for span in spans(k, block.args.key_count - used, lanes, start=used):
+        weights.store(0, span, reciprocal * 0.0)
 
 
 def _reciprocal(k: Kernel, total: Value, powers: Pointer, count: Value, zero_weights: str) -> Value:
