@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import lanewise as lw
 from tests.formats.onnx.models import assert_agrees, load, normal, onnx, parse
 
 SPECIAL = [np.inf, -np.inf, np.nan, 1, -1]
@@ -66,6 +67,16 @@ def test_a_resize_that_keeps_the_shape_copies(scales, rng):
         '(float[1, 1, 3, 4] x) => (float[] y) { y = Resize<mode = "linear">(x, , s) }', s=np.float32([1, 1, *scales])
     )
     assert_agrees(model, [normal(rng, 1, 1, 3, 4)])
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic", "nearest"])
+@pytest.mark.parametrize(("height", "backend"), [("H", "native"), (3, "reference")])
+def test_a_resize_copies_in_those_runs_that_keep_the_shape(mode, height, backend, rng):
+    node = f'Resize<mode = "{mode}", coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, , s)'
+    model = parse(f"(float[1, 1, {height}, W] x) => (float[] y) {{ y = {node} }}", s=np.float32([1, 1, 1.25, 1.125]))
+    infinite = np.full((1, 1, 3, 2), np.inf, np.float32)
+    assert_agrees(model, *([normal(rng, 1, 1, 3, width)] for width in (4, 9, 7)), [infinite], backend=backend)
+    assert lw.load(model.SerializeToString()).outputs["y"].shape == (1, 1, 3 if height == 3 else None, None)
 
 
 def test_flags_past_the_end_of_the_data_are_ignored():

@@ -16,7 +16,6 @@ from lanewise.graph.dims import (
     REAL,
     Size,
     all_of,
-    is_fixed,
     larger,
     possibly,
     same,
@@ -27,6 +26,7 @@ from lanewise.graph.dims import (
 )
 from lanewise.graph.graph import Value
 from lanewise.graph.reals import Float, select_real
+from lanewise.graph.shapes import surest
 from lanewise.operators import checks, elementwise, layout, logic, pooling, regions
 from lanewise.operators.assertions import require_size
 from lanewise.operators.calls import Result, apply
@@ -95,6 +95,8 @@ def _resize(call: Call) -> Result:
     if not changes:
         return x
     result = _resized(call, cast(x, "float32") if in_floats else x, changes, bool(scales), manner)
+    if scales:
+        result = _with_fixed_sizes(result, x, dict(zip(axes, scales, strict=True)))
     return convert(result, x.dtype) if in_floats else result
 
 
@@ -106,7 +108,14 @@ def _changing_scales(call: Call, scales: Mapping[int, Float]) -> dict[int, Float
     stays = all_of(scaled_in_float32(sizes[axis], scale) == sizes[axis] for axis, scale in scales.items())
     if surely(stays):
         return {}
-    return {axis: scale if is_fixed(scale) else select_real(stays, 1, scale) for axis, scale in scales.items()}
+    return {axis: select_real(stays, 1, scale) for axis, scale in scales.items()}
+
+
+def _with_fixed_sizes(result: Value, x: Value, scales: Mapping[int, Float]) -> Result:
+    """A fixed size times a fixed scale is fixed, even where `_changing_scales` has left the scale to the run."""
+    scaled = (scaled_in_float32(size, scales.get(axis, 1)) for axis, size in enumerate(x.sizes))
+    sizes = tuple(map(surest, zip(result.sizes, scaled, strict=True)))
+    return result if same(sizes, result.sizes) else layout.reshape(result, sizes)
 
 
 def _resized(call: Call, x: Value, changes: Mapping[int, Any], by_scale: bool, manner: Mapping[str, Any]) -> Result:
