@@ -11,7 +11,7 @@ import lanewise as lw
 from lanewise import ops
 from lanewise.backends.reference import evaluate
 from lanewise.graph.dims import same, symbols_of
-from lanewise.graph.graph import apply_shape_rule
+from lanewise.graph.graph import result_shapes
 from lanewise.graph.inference import bind_symbols, observe, worked_out
 from lanewise.testing._samples import INTEGERS, numpy_type
 
@@ -72,7 +72,7 @@ class Run(dict):
         arrays = [self[operand] for operand in node.inputs]
         node = with_numbers(node, self)
         if not node.attributes.is_dynamic:
-            shapes = apply_shape_rule(node.attributes, [array.shape for array in arrays])
+            shapes = result_shapes(node.attributes, [array.shape for array in arrays], (), len(node.outputs))
             need(all(np.prod(shape) <= _MOST_ELEMENTS for shape in shapes))
         for result, array in zip(node.outputs, evaluate(node, arrays), strict=True):
             if result.dtype.is_float and not self._builder.specials:

@@ -1,6 +1,6 @@
 """Running a graph that is not one native plan. Python calls its segments in turn, and keeps the symbols between them.
 
-That serves back ends other than `native`, control flow around their nodes, random numbers, and ranks that a run decides.
+That serves back ends other than `native`, control flow around their nodes, random numbers and ranks that a run decides.
 """
 
 from __future__ import annotations
