@@ -56,6 +56,17 @@ def test_fully_connected(name):
     check(ROWS[name], [("b", "r", 64)], [(1, 1), (2, 7), (0, 3), (1, 0), (1, 5), (3, 100)])
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_one_row_by_large_weights_has_the_bits_that_it_has_among_others(dtype, threads):
+    """It meets several panels at a time. These are deep enough to have several blocks."""
+    matrix, x = weights(203, 8192) if dtype == "float32" else integers(203, 8192), numbers((3, 8192))
+    compute = lambda x: ops.fully_connected(x, matrix, weights(203), quantize_input=dtype == "int8")  # noqa: E731
+    backend = guarded(host.runnable()[0]) if threads == 1 else "native"
+    runtime = lw.Runtime(graph_of(compute, [(None, 8192)]), backends=[backend], threads=threads)
+    np.testing.assert_array_equal(runtime.run(x[:1])["y"], runtime.run(x)["y"][:1])
+
+
 IMAGES = {
     "pointwise": lambda x: ops.conv2d(x, weights(9, 1, 1, 16), padding="same"),
     "winograd": lambda x: ops.conv2d(x, weights(32, 3, 3, 16), weights(32), padding="same"),

@@ -16,7 +16,7 @@ from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.groups import cycles_per_vector, is_long
 from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.gemm.geometry import Geometry
-from lanewise.backends.native.gemm.kernel import GemmArgs, Panels, Pixels, product
+from lanewise.backends.native.gemm.kernel import MOST_STREAMS, GemmArgs, Panels, Pixels, product
 from lanewise.backends.native.gemm.panels import Packed, most_pixels
 from lanewise.backends.native.gemm.staging import Staging
 from lanewise.backends.native.scratch import Scratch
@@ -67,7 +67,7 @@ def add_gemm(
     staged_part = scratch.reserve(staged_values if staged else 0, inputs)
     _require_room(scratch.nbytes, "the padded input")  # before the tables, whose offsets lie within it
     partial_sums = scratch.reserve(
-        most_lines * width * packed.panel * (depth.blocks > 1), packed.weights.arithmetic.sums
+        larger(most_lines * width, MOST_STREAMS) * packed.panel * (depth.blocks > 1), packed.weights.arithmetic.sums
     )
 
     source_line = across.size * pitch

@@ -34,6 +34,8 @@ from lanewise.simd.system import flushing_denormals
 from lanewise.simd.types import f32, i64
 from lanewise.simd.values import Size, Value
 
+MOST_STREAMS = 4
+"""The panels that one row is multiplied by at once."""
 _SAFE_DEPTH = 256
 """So many products of a 16-bit and a 9-bit integer fit in int32."""
 
@@ -162,9 +164,26 @@ def _multiply_bands(k: Kernel, work: Work, p: GemmArgs) -> None:
         first, stop = work.first - index * per_band, work.stop - index * per_band
         column: Size = 0
         for panels in p.panels:
-            for panel in _within(k, first, stop, panels.number):
+            rest = _multiply_lone_row(k, p, band, panels, first, stop) if panels is p.panels[0] else first
+            for panel in _within(k, rest, stop, panels.number):
                 _multiply_panel(k, p, band, panels, column + panel * panels.columns)
             first, stop, column = first - panels.number, stop - panels.number, column + panels.number * panels.columns
+
+
+def _multiply_lone_row(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, first: Size, stop: Size) -> Size:
+    """If a band is one row, multiply it by the panels from `first` up to `stop`, several at a time. Gives the next.
+
+    One row waits for memory, and a core reads a few streams at once about half as quickly again as one. Weights in
+    blocks wait for their arithmetic instead.
+    """
+    together = 1 if p.weights.arithmetic.totals else min(MOST_STREAMS, panels.tile)
+    if not (p.may_have_few_rows and p.prefetch and 1 < together <= panels.number):
+        return first
+    start = at_least(first, 0)
+    groups = select(k.as_value(band.pixels).equals(1), at_least(at_most(stop, panels.number) - start, 0) // together, 0)
+    for group in k.loop(0, groups):
+        _multiply_panel(k, p, band._replace(pixels=1), panels, (start + group * together) * panels.columns, together)
+    return start + groups * together
 
 
 def _within(k: Kernel, first: Size, stop: Size, count: Size) -> Iterator[Size]:
@@ -176,10 +195,10 @@ def _within(k: Kernel, first: Size, stop: Size, count: Size) -> Iterator[Size]:
         yield from k.loop(at_least(first, 0), at_most(stop, count))
 
 
-def _multiply_panel(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, column: Size) -> None:
-    lanes, depth = k.target.lanes(f32), p.weights.depth
-    columns = [Span.covering(at, min(panels.columns - at, lanes), lanes) for at in range(0, panels.columns, lanes)]
-    vectors, pitch = [Span(span.start, max(columns[0].lanes, 4)) for span in columns], len(columns) * lanes
+def _multiply_panel(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, column: Size, together: int = 1) -> None:
+    lanes, depth, width = k.target.lanes(f32), p.weights.depth, panels.columns * together
+    columns = [Span.covering(at, min(width - at, lanes), lanes) for at in range(0, width, lanes)]
+    vectors, pitch = [Span(span.start, max(columns[0].lanes, 4)) for span in columns], len(columns) // together * lanes
     block_rows = depth.runs * _run_rows(p.weights)
     remainders = range(panels.tile) if p.may_have_few_rows else p.band_pixels
     for block in k.loop(0, depth.blocks):
@@ -188,6 +207,8 @@ def _multiply_panel(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, column:
         share = pitch * panels.tile // at_least(band.pixels, panels.tile) + 1
         ahead = Prefetch(rows + block_rows * pitch, k.variable(0), share, pitch if p.may_have_few_rows else 0)
         panel = Panel(column, pitch, vectors, block * depth.runs, rows, ahead if p.prefetch else None)
+        if together > 1:  # the hardware's prefetching is then the quicker
+            panel = panel._replace(ahead=None, total_rows=depth.blocks * block_rows)
         for first, count in k.tiles(0, band.pixels, panels.tile, among=remainders):
             partial = [band.partial_sums + (first + pixel) * pitch for pixel in range(count)]
             totals = [[k.variable(value) for value in row] for row in _initial(k, p.weights, panel, block, partial)]

@@ -33,7 +33,7 @@ class Prefetch(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """One block of one panel."""
+    """One block of one panel, or of a few panels in a row."""
 
     column: Size
     pitch: int
@@ -41,6 +41,13 @@ class Panel(NamedTuple):
     first_run: Size
     rows: Pointer
     ahead: Prefetch | None
+    total_rows: int = 0
+    """Of each panel, if there are several."""
+
+    def in_weights(self, vector: Span) -> Span:
+        """Where a vector of the sums has its first weights."""
+        panel, within = vector.start // self.pitch, vector.start % self.pitch
+        return vector._replace(start=panel * self.pitch * self.total_rows + within)
 
 
 def accumulate(
@@ -59,6 +66,7 @@ def accumulate(
     chunk = max(steps * arithmetic.step, arithmetic.row)
     if not isinstance(length, int):  # a row at a time; weights that are packed during a run have one step to a row
         chunk, length = arithmetic.row, (length + (arithmetic.row - 1)) // arithmetic.row * arithmetic.row
+    packed = [panel.in_weights(vector) for vector in panel.vectors]
     one_row_in_blocks = len(sums) == 1 and arithmetic.inputs is i16 and arithmetic.totals is f32
     with _grouped(k, arithmetic.pixels, inputs, sums) as groups:
         for index, count in _chunks(k, length, chunk, unroll=4 if one_row_in_blocks else 1):
@@ -69,7 +77,7 @@ def accumulate(
             for offset in range(0, count, arithmetic.step):
                 k.keep_order()
                 row, step = divmod(offset // arithmetic.step, arithmetic.row // arithmetic.step)
-                weights = [arithmetic.load_weights(chunk_rows + row * panel.pitch, v, step) for v in panel.vectors]
+                weights = [arithmetic.load_weights(chunk_rows + row * panel.pitch, v, step) for v in packed]
                 ahead = together if offset + (together - 1) * arithmetic.step < count else 1
                 for waiting, (pixels, totals) in zip(loaded, groups, strict=True):
                     starts = [pixel + index * chunk + offset for pixel in pixels]
