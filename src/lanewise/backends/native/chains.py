@@ -14,8 +14,8 @@ from lanewise.backends.native.arena import largest
 from lanewise.backends.native.arguments import Calls, passed
 from lanewise.backends.native.bodies import calls_of
 from lanewise.backends.native.buffers import Buffer
+from lanewise.backends.native.chain_kernel import Chain, Lines, chain
 from lanewise.backends.native.fusion import Group
-from lanewise.backends.native.kernels.chain import Chain, Lines, chain
 from lanewise.backends.native.lowering import Lowering
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import Size, is_fixed, round_up, same, select
