@@ -15,8 +15,10 @@ from lanewise.backends.native.backend import NativeBackend
 from lanewise.backends.native.program import NativeProgram
 from lanewise.graph.graph import add_node
 from lanewise.operators.assertions import require
+from lanewise.operators.detection import PaddedSuppression
 from lanewise.operators.quantized import DynamicQuantize
 from lanewise.operators.sampling import GridSample
+from lanewise.operators.selection import NonMaxSuppression, Unique
 from tests import guards
 from tests.backends.native.networks import convolved, graph_of
 from tests.operators.cases import CASES
@@ -26,7 +28,15 @@ from tests.samples import numbers, weights
 
 BYTES = lw.Quantized.from_float(weights(5, 19), "int8", axis=0)
 BLOCKS = lw.Quantized.from_float(weights(5, 18), "int4", block_size=6)
+HALF = np.float32(0.5)
 SAMPLING = GridSample("linear", "zeros", False)
+
+
+def applying(operation, *numbers):
+    """A function of the first inputs. The `numbers` are constants after them."""
+    return lambda x, *more: add_node(x.graph, operation, [x, *more, *map(x.graph.constant, numbers)]).outputs
+
+
 OTHERS = {
     "chain": (lambda x: convolved(convolved(x, 7), 3, 3), (1, 23, 5, 3)),
     "deinterleave": (ops.transpose, (1031, 3)),
@@ -36,6 +46,10 @@ OTHERS = {
     "quantize_blocks": (lambda x: ops.fully_connected(x, BLOCKS, quantize_input=True), (3, 18)),
     "find_ranges quantize_whole": (lambda x: add_node(x.graph, DynamicQuantize(), [x]).outputs, (3, 19)),
     "require_all": (lambda x: require(x, ops.equal(x, x), "no NaN"), (3, 19)),
+    "count_nonzero counts_to_offsets list_nonzero": (ops.nonzero, (3, 19)),
+    "link_slices write_distinct": (applying(Unique(1, True)), (3, 19)),
+    "suppress_classes write_rows": (applying(NonMaxSuppression(False), np.int64(5), HALF), (1, 19, 4), (1, 3, 19)),
+    "suppress_padded": (applying(PaddedSuppression(5), HALF, HALF, HALF), (19, 4), (19,)),
     "sparse_product": (lambda x: ops.fully_connected(x, weights(21, 19) * np.eye(21, 19, dtype="f4")), (35, 19)),
 }
 """For the kernels that no case has: a function, and the shapes of its inputs."""
