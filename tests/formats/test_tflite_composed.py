@@ -99,7 +99,7 @@ def test_operator(m, on, name, inputs, table, dtypes):
     m.operator(name, [make(m) for make in inputs], table, count=len(dtypes.split()))
     for index, dtype in zip(m.subgraph.outputs, dtypes.split(), strict=True):
         m.tensors[index].type = getattr(schema.TensorType, dtype.upper())
-    m.check("reference" if name in ("WHERE", "UNIQUE") else on)  # their shapes depend on the data
+    m.check(on)
 
 
 def test_quantized_operands_are_compared_as_real_numbers(m):

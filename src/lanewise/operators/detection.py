@@ -16,7 +16,7 @@ from lanewise.graph.dtypes import Array
 from lanewise.graph.guards import require
 from lanewise.graph.operation import Operation, attribute, to_real
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape
+from lanewise.graph.shapes import Shape, as_int
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, Weights, apply
@@ -148,7 +148,7 @@ class PaddedSuppression(Detection):
     def evaluate(self, boxes: Array, scores: Array, overlap: Array, least: Array, sigma: Array) -> list[Array]:
         if sigma < 0:
             raise InvalidParameterError(f"{SIGMA_RULE}, not {sigma}")
-        most, corners, scores = checks.integer("most", self.most), ordered_corners(boxes), scores.copy()
+        most, corners, scores = as_int(self.most), ordered_corners(boxes), scores.copy()
         queue = sorted((-scores[box], int(box), 0) for box in np.flatnonzero(scores > least))
         kept: list[int] = []
         while queue and len(kept) < most:
