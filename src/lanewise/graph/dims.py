@@ -447,7 +447,12 @@ def _divided_by_number(a: Dim, divisor: int) -> Size:
     common = math.gcd(divisor, *(coefficient for _, coefficient in left))
     rest, constant, divisor = _polynomial((x, n // common) for x, n in left), constant // common, divisor // common
     inner = rest.atom if isinstance(rest, Dim) else None
-    if inner and inner.op == "floor_divide" and is_fixed(first := inner.arguments[1]):
+    if (
+        inner
+        and inner.op == "floor_divide"
+        and is_fixed(first := inner.arguments[1])
+        and first * divisor < MAX_ELEMENTS
+    ):
         return whole + floor_divide(inner.arguments[0] + constant * first, first * divisor)
     low, high = (bound // divisor if isinstance(bound, int) else bound for bound in bounds_of(rest + constant))
     if low == high:
