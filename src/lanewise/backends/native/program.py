@@ -11,7 +11,7 @@ from lanewise import limits, settings
 from lanewise.backends.host import Executable, Resources, Segment, hold_constants
 from lanewise.backends.native.arguments import addresses_of
 from lanewise.backends.native.assembly import Assembled, Lowered, assemble
-from lanewise.backends.native.bodies import calls_of
+from lanewise.backends.native.bodies import Call, calls_of
 from lanewise.backends.native.buffers import Buffer, Constants
 from lanewise.backends.native.graphs import GraphLowering
 from lanewise.backends.native.steps import PlanContext, Steps
@@ -192,7 +192,7 @@ class NativeExecutable:
             plan.words[variables[_atom(pitch)]] = self._pitches[value]
         self.nbytes = budget.held - resources.weight_bytes + 3 * plan.words.nbytes
         if settings.debug_level() >= 2:
-            lines = [f"  {call.kernel:16}{call.tasks or 0!s:>7} tasks  {call.node}" for call in calls_of(lowered.body)]
+            lines = map(_described, calls_of(lowered.body))
             settings.debug("\n".join([_summary(plan), *lines]))
         return _Loaded(
             program.runner(assembled, resources, budget.held),
@@ -208,6 +208,11 @@ def _summary(plan: Plan) -> str:
     threads = plan.words[Header.MAX_THREADS]
     tensors = plan.words[Header.FIXED_PART] - plan.words[plan.scratch_bytes] * threads
     return f"plan on {threads} thread(s), {f'{tensors:,} bytes' if plan.is_static else 'for sizes that vary'}"
+
+
+def _described(call: Call) -> str:
+    tasks = "varying" if isinstance(call.tasks, Dim) else call.tasks or 0
+    return f"  {call.kernel:16}{tasks:>7} tasks  {call.node}{' (for some sizes only)' * call.is_variant}"
 
 
 def _atom(symbol: Any) -> Atom:
