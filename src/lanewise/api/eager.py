@@ -153,6 +153,8 @@ class _Dispatcher:
             traced[0].warn_of_fallback()
             cache.keep(self._graphs, kind, traced, traced[0].weight_bytes)
         (compiled, gives_tuple), declared = traced, tuple(_declared(declared_shape(array.shape)) for array in arrays)
+        if compiled.is_elementwise and len({array.shape for array in arrays if array.size != 1}) == 1:
+            declared = tuple(map(_named_by_axis, declared))
         if (made := self._executables.get((kind, declared))) is None:
             try:
                 made = compiled, compiled.executable(declared, resources)
@@ -179,6 +181,11 @@ def _declared(shape: FixedShape) -> DeclaredShape:
     """Sizes of 1 are fixed, so that a plan knows which axes broadcast."""
     most = _MOST_FIXED if math.prod(shape) >= _LARGE else 1
     return tuple(size if 1 <= size <= most else None for size in shape)
+
+
+def _named_by_axis(shape: DeclaredShape) -> DeclaredShape:
+    """For operands of one shape. Their plan then makes no assumptions, which would cost each call a tenth more."""
+    return tuple(size or f"axis {axis}" for axis, size in enumerate(shape))
 
 
 def _as_operands(given: Sequence[Any], indexed: Sequence[int], shaped: bool) -> tuple[list[Array], list[Any]]:
