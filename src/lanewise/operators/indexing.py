@@ -122,7 +122,7 @@ class TakeAlongAxis(Indexed):
     def places(self, x: Shape, indices: Array) -> tuple[Array, ...]:
         """For each axis of x, where along it each element of the result lies."""
         shape = as_ints(TakeAlongAxis.shapes(self, x, indices.shape)[0])
-        places = [index * (size > 1) for index, size in zip(np.indices(shape, sparse=True), x, strict=True)]
+        places = [index * (size > 1) for index, size in zip(np.indices(shape, sparse=True), as_ints(x), strict=True)]
         places[self.axis] = _checked(np.broadcast_to(indices, shape), x[self.axis], x)
         return tuple(places)
 
