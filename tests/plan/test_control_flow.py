@@ -11,6 +11,7 @@ from lanewise import ops
 from lanewise.compiler.interpreter import Interpreter
 from lanewise.graph.graph import add_node
 from lanewise.operators.control_flow import If, Loop, Scan, read_numbers
+from lanewise.operators.sources import Sizes
 from lanewise.simd import host
 from tests.guards import guarded
 from tests.samples import numbers, weights
@@ -199,3 +200,13 @@ def test_a_profile_adds_up_the_trips():
     graph = graph_of(lambda n, x: loop(lambda _, go, s: (go, ops.negative(s)), n, [(x, VECTOR)]))
     rows = lw.Runtime(graph, backends=["native"]).profile(4, np.ones(3), runs=1)
     assert [row.flops for row in rows if row.node.op == "negative"] == [4 * 3]
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_either_branch_finds_a_captured_table_of_sizes_filled(flag):
+    graph = lw.Graph()
+    x, condition = graph.input("x", VECTOR), graph.input("condition", (), "bool")
+    (count,) = add_node(graph, Sizes.of("int64", [x.sizes[0] + 1], ()), []).outputs
+    branches = [subgraph(lambda count: [ops.cast(count, "float32")], INTEGER) for _ in range(2)]
+    graph.output("y", *add_node(graph, If(floats(()), *branches), [condition, count]).outputs)
+    assert lw.Runtime(graph, backends=["native"]).run(np.zeros(2, np.float32), flag)["y"] == 3

@@ -196,6 +196,7 @@ class _Assembler:
     def _phase(self, phase: Phase, body: Body, index: int) -> None:
         self._start_sizes(Step.SIZES if phase.number else Step.FIRST_SIZES)
         self._phase_number = phase.number
+        self._tables.clear()  # the phase that filled one may lie in a branch that a run does not take
         for check in phase.checks:
             self._check(check)
         self._node = phase.node
