@@ -66,7 +66,7 @@ def test_reshaping_a_fixed_size_imports_again(rng):
 
 def test_a_shape_that_is_an_input(backend, rng):
     model = parse("(float[N] x, int64[2] s) => (float[] y) { r = Reshape(x, s) t = Transpose(r) y = Flatten(t) }")
-    assert operators(model)[:2] == ["deferred", "transpose"]
+    assert "deferred" not in operators(model)
     x = normal(rng, 12)
     assert_agrees(model, [x, [3, 4]], [x, [-1, 2]], [x[:6], [-1, 2]], [x, [3, 4]], backend=backend)
     with pytest.raises(lw.InvalidParameterError, match="cannot become"):

@@ -15,7 +15,7 @@ NATIVE = ["native", "reference"]
 RANDOM = ("bernoulli", "training_dropout", "random")
 NO_OPERATOR = "these ONNX operators are not supported"
 REFUSALS = {
-    # What a case's name has in it, and what its UnsupportedError says. The first that fits counts.
+    # What a case's name has in it, and what its error says. The first that fits counts.
     "(?i)float8|float4e2m1|e4m3|e5m2|e8m0|uint2": r"tensors of (float[48]\w+|uint2) are not supported",
     r"(?i)cast.*_u?int[24]|linear.*_u?int[24]": "a type for weights only",
     "equal_string": "tensors of string",
@@ -71,7 +71,8 @@ def judge(case, backends):
     if message is None:
         check(case, backends)
     else:
-        with pytest.raises(lw.UnsupportedError, match=message):
+        is_fed = "maxunpool" in case.name  # so a run refuses it
+        with pytest.raises(lw.InvalidParameterError if is_fed else lw.UnsupportedError, match=message):
             check(case, backends)
 
 

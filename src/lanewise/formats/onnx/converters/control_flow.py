@@ -22,6 +22,7 @@ from lanewise.formats.onnx.scope import Scope
 from lanewise.formats.onnx.table import converter
 from lanewise.graph.dims import Dim, Size, is_fixed
 from lanewise.graph.graph import Graph, Value, add_node
+from lanewise.graph.patterns import live_nodes
 from lanewise.graph.shapes import DeclaredShape
 from lanewise.graph.tensors import TensorType
 from lanewise.limits import Conversions
@@ -59,6 +60,7 @@ class _Subgraph(NamedTuple):
         for index, result in enumerate(self.results):
             is_wide = wide is None or wide[index]
             self.scope.graph.output(f"output {index}", widened(self.scope, result) if is_wide else result)
+        self.scope.graph._nodes = list(live_nodes(self.scope.graph))
         return self.scope.graph
 
 
