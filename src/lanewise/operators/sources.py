@@ -22,6 +22,7 @@ from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.guards import require
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization
+from lanewise.graph.reals import Number, Real
 from lanewise.graph.shapes import Shape, as_int, element_count
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
@@ -32,6 +33,10 @@ def _int64(name: str, value: Any) -> Size:
     return int(value) if fits else checks.size(name, value)
 
 
+def _element(name: str, value: Any) -> Number:
+    return value if isinstance(value, (float, Real)) else _int64(name, value)
+
+
 class Source(Movement):
     dtype: DType = attribute(checks.dtype)
 
@@ -40,11 +45,20 @@ class Source(Movement):
 
 
 class Sizes(Source):
-    """Sizes as a tensor of this `shape`."""
+    """Sizes as a tensor of this `shape`. One of float32 or float64 may hold reals that follow from sizes."""
 
     op = "sizes"
-    sizes: Shape = attribute(checks.several(_int64))
+    sizes: tuple[Any, ...] = attribute(checks.several(_element))
     shape: tuple[int, ...] = attribute(checks.integers)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.has_reals and self.dtype not in ("float32", "float64"):
+            raise InvalidParameterError(f"sizes: a tensor of {self.dtype} cannot hold {self.sizes}")
+
+    @property
+    def has_reals(self) -> bool:
+        return any(isinstance(number, (float, Real)) for number in self.sizes)
 
     def shapes(self) -> list[Shape]:
         if any(size < 0 for size in self.shape) or math.prod(self.shape) != len(self.sizes):
@@ -52,7 +66,7 @@ class Sizes(Source):
         return [self.shape]
 
     def evaluate(self) -> Array:
-        return np.array(self.sizes, np.int64).astype(self.dtype.numpy).reshape(self.shape)
+        return np.array(self.sizes, float if self.has_reals else np.int64).astype(self.dtype.numpy).reshape(self.shape)
 
 
 class Arange(Source):

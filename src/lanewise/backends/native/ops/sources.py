@@ -21,6 +21,7 @@ from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import (
     Size,
 )
+from lanewise.graph.reals import Real, float32_bits, real
 from lanewise.operators import sources
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, spans
@@ -87,6 +88,14 @@ class Source(Movement):
         elif isinstance(source, sources.Arange):
             numbers = Progression(passed(source.start), passed(source.step))
             _add_numbers(steps, numbers, steps.tensor(result), str(result.dtype))
+        elif source.has_reals and result.dtype == "float32":
+            bits = steps.tensor(result)
+            _add_numbers(
+                steps, steps.table(list(map(float32_bits, source.sizes))), Tensor(bits.raw, bits.shape), "uint32"
+            )
+        elif source.has_reals:
+            words = [x if isinstance(x, Real) else np.float64(x).view(np.int64).item() for x in map(real, source.sizes)]
+            define_as(steps, result, steps.table(words))
         elif result.dtype == "int64":
             define_as(steps, result, steps.table(source.sizes))
         else:
