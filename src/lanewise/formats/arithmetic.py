@@ -21,6 +21,7 @@ from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.graph import Node
 from lanewise.graph.guards import with_rule
 from lanewise.graph.reals import Float, Number
+from lanewise.graph.shapes import element_count
 
 if TYPE_CHECKING:
     from lanewise.formats.knowledge import Entry, Knowledge
@@ -32,7 +33,7 @@ TYPES = ("int64", "int32", "bool", "float32", "float64")
 def is_small(entry: Entry) -> bool:
     """Whether a tensor could hold sizes."""
     known = entry.dtype in TYPES and entry.sizes is not None and is_fixed(*entry.sizes)
-    return known and math.prod(entry.sizes) <= MOST_ELEMENTS
+    return known and element_count(entry.sizes) <= MOST_ELEMENTS
 
 
 def has_rule(known: Knowledge, node: Node) -> bool:
@@ -44,7 +45,7 @@ def has_rule(known: Knowledge, node: Node) -> bool:
     if node.op == "take":
         return known.is_constant(node.inputs[1])
     if node.op == "prod":
-        return dtype.is_integer and math.prod(node.outputs[0].sizes) == 1
+        return dtype.is_integer and element_count(node.outputs[0].sizes) == 1
     if node.op in (*_MOVEMENTS, "cast", "where", *_LOGIC, *_COMPARISONS):
         return True
     return node.op in _FLOATS if dtype.is_float else dtype.is_integer and node.op in _INTEGERS
@@ -63,7 +64,7 @@ def followed(known: Knowledge, node: Node, arrays: Sequence[Array]) -> list[Arra
         elements = product(known, arrays[0])
     else:
         elements = elementwise(known, node.op, first.dtype, *arrays)
-    return [np.array(elements, object).reshape(result.sizes)]
+    return [np.array(elements, object).reshape(result.shape)]
 
 
 def _moved(node: Node, arrays: Sequence[Array], others: Sequence[Array]) -> list[Array]:
@@ -155,7 +156,12 @@ _MOVEMENTS = (
     *("stack", "strided_slice", "tile", "transpose", "unstack"),
 )
 _OF_NATURALS = {"divide": "floor_divide", "fmod": "remainder"}
-_POLYNOMIAL = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "negative": operator.neg}
+_POLYNOMIAL: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negative": operator.neg,
+}
 _INTEGERS: dict[str, Callable[..., Size]] = {
     **_POLYNOMIAL,
     "abs": abs,

@@ -18,7 +18,7 @@ from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant
 from lanewise.graph.lazy import Data, elements, view_of
 from lanewise.graph.operation import ControlFlow, Movement
-from lanewise.graph.shapes import FixedShape
+from lanewise.graph.shapes import FixedShape, element_count
 from lanewise.graph.tensors import TensorType
 from lanewise.limits import MAX_PIECES
 from lanewise.operators.assertions import require
@@ -36,7 +36,7 @@ class Symbolic:
     array: Array
     dtype: DType
     value: Value | None = None
-    """Its node, once it has been used as data. One of floats always has it."""
+    """Its node, once it has been used as data."""
 
     @property
     def sizes(self) -> Any:
@@ -114,7 +114,9 @@ class Knowledge:
         if self.is_constant(entry):
             return tuple(self.numbers(entry).ravel().tolist())
         if entry.sizes is not None and is_fixed(*entry.sizes):
-            return tuple(self._followed(entry, _MOST_FOLLOWED).flat) if math.prod(entry.sizes) <= MAX_PIECES else None
+            return (
+                tuple(self._followed(entry, _MOST_FOLLOWED).flat) if element_count(entry.sizes) <= MAX_PIECES else None
+            )
         if entry not in self._elements and count is not None and count <= MAX_PIECES:
             self._elements[entry] = _read(entry, (count,))
         return tuple(self._elements[entry].flat) if entry in self._elements else None
@@ -127,12 +129,12 @@ class Knowledge:
             return self._elements[value]
         node = value.producer
         if node and isinstance(node.attributes, Sizes):
-            self._elements[value] = np.array(node.attributes.sizes, object).reshape(value.sizes)
+            self._elements[value] = np.array(node.attributes.sizes, object).reshape(value.shape)
         elif node and depth and arithmetic.has_rule(self, node) and not _may_wrap(node):
             arrays = [self._followed(source, depth - 1) for source in node.inputs]
             self._elements.update(zip(node.outputs, arithmetic.followed(self, node, arrays), strict=True))
         else:
-            self._elements[value] = _read(value, value.sizes)
+            self._elements[value] = _read(value, value.shape)
         return self._elements[value]
 
     def is_natural(self, number: Size) -> bool:

@@ -47,7 +47,7 @@ CASES = {
         {
             "cannot become": each(MATRIX, [5, 5, 1], [5, -1, 1], [0, 0, 0]),
             "more than one negative": each(MATRIX, [-1, -1, 2], [-2, -12, 1]),
-            "at least 0": each(MATRIX, [-2, 12, 1]),
+            "at least": each(MATRIX, [-2, 12, 1]),
         },
     ),
     "Reshape that allows 0": (
@@ -189,6 +189,15 @@ def test_the_constants_beside_data_stay_fixed():
     assert graph.outputs["y"].shape == (None, 2, 2)
 
 
+@pytest.mark.parametrize("code", [1, 11], ids=["float32", "float64"])
+def test_floats_that_follow_from_sizes_are_one_node(code, backend):
+    body = f"""s = Shape(x) t = Concat<axis = 0>(s, two) d = Cast<to = 11>(t) r = Sqrt(d) q = Mul(r, d)
+        y = Cast<to = {code}>(q)"""
+    model = parse(f"(float[N, M] x) => ({'float' if code == 1 else 'double'}[3] y) {CONSTANTS} {{ {body} }}")
+    assert operators(model) == ["sizes"]
+    assert_agrees(model, [MATRIX], [EMPTY], backend=backend)
+
+
 def test_a_number_is_read_once():
     body = "a = Slice(x, front, n) m = Add(n, second) b = Slice(x, second, m) y = Add(a, b)"
     model = parse(f"(float[N] x, int64[1] n) => (float[] y) {CONSTANTS} {{ {body} }}")
@@ -216,7 +225,7 @@ def test_a_squeeze_that_later_nodes_need_keeps_the_rank_known(backend):
     model = parse(f"(float[N, 6, T] x) => (float[] y) {CONSTANTS} {{ {SQUEEZE} y = Transpose<perm = [1, 0]>(r) }}")
     assert all(node.outputs[0].shape is not None for node in every_node(lw.read(model.SerializeToString()).nodes))
     assert_agrees(model, [MATRIX[..., None]], [MATRIX[:1, :, None]], backend=backend)
-    with pytest.raises(lw.InvalidParameterError, match="must have the size 1|leads to an error"):
+    with pytest.raises(lw.InvalidParameterError, match=r"must have the size 1|leads to an error"):
         load(model, backend).run(normal(RNG, 4, 6, 2))
 
 

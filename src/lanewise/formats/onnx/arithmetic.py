@@ -18,6 +18,7 @@ from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.converters.layout import slice_ranges, split_lengths
 from lanewise.graph.dims import Size, is_fixed, same
 from lanewise.graph.dtypes import Array, DType, as_dtype
+from lanewise.graph.shapes import as_ints
 
 
 def fold(call: Call) -> list[Entry] | None:
@@ -127,7 +128,7 @@ _MOVEMENTS: dict[str, Callable[..., Any]] = {
     "Gather": lambda call, x, *_: np.take(x, call.constant(1), call.attribute("axis", 0)),
     "Reshape": _reshape,
     "Slice": lambda call, x, *_: x[tuple(slice(*entry) for entry in slice_ranges(call))],
-    "Split": lambda call, x, *_: np.split(x, np.cumsum(split_lengths(call))[:-1], call.attribute("axis", 0)),
+    "Split": lambda call, x, *_: np.split(x, np.cumsum(as_ints(split_lengths(call)))[:-1], call.attribute("axis", 0)),
     "Squeeze": lambda call, x, *_: x.squeeze(call.moved("axes", 1, since=13, default=()) or None),
     "Transpose": lambda call, x, *_: x.transpose(call.attribute("perm", ()) or None),
     "Unsqueeze": lambda call, x, *_: np.expand_dims(x, call.moved("axes", 1, since=13)),

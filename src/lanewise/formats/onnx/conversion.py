@@ -11,7 +11,7 @@ import numpy as np
 
 from lanewise.errors import Error, ModelFormatError
 from lanewise.formats.deferred import NeedsRun
-from lanewise.formats.knowledge import Entry, Symbolic
+from lanewise.formats.knowledge import Entry
 from lanewise.formats.malformed import guarded
 from lanewise.formats.onnx import arithmetic, custom, functions, schema
 from lanewise.formats.onnx.call import Call
@@ -86,10 +86,6 @@ def _convert_node(call: Call) -> Sequence[Entry | None]:
         call.refuse("broadcasting along an axis, as before opset 7,")
     if (folded := guarded(arithmetic.fold, call)) is None:
         return _convert_or_defer(call)
-    if any(isinstance(entry, Symbolic) and entry.dtype.is_float for entry in folded):
-        for entry, computed in zip(folded, _convert_or_defer(call), strict=False):
-            if isinstance(entry, Symbolic) and isinstance(computed, Value):
-                entry.value = computed
     return _one_each(call, folded)
 
 

@@ -10,7 +10,6 @@ where it is first computed on, so weights and KV caches stay in 16 bits up to th
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 
 from lanewise.formats.knowledge import Entry
@@ -21,6 +20,7 @@ from lanewise.formats.onnx.table import CONVERTERS, Converter
 from lanewise.graph.dims import is_fixed
 from lanewise.graph.dtypes import DType, as_dtype
 from lanewise.graph.graph import Value
+from lanewise.graph.shapes import element_count
 from lanewise.operators.conversion import cast
 
 _LEAST_KEPT = 1 << 16
@@ -98,7 +98,7 @@ def _extends_a_cache(call: Call, stored: Sequence[int]) -> bool:
 
 def _is_small_constant(call: Call, index: int) -> bool:
     sizes = call.input(index).sizes
-    return call.is_constant(index) and sizes is not None and is_fixed(*sizes) and math.prod(sizes) < _LEAST_KEPT
+    return call.is_constant(index) and sizes is not None and is_fixed(*sizes) and element_count(sizes) < _LEAST_KEPT
 
 
 def moved_to_outputs(graph: schema.Graph) -> set[str]:

@@ -18,7 +18,7 @@ from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.wire import Message
 from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.lazy import LAZY_BYTES, Data, derive, elements
-from lanewise.graph.shapes import Shape
+from lanewise.graph.shapes import FixedShape
 from lanewise.graph.source import Bytes, Source, stored_array
 from lanewise.graph.tensors import allocate
 from lanewise.limits import MAX_RANK
@@ -145,13 +145,13 @@ def _listed_octets(message: Message, dtype: DType) -> Data:
     return derive(read, shape=octets.shape, dtype=np.uint8) if octets.size >= LAZY_BYTES else octets
 
 
-def _elements(dtype: DType, shape: Shape, octets: Array) -> Array:
+def _elements(dtype: DType, shape: FixedShape, octets: Array) -> Array:
     if dtype.bits < 8:
         return _unpacked(octets, dtype)[: math.prod(shape)].reshape(shape)
     return np.asarray(octets != 0 if dtype == "bool" else octets.view(dtype.numpy)).reshape(shape)
 
 
-def _made_dense(shape: Shape, values: Array, indices: Array) -> Array:
+def _made_dense(shape: FixedShape, values: Array, indices: Array) -> Array:
     dense = allocate(shape, values.dtype)
     dense.fill(0)
     (dense.reshape(-1) if indices.ndim == 1 else dense)[tuple(np.atleast_2d(indices.T))] = values
@@ -167,7 +167,7 @@ def _beside(model: str, location: str) -> str:
     return path
 
 
-def _shape(sizes: Shape) -> Shape:
+def _shape(sizes: FixedShape) -> FixedShape:
     if any(size < 0 for size in sizes) or math.prod(size or 1 for size in sizes) >> 56:
         raise ModelFormatError(f"{sizes} is not a possible shape")
     if len(sizes) > MAX_RANK:

@@ -145,8 +145,8 @@ def _if(call: Call) -> Sequence[Entry]:
     types = [either(a, b) for a, b in zip(sound[0].types, sound[-1].types, strict=True)]
     if any(type.shape is None for type in types) and len(sound) == 2 and (trials := call.scope.trials):
         for avoided in (False, True):
-            if error := _error_after(call, avoided, trials):
-                return _inlined(call, sources[avoided], not avoided, f"the branch taken leads to an error: {error}")
+            if fault := _error_after(call, avoided, trials):
+                return _inlined(call, sources[avoided], not avoided, f"the branch taken leads to an error: {fault}")
     wide = [any(each.results[index] in each.scope.unrounded for each in sound) for index in range(len(types))]
     graphs = (branch.finished(wide) if isinstance(branch, _Subgraph) else branch for branch in branches)
     held = tuple(_wide(type) if is_wide else type for type, is_wide in zip(types, wide, strict=True))

@@ -221,7 +221,7 @@ def _group_query_attention(call: Call) -> list[Value]:
     if (window := call.attribute("local_window_size", -1)) >= 0:
         seen = logic.logical_and(seen, logic.greater(call.arange(0, keys), subtract(places, window)))
     bias = regions.pad(call.input(10), [0, 0, 0, (0, keys - call.size(10, 3))]) if call.has(10) else None
-    mask, scale = _hiding(call, seen, bias, q.dtype), call.attribute("scale", 0.0) or q.sizes[3] ** -0.5
+    mask, scale = _hiding(call, seen, bias, q.dtype), call.attribute("scale", 0.0) or q.shape[3] ** -0.5
     if call.attribute("softcap", 0.0):
         y = spell_out(call, q, k, v, mask, lengths, scale)[0]
     else:

@@ -16,7 +16,7 @@ from lanewise.formats.onnx.converters.windows import geometry
 from lanewise.formats.onnx.precision import as_type
 from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph import lazy
-from lanewise.graph.dims import ceil_divide, surely
+from lanewise.graph.dims import surely
 from lanewise.graph.dtypes import DTYPES, Array
 from lanewise.graph.graph import Value, add_node
 from lanewise.graph.quantization import Quantization
@@ -221,7 +221,7 @@ def scaled_product(call: Call, *, zero_points: tuple[int, int], scales: tuple[in
 
 def _fields(call: Call, index: int, bits: int, rows: int, count: int) -> lazy.Data:
     """An input's bytes as `rows` of `count` numbers. Each row starts a byte, and each byte with its lowest bits."""
-    octets, pitch = call.stored(index), ceil_divide(count * bits, 8)
+    octets, pitch = call.stored(index), -(-count * bits // 8)
     if octets.dtype != np.uint8 or octets.size != rows * pitch:
         raise ModelFormatError(f"input {index} must hold {rows} by {pitch} bytes, not {octets.dtype} {octets.shape}")
 
@@ -243,7 +243,7 @@ def _matmul_nbits(call: Call) -> Value:
         raise ModelFormatError(
             f"K {depth}, N {outputs} and block_size {block} do not fit the input {call.input(0).shape}"
         )
-    blocks, scale = ceil_divide(depth, block), call.constant(2).astype(np.float32)
+    blocks, scale = -(-depth // block), call.constant(2).astype(np.float32)
     data = _fields(call, 1, bits, outputs, blocks * block)
     is_packed = not call.has(3) or call.dtype(3) == "uint8"
     zero_point = np.array(1 << bits - 1, np.uint8)
