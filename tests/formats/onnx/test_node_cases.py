@@ -1,5 +1,7 @@
 """ONNX's own tests of single operators. Each gives the right answer or is a listed refusal; select some with `-k`."""
 
+import copy
+import dataclasses
 import functools
 import re
 import warnings
@@ -95,6 +97,19 @@ def test_all_on_the_reference_and_a_sample_natively():
 @pytest.mark.sweep
 def test_all_natively():
     judge_all(cases().values(), NATIVE)
+
+
+def with_open_sizes(case):
+    model = copy.deepcopy(case.model)
+    for entry in (*model.graph.input, *model.graph.output):
+        for size in entry.type.tensor_type.shape.dim:
+            size.Clear()
+    return dataclasses.replace(case, model=model)
+
+
+@pytest.mark.sweep
+def test_all_with_sizes_that_vary():
+    judge_all(map(with_open_sizes, cases().values()), ["reference"])
 
 
 def pytest_generate_tests(metafunc):
