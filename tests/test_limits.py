@@ -159,7 +159,7 @@ def test_the_process_bounds_any_max_memory(given, monkeypatch, frugally):
 
 
 def test_a_failed_allocation_is_one_of_our_errors(monkeypatch):
-    monkeypatch.setattr("lanewise.backends.native.gemm.panels._in_panels", lambda *_: bytearray(2**62))
+    monkeypatch.setattr("lanewise.backends.native.gemm.panels._float_panels", lambda *_: bytearray(2**62))
     with pytest.raises(lw.OutOfMemoryError, match="the process is out of memory"):
         lw.Runtime(graph_of(lambda x: ops.fully_connected(x, ones(2, 2)), x=(1, 2)))
 

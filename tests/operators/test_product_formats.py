@@ -123,8 +123,8 @@ def test_layers_large_enough_for_threads(op, x_shape, shape, axis):
 )
 def test_weights_stay_packed(x, dtype, block_size, bits, monkeypatch):
     """`bits` is for each weight, with its share of a float32 scale for each block."""
-    sizes, add = [], Constants.add
-    monkeypatch.setattr(Constants, "add", lambda self, data, *rest: sizes.append(data.nbytes) or add(self, data, *rest))
+    sizes, take = [], Constants._take
+    monkeypatch.setattr(Constants, "_take", lambda self, size: sizes.append(size) or take(self, size))
     matrix = weights(192, 1024)
     if "float" in dtype:
         matrix = matrix.astype(numpy_type(dtype))

@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.backends.native.gemm.panels import _in_panels
+from lanewise.backends.native.buffers import Constants
+from lanewise.backends.native.gemm.panels import _float_panels
 from lanewise.simd.targets import HOST_FAMILY
 from tests import answers
 from tests.runtime.graphs import graph_of
@@ -131,5 +132,7 @@ def test_what_an_arena_held_before_reaches_no_lane(garbage, rng):
 
 
 def test_the_lanes_that_pad_packed_weights_are_zeros():
-    packed = _in_panels(np.ones((3, 2), np.float32), panel=8, lanes=8)
+    constants = Constants(0)
+    constants._free = np.full(1024, 0xFF, np.uint8)
+    packed = _float_panels(np.ones((3, 2), np.float32), 8, 8, constants).base.data.view(np.float32)
     assert packed.tolist() == [1, 1, 1, 0, 0, 0, 0, 0] * 2

@@ -13,19 +13,24 @@ zero is exact, and no element is further than half a step from its integer.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array, DType
+from lanewise.graph.lazy import Data, elements, is_streamed, pieces
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, check_axis
+from lanewise.graph.shapes import FixedShape, check_axis
 
 _OVERHANGS = (0.0, 0.25, 0.45)
 """How far, in steps, a group's extreme may lie beyond the last integer. Finer steps serve the other elements."""
+_LEAST_WIDTH = 256
+"""Of a piece. NumPy is slow on short rows."""
 
 
-def choose_scales(real: Array, dtype: DType, axis: int | None, block_size: int | None, symmetric: bool) -> Quantization:
+def choose_scales(real: Data, dtype: DType, axis: int | None, block_size: int | None, symmetric: bool) -> Quantization:
     """How integers of `dtype` are to stand for `real`."""
     if not dtype.is_integer or dtype.bits > 32:
         raise InvalidParameterError(f"numbers are quantized to integer types of up to 32 bits, not {dtype}")
@@ -34,37 +39,69 @@ def choose_scales(real: Array, dtype: DType, axis: int | None, block_size: int |
     if axis is not None or block_size is not None:
         axis = check_axis(-1 if axis is None else int(axis), real.shape)
     block_size = None if block_size is None else int(block_size)
-    grouped, within, scale_shape = _grouping(real.shape, axis, block_size)
+    scale_shape = _grouping(real.shape, axis, block_size)[2]
+    least, most = dtype.limits
+    scale, zero_point = np.zeros(scale_shape, np.float32), np.array((least + most + 1) // 2)
+    zero_point = zero_point if symmetric else np.zeros(scale_shape, np.int64)
+    for _, place, piece in _pieces(real if block_size else elements(real), axis, block_size):
+        grouped, within, own_shape = _grouping(piece.shape, axis, block_size)
+        groups, low, high = _ranges(piece, grouped, within)
+        if symmetric:
+            own = _symmetric_scale(groups, within, low, high, dtype.bits)
+        else:
+            own = _usable((high - low) / (most - least))
+            zero_point[place] = np.rint(least - low / own).clip(least, most).reshape(own_shape)
+        scale[place] = np.where(high > low, own, 0).reshape(own_shape)
+    # Any scale serves a group of zeros, but a bias is counted in steps of it, so it gets one like the others'.
+    np.copyto(scale, scale.max(initial=0) or 1, where=scale == 0)
+    return Quantization(scale, zero_point, axis=axis, block_size=block_size)
+
+
+def nearest_integers(real: Data, quantization: Quantization, dtype: DType) -> Array:
+    """`quantize`, in less time and memory, for the finite numbers that `choose_scales` has seen."""
+    axis = None if quantization.axis is None else quantization.axis % real.ndim
+    integers, block_size = np.empty(real.shape, dtype.numpy), quantization.block_size
+    for index, place, piece in _pieces(real, axis, block_size):
+        grouped, within, _ = _grouping(piece.shape, axis, block_size)
+        by_group = [1 if at in within else size for at, size in enumerate(grouped)]
+        scale = np.asarray(quantization.scale, np.float32)[place].reshape(by_group)
+        steps: Array = np.rint(piece.astype(np.float32, copy=False).reshape(grouped) / scale)
+        steps = steps if dtype.bits <= 16 else steps.astype(np.float64)
+        steps += np.asarray(quantization.zero_point)[place].astype(steps.dtype).reshape(by_group)
+        integers[index] = steps.clip(*dtype.limits, out=steps).reshape(piece.shape)
+    return integers
+
+
+def _pieces(real: Data, axis: int | None, block_size: int | None) -> Iterator[tuple[Any, Any, Array]]:
+    """For each piece of a tensor: its index, the index of its scales, and its elements.
+
+    Each holds whole groups, unless the tensor is streamed and has no blocks.
+    """
+    if axis is None:
+        yield ..., ..., elements(real)
+    elif block_size is None:
+        width = 1 if is_streamed(real) else _LEAST_WIDTH
+        yield from ((index, index[axis], piece) for index, piece in pieces(real, axis=axis, multiple=width))
+    else:
+        for index, piece in pieces(real, multiple=block_size):
+            blocks = slice(index[axis].start // block_size, index[axis].stop // block_size)
+            yield index, (*index[:axis], blocks, *index[axis + 1 :]), piece
+
+
+def _ranges(real: Array, grouped: FixedShape, within: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """The groups as float32, and the least and the greatest number of each, with zero."""
     with np.errstate(over="ignore"):
-        groups = real.astype(np.float32, copy=False).reshape(grouped)
+        groups = real.astype(np.float32, order="C", copy=False).reshape(grouped)
     low, high = (extreme(groups, within, keepdims=True, initial=0).astype(np.float64) for extreme in (np.min, np.max))
     if not np.isfinite([low, high]).all():
         culprit = real.flat[np.isfinite(groups).argmin()]
         raise InvalidParameterError(f"only numbers that are finite in float32 can be quantized, not {culprit}")
-
-    least, most = dtype.limits
-    if symmetric:
-        scale = _symmetric_scale(groups, within, low, high, dtype.bits)
-        zero_point = np.array((least + most + 1) // 2)
-    else:
-        scale = _usable((high - low) / (most - least))
-        zero_point = np.rint(least - low / scale).clip(least, most).astype(np.int64)
-    zero_point = zero_point if symmetric else zero_point.reshape(scale_shape)
-    return Quantization(scale.reshape(scale_shape), zero_point, axis=axis, block_size=block_size)
+    return groups, low, high
 
 
-def nearest_integers(real: Array, quantization: Quantization, dtype: DType) -> Array:
-    """`quantize`, in less time and memory, for the finite numbers that `choose_scales` has seen."""
-    grouped, within, _ = _grouping(real.shape, quantization.axis, quantization.block_size)
-    by_group = [1 if axis in within else size for axis, size in enumerate(grouped)]
-    scale = np.asarray(quantization.scale, np.float32).reshape(by_group)
-    steps: Array = np.rint(real.astype(np.float32, copy=False).reshape(grouped) / scale)
-    steps = steps if dtype.bits <= 16 else steps.astype(np.float64)
-    steps += np.asarray(quantization.zero_point, steps.dtype).reshape(by_group)
-    return steps.clip(*dtype.limits, out=steps).astype(dtype.numpy).reshape(real.shape)
-
-
-def _grouping(shape: Shape, axis: int | None, block_size: int | None) -> tuple[Shape, tuple[int, ...], Shape]:
+def _grouping(
+    shape: FixedShape, axis: int | None, block_size: int | None
+) -> tuple[FixedShape, tuple[int, ...], FixedShape]:
     """A shape of the same elements in which each group spans whole axes, those axes, and the shape of the scales."""
     if axis is None:
         return (math.prod(shape),), (0,), ()
@@ -91,6 +128,4 @@ def _symmetric_scale(groups: Array, within: tuple[int, ...], low: Array, high: A
 
 
 def _usable(scale: Array) -> Array:
-    # Any scale serves a group of zeros, but a bias is counted in steps of it, so it gets one like the others'.
-    scale = np.where(scale > 0, scale, scale.max(initial=0) or 1)
     return np.asarray(np.maximum(scale, np.finfo(np.float32).tiny), np.float32)

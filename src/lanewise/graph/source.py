@@ -21,7 +21,7 @@ import numpy as np
 from lanewise.errors import InvalidStateError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, consumers
-from lanewise.graph.lazy import LAZY_BYTES, Data, LazyArray
+from lanewise.graph.lazy import LAZY_BYTES, Data, LazyArray, Slicing, elements
 
 HELD_BYTES = 8 << 20
 """Files are read whole until they come to this much. A second copy of less is not worth a file that must not change."""
@@ -154,6 +154,11 @@ def stored_array(data: Bytes, dtype: np.dtype[Any], shape: tuple[int, ...]) -> D
     """The array whose elements these bytes are."""
     if isinstance(data, Extent):
         lazy = LazyArray(lambda: data.read().view(dtype).reshape(shape), (), shape, dtype)
+        if shape and shape[0]:
+            pitch, rest = len(data) // shape[0], shape[1:]
+            lazy.slicing = Slicing(
+                0, lambda a, b: elements(stored_array(data[a * pitch : b * pitch], dtype, (b - a, *rest)))
+            )
         lazy.in_memory = len(data) if data.is_in_memory else 0
         return lazy
     return np.frombuffer(data, np.uint8).view(dtype).reshape(shape)

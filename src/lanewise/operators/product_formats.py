@@ -31,9 +31,10 @@ the result of a static or dynamic product is `sum(x w)` itself, saturated to pla
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
@@ -135,15 +136,18 @@ class ProductFormat(NamedTuple):
         return saturate(rounded + _quantization(self.result).zero_point, self.result.dtype)
 
 
-def centred(data: Array, type: TensorType) -> Array:
-    """Stored integers less their zero points, as int32."""
-    quantization = _quantization(type)
-    zero_point: Any = np.asarray(quantization.zero_point, np.int32)
-    if quantization.axis is not None and quantization.block_size:
-        zero_point = zero_point.repeat(quantization.block_size, quantization.axis) if zero_point.any() else 0
-    elif quantization.axis is not None:
-        zero_point = zero_point.reshape(-1, *[1] * (data.ndim - 1 - quantization.axis % data.ndim))
-    return np.asarray(np.subtract(data, zero_point, dtype=np.int32))
+def centred(data: Array, type: TensorType, dtype: DTypeLike = np.int32) -> Array:
+    """Stored integers less their zero points. `dtype` must hold the differences."""
+    quantization, grouped = _quantization(type), data
+    zero_point = np.asarray(quantization.zero_point).astype(dtype)
+    if quantization.axis is not None:
+        axis = quantization.axis % data.ndim
+        if block := quantization.block_size:
+            grouped = data.reshape(*data.shape[:axis], data.shape[axis] // block, block, *data.shape[axis + 1 :])
+            zero_point = np.expand_dims(zero_point, axis + 1)
+        else:
+            zero_point = zero_point.reshape(-1, *[1] * (data.ndim - 1 - axis))
+    return np.asarray(np.subtract(grouped, zero_point, dtype=dtype, casting="unsafe")).reshape(data.shape)
 
 
 def quantize_rows(real: Array, axes: Sequence[int]) -> tuple[Array, Array]:

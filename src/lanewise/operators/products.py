@@ -10,7 +10,7 @@ import numpy as np
 
 from lanewise import limits
 from lanewise.errors import InvalidParameterError
-from lanewise.graph.dims import all_of, larger
+from lanewise.graph.dims import Size, all_of, larger
 from lanewise.graph.dtypes import DTYPES, Array
 from lanewise.graph.guards import require
 from lanewise.graph.operation import Operation, attribute, from_real, result_type
@@ -335,7 +335,7 @@ def conv_transpose2d(
     dilation: PairLike = 1,
     groups: int = 1,
     padding: PaddingLike = "valid",
-    output_padding: PairLike = 0,
+    output_padding: Size | Sequence[Size] = 0,
     quantize_input: bool = False,
     **options: Unpack[Options],
 ) -> Result:

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from lanewise.errors import UnsupportedError
 from lanewise.graph.graph import Value
 from lanewise.graph.operation import attribute
-from lanewise.graph.shapes import Shape
+from lanewise.graph.shapes import FixedShape, Shape, as_int
 from lanewise.operators import checks, elementwise, layout, regions
 from lanewise.operators.calls import Operand, Options, Result, Weights, apply, supplied
 from lanewise.operators.pooling import AveragePool2D, L2Pool2D, MaxPool2D, Pool
@@ -26,7 +26,7 @@ class Pool3D(Pool):
     rank = 5
     window: Shape = attribute(checks.triple)
     stride: Shape = attribute(checks.triple)
-    dilation: Shape = attribute(checks.triple)
+    dilation: FixedShape = attribute(checks.triple)
     padding: Padding = attribute(_padding)
 
 
@@ -48,8 +48,8 @@ class Conv3D(GroupedConvolution):
     rank = 5
     row_axes = (1, 2, 3, 4)
     channel_axis = -5
-    stride: Shape = attribute(checks.triple)
-    dilation: Shape = attribute(checks.triple)
+    stride: FixedShape = attribute(checks.triple)
+    dilation: FixedShape = attribute(checks.triple)
     padding: Padding = attribute(_padding)
 
 
@@ -121,8 +121,8 @@ def conv_transpose3d(
     weights: Value,
     bias: Value | None,
     *,
-    stride: Shape,
-    dilation: Shape,
+    stride: FixedShape,
+    dilation: FixedShape,
     padding: Sequence[Shape],
     output_padding: Shape,
     groups: int = 1,
@@ -140,7 +140,7 @@ def conv_transpose3d(
     if taps > _MOST_PLANES:
         raise UnsupportedError(f"a transposed convolution has a depth of at most {_MOST_PLANES}, not {taps}")
     planes, total = layout.reshape(x, (batch * depth, *image)), None
-    for tap in range(taps):
+    for tap in range(as_int(taps)):
         part = conv_transpose2d(
             planes,
             layout.squeeze(regions.slice(weights, (0, tap), (None, tap + 1)), 1),

@@ -14,6 +14,7 @@ from lanewise.backends.native.pitches import handling_pitches, plan_pitches
 from lanewise.backends.native.steps import Steps
 from lanewise.errors import Error
 from lanewise.graph.graph import Node, Value
+from lanewise.graph.lazy import is_streamed
 from lanewise.simd.targets import Target
 
 
@@ -76,7 +77,7 @@ def _ignoring_rules(steps: Steps) -> Iterator[None]:
 
 def _packed(node: Node, constants: Constants, target: Target, disabled: Collection[str]) -> Lowering:
     """Choosing and packing each look at the weights, which are held meanwhile so that they are read once."""
-    held = [value.data for value in node.inputs]
+    held = [value.data for value in node.inputs if not is_streamed(value.constant)]
     lowering = fastest_lowering(node, target, disabled)(node, constants, target)
     del held
     return lowering

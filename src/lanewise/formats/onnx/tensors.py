@@ -17,7 +17,7 @@ from lanewise.errors import Error, ModelFormatError, UnsupportedError
 from lanewise.formats.onnx import schema
 from lanewise.formats.onnx.wire import Message
 from lanewise.graph.dtypes import Array, DType, as_dtype
-from lanewise.graph.lazy import LAZY_BYTES, Data, derive, elements
+from lanewise.graph.lazy import LAZY_BYTES, Data, derive, elements, reinterpreted
 from lanewise.graph.shapes import FixedShape
 from lanewise.graph.source import Bytes, Source, stored_array
 from lanewise.graph.tensors import allocate
@@ -87,6 +87,8 @@ class Tensors:
             raise ModelFormatError(f"{dtype} {shape} takes {size:,} bytes, but {octets.size:,} are stored")
         if isinstance(octets, np.ndarray) and dtype.bits >= 8:
             return _elements(dtype, shape, octets), dtype
+        if dtype.bits >= 8 and dtype != "bool":
+            return reinterpreted(octets, dtype.numpy, shape), dtype
         return derive(functools.partial(_elements, dtype, shape), octets, shape=shape, dtype=dtype.numpy), dtype
 
     def _sparse(self, message: Message) -> tuple[Data, DType]:

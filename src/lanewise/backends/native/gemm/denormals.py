@@ -14,6 +14,7 @@ from lanewise.backends.native.elementwise.instructions import LEAST_NORMAL, only
 from lanewise.backends.native.fusion import Group
 from lanewise.graph.dtypes import DTYPES
 from lanewise.graph.graph import Node
+from lanewise.graph.lazy import sample
 
 _LONG_SUM = 512
 _TINY_WEIGHT = 2.0**-60
@@ -30,8 +31,8 @@ def is_worth_switching(node: Node, channel_axis: int) -> bool:
     if weights.constant.size >= _LONG_SUM * weights.constant.shape[channel_axis]:
         return True
     with np.errstate(invalid="ignore"):  # of a signalling NaN
-        sample = np.abs(weights.data.flat[:: weights.constant.size // _SAMPLE | 1].astype(np.float64))
-    return bool(((sample > 0) & (sample < _TINY_WEIGHT)).any())
+        sizes = np.abs(sample(weights.constant, _SAMPLE).astype(np.float64))
+    return bool(((sizes > 0) & (sizes < _TINY_WEIGHT)).any())
 
 
 def flushed_part(group: Group, switches_modes: bool) -> Flushed:

@@ -253,7 +253,8 @@ def _finished_rows(
 
 
 def _run_rows(weights: Weights) -> Size:
-    return (weights.depth.length + (weights.arithmetic.row - 1)) // weights.arithmetic.row
+    length: Size = weights.depth.length
+    return (length + (weights.arithmetic.row - 1)) // weights.arithmetic.row
 
 
 def _initial(k: Kernel, weights: Weights, panel: Panel, block: Size, partial: list[Pointer]) -> list[list[Value]]:

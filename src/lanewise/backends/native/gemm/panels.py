@@ -7,17 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanewise import limits
+from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.gemm.arithmetic import Arithmetic
 from lanewise.backends.native.gemm.kernel import Depth, Weights
-from lanewise.backends.native.gemm.terms import Inputs, Store, Terms, by_channel, largest_sum
+from lanewise.backends.native.gemm.terms import Inputs, Terms, by_channel, largest_sum
 from lanewise.graph.dims import Size, ceil_divide, round_up
 from lanewise.graph.dtypes import Array
-from lanewise.graph.shapes import Shape
+from lanewise.graph.lazy import Data, elements, pieces
+from lanewise.graph.shapes import FixedShape, Shape
 from lanewise.simd.dots import byte_layout
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
-from lanewise.simd.types import BY_NAME, f32, i16, i32, i64
+from lanewise.simd.types import BY_NAME, Type, f32, i16, i32, i64
 
 WIDENED_WEIGHTS = 768 << 10
 """Up to so many 8-bit weights are stored as int16 where they serve an image or a sequence. That saves unpacking them
@@ -51,52 +52,63 @@ def with_row_scales(packed: Packed, scales: Pointer | None, rows_per_scale: Size
 
 
 def pack(
-    weights: Array, terms: Terms, inputs: Inputs, least_bits: int, joined: bool, store: Store, target: Target
+    weights: Data, terms: Terms, inputs: Inputs, least_bits: int, joined: bool, constants: Constants, target: Target
 ) -> Packed:
-    """Integer weights take `least_bits` each, or more if they need them."""
-    lanes, outputs = target.lanes(f32), len(weights)
-    matrix = weights.reshape(outputs, math.prod(weights.shape[1:]))
-    arithmetic, bias = Arithmetic(inputs.type), terms.bias
-    if terms.block_scales is not None and matrix.size:
-        matrix, scales = _leaning_negative(matrix.astype(np.int16), terms.block_scales)
-        terms = terms._replace(block_scales=scales)
-    if weights.dtype.kind == "i":
-        size = max(int(matrix.max(initial=0)), -1 - int(matrix.min(initial=0)))
-        bits = next(bits for bits in (2, 4, 8, 16) if bits >= least_bits and size < 1 << bits - 1)
-        arithmetic = Arithmetic(inputs.type, bits, None if terms.block_scales is None else f32)
-    if inputs.type.size == 1:
-        arithmetic = Arithmetic(inputs.type, 8, dot=target.byte_dot)
-    if inputs.type is not f32 and arithmetic.totals is None:
-        weight_sums = (
-            matrix.sum(axis=1, dtype=np.int64) if inputs.zero or inputs.zeros_by_row else np.zeros(outputs, int)
-        )
-        bias = (0 if bias is None else bias) - inputs.zero * weight_sums
-        room = 2**31 - np.abs(bias.astype(np.float64))
-        at_worst = matrix.shape[1] * (size + 1) * (inputs.largest + abs(inputs.zero))
-        wide = (at_worst >= room).any() and (largest_sum(matrix, inputs) >= room).any()
-        arithmetic, bias = (arithmetic._replace(totals=i64), bias) if wide else (arithmetic, bias.astype(np.int32))
-    panel = panel_columns(outputs, target)
-    run = weights.shape[3] * (weights.shape[2] if joined else 1)
+    """Pack OHWI or OI weights, a piece at a time. Integers take `least_bits` each, or more if they need them."""
+    lanes, store, outputs = target.lanes(f32), constants.add, weights.shape[0]
+    shape = weights.shape if weights.ndim == 4 else (outputs, 1, 1, weights.shape[1])
+    matrix = weights if weights.ndim == 2 else elements(weights).reshape(outputs, math.prod(shape[1:]))
+    arithmetic, signs, weight_sums = Arithmetic(inputs.type), None, None
+    run = shape[3] * (shape[2] if joined else 1)
     if terms.block_scales is not None:
         run = matrix.shape[1] // max(len(terms.block_scales), 1)
+    if matrix.dtype.kind == "i":
+        matrix = elements(matrix)
+        if terms.block_scales is not None and matrix.size:
+            signs, size = _leaning_negative(matrix.reshape(outputs, -1, run))
+            terms = terms._replace(block_scales=terms.block_scales * signs.T)
+        else:
+            size = max(int(matrix.max(initial=0)), -1 - int(matrix.min(initial=0)))
+        bits = next(bits for bits in (2, 4, 8, 16) if bits >= least_bits and size < 1 << bits - 1)
+        arithmetic = Arithmetic(inputs.type, bits, None if terms.block_scales is None else f32)
+        if inputs.type.size == 1:
+            arithmetic = Arithmetic(inputs.type, 8, dot=target.byte_dot)
+        if inputs.type is not f32 and arithmetic.totals is None:
+            has_zeros = inputs.zero or inputs.zeros_by_row
+            weight_sums = matrix.sum(axis=1, dtype=np.int64) if has_zeros else np.zeros(outputs, int)
+            bias = (0 if terms.bias is None else terms.bias) - inputs.zero * weight_sums
+            is_wide = _may_overflow(matrix, size, bias, inputs)
+            arithmetic = arithmetic._replace(totals=i64 if is_wide else None)
+            terms = terms._replace(bias=bias if is_wide else bias.astype(np.int32))
+
+    panel = panel_columns(outputs, target)
     depth = cut_depth(matrix.shape[1], run, panel, arithmetic)
-    rows = matrix if arithmetic.bits is None else _words(matrix, depth, arithmetic)
-    start, rescaling = by_channel(bias, store, lanes), terms.rescaling(store, lanes)
-    run_scales = None if terms.block_scales is None else store(_in_panels(terms.block_scales.T, panel, lanes), f32)
-    if inputs.zeros_by_row:
+    start, rescaling, run_scales = by_channel(terms.bias, store, lanes), terms.rescaling(store, lanes), None
+    if terms.block_scales is not None:
+        run_scales = _float_panels(terms.block_scales.T, panel, lanes, constants)
+    if weight_sums is not None and inputs.zeros_by_row:
         rescaling = rescaling._replace(weight_sums=by_channel(weight_sums.astype(np.int32), store, lanes))
-    laid_out = _in_panels(rows, panel, lanes)
-    laid_out = byte_layout(laid_out.view(np.int8), arithmetic.dot) if arithmetic.dot else laid_out
-    panels = store(laid_out, BY_NAME[rows.dtype.name])
-    packed = Weights(arithmetic, depth, panels, start, run_scales, rescaling)
-    return Packed(packed, weights.shape, panel, joined, inputs)
+    if arithmetic.bits is None:
+        panels = _float_panels(matrix, panel, lanes, constants)
+    else:
+        panels = _integer_panels(elements(matrix), signs, depth, arithmetic, panel, lanes, constants)
+    return Packed(Weights(arithmetic, depth, panels, start, run_scales, rescaling), shape, panel, joined, inputs)
 
 
-def _leaning_negative(matrix: Array, scales: Array) -> tuple[Array, Array]:
-    """Negate each block, and its scale, that would need one more bit for its greatest weight than for its least."""
-    blocks = matrix.reshape(len(matrix), len(scales), -1)
-    signs = np.where(blocks.max(axis=2) > -blocks.min(axis=2), np.int8(-1), np.int8(1))
-    return (blocks * signs[..., None]).reshape(matrix.shape), scales * signs.T
+def _leaning_negative(blocks: Array) -> tuple[Array, int]:
+    """-1 for each block that would need one more bit for its greatest weight than for its least, and 1 for the others.
+    Times these signs, all lie from `-size - 1` to `size`, which is given too."""
+    low, high = blocks.min(axis=2).astype(np.int16), blocks.max(axis=2).astype(np.int16)
+    is_negated = high > -low
+    size = np.where(is_negated, np.maximum(-low, high - 1), np.maximum(high, -1 - low)).max(initial=0)
+    return np.where(is_negated, np.int8(-1), np.int8(1)), int(size)
+
+
+def _may_overflow(matrix: Array, size: int, bias: Array, inputs: Inputs) -> bool:
+    """Whether a sum may leave int32. No weight is larger than `size + 1`."""
+    room = 2**31 - np.abs(bias.astype(np.float64))
+    at_worst = matrix.shape[1] * (size + 1) * (inputs.largest + abs(inputs.zero))
+    return bool((at_worst >= room).any() and (largest_sum(matrix, inputs) >= room).any())
 
 
 def cut_depth(inputs: int, run: int, panel: int, arithmetic: Arithmetic) -> Depth:
@@ -113,7 +125,7 @@ def cut_depth(inputs: int, run: int, panel: int, arithmetic: Arithmetic) -> Dept
 
 
 def _words(matrix: Array, depth: Depth, arithmetic: Arithmetic) -> Array:
-    """Each channel's integer weights as the words of `kernels.arithmetic`. Every run starts a new word."""
+    """Each channel's integer weights as the words of `arithmetic`. Every run starts a new word."""
     bits, count = 32 // arithmetic.row, depth.blocks * depth.runs
     length = matrix.shape[1] // max(count, 1)
     runs = matrix.reshape(len(matrix), count, length)
@@ -135,16 +147,54 @@ def _words(matrix: Array, depth: Depth, arithmetic: Arithmetic) -> Array:
     return words
 
 
-def _in_panels(matrix: Array, panel: int, lanes: int) -> Array:
-    """A matrix with a row for each output channel, as panels with a column for each."""
-    outputs, depth = matrix.shape
-    limits.check_room(depth * round_up(outputs, lanes) * matrix.itemsize, "the packed weights")
-    packed = np.zeros(depth * round_up(outputs, lanes), matrix.dtype)
-    for first in range(0, outputs, panel):
-        columns = matrix[first : first + panel].T
-        pitch = round_up(columns.shape[1], lanes)
-        packed[first * depth :][: depth * pitch].reshape(depth, pitch)[:, : columns.shape[1]] = columns
-    return packed
+class _PanelWriter:
+    """The storage of a matrix that has a row for each output channel, as panels that have a column for each."""
+
+    def __init__(self, shape: FixedShape, type: Type, panel: int, lanes: int, constants: Constants) -> None:
+        outputs, depth = shape
+        self.pointer, self.flat = constants.reserve((depth * round_up(outputs, lanes),), type)
+        count, rest = divmod(outputs, panel)
+        self._whole = self.flat[: count * depth * panel].reshape(count, depth, panel)
+        self._last = self.flat[self._whole.size :].reshape(depth, round_up(rest, lanes))
+        self._last[:, rest:] = 0
+
+    def write(self, piece: Array, first_output: int, inputs: slice = slice(None)) -> None:
+        """The piece starts a panel, and ends one or else the matrix."""
+        panel = self._whole.shape[2]
+        first, (count, rest) = first_output // panel, divmod(len(piece), panel)
+        whole = piece[: count * panel].reshape(count, panel, piece.shape[1])
+        self._whole[first : first + count, inputs] = whole.swapaxes(1, 2)
+        self._last[inputs, :rest] = piece[count * panel :].T
+
+
+def _float_panels(matrix: Data, panel: int, lanes: int, constants: Constants) -> Pointer:
+    writer = _PanelWriter(matrix.shape, BY_NAME[matrix.dtype.name], panel, lanes, constants)
+    for (outputs, inputs), piece in pieces(matrix, multiple=panel):
+        writer.write(piece, outputs.start, inputs)
+    return writer.pointer
+
+
+def _integer_panels(
+    matrix: Array,
+    signs: Array | None,
+    depth: Depth,
+    arithmetic: Arithmetic,
+    panel: int,
+    lanes: int,
+    constants: Constants,
+) -> Pointer:
+    """Each block of the weights is multiplied by its one of the `signs`."""
+    none = _words(matrix[:0], depth, arithmetic)
+    writer = _PanelWriter((len(matrix), none.shape[1]), BY_NAME[none.dtype.name], panel, lanes, constants)
+    for (outputs, _), piece in pieces(matrix, multiple=panel):
+        if signs is not None:
+            blocks = piece.reshape(*signs[outputs].shape, -1)
+            piece = np.multiply(blocks, signs[outputs, :, None], dtype=np.int16).reshape(piece.shape)
+        writer.write(_words(piece, depth, arithmetic), outputs.start)
+    if arithmetic.dot:
+        for _, piece in pieces(writer.flat, multiple=lanes):
+            piece.view(np.int8)[:] = byte_layout(piece.view(np.int8), arithmetic.dot)
+    return writer.pointer
 
 
 def panel_columns(outputs: int, target: Target) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from lanewise.backends.native.gemm.arithmetic import Rescaling
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
+from lanewise.graph.lazy import Data, is_streamed, pieces, transposed
 from lanewise.graph.operation import to_real
 from lanewise.operators.product_formats import ProductFormat, centred
 from lanewise.simd.memory import Pointer
@@ -112,11 +113,22 @@ def weights_of(node: Node) -> Array:
     assert value.constant is not None
     if keeps_integers(node):
         is_centred = value.dtype.kind == "i" and value.quantization and not np.any(value.quantization.zero_point)
-        return value.data if is_centred else centred(value.data, value.type)
+        return (
+            value.data if is_centred else centred(value.data, value.type, np.int8 if value.dtype.bits < 8 else np.int16)
+        )
     if value.dtype.is_float and value.dtype.bits <= 32:
         return value.data
     with np.errstate(over="ignore"):
         return to_real(value.data, value.type).astype(np.float32)
+
+
+def matrix_of(node: Node) -> Data:
+    """`weights_of` a node that has one matrix, with a row for each output channel. Streamed ones are not read."""
+    value, channel_axis = node.inputs[1], format_of_product(node).channel_axis
+    if value.constant is not None and is_streamed(value.constant) and value.dtype.bits <= 32:
+        return value.constant if channel_axis == -2 else transposed(value.constant, (1, 0))
+    weights = np.moveaxis(weights_of(node), channel_axis, -2)
+    return weights.reshape(weights.shape[-2:])
 
 
 def terms_of(node: Node, channels: int) -> Terms:
@@ -134,5 +146,7 @@ def terms_of(node: Node, channels: int) -> Terms:
 
 def largest_sum(weights: Array, inputs: Inputs) -> Array:
     """For each row of integer weights, a bound on the size of its sum at any step."""
-    sizes = np.abs(weights).view(f"u{weights.itemsize}")  # so that the size of -128 is 128
-    return np.asarray(sizes.sum(axis=1, dtype=np.int64) * (inputs.largest + abs(inputs.zero)))
+    sums = np.zeros(len(weights), np.int64)
+    for (rows, _), piece in pieces(weights):
+        sums[rows] = np.abs(piece).view(f"u{piece.itemsize}").sum(axis=1, dtype=np.int64)  # the size of -128 is 128
+    return sums * (inputs.largest + abs(inputs.zero))

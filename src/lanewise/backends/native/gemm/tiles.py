@@ -41,7 +41,7 @@ class Panel(NamedTuple):
     first_run: Size
     rows: Pointer
     ahead: Prefetch | None
-    total_rows: int = 0
+    total_rows: Size = 0
     """Of each panel, if there are several."""
 
     def in_weights(self, vector: Span) -> Span:

@@ -40,7 +40,7 @@ class Convolution3D(Weighted):
         stacked = np.moveaxis(weights, 1, 3).reshape(outputs, height, width, depth * channels)
         terms, joined, count = terms_of(node, outputs), self.attributes.dilation[2] == 1, outputs // groups
         self._parts = [
-            pack(stacked[own], terms.of_channels(own), self.inputs, 8, joined, constants.add, target)
+            pack(stacked[own], terms.of_channels(own), self.inputs, 8, joined, constants, target)
             for own in (slice(index * count, (index + 1) * count) for index in range(groups))
         ]
 

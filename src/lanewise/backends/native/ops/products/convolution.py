@@ -14,6 +14,7 @@ from lanewise.backends.native.gemm.panels import WIDENED_WEIGHTS, pack, with_row
 from lanewise.backends.native.gemm.terms import terms_of, weights_of
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import Lowering, lowers
+from lanewise.backends.native.ops.products.sparse import SparseProduct
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import Size, ceil_divide
 from lanewise.graph.dtypes import Array
@@ -31,8 +32,7 @@ class Convolution(Weighted):
 
     @classmethod
     def alternatives(cls, node: Node) -> list[type[Lowering]]:
-        from lanewise.backends.native.ops.products.sparse import SparseProduct
-        from lanewise.backends.native.ops.products.winograd import WinogradConvolution
+        from lanewise.backends.native.ops.products.winograd import WinogradConvolution  # slow to import
 
         return [SparseProduct, WinogradConvolution] if node.outputs[0].dtype.is_float and node.op == "conv2d" else []
 
@@ -45,7 +45,7 @@ class Convolution(Weighted):
         joined = self.attributes.dilation[1] == 1
         self._parts = [
             [
-                pack(taps, terms.of_channels(channels), self.inputs, bits, joined, constants.add, target)
+                pack(taps, terms.of_channels(channels), self.inputs, bits, joined, constants, target)
                 for taps in self.windows(weights[channels])
             ]
             for channels in (slice(index * outputs, (index + 1) * outputs) for index in range(self.attributes.groups))

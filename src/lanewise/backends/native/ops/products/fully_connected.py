@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.elementwise.groups import in_place
 from lanewise.backends.native.fusion import Group
@@ -13,9 +11,10 @@ from lanewise.backends.native.gemm.bands import add_gemm
 from lanewise.backends.native.gemm.geometry import Geometry
 from lanewise.backends.native.gemm.panels import WIDENED_WEIGHTS, pack, with_row_scales
 from lanewise.backends.native.gemm.quantizing import row_zeros
-from lanewise.backends.native.gemm.terms import terms_of, weights_of
+from lanewise.backends.native.gemm.terms import matrix_of, terms_of
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import Lowering, lowers
+from lanewise.backends.native.ops.products.sparse import SparseProduct
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node
 from lanewise.operators import products as products_operators
@@ -34,18 +33,15 @@ class FullyConnected(Weighted):
 
     @classmethod
     def alternatives(cls, node: Node) -> list[type[Lowering]]:
-        from lanewise.backends.native.ops.products.sparse import SparseProduct
-
         return [SparseProduct] if node.outputs[0].dtype.is_float else []
 
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:
         super().__init__(node, constants, target)
-        weights = np.moveaxis(weights_of(node), self.format.channel_axis, -2)
-        weights = weights.reshape(weights.shape[-2], 1, 1, weights.shape[-1])
-        terms, bits = terms_of(node, len(weights)), self.format.weights.dtype.bits
+        weights = matrix_of(node)
+        terms, bits = terms_of(node, weights.shape[0]), self.format.weights.dtype.bits
         sequence = len(node.inputs[0].shape or ()) > 2 and self.format.kind != "real"
         bits = 16 if sequence and bits == 8 and weights.size <= WIDENED_WEIGHTS else bits
-        self._packed = pack(weights, terms, self.inputs, bits, True, constants.add, target)
+        self._packed = pack(weights, terms, self.inputs, bits, True, constants, target)
 
     def lower(self, steps: Steps, group: Group) -> None:
         x, scales = self.source(steps)

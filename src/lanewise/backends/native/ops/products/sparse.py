@@ -31,6 +31,7 @@ from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide, round_up, same
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
+from lanewise.graph.lazy import pieces, sample
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.primitives import at_most, cast, fma
@@ -66,11 +67,12 @@ class SparseProduct(Weighted):
         x, weights = node.inputs[:2]
         if weights.constant is None or x.dtype != "float32" or not weights.dtype.is_float or not _is_pointwise(node):
             return False
-        sample = weights.data.reshape(-1)[:: weights.constant.size // _SAMPLE | 1]
-        if np.count_nonzero(sample) > 2 * _MOST_DENSITY * sample.size or keeps_integers(node):
+        some = sample(weights.constant, _SAMPLE)
+        if np.count_nonzero(some) > 2 * _MOST_DENSITY * some.size or keeps_integers(node):
             return False
         outputs, lanes = weights.shape[format_of_product(node).channel_axis], target.lanes(f32)
-        inputs, kept = weights.constant.size // max(outputs, 1), int(np.count_nonzero(weights.data))
+        inputs = weights.constant.size // max(outputs, 1)
+        kept = sum(int(np.count_nonzero(piece)) for _, piece in pieces(weights.constant))
         if not (lanes <= inputs <= _MOST_INPUTS and kept <= _MOST_DENSITY * weights.constant.size):
             return False
         pixels = math.prod(typical_sizes(x))
@@ -82,7 +84,7 @@ class SparseProduct(Weighted):
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:
         super().__init__(node, constants, target)
         weights = np.moveaxis(weights_of(node), self.format.channel_axis, 0)
-        matrix = weights.reshape(len(weights), -1).astype(np.float32)
+        matrix = weights.reshape(len(weights), -1).astype(np.float32, copy=False)
         outputs, inputs = matrix.shape
         panel = round_up(ceil_divide(outputs, ceil_divide(outputs, _PANEL)), self.lanes)
         group, row_length = 4 if target.registers >= 32 else 2, (_VECTORS + 1) * self.lanes
