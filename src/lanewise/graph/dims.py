@@ -26,7 +26,7 @@ import operator
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, MutableMapping
 from contextvars import ContextVar
-from typing import Any, ClassVar, NoReturn, TypeAlias
+from typing import Any, ClassVar, NoReturn, TypeAlias, overload
 
 from lanewise.limits import MAX_ELEMENTS
 from lanewise.process import Turn
@@ -306,10 +306,18 @@ def larger(a: Size, b: Size) -> Size:
     return b if _at_most(a, b) else _extreme("maximum", max, a, b)
 
 
+@overload
+def ceil_divide(a: int, b: int) -> int: ...
+@overload
+def ceil_divide(a: Size, b: Size) -> Size: ...
 def ceil_divide(a: Size, b: Size) -> Size:
     return floor_divide(a + (b - 1), b)
 
 
+@overload
+def round_up(size: int, multiple: int) -> int: ...
+@overload
+def round_up(size: Size, multiple: Size) -> Size: ...
 def round_up(size: Size, multiple: Size) -> Size:
     return ceil_divide(size, multiple) * multiple
 
