@@ -8,7 +8,6 @@ from typing import ClassVar, Unpack
 
 import numpy as np
 
-from lanewise import limits
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dims import Size, all_of, larger
 from lanewise.graph.dtypes import DTYPES, Array
@@ -27,6 +26,7 @@ from lanewise.operators.windows import (
     PairLike,
     WindowAxis,
     all_taps,
+    check_margins,
     check_padding,
     window_axes,
 )
@@ -233,7 +233,7 @@ class Conv2D(GroupedConvolution):
 
 class ConvTranspose2D(Conv2D):
     op = "conv_transpose2d"
-    output_padding: Shape = attribute(checks.several(checks.size_at_least(0, most=limits.MAX_SPAN), 2))
+    output_padding: Shape = attribute(check_margins)
 
     def pieces(self, inputs: Sequence[TensorType]) -> int:
         return self.groups * self.stride[0] * self.stride[1]
