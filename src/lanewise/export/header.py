@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.backends.native import walker
+from lanewise.plan import sharing
 from lanewise.backends.native.standalone import BAD_ARGUMENT, Standalone
 from lanewise.graph.tensors import TensorType
 from lanewise.simd.targets import Target
@@ -103,9 +103,9 @@ def header(
         workspace=built.arena_bytes(1),
         tensors=built.tensor_bytes,
         scratch=built.scratch_bytes,
-        most=walker.MAX_THREADS,
+        most=sharing.MAX_THREADS,
         bad=BAD_ARGUMENT,
-        team=walker.BOARD_BYTES // 8,
+        team=sharing.BOARD_BYTES // 8,
         initial="".join(f"extern const unsigned char {name}_initial_input_{index}[];\n" for index in states),
         failures="".join(f"    case {status}: return {_message(text)};\n" for status, text in built.failures.items()),
     )
