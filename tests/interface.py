@@ -16,7 +16,11 @@ from lanewise.compiler.placement import Placement
 from lanewise.runtime.profile import NodeProfile
 
 LIST = Path(__file__).with_suffix(".txt")
-_INNER = {"lanewise.Value": {"sizes", "constant"}}
+_INNER = {
+    "lanewise.Value": {"sizes", "constant"},
+    "lanewise.Node": {"symbols"},
+    "lanewise.Workspace": {"take", "give_back", "reserve"},
+}
 """Members that the manual does not name."""
 _HANDED_OUT = {
     *(lw.Value, lw.Node, Placement, NodeProfile),

@@ -11,7 +11,7 @@ import pytest
 import lanewise as lw
 from docs import support
 from lanewise import ops
-from lanewise.backends.native import backend
+from lanewise.backends.native import graphs
 from lanewise.formats.tflite.converters import families
 
 ROOT = Path(__file__).parents[1]
@@ -61,7 +61,7 @@ def test_the_examples_of_the_stand_ins_run(tmp_path, monkeypatch):
 
 def test_the_example_kernel_doubles(monkeypatch):
     lowering = run_blocks(DOCS / "contributing.md")["Double"]
-    monkeypatch.setattr(backend, "quickest_lowering", lambda *_: lowering)
+    monkeypatch.setattr(graphs, "fastest_lowering", lambda *_: lowering)
     graph, numbers = lw.Graph(), np.arange(63, dtype=np.float32).reshape(3, 21)
     x = graph.input("x", (None, None))
     graph.output("y", ops.add(x, x))

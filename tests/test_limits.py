@@ -12,7 +12,6 @@ import pytest
 
 import lanewise as lw
 from lanewise import limits, ops, settings
-from lanewise.backends import workspace
 from lanewise.graph.dims import Dim, substitute
 from lanewise.graph.graph import add_node
 from lanewise.operators.control_flow import If
@@ -38,7 +37,7 @@ def spread(x, *shape):
 def frugally(monkeypatch):
     """The test must take little memory, and compile nothing."""
     monkeypatch.setattr(jit, "addresses_of", lambda *_: pytest.fail("compiled"))
-    monkeypatch.setattr(workspace.Workspace, "_take", lambda *_: pytest.fail("took an arena"))
+    monkeypatch.setattr(lw.Workspace, "take", lambda *_: pytest.fail("took an arena"))
     tracemalloc.start()
     yield
     peak = tracemalloc.get_traced_memory()[1]

@@ -32,11 +32,11 @@ class Counting(ReferenceBackend):
         index = len(counts)
         counts.append(None)
 
-        def plan(shapes, resources):
+        def executable(declared, resources):
             counts[index] = resources.threads
-            return program.plan(shapes, resources)
+            return program.executable(declared, resources)
 
-        return SimpleNamespace(plan=plan, reads=program.reads)
+        return SimpleNamespace(executable=executable, makes_plans=False)
 
 
 def test_results_are_fresh_arrays(on):

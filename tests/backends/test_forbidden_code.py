@@ -12,8 +12,8 @@ import pytest
 
 import lanewise as lw
 from lanewise import ops
+from lanewise.compiler import placement
 from lanewise.export import export
-from lanewise.runtime import partition
 from lanewise.simd import host, llvm
 from tests.export.graphs import negation
 
@@ -50,7 +50,7 @@ def test_with_a_system_call_that_refuses(monkeypatch):
         obstacle = host.obstacle.__wrapped__()
     monkeypatch.setattr(host, "obstacle", lambda: obstacle)
     monkeypatch.setattr(llvm, "load", None)
-    partition.warn_once.cache_clear()
+    placement.warn_once.cache_clear()
     check_everything_but_native_works()
 
 

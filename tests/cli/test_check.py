@@ -22,18 +22,21 @@ def use_chain(command):
 
 def spoil(monkeypatch, operators, error):
     """Let native plans of just these operators get one element wrong."""
-    plan = NativeProgram.plan
+    runner = NativeProgram.runner
 
-    def spoiled(self, shapes, resources):
-        right = plan(self, shapes, resources)
+    def spoiled(self, *arguments):
+        made = runner(self, *arguments)
+        right = made.run
 
         def run(*arrays):
-            right.run(*arrays)
+            right(*arrays)
             arrays[-1][3] += error
 
-        return right._replace(run=run) if [node.op for node in self._segment.nodes] == operators else right
+        if [node.op for node in self.segment.nodes] == operators:
+            made.run = run
+        return made
 
-    monkeypatch.setattr(NativeProgram, "plan", spoiled)
+    monkeypatch.setattr(NativeProgram, "runner", spoiled)
 
 
 @pytest.mark.parametrize("error", [0.002, np.nan])

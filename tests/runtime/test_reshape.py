@@ -5,7 +5,6 @@ import pytest
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.graph.dims import is_fixed
 from lanewise.graph.signature import Signature
 from tests import answers
 from tests.runtime.graphs import graph_of, network
@@ -79,12 +78,7 @@ def test_a_refused_reshape_changes_nothing(shapes, error, rule, backend):
         runtime.run(np.ones((2, 8, 8, 3)))
 
 
-def test_the_first_reshape_of_a_fixed_size_opens_all_but_the_channels():
-    def baked(signature, shape):
-        return [is_fixed(size) for size in signature.widened([shape]).marked([shape])[0]]
-
+def test_only_the_sizes_that_change_are_opened():
     signature = Signature({"x": (None, 8, 8, 3)})
-    assert baked(signature, (5, 8, 8, 3)) == [False, True, True, True]
-    assert baked(signature, (5, 9, 8, 3)) == [False, False, False, True]
-    assert baked(signature, (5, 8, 8, 4)) == [False] * 4
-    assert baked(Signature({"x": None}), (5, 3)) == [False] * 2
+    assert signature.widened([(5, 8, 8, 3)]) is signature
+    assert signature.widened([(5, 9, 8, 3)]).declared == {"x": (None, None, 8, 3)}

@@ -23,7 +23,6 @@ from lanewise.compiler.placement import DEFAULT_BACKENDS
 from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
-from lanewise.graph.inference import Shapes
 from lanewise.graph.shapes import DeclaredShape, FixedShape, Shape, declared_shape, is_complete
 from lanewise.graph.source import Source
 from lanewise.graph.tensors import Quantized, TensorType, allocate, cast_within_kind, contiguous, quantized_as
@@ -40,8 +39,8 @@ _SMALL_CALL_BYTES = 1 << 20
 
 
 _LARGE = 1 << 14
-_MOST_FIXED = 8
-"""In a tensor of `_LARGE` elements, axes up to this size are worth kernels of their own, as the channels of a picture."""
+_MOST_FIXED = 4
+"""In a tensor of `_LARGE` elements, inner axes up to this size, as a picture's channels, get kernels of their own."""
 
 
 class _Call(NamedTuple):
@@ -159,8 +158,7 @@ class _Dispatcher:
             try:
                 made = compiled, compiled.executable(declared, resources)
             except InvalidParameterError:  # a rule that no sizes meet is raised again, with the actual ones
-                nodes, values, _ = compiled.whole
-                Shapes.of(nodes, {value: array.shape for value, array in zip(values, arrays, strict=True)})
+                compiled.executable([array.shape for array in arrays], resources)
                 raise
             cache.keep(self._executables, (kind, declared), made, compiled.weight_bytes + made[1].nbytes)
         compiled, executable = made
@@ -180,7 +178,7 @@ class _Dispatcher:
 def _declared(shape: FixedShape) -> DeclaredShape:
     """Sizes of 1 are fixed, so that a plan knows which axes broadcast."""
     most = _MOST_FIXED if math.prod(shape) >= _LARGE else 1
-    return tuple(size if 1 <= size <= most else None for size in shape)
+    return tuple(size if 1 <= size <= (most if axis else 1) else None for axis, size in enumerate(shape))
 
 
 def _named_by_axis(shape: DeclaredShape) -> DeclaredShape:

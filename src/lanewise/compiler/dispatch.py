@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from lanewise.backends.host import Executable, Symbols
+from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.guards import NeedsFixedSizes
 from lanewise.graph.shapes import DeclaredShape, FixedShape, declared_shape
@@ -46,7 +47,13 @@ class Dispatcher:
         if (known := self._made.get(declared := self._declare(shapes))) is None:
             if len(self._made) >= _MOST_KEPT:
                 self._made.clear()
-            known = self._made.setdefault(declared, executable_for(tuple(map(declared_shape, declared)), self._make))
+            try:
+                known = self._made.setdefault(
+                    declared, executable_for(tuple(map(declared_shape, declared)), self._make)
+                )
+            except InvalidParameterError:  # a rule that no sizes meet is raised again, with the actual ones
+                self._make(tuple(map(declared_shape, shapes)))
+                raise
         return known
 
 

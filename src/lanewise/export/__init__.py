@@ -14,7 +14,7 @@ from lanewise.compiler.compiled import Choices, compile_graph
 from lanewise.compiler.placement import Placement
 from lanewise.errors import InvalidParameterError, UnsupportedError
 from lanewise.export.header import Port, header
-from lanewise.graph.graph import Graph, Value
+from lanewise.graph.graph import Graph, Node, Value
 from lanewise.graph.operation import ControlFlow
 from lanewise.graph.shapes import Shape, as_declared, is_complete
 from lanewise.graph.signature import Signature
@@ -78,10 +78,13 @@ def export(
 
 
 def _check_native(placements: Sequence[Placement]) -> None:
-    refused = [
-        f"{node} ({refusals[0].removeprefix('native: ') if refusals else 'only a run can tell its sizes or its course'})"
-        for node, _, refusals in placements
-        if refusals or node.symbols or isinstance(node.attributes, ControlFlow)
-    ]
-    if refused:
-        raise UnsupportedError(f"an exported model must be all native, unlike {', '.join(refused)}")
+    def obstacle(node: Node, refusals: Sequence[str]) -> str:
+        if refusals:
+            return refusals[0].removeprefix("native: ")
+        is_steered = isinstance(node.attributes, ControlFlow)
+        return "control flow" if is_steered else "its sizes depend on the data" if node.symbols else ""
+
+    if refused := [f"{node} ({reason})" for node, _, refusals in placements if (reason := obstacle(node, refusals))]:
+        raise UnsupportedError(
+            f"an exported model must be native and of fixed sizes throughout, unlike {', '.join(refused)}"
+        )

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.plan import sharing
 from lanewise.backends.native.standalone import BAD_ARGUMENT, Standalone
 from lanewise.graph.tensors import TensorType
+from lanewise.plan import sharing
 from lanewise.simd.targets import Target
 
 _C_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t", "bool": "uint8_t"}
@@ -100,7 +100,7 @@ def header(
         target=target.name,
         features=" ".join(sorted(target.needs)),
         ports="\n".join(lines),
-        workspace=built.arena_bytes(1),
+        workspace=built.tensor_bytes + built.scratch_bytes,
         tensors=built.tensor_bytes,
         scratch=built.scratch_bytes,
         most=sharing.MAX_THREADS,

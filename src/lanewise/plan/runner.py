@@ -62,6 +62,9 @@ class Runner:
         self._frames: list[Array] = []
         self._listed_outputs: dict[int, tuple[list[tuple[int, np.dtype[Any], slice]], Array]] = {}
         self._unallocated = [_UNALLOCATED] * len(plan.outputs)
+        self._last_outputs: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
+        self._usual_outputs = self._last_outputs
+        """Small ones that two runs in a row have had. Allocating them ahead spares a tiny model a second call."""
         self._arena_bytes = int(words[Header.FIXED_PART]) if plan.is_static else plan.base_bytes
         if plan.is_static:
             self._static_outputs = list(zip(self._checked_measures(words).outputs, plan.outputs, strict=True))
@@ -89,7 +92,8 @@ class Runner:
     def results(self, inputs: Sequence[Array], spare: Sequence[Array] = ()) -> list[Array]:
         """The outputs. They are fresh, except that `spare` arrays serve for the last ones if their shapes are right."""
         if not self._is_static:
-            arrays = [*inputs, *self._unallocated[len(spare) :], *spare]
+            guessed = [np.empty(*output) for output in self._usual_outputs] or self._unallocated
+            arrays = [*inputs, *guessed[: len(guessed) - len(spare)], *spare]
             self._frames.append(self._walk(self._frame(), arrays, allocates=True))
             return arrays[len(inputs) :]
         outputs = [_allocate(shape, dtype) for shape, dtype in self._static_outputs[: -len(spare) or None]]
@@ -114,7 +118,7 @@ class Runner:
         try:
             inputs = [np.broadcast_to(np.uint8(0), shape) for shape in shapes]
         except ValueError:
-            raise OutOfMemoryError(f"inputs of the shapes {list(shapes)} do not fit in memory") from None
+            raise OutOfMemoryError(f"inputs of the shapes {list(shapes)} need more than there is") from None
         frame, arrays = self._words.copy(), [*inputs, *self._unallocated]
         frame[self.plan.measured_at], frame[Header.THREADS] = Step.END, 1
         _write(frame, given or {})
@@ -132,12 +136,13 @@ class Runner:
 
     def _walk(self, frame: Array, arrays: list[Array], *, allocates: bool) -> Array:
         """Run to the end. Gives the frame, which is fit for another run only then."""
-        arena, threads = self._workspace.take(self._arena_bytes), 1
+        arena, threads, has_allocated = self._workspace.take(self._arena_bytes), 1, False
         try:
             while status := self._run(frame, pool.board, arena, *arrays):
                 reason, at = status & _STATUS_MASK, status >> STATUS_BITS
                 if reason == _NEEDS_OUTPUTS and allocates:
                     self._allocate_outputs(frame, at, arrays)
+                    has_allocated = True
                 elif reason == Status.NEEDS_ARENA:
                     arena = self._larger_arena(frame, at, arena, arrays)
                 elif reason == Status.NEEDS_THREADS:
@@ -153,7 +158,14 @@ class Runner:
             self._workspace.give_back(arena)
         if threads > 1:
             frame[_THREADS] = 1
+        if has_allocated:
+            self._remember_outputs(arrays)
         return frame
+
+    def _remember_outputs(self, arrays: Sequence[Array]) -> None:
+        outputs = [(array.shape, array.dtype) for array in arrays[self.plan.inputs :]]
+        is_usual = outputs == self._last_outputs and self._output_bytes(arrays) <= _SMALL_BYTES and not self._max_memory
+        self._last_outputs, self._usual_outputs = outputs, outputs if is_usual else []
 
     def _link(self, kernels: Sequence[int], frame: Array) -> None:
         for kernel, address in zip(kernels, self._addresses_of(kernels), strict=True):

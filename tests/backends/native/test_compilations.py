@@ -104,7 +104,7 @@ def test_the_first_run_that_threads_share_compiles_nothing(python):
         from lanewise import ops
         from lanewise.simd import jit
 
-        for size in (100, 1_000_000):
+        for size in (200, 1_000_000):
             ops.softmax(np.ones((size // 100, 100), "float32"), threads=2)
             print(jit.counts.compiled + jit.counts.from_disk)
     """

@@ -15,10 +15,12 @@ from lanewise.backends.native.backend import NativeBackend
 from lanewise.backends.native.program import NativeProgram
 from lanewise.graph.graph import add_node
 from lanewise.operators.assertions import require
+from lanewise.operators.control_flow import read_numbers
 from lanewise.operators.detection import PaddedSuppression
 from lanewise.operators.quantized import DynamicQuantize
 from lanewise.operators.sampling import GridSample
 from lanewise.operators.selection import NonMaxSuppression, Unique
+from lanewise.operators.sources import Arange
 from tests import guards
 from tests.backends.native.networks import convolved, graph_of
 from tests.operators.cases import CASES
@@ -37,6 +39,10 @@ def applying(operation, *numbers):
     return lambda x, *more: add_node(x.graph, operation, [x, *more, *map(x.graph.constant, numbers)]).outputs
 
 
+def counted(stop):
+    return add_node(stop.graph, Arange.of("int32", 0, *read_numbers(stop, 1), 1), []).outputs
+
+
 OTHERS = {
     "chain": (lambda x: convolved(convolved(x, 7), 3, 3), (1, 23, 5, 3)),
     "deinterleave": (ops.transpose, (1031, 3)),
@@ -50,6 +56,7 @@ OTHERS = {
     "link_slices write_distinct": (applying(Unique(1, True)), (3, 19)),
     "suppress_classes write_rows": (applying(NonMaxSuppression(False), np.int64(5), HALF), (1, 19, 4), (1, 3, 19)),
     "suppress_padded": (applying(PaddedSuppression(5), HALF, HALF, HALF), (19, 4), (19,)),
+    "read_numbers write_numbers": (lambda x: counted(ops.argmax(x)), (19,)),
     "sparse_product": (lambda x: ops.fully_connected(x, weights(21, 19) * np.eye(21, 19, dtype="f4")), (35, 19)),
 }
 """For the kernels that no case has: a function, and the shapes of its inputs."""

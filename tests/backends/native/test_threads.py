@@ -161,11 +161,11 @@ def test_a_child_forked_while_another_thread_plans_can_plan(python):
 
         jit.addresses_of = wait_for_the_fork
         os.register_at_fork(before=forking.set)
-        threading.Thread(target=ops.tanh, args=[np.ones(5, "float32")]).start()
+        threading.Thread(target=ops.tanh, args=[np.ones((2, 5), "float32")]).start()
         planning.wait()
         if not (child := os.fork()):
             signal.alarm(10)
-            os._exit(len(ops.tanh(np.ones(7, "float32"))))
+            os._exit(len(ops.tanh(np.ones((7, 2), "float32"))))
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
     assert python(script) == ["7"]

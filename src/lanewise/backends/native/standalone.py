@@ -41,6 +41,7 @@ class Standalone(NamedTuple):
 def standalone(name: str, assembled: Assembled, target: Target) -> Standalone:
     """The module of a static plan defines `{name}_run` and `{name}_run_team`."""
     (plan, codes, _), module, weights = assembled, Module(), bytearray()
+    assert plan.is_static
     words: list[Any] = plan.words.tolist()
     for number, ((generator, tree, _), places) in enumerate(zip(codes, plan.kernel_words, strict=True)):
         module.add_function(own := f"{name}_{generator.__name__}_{number}", arguments.generate(generator, tree, target))
