@@ -6,7 +6,7 @@ import pytest
 import lanewise as lw
 from lanewise.backends.native import chains
 from lanewise.backends.native.bodies import calls_of
-from lanewise.backends.native.lowering import winograd
+from lanewise.backends.native.ops.products import winograd
 from lanewise.backends.native.program import NativeProgram
 from tests.backends.native.networks import convolved, graph_of
 from tests.backends.native.test_chains import inverted_residual, quantized, shrinking_block
