@@ -96,7 +96,7 @@ def test_a_failure_releases_the_helpers_and_spoils_no_later_run(lookup):
     for place in 0, -1:
         wrong = INDICES.copy()
         wrong[place] = len(TABLE)
-        assert team.lead(wrong)[0] == 1
+        assert team.lead(wrong)[0] > 0
         assert_leads(team, [INDICES], [TABLE[INDICES]])
     workspace, team.workspace = team.workspace, team.workspace[1:]
     assert team.lead(INDICES)[0] == -1

@@ -40,7 +40,7 @@ def fill(context: click.Context, model: options.Model) -> None:
     from lanewise.simd.jit import counts
 
     compiled, runtime = counts.compiled, model.load()
-    runtime.run(given_or_random_feeds([], runtime, model.shapes))  # what follows control flow is planned in a run
+    runtime.run(given_or_random_feeds([], runtime, model.shapes))  # which compiles the variants for these sizes
     if counts.compiled > compiled and not kernels.is_writable():
         raise click.ClickException(f"cannot write to {_folder()}; set LANEWISE_CACHE_DIR")
     say(f"Compiled {counts.compiled - compiled} kernels")

@@ -44,17 +44,18 @@ class Dispatcher:
         return self.choose(shapes).measure(shapes, symbols)
 
     def choose(self, shapes: Sequence[FixedShape]) -> Executable:
-        if (known := self._made.get(declared := self._declare(shapes))) is None:
-            if len(self._made) >= _MOST_KEPT:
-                self._made.clear()
-            try:
-                known = self._made.setdefault(
-                    declared, executable_for(tuple(map(declared_shape, declared)), self._make)
-                )
-            except InvalidParameterError:  # a rule that no sizes meet is raised again, with the actual ones
-                self._make(tuple(map(declared_shape, shapes)))
-                raise
-        return known
+        if known := self._made.get(declared := self._declare(shapes)):
+            return known
+        try:
+            return self.prepare(declared)
+        except InvalidParameterError:  # a rule that no sizes meet is raised again, with the actual ones
+            self._make(tuple(map(declared_shape, shapes)))
+            raise
+
+    def prepare(self, declared: Declaration) -> Executable:
+        if len(self._made) >= _MOST_KEPT:
+            self._made.clear()
+        return self._made.setdefault(declared, executable_for(tuple(map(declared_shape, declared)), self._make))
 
 
 def executable_for(declared: Declaration, make: Callable[[Declaration], Executable]) -> Executable:

@@ -5,6 +5,7 @@ That serves back ends other than `native`, control flow around their nodes, rand
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -41,7 +42,9 @@ class Interpreter(PythonExecutable):
     def __init__(self, whole: Segment, parts: Sequence[Part], signature: Signature, resources: Resources) -> None:
         super().__init__(whole, resources)
         self._signature = signature
-        self._parts = [(segment, _for_any_shapes(segment, program, resources)) for segment, program in parts]
+        pairs = zip(whole.inputs, signature.declared.values(), strict=True)
+        is_as_built = all(value.shape == declared for value, declared in pairs)
+        self._parts = [(part.segment, _for_any_shapes(part, resources, plans_now=is_as_built)) for part in parts]
         self._last_use = {value: segment for segment, _ in parts for value in segment.inputs}
         for value in whole.outputs:
             self._last_use.pop(value, None)
@@ -74,7 +77,9 @@ class Interpreter(PythonExecutable):
         return arena_bytes
 
 
-def _for_any_shapes(segment: Segment, program: Program, resources: Resources) -> Executable:
+def _for_any_shapes(part: Part, resources: Resources, *, plans_now: bool) -> Executable:
+    segment, program = part
+
     def declared(shapes: Sequence[FixedShape]) -> tuple[DeclaredShape, ...]:
         """The graph's own fixed sizes, unless `reshape` has changed them."""
         return tuple(
@@ -85,7 +90,11 @@ def _for_any_shapes(segment: Segment, program: Program, resources: Resources) ->
 
     if not program.makes_plans:  # the others look at the shapes in each run
         return program.executable([value.shape for value in segment.inputs], resources)
-    return Dispatcher(len(segment.inputs), declared, functools.partial(program.executable, resources=resources))
+    dispatcher = Dispatcher(len(segment.inputs), declared, functools.partial(program.executable, resources=resources))
+    if plans_now and all(value.shape is not None for value in segment.inputs):
+        with contextlib.suppress(InvalidParameterError):  # which is for a run that gets here to raise
+            dispatcher.prepare(tuple(tuple(s if isinstance(s, int) else None for s in v.shape) for v in segment.inputs))
+    return dispatcher
 
 
 class SteeredProgram:

@@ -85,6 +85,4 @@ def _check_native(placements: Sequence[Placement]) -> None:
         return "control flow" if is_steered else "its sizes depend on the data" if node.symbols else ""
 
     if refused := [f"{node} ({reason})" for node, _, refusals in placements if (reason := obstacle(node, refusals))]:
-        raise UnsupportedError(
-            f"an exported model must be native and of fixed sizes throughout, unlike {', '.join(refused)}"
-        )
+        raise UnsupportedError(f"an exported model must be native, with fixed sizes, unlike {', '.join(refused)}")

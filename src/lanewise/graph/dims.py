@@ -135,7 +135,7 @@ class Dim(Formula):
         self.low: Bound = 0
         self.high: Bound = 0
         for atoms, coefficient in terms:
-            least, most = functools.reduce(_product_bounds, ((a.low, a.high) for a in atoms), (coefficient,) * 2)
+            least, most = _term_bounds(atoms, coefficient)
             self.low, self.high = self.low + least, self.high + most
 
     @classmethod
@@ -414,22 +414,27 @@ def _sum(a: Terms, b: Terms) -> Size:
 
 
 @functools.lru_cache(1 << 12)
-def _product(a: Terms, b: Terms) -> Size:
+def _product(a: Terms, b: Terms) -> Size | None:
+    """None if it would be too long."""
+    is_long = any(len(atoms) > _MOST_TERMS or n.bit_length() > _MOST_BITS for atoms, n in itertools.chain(a, b))
+    if (is_long and a and b) or (min(len(a), len(b)) > 1 and len(a) * len(b) > _MOST_TERMS):
+        return None
     return _polynomial((tuple(sorted(x + y, key=_NUMBER)), m * n) for (x, m), (y, n) in itertools.product(a, b))
 
 
 def _multiply(a: Size, b: Size) -> Size:
     if not (isinstance(a, Dim) or isinstance(b, Dim)):
-        if (product := a * b).bit_length() > 4 * _MOST_BITS:
+        if (number := a * b).bit_length() > 4 * _MOST_BITS:
             raise OverflowError("a size is too large")
+        return number
+    if (product := _product(_terms(a), _terms(b))) is not None:
         return product
-    left, right = _terms(a), _terms(b)
-    is_long = any(len(atoms) > _MOST_TERMS or n.bit_length() > _MOST_BITS for atoms, n in itertools.chain(left, right))
-    if (is_long and left and right) or (min(len(left), len(right)) > 1 and len(left) * len(right) > _MOST_TERMS):
-        return Dim.of(
-            Atom.of("multiply", a, b, bounds=(0, math.inf) if min(*bounds_of(a), *bounds_of(b)) >= 0 else _ANY)
-        )
-    return _product(left, right)
+    return Dim.of(Atom.of("multiply", a, b, bounds=(0, math.inf) if min(*bounds_of(a), *bounds_of(b)) >= 0 else _ANY))
+
+
+@functools.lru_cache(1 << 12)
+def _term_bounds(atoms: Monomial, coefficient: int) -> Bounds:
+    return functools.reduce(_product_bounds, ((atom.low, atom.high) for atom in atoms), (coefficient, coefficient))
 
 
 def _product_bounds(a: Bounds, b: Bounds) -> Bounds:
@@ -501,16 +506,22 @@ def _extreme(op: str, pick: Callable[[Bound, Bound], Bound], a: Size, b: Size) -
     return Dim.of(Atom.of(op, *_ordered(a, b), bounds=(pick(a_low, b_low), pick(a_high, b_high))))
 
 
-def _at_most(a: Size, b: Size, depth: int = _PROOF_DEPTH) -> bool:
+def _at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` can be proved."""
-    if bounds_of(a)[1] <= bounds_of(b)[0] or bounds_of(gap := b - a)[0] >= 0:
+    return bounds_of(a)[1] <= bounds_of(b)[0] or _is_never_negative(_terms(b - a), _PROOF_DEPTH)
+
+
+@functools.lru_cache(1 << 12)
+def _is_never_negative(terms: Terms, depth: int) -> bool:
+    if bounds_of(size := _polynomial(terms))[0] >= 0:
         return True
-    if not (depth and isinstance(gap, Dim)):
+    if not (depth and isinstance(size, Dim)):
         return False
-    for atoms, coefficient in gap.terms:
+    for atoms, coefficient in size.terms:
         if len(atoms) == 1 and (atom := atoms[0]).op in ("minimum", "maximum"):
-            rest = gap - Dim.of(atom) * coefficient
-            proofs = (_at_most(0, rest + argument * coefficient, depth - 1) for argument in atom.arguments)
+            rest = terms - {(atoms, coefficient)}
+            cases = (_sum(rest, _terms(argument * coefficient)) for argument in atom.arguments)
+            proofs = (_is_never_negative(_terms(case), depth - 1) for case in cases)
             return any(proofs) if (atom.op == "maximum") == (coefficient > 0) else all(proofs)
     return False
 

@@ -355,7 +355,7 @@ def _check_elements(shape: DeclaredShape) -> None:
 
 
 def copy_node(graph: Graph, node: Node, inputs: Sequence[Value]) -> Node:
-    """Append a node that was verified on inputs of the same types and fixed shapes."""
+    """Append a node that was verified on inputs of the same types and sizes."""
     results = ((value.type, value.sizes) for value in node.outputs)
     return _append(graph, node.name, node.attributes, inputs, results, node.symbols)
 

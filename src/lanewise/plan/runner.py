@@ -57,7 +57,7 @@ class Runner:
         self._max_memory, self._held_bytes = max_memory, held_bytes
         self._words = words = plan.words.copy()
         words[Header.TENSOR_LIMIT] = 0 if plan.is_static else settings.memory_bytes()
-        words[Header.ARENA_LIMIT] = sys.maxsize if max_memory is None else max_memory - held_bytes
+        words[Header.ARENA_LIMIT] = min((max_memory or sys.maxsize) - held_bytes, sys.maxsize)
         self._threads, self._is_static = int(words[Header.MAX_THREADS]), plan.is_static
         self._frames: list[Array] = []
         self._listed_outputs: dict[int, tuple[list[tuple[int, np.dtype[Any], slice]], Array]] = {}

@@ -27,6 +27,8 @@ import numpy as np
 
 import lanewise as lw
 from lanewise.operators import control_flow
+from lanewise.plan.format import Status
+from lanewise.plan.runner import Runner
 from lanewise.simd import host
 from tests.guards import guarded
 
@@ -141,10 +143,15 @@ def limit_memory():
     _limit(resource.RLIMIT_AS, pages * resource.getpagesize() + SPARE_BYTES)
 
 
+def _is_in_a_loop(frame):
+    if (code := frame.f_code) is Runner._walk.__code__:
+        return frame.f_locals.get("reason") == Status.PAUSED
+    return code.co_filename == control_flow.__file__ and code.co_name == "run" and _loops(code)
+
+
 def _serve():
     def watch(_, frame):
-        stack = [entry.f_code for entry, _ in traceback.walk_stack(frame)]
-        if any(code.co_filename == control_flow.__file__ and code.co_name == "run" and _loops(code) for code in stack):
+        if any(_is_in_a_loop(entry) for entry, _ in traceback.walk_stack(frame)):
             signal.raise_signal(signal.SIGINT)
         if time.process_time() > start + SECONDS:
             raise Hang(f"still busy after {SECONDS} s")

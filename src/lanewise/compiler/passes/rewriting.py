@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from lanewise.graph.dims import same
 from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant, copy_node
 from lanewise.graph.operation import Operation
 from lanewise.graph.patterns import Readers, live_nodes
-from lanewise.graph.shapes import DeclaredShape, is_complete
+from lanewise.graph.shapes import DeclaredShape
 from lanewise.operators.layout import Copy
 
 Rule: TypeAlias = Callable[[Graph, Node, list[Value]], Sequence[Value] | None]
@@ -63,9 +64,9 @@ def replay(graph: Graph, node: Node, inputs: Sequence[Value], operation: Operati
 
 
 def _is_settled(node: Node, inputs: Sequence[Value]) -> bool:
-    """Whether verifying the node on these inputs would give what it gave before, with no size that varies."""
-    same = len(inputs) == len(node.inputs) and all(a.type == b.type for a, b in zip(inputs, node.inputs, strict=True))
-    return same and all(is_complete(value.shape) for value in (*inputs, *node.outputs))
+    """Whether verifying the node on these inputs would give what it gave before."""
+    pairs = zip(inputs, node.inputs, strict=False)
+    return len(inputs) == len(node.inputs) and all(a.type == b.type and same(a.sizes, b.sizes) for a, b in pairs)
 
 
 def rewrite(source: Graph, rule: Rule, shapes: Mapping[str, DeclaredShape | None] | None = None) -> Graph:
