@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -24,7 +25,7 @@ _HEADS, _HEAD_SIZE = 2, 64
 def feeds_for(runtime: lw.Runtime, length: int) -> dict[str, np.ndarray]:
     is_decoder = any(name.startswith("past") for name in runtime.inputs)
 
-    def shape(name: str, declared: tuple) -> tuple:
+    def shape(name: str, declared: Any) -> tuple[int, ...]:
         if name.startswith("past"):
             return 1, declared[1], length, declared[3] if isinstance(declared[3], int) else _HEAD_SIZE
         return (1, length + 1 if name == "attention_mask" else 1) if is_decoder else (1, length)

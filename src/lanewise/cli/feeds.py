@@ -18,7 +18,7 @@ from lanewise.cli.pictures import Normalization, is_picture, read_picture
 from lanewise.cli.sounds import SOUND_SUFFIXES, is_sound, read_sound
 from lanewise.cli.terminal import shape_text
 from lanewise.graph.dtypes import Array
-from lanewise.graph.shapes import Shape, is_complete
+from lanewise.graph.shapes import FixedShape, is_complete
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -47,7 +47,7 @@ def given_or_random_feeds(arguments: Sequence[str], runtime: lw.Runtime, shapes:
     return {name: _noise(type, random) for name, type in runtime.inputs.items()}
 
 
-def whole_shapes(types: Mapping[str, lw.TensorType]) -> dict[str, Shape]:
+def whole_shapes(types: Mapping[str, lw.TensorType]) -> dict[str, FixedShape]:
     """A batch size that varies is taken as 1."""
     for name, type in types.items():
         if type.shape is None or not is_complete(type.shape[1:]):

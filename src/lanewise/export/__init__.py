@@ -16,7 +16,7 @@ from lanewise.errors import InvalidParameterError, UnsupportedError
 from lanewise.export.header import Port, header
 from lanewise.graph.graph import Graph, Node, Value
 from lanewise.graph.operation import ControlFlow
-from lanewise.graph.shapes import Shape, as_declared, is_complete
+from lanewise.graph.shapes import FixedShape, as_declared, is_complete
 from lanewise.graph.signature import Signature
 from lanewise.simd import llvm
 from lanewise.simd.targets import Target
@@ -39,7 +39,7 @@ def export(
     graph: Graph,
     name: str,
     target: Target,
-    shapes: Mapping[str, Shape] | None = None,
+    shapes: Mapping[str, FixedShape] | None = None,
     threads: int = 1,
     weight_types: tuple[str, ...] = (),
     winograd: bool = True,

@@ -434,7 +434,7 @@ def _multiply(a: Size, b: Size) -> Size:
 
 @functools.lru_cache(1 << 12)
 def _term_bounds(atoms: Monomial, coefficient: int) -> Bounds:
-    return functools.reduce(_product_bounds, ((atom.low, atom.high) for atom in atoms), (coefficient, coefficient))
+    return functools.reduce(_product_bounds, [(coefficient, coefficient), *((atom.low, atom.high) for atom in atoms)])
 
 
 def _product_bounds(a: Bounds, b: Bounds) -> Bounds:

@@ -25,7 +25,7 @@ _PLACE = re.compile(rf"{_MARK}(\d+)\0")
 
 
 class Guard(NamedTuple):
-    condition: Size
+    condition: Condition
     error: type[Error] | None
     """None if the condition is an assumption, and not a rule."""
     message: Message

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from lanewise.errors import InvalidParameterError, OutOfMemoryError
 from lanewise.graph.dtypes import DTYPES, Array, DType, as_dtype
 from lanewise.graph.quantization import Quantization, check_quantization, dequantize
 from lanewise.graph.scales import choose_scales, nearest_integers
-from lanewise.graph.shapes import DeclaredShape, Shape, declared_shape
+from lanewise.graph.shapes import DeclaredShape, declared_shape
 
 
 @dataclass(frozen=True, init=False)
@@ -162,9 +162,9 @@ def contiguous(array: Array) -> Array:
     return array if array.flags.c_contiguous else copy_of(array)
 
 
-def allocate(shape: Shape, dtype: np.dtype[Any]) -> Array:
+def allocate(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """An uninitialized array."""
     try:
         return np.empty(shape, dtype)
     except (MemoryError, ValueError):
-        raise OutOfMemoryError(f"cannot allocate a {dtype} tensor of the shape {shape}") from None
+        raise OutOfMemoryError(f"cannot allocate a {dtype} tensor of the shape {tuple(shape)}") from None

@@ -62,13 +62,14 @@ class Declared(ControlFlow):
         return tuple(field for field in self._values() if isinstance(field, Graph))
 
     def with_graphs(self, change: Callable[[Graph], Graph]) -> Self:
-        fields = {name: getattr(self, name) for name in self._by_name}
-        return replace(self, **{name: change(field) for name, field in fields.items() if isinstance(field, Graph)})
+        fields = ((name, getattr(self, name)) for name in self._by_name)
+        changed: dict[str, Any] = {name: change(field) for name, field in fields if isinstance(field, Graph)}
+        return replace(self, **changed)
 
     def new_symbols(self) -> tuple[Dim, ...]:
         return tuple(Dim.new() for result in self.results for size in result.shape or () if not isinstance(size, int))
 
-    def shapes(self, *inputs: Any, symbols: Sequence[Size]) -> list[Any]:  # type: ignore[override]
+    def shapes(self, *inputs: Any, symbols: Sequence[Size]) -> list[Any]:
         supply = iter(symbols)
         return [
             r.shape and tuple(size if isinstance(size, int) else next(supply) for size in r.shape) for r in self.results

@@ -119,7 +119,7 @@ class Runner:
             inputs = [np.broadcast_to(np.uint8(0), shape) for shape in shapes]
         except ValueError:
             raise OutOfMemoryError(f"inputs of the shapes {list(shapes)} need more than there is") from None
-        frame, arrays = self._words.copy(), [*inputs, *self._unallocated]
+        frame, arrays = self._words.copy(), list[Array]((*inputs, *self._unallocated))
         frame[self.plan.measured_at], frame[Header.THREADS] = Step.END, 1
         _write(frame, given or {})
         if status := self._run(frame, pool.board, np.empty(self.plan.base_bytes, np.uint8), *arrays):

@@ -10,7 +10,7 @@ import numpy as np
 from lanewise import settings
 from lanewise.backends.host import Resources
 from lanewise.errors import Error, InvalidParameterError
-from lanewise.graph.shapes import Shape, declared_shape, is_complete
+from lanewise.graph.shapes import FixedShape, declared_shape, is_complete
 from lanewise.plan.workspace import Workspace
 
 
@@ -29,7 +29,7 @@ def check_names(role: str, given: Mapping[str, Any], known: Collection[str], *, 
         raise InvalidParameterError(f"no array was given for the {role}(s) {missing}")
 
 
-def full_shape(name: str, given: Iterable[int] | None) -> Shape:
+def full_shape(name: str, given: Iterable[int] | None) -> FixedShape:
     try:
         if given is None or not is_complete(shape := declared_shape(given)):
             raise InvalidParameterError(f"reshape needs every size as a number, not {given}")

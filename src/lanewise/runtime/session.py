@@ -37,9 +37,9 @@ class Session:
         if watch is not None:
             self.results = functools.partial(_watched, results, watch, compiled.choices.watched)
         if all(map(is_complete, self._declared)):
-            self.measure(list(signature.declared.values()))
+            self.measure([shape or () for shape in signature.declared.values()])
 
-    def measure(self, shapes: Sequence[FixedShape | None]) -> Measures:
+    def measure(self, shapes: Sequence[FixedShape]) -> Measures:
         """Check shapes of the user's inputs. The outputs are the user's too."""
         self.signature.check(shapes)
         outputs, arena_bytes = self.executable.measure([*shapes, *self._state.shapes])

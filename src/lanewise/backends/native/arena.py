@@ -101,7 +101,7 @@ def place_buffers(lifetimes: Lifetimes, start: int) -> dict[Buffer | None, Size]
 
 
 def largest(sizes: Iterable[Size]) -> Size:
-    return functools.reduce(larger, dict.fromkeys(sizes), 0)
+    return functools.reduce(larger, [0, *dict.fromkeys(sizes)])
 
 
 def _tenants(lifetimes: Lifetimes) -> dict[Buffer | None, list[_Tenant]]:

@@ -301,7 +301,7 @@ class _Assembler:
 
     def _check(self, check: Check) -> None:
         self._node, guard = check.node, check.guard
-        if check.assumption is not None:
+        if check.assumption is not None or guard.error is None:
             failure = Failure("", (str(check.assumption),))
         else:
             failure = self._failure(guard.error.__name__, (self._context.label(check.node), *guard.message))
@@ -335,7 +335,7 @@ class _Assembler:
         return start
 
     def _input_shapes(self) -> int:
-        entries, met = [], set[int]()
+        entries, met = list[int](), set[int]()
         for array, shape in enumerate(self._lowered.inputs):
             entries += array, len(shape)
             for size in shape:

@@ -82,7 +82,7 @@ class NativeProgram:
                     steps.bind_unallocated(value, buffer)
                 if pitches and value in pitches:
                     steps.place(value, Pointer(u8, buffer), pitches[value])
-            sizes = (size for shape in given for size in shape)
+            sizes = (size for shape in given for size in shape if isinstance(size, Dim))
             steps.next_phase([MEMORY_LIMIT, *sizes, *shapes.parameters.values(), *(pitches or {}).values()])
             if after_group:
                 after_group(steps, ())

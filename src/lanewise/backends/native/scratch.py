@@ -1,4 +1,4 @@
-"""A thread's scratch memory. A lowering reserves each part, which both sizes the whole and tells the kernel where it is."""
+"""A thread's scratch memory. Reserving each part both sizes the whole and tells the kernel where that part is."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ class ScratchPart(NamedTuple):
     """In bytes. It is baked in if it is fixed, so parts of fixed sizes should come first."""
 
     def of(self, work: Work) -> Pointer:
-        return (work.scratch + self.offset).to(self.type)
+        start: Pointer = work.scratch + self.offset
+        return start.to(self.type)
 
 
 class Scratch:

@@ -18,7 +18,7 @@ from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.steps import Steps
 from lanewise.errors import Error, InvalidParameterError
-from lanewise.graph.dims import INTEGER, Dim, Formula, Size, all_of, is_fixed, same
+from lanewise.graph.dims import INTEGER, Dim, Formula, Size, all_of, is_fixed, same, substitute
 from lanewise.graph.graph import Graph, Node, Value
 from lanewise.graph.guards import Guard, require
 from lanewise.graph.inference import Check, Shapes
@@ -124,7 +124,7 @@ class _ControlFlow(Lowering):
         try:
             for (name, value), shape in zip(graph.inputs.items(), arguments, strict=True):
                 shapes.give(value, shape)
-                sizes = value.sizes and tuple(shapes.symbols[s.atom] if isinstance(s, Dim) else s for s in value.sizes)
+                sizes = value.sizes and tuple(substitute(size, shapes.symbols) for size in value.sizes)
                 shapes.require_declared(self.node, value, sizes, f'input "{name}"')
             shapes.infer(graph.nodes)
             for number, (value, declared) in enumerate(zip(graph.outputs.values(), results, strict=True)):
@@ -138,7 +138,7 @@ class _ControlFlow(Lowering):
 
     def _failing(self, steps: Steps, error: Error) -> Body:
         shapes, assumed = Shapes(), len(steps.shapes.assumptions.nodes)
-        guard = Guard(0, type(error), steps.context.recorder.message(str(error)))
+        guard = Guard(False, type(error), steps.context.recorder.message(str(error)))
         shapes.checks.append(Check(guard, self.node, assumption=assumed - 1 if assumed else None))
         (inner := Steps(steps.context, shapes, self.node)).next_phase()
         return inner.body
