@@ -71,9 +71,8 @@ class Run(dict):
             return self.setdefault(value, self._builder.feeds[value](self))
         arrays = [self[operand] for operand in node.inputs]
         node = with_numbers(node, self)
-        if not node.attributes.is_dynamic:
-            shapes = result_shapes(node.attributes, [array.shape for array in arrays], (), len(node.outputs))
-            need(all(np.prod(shape) <= _MOST_ELEMENTS for shape in shapes))
+        shapes = result_shapes(node.attributes, [array.shape for array in arrays], node.symbols, len(node.outputs))
+        need(node.attributes.is_dynamic or all(np.prod(shape) <= _MOST_ELEMENTS for shape in shapes))
         for result, array in zip(node.outputs, evaluate(node, arrays), strict=True):
             if result.dtype.is_float and not self._builder.specials:
                 need((np.abs(array.astype(np.float64)) <= _LARGEST).all())

@@ -23,7 +23,7 @@ from lanewise.compiler.placement import DEFAULT_BACKENDS
 from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
-from lanewise.graph.shapes import DeclaredShape, FixedShape, Shape, declared_shape, is_complete
+from lanewise.graph.shapes import DeclaredShape, FixedShape, declared_shape, is_complete
 from lanewise.graph.source import Source
 from lanewise.graph.tensors import Quantized, TensorType, allocate, cast_within_kind, contiguous, quantized_as
 from lanewise.operators.calls import operand_dtype
@@ -50,7 +50,7 @@ class _Call(NamedTuple):
     shapes: Sequence[Any]
     """Of the results, with None where the data decide."""
     gives_tuple: bool
-    plain_result: tuple[Shape, np.dtype[Any]] | None
+    plain_result: tuple[FixedShape, np.dtype[Any]] | None
     """The shape and type of the result, if it is one plain array."""
     elementwise: bool
     nbytes: int
