@@ -131,12 +131,15 @@ def _insert(body, before, scratch):
 
 
 class _ApartRunner(Runner):
-    def _walk(self, frame, arrays, *, allocates):
-        start = frame.copy()
-        first, second = (self._walk_apart(frame, start, arrays, side) for side in ("start", "end"))
+    def results(self, inputs, spare=()):
+        return self.call(inputs, {}, [])[0]
+
+    def call(self, inputs, given, wanted):
+        start, frame = self._words.copy(), self._words.copy()
+        start[list(given)] = list(given.values())
+        first, second = (self._walk_apart(frame, start, inputs, side) for side in ("start", "end"))
         _assert_same_bits(first, second, "with the guard pages at the start and at the end")
-        arrays[self.plan.inputs :] = first
-        return frame
+        return first, frame[list(wanted)].tolist()
 
     def _walk_apart(self, frame, start, given, side):
         plan, threads = self.plan, int(start[Header.MAX_THREADS])
@@ -182,10 +185,6 @@ class _ApartRunner(Runner):
             ]
             assert all(own.tobytes() == array.tobytes() for own, array in read), "an input or a constant was written"
             return [array.copy() for array in arrays[plan.inputs :]]
-
-    def _frame(self):
-        self._frames.clear()
-        return self._words.copy()
 
 
 def _end_of_steps(words):

@@ -59,15 +59,16 @@ class Runner:
         words[Header.TENSOR_LIMIT] = 0 if plan.is_static else settings.memory_bytes()
         words[Header.ARENA_LIMIT] = min((max_memory or sys.maxsize) - held_bytes, sys.maxsize)
         self._threads, self._is_static = int(words[Header.MAX_THREADS]), plan.is_static
-        self._frames: list[Array] = []
+        self._wakes_threads, self._board = plan.is_static and self._threads > 1, pool.board
+        self._give_back, self._frames = workspace.give_back, list[Array]()
         self._listed_outputs: dict[int, tuple[list[tuple[int, np.dtype[Any], slice]], Array]] = {}
         self._unallocated = [_UNALLOCATED] * len(plan.outputs)
         self._last_outputs: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
         self._usual_outputs = self._last_outputs
-        """Small ones that two runs in a row have had. Allocating them ahead spares a tiny model a second call."""
+        """A static plan's, or small ones that two runs in a row have had. The walker then need not ask for them."""
         self._arena_bytes = int(words[Header.FIXED_PART]) if plan.is_static else plan.base_bytes
         if plan.is_static:
-            self._static_outputs = list(zip(self._checked_measures(words).outputs, plan.outputs, strict=True))
+            self._usual_outputs = list(zip(self._checked_measures(words).outputs, plan.outputs, strict=True))
         for address, places in zip(weights, plan.weight_words, strict=True):
             for place in places:
                 words[place] += address
@@ -76,29 +77,46 @@ class Runner:
             sharing.serve_function(self._target)
         workspace.reserve(self._arena_bytes)
 
+    # A tiny model takes a few microseconds, so the next two make as few calls as they can.
+
     def run(self, *arrays: Array) -> None:
         """Compute the outputs, which follow the inputs."""
-        if not self._is_static:
-            self._frames.append(self._walk(self._frame(), list(arrays), allocates=False))
-            return
+        try:
+            frame = self._words if self._is_static else self._frames.pop()
+        except IndexError:
+            frame = self._words.copy()
         arena = self._workspace.take(self._arena_bytes)
-        if self._threads > 1:
+        if self._wakes_threads:
             pool.wake(self._threads, self._target)
-        status = self._run(self._words, pool.board, arena, *arrays)
-        self._workspace.give_back(arena)
-        if status:
-            raise self._error(self._words, status, arrays)
+        if status := self._run(frame, self._board, arena, *arrays):
+            self._serve(status, frame, arena, list(arrays), allocates=False)
+        else:
+            self._give_back(arena)
+        if not self._is_static:
+            self._frames.append(frame)
 
     def results(self, inputs: Sequence[Array], spare: Sequence[Array] = ()) -> list[Array]:
         """The outputs. They are fresh, except that `spare` arrays serve for the last ones if their shapes are right."""
+        outputs = []
+        try:
+            for shape, dtype in self._usual_outputs[: -len(spare)] if spare else self._usual_outputs:
+                outputs.append(np.empty(shape, dtype))
+            frame = self._words if self._is_static else self._frames.pop()
+        except IndexError:
+            frame = self._words.copy()
+        except MemoryError as error:
+            raise OutOfMemoryError(f"cannot allocate the outputs: {error}") from None
+        outputs += spare if outputs else [*self._unallocated[len(spare) :], *spare]
+        arena = self._workspace.take(self._arena_bytes)
+        if self._wakes_threads:
+            pool.wake(self._threads, self._target)
+        if status := self._run(frame, self._board, arena, *inputs, *outputs):
+            self._serve(status, frame, arena, arrays := [*inputs, *outputs], allocates=True)
+            outputs = arrays[len(inputs) :]
+        else:
+            self._give_back(arena)
         if not self._is_static:
-            guessed = [np.empty(*output) for output in self._usual_outputs] or self._unallocated
-            arrays = [*inputs, *guessed[: len(guessed) - len(spare)], *spare]
-            self._frames.append(self._walk(self._frame(), arrays, allocates=True))
-            return arrays[len(inputs) :]
-        outputs = [_allocate(shape, dtype) for shape, dtype in self._static_outputs[: -len(spare) or None]]
-        outputs += spare
-        self.run(*inputs, *outputs)
+            self._frames.append(frame)
         return outputs
 
     def call(
@@ -107,13 +125,13 @@ class Runner:
         """`results`, with some words `given` before the run, and the `wanted` ones read after it."""
         if self._is_static:
             return self.results(inputs), []
-        frame, arrays = self._frame(), [*inputs, *self._unallocated]
-        _write(frame, given)
-        numbers = self._walk(frame, arrays, allocates=True)[list(wanted)].tolist()
-        self._frames.append(frame)
-        return arrays[len(inputs) :], numbers
+        frame, arrays = self._words.copy(), [*inputs, *self._unallocated]
+        frame[list(given)] = list(given.values())
+        arena = self._workspace.take(self._arena_bytes)
+        self._serve(self._run(frame, self._board, arena, *arrays), frame, arena, arrays, allocates=True)
+        return arrays[len(inputs) :], frame[list(wanted)].tolist()
 
-    def measure(self, shapes: Sequence[Sequence[int]], given: Mapping[int, int] | None = None) -> Measures:
+    def measure(self, shapes: Sequence[Sequence[int]], given: Mapping[int, int]) -> Measures:
         """Check all that these shapes of the inputs decide, and make the arena ready for them."""
         try:
             inputs = [np.broadcast_to(np.uint8(0), shape) for shape in shapes]
@@ -121,24 +139,20 @@ class Runner:
             raise OutOfMemoryError(f"inputs of the shapes {list(shapes)} need more than there is") from None
         frame, arrays = self._words.copy(), list[Array]((*inputs, *self._unallocated))
         frame[self.plan.measured_at], frame[Header.THREADS] = Step.END, 1
-        _write(frame, given or {})
+        frame[list(given)] = list(given.values())
         if status := self._run(frame, pool.board, np.empty(self.plan.base_bytes, np.uint8), *arrays):
             raise self._error(frame, status, arrays)
         measures = self._checked_measures(frame)
         self._workspace.reserve(int(frame[Header.FIXED_PART]))
         return measures
 
-    def _frame(self) -> Array:
+    def _serve(self, status: int, frame: Array, arena: Array, arrays: list[Array], *, allocates: bool) -> None:
+        """Do what the walker asks, until it is done. Only then is the frame fit for another run."""
+        threads, has_allocated = 1, False
         try:
-            return self._frames.pop()
-        except IndexError:
-            return self._words.copy()
-
-    def _walk(self, frame: Array, arrays: list[Array], *, allocates: bool) -> Array:
-        """Run to the end. Gives the frame, which is fit for another run only then."""
-        arena, threads, has_allocated = self._workspace.take(self._arena_bytes), 1, False
-        try:
-            while status := self._run(frame, pool.board, arena, *arrays):
+            if self._is_static:
+                raise self._error(frame, status, arrays)
+            while status:
                 reason, at = status & _STATUS_MASK, status >> STATUS_BITS
                 if reason == _NEEDS_OUTPUTS and allocates:
                     self._allocate_outputs(frame, at, arrays)
@@ -154,13 +168,13 @@ class Runner:
                 if threads > 1:
                     pool.wake(threads, self._target)
                 frame[_RESUME] = at
+                status = self._run(frame, self._board, arena, *arrays)
         finally:
-            self._workspace.give_back(arena)
+            self._give_back(arena)
         if threads > 1:
             frame[_THREADS] = 1
         if has_allocated:
             self._remember_outputs(arrays)
-        return frame
 
     def _remember_outputs(self, arrays: Sequence[Array]) -> None:
         outputs = [(array.shape, array.dtype) for array in arrays[self.plan.inputs :]]
@@ -242,12 +256,6 @@ def _allocate(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)
     except (MemoryError, ValueError):
         raise OutOfMemoryError(f"cannot allocate a {dtype} tensor of the shape {tuple(shape)}") from None
-
-
-def _write(frame: Array, given: Mapping[int, int]) -> None:
-    for word, number in given.items():
-        if frame[word] != number:
-            frame[word], frame[Header.SIZES_HOLD] = number, 0
 
 
 def _spelled(place: Place, frame: Array) -> str:

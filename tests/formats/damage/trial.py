@@ -144,7 +144,7 @@ def limit_memory():
 
 
 def _is_in_a_loop(frame):
-    if (code := frame.f_code) is Runner._walk.__code__:
+    if (code := frame.f_code) is Runner._serve.__code__:
         return frame.f_locals.get("reason") == Status.PAUSED
     return code.co_filename == control_flow.__file__ and code.co_name == "run" and _loops(code)
 
