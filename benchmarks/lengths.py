@@ -34,16 +34,16 @@ def feeds_for(runtime: lw.Runtime, length: int) -> dict[str, np.ndarray]:
 
 
 def new_and_repeated(runtime: lw.Runtime, longest: int, rounds: int) -> tuple[float, float]:
-    """Medians, in seconds: of a repeated run, and of what the run before it took beyond that."""
+    """Medians, in seconds: of a repeated run, and of what the first run at its length took beyond that."""
     runtime.run(feeds_for(runtime, longest))
     pairs = []
     for length in np.random.default_rng(0).permutation(np.tile(np.arange(2, longest), rounds)).tolist():
         feeds, clock = feeds_for(runtime, length), [time.perf_counter()]
-        for _ in range(2):
+        for _ in range(3):
             runtime.run(feeds)
             clock.append(time.perf_counter())
         pairs.append(np.diff(clock))
-    new, repeated = np.transpose(pairs)
+    new, _, repeated = np.transpose(pairs)
     return float(np.median(repeated)), float(np.median(new - repeated))
 
 

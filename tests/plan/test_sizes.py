@@ -90,20 +90,16 @@ def test_one_plan_serves_every_shape(lowerings):
     assert len(lowerings) == 1
 
 
-def test_a_new_shape_runs_the_same_python_as_a_repeated_one():
+def test_a_new_shape_runs_no_python_but_the_call():
     runtime = lw.Runtime(graph_of(lambda x: ops.softmax(ops.fully_connected(x, weights(8, 8))), x=(None, 8)), threads=1)
-
-    def calls_for(rows):
-        x, calls = numbers((rows, 8)), []
-        sys.setprofile(lambda frame, event, _: calls.append((event, frame.f_code.co_name)))
-        try:
-            runtime.run(x)
-        finally:
-            sys.setprofile(None)
-        return calls
-
-    calls_for(500), calls_for(500)
-    assert calls_for(500) == calls_for(333)
+    runtime.run(numbers((500, 8)))
+    x, modules = numbers((333, 8)), set()
+    sys.setprofile(lambda frame, *_: modules.add(frame.f_globals["__name__"]))
+    try:
+        runtime.run(x)
+    finally:
+        sys.setprofile(None)
+    assert modules == {__name__, "lanewise.runtime.runtime", "lanewise.plan.runner", "lanewise.plan.workspace"}
 
 
 def test_sizes_that_turn_out_to_broadcast_get_a_more_general_plan(lowerings):
