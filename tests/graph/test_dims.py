@@ -81,3 +81,14 @@ def test_attributes_follow_the_shapes_of_the_inputs(backend):
 def test_an_attribute_cannot_be_a_size_that_no_formula_gives():
     with pytest.raises(lw.InvalidParameterError, match="no formula gives"):
         ops.reshape(lw.Graph().input("x", (4,)), (Dim.new(OPAQUE), -1))
+
+
+def test_a_formula_that_is_too_long_to_multiply_out_still_equals_itself():
+    long = A
+    for _ in range(7):
+        long *= long
+    assert long - long == 0 and (long == long * 1) is True
+
+
+def test_coefficients_that_python_hashes_alike_make_different_keys():
+    assert len({A * 3, A * ((1 << 63) - 1), -A, A * -2}) == 4

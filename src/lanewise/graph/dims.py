@@ -130,8 +130,8 @@ class Dim(Formula):
 
     def __init__(self, terms: Terms) -> None:
         self.key = terms
-        # Python hashes -1 as -2, and a dictionary asks keys of equal hashes for the truth of `==`.
-        self._hash = hash(frozenset((atoms, 2 * coefficient) for atoms, coefficient in terms))
+        # Python hashes -1 as -2 and 2**63 - 1 as 3, and a dictionary asks keys of equal hashes for the truth of `==`.
+        self._hash = hash(frozenset((atoms, 2 * n, n.bit_length()) for atoms, n in terms))
         self.low: Bound = 0
         self.high: Bound = 0
         for atoms, coefficient in terms:
@@ -400,6 +400,9 @@ def _terms(size: Size) -> Terms:
     return size.key if isinstance(size, Dim) else frozenset({((), int(size))} if size else ())
 
 
+_HARMLESS_FACTORS = frozenset(map(_terms, (-1, 0, 1)))
+
+
 def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
     totals: dict[Monomial, int] = {}
     for atoms, coefficient in terms:
@@ -415,9 +418,11 @@ def _sum(a: Terms, b: Terms) -> Size:
 
 @functools.lru_cache(1 << 12)
 def _product(a: Terms, b: Terms) -> Size | None:
-    """None if it would be too long."""
+    """None if it would be too long. A change of sign never is, so that any formula less itself is 0."""
     is_long = any(len(atoms) > _MOST_TERMS or n.bit_length() > _MOST_BITS for atoms, n in itertools.chain(a, b))
-    if (is_long and a and b) or (min(len(a), len(b)) > 1 and len(a) * len(b) > _MOST_TERMS):
+    if (is_long and _HARMLESS_FACTORS.isdisjoint((a, b))) or (
+        min(len(a), len(b)) > 1 and len(a) * len(b) > _MOST_TERMS
+    ):
         return None
     return _polynomial((tuple(sorted(x + y, key=_NUMBER)), m * n) for (x, m), (y, n) in itertools.product(a, b))
 
