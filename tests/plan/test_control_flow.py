@@ -210,3 +210,15 @@ def test_either_branch_finds_a_captured_table_of_sizes_filled(flag):
     branches = [subgraph(lambda count: [ops.cast(count, "float32")], INTEGER) for _ in range(2)]
     graph.output("y", *add_node(graph, If(floats(()), *branches), [condition, count]).outputs)
     assert lw.Runtime(graph, backends=["native"]).run(np.zeros(2, np.float32), flag)["y"] == 3
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64"])
+@pytest.mark.parametrize("is_loop", [False, True])
+def test_a_result_of_another_type_than_the_declared_one_is_an_error(dtype, is_loop):
+    def compute(n, x):
+        if is_loop:
+            return loop(lambda _, go, s: (go, ops.cast(s, dtype)), n, [(x, VECTOR)])
+        return branch(ops.greater(n, 0), lambda x: [ops.cast(x, dtype)], lambda x: [x], [x], VECTOR)
+
+    with pytest.raises(lw.InvalidParameterError, match=f"gave {dtype}"):
+        lw.Runtime(graph_of(compute)).run(1, np.ones(3))

@@ -98,7 +98,9 @@ class ShapeOf(Lowering):
 class _ControlFlow(Lowering):
     @classmethod
     def refusal(cls, node: Node) -> str:
-        return "a run decides the rank of a result" if any(r.shape is None for r in node.attributes.results) else ""
+        if any(result.shape is None for result in node.attributes.results):
+            return "a run decides the rank of a result"
+        return "" if _types_agree(node) else "its graphs take or give other types than it has"
 
     def _result_shapes(self, steps: Steps) -> list[Shape]:
         """Each size is fixed, or a symbol that this node must give its value."""
@@ -142,6 +144,23 @@ class _ControlFlow(Lowering):
         shapes.checks.append(Check(guard, self.node, assumption=assumed - 1 if assumed else None))
         (inner := Steps(steps.context, shapes, self.node)).next_phase()
         return inner.body
+
+
+def _types_agree(node: Node) -> bool:
+    """Whether the graphs can use the memory of the operands and the results as it is."""
+    operation, operands = node.attributes, [value.dtype for value in node.inputs]
+    results, counters = [result.dtype for result in operation.results], list[str]()
+    if isinstance(operation, control_flow.If):
+        operands = operands[1:]
+    elif isinstance(operation, control_flow.Loop):
+        counters, operands = ["int64", "bool"], operands[2:]
+    carried = 0 if isinstance(operation, control_flow.If) else operation.carried
+    return operands[:carried] == results[:carried] and all(
+        [value.dtype for value in graph.inputs.values()] == [*counters, *operands]
+        and [value.dtype for value in graph.outputs.values()][-len(results) :] == results
+        and all(math.prod(value.shape) == 1 for value in list(graph.inputs.values())[: len(counters)])
+        for graph in operation.graphs
+    )
 
 
 def _assignments(wanted: Iterable[Shape], actual: Iterable[Shape]) -> list[tuple[Dim, Size]]:
