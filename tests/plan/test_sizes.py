@@ -8,7 +8,7 @@ import pytest
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.backends.host import Segment
+from lanewise.backends.host import Resources, Segment
 from lanewise.backends.native.assembly import assemble
 from lanewise.backends.native.program import NativeProgram
 from lanewise.graph.graph import add_node
@@ -123,3 +123,42 @@ def test_a_plan_is_plain_data():
     np.testing.assert_array_equal(first.words, second.words)
     assert first.failures == second.failures
     assert b"lanewise.graph" not in (pickled := pickle.dumps(first)) and b"lanewise.backends" not in pickled
+
+
+def test_the_least_int64_stays_whole_beside_a_size_that_varies():
+    graph = lw.Graph()
+    graph.output("y", tensor_of(graph, [*graph.input("x", (None,)).sizes, -(1 << 63)]))
+    assert lw.Runtime(graph, backends=["native"]).run(np.ones(2))["y"].tolist() == [2, -(1 << 63)]
+
+
+def test_sizes_of_a_very_high_degree_are_planned():
+    def squared(x):
+        for _ in range(10):
+            x = ops.reshape(ops.multiply(ops.reshape(x, (-1, 1)), ops.reshape(x, (1, -1))), (-1,))
+        return x
+
+    runtime = lw.Runtime(graph_of(squared, x=(None,)), backends=["native"])
+    assert runtime.run([-1])["y"].tolist() == [1]
+    with pytest.raises(lw.OutOfMemoryError):
+        runtime.run([1, 2])
+
+
+def test_reshape_promises_no_size_that_rests_on_an_assumption_about_data(backend):
+    graph = graph_of(lambda x, z: ops.add(ops.take(x, ops.nonzero(x)[0], 0), z), x=(None,), z=(None,))
+    runtime = lw.Runtime(graph, backends=[backend])
+    runtime.reshape({"x": (4,), "z": (1,)})
+    assert runtime.outputs["y"].shape == (None,)
+    runtime.reshape({"z": (3,)})
+    assert runtime.outputs["y"].shape == (3,)
+
+
+def test_a_size_from_an_earlier_segment_is_checked_before_it_shapes_the_arena():
+    graph = lw.Graph()
+    x, (count,) = graph.input("x", (None,)), read_numbers(graph.input("n", (), "int64"), 1)
+    (found,) = ops.nonzero(ops.cumsum(x, 0))
+    spread = ops.broadcast_to(ops.sum(found), (count,))
+    program = NativeProgram(Segment(graph.nodes[1:], [x], [spread]), host.current())
+    executable = program.executable([(None,)], Resources(1, lw.Workspace()))
+    assert executable.call([np.ones(3, "f")], {count.atom: 2})[0].tolist() == [3, 3]
+    with pytest.raises(lw.InvalidParameterError, match="-5000"):
+        executable.call([np.ones(3, "f")], {count.atom: -5000})

@@ -99,7 +99,15 @@ class Shapes(dict[Value, Any]):
             require(len(shape) == len(declared) and shapes_equal(shape, wanted), message)
             self._collect(node)
 
+    @property
+    def assumes_of_data(self) -> bool:
+        """Whether a shape may rest on an assumption that the inputs' shapes alone cannot confirm."""
+        return self._late_assumption[0] >= 0
+
     def infer(self, nodes: Iterable[Node]) -> None:
+        nodes = list(nodes)
+        if self.recorder:
+            self._enter_parameters(nodes)
         for node in nodes:
             try:
                 self._infer(node)
@@ -148,11 +156,18 @@ class Shapes(dict[Value, Any]):
         self._collect(node)
 
     def _attribute(self, formula: Formula) -> Any:
-        def parameter(symbol: Atom) -> Formula:
-            kind = SIZE if symbol.op in (INPUT, OPAQUE) else symbol.op
-            return self.parameters.setdefault(symbol, reals.formula_of(Atom.new_symbol(kind)))
+        return self._equalities.simplest(worked_out(formula, self.symbols, self._parameter))
 
-        return self._equalities.simplest(worked_out(formula, self.symbols, parameter))
+    def _parameter(self, symbol: Atom) -> Formula:
+        kind = SIZE if symbol.op in (INPUT, OPAQUE) else symbol.op
+        return self.parameters.setdefault(symbol, reals.formula_of(Atom.new_symbol(kind)))
+
+    def _enter_parameters(self, nodes: Sequence[Node]) -> None:
+        """A run starts with their values, so they must be older than all that it writes: see `newest_symbol`."""
+        used = {symbol for node in nodes for symbol in node.attributes.symbols_used}
+        written = {symbol.atom for node in nodes for symbol in node.symbols}
+        for symbol in sorted(used - written - self.symbols.keys(), key=lambda symbol: symbol.number):
+            self._parameter(symbol)
 
     def _simplest(self, shape: Shape | None) -> Any:
         return shape if shape is None or is_fixed(*shape) else tuple(map(self._equalities.simplest, shape))

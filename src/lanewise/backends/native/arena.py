@@ -148,7 +148,10 @@ def _stack(tenants: Sequence[_Tenant], start: int) -> Size:
 
 def _typical(sizes: Sequence[Size]) -> list[int]:
     known: dict[Atom, object] = {s: 1.0 if s.is_real else _TYPICAL_SIZE for s in symbols_of(*dict.fromkeys(sizes))}
-    return [int(substitute(size, known)) for size in sizes]
+    try:
+        return [int(substitute(size, known)) for size in sizes]
+    except OverflowError:  # any order is right
+        return [size if isinstance(size, int) else CACHE_LINE for size in sizes]
 
 
 def _lowest_gaps(tenants: Sequence[_Tenant], sizes: Sequence[int], start: int) -> list[int]:

@@ -14,7 +14,7 @@ from lanewise.backends.native.arena import Lifetimes, largest, place_buffers
 from lanewise.backends.native.arguments import Calls, Code
 from lanewise.backends.native.bodies import Allocate, Assign, Body, Branch, Call, Move, Phase, Repeat
 from lanewise.backends.native.buffers import NEVER, Buffer
-from lanewise.backends.native.size_program import SizeProgram
+from lanewise.backends.native.size_program import WORD_RANGE, SizeProgram
 from lanewise.backends.native.steps import PlanContext
 from lanewise.graph.dims import Atom, Formula, Size, is_fixed, possibly, round_up, symbols_of
 from lanewise.graph.dtypes import Array
@@ -321,7 +321,7 @@ class _Assembler:
         if isinstance(number, Formula):
             self._copies += place, self._word(number)
         elif place >= 0:
-            self._words[place] = max(-NEVER, min(int(number), NEVER)) if abs(number) >> 63 else int(number)
+            self._words[place] = int(number) if int(number) in WORD_RANGE else NEVER if number > 0 else -NEVER
         else:
             self._steps[~place] = min(int(number), NEVER)
 

@@ -23,7 +23,7 @@ from lanewise.graph.graph import Node, Value, every_node
 from lanewise.graph.guards import recording
 from lanewise.graph.inference import MEMORY_LIMIT, Assumptions, Shapes, worked_out
 from lanewise.graph.reals import formula_of
-from lanewise.graph.shapes import DeclaredShape, FixedShape
+from lanewise.graph.shapes import DeclaredShape, FixedShape, as_declared
 from lanewise.plan.entry import run_function
 from lanewise.plan.format import FIRST_ARRAY, Header, Plan
 from lanewise.plan.outcomes import BrokenAssumption, Measures
@@ -114,6 +114,7 @@ class _Loaded(NamedTuple):
     """Likewise for those that it writes."""
     timer: Timer | None
     variables: Mapping[Atom, int]
+    assumes_of_data: bool
 
 
 class NativeExecutable:
@@ -158,6 +159,10 @@ class NativeExecutable:
         measures: Measures = self._attempt(
             lambda loaded: loaded.runner.measure(shapes, _words_of(loaded.parameters, symbols or {}))
         )
+        if self._loaded.assumes_of_data:  # the plan's shapes are only those of the usual case
+            nodes, inputs, outputs = self._program.segment
+            sure = Shapes.of(nodes, dict(zip(inputs, map(tuple, shapes), strict=True)))
+            return measures._replace(outputs=[as_declared(sure[value]) for value in outputs])
         return measures
 
     def _attempt(self, use: Callable[[_Loaded], Any]) -> Any:
@@ -201,6 +206,7 @@ class NativeExecutable:
             {symbol: variables[_atom(formula)] for symbol, formula in own.items()},
             timer,
             {} if plan.is_static else variables,
+            shapes.assumes_of_data,
         )
 
 

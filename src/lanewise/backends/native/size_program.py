@@ -12,7 +12,7 @@ from lanewise.graph.dims import Atom, Dim, Formula, in_order
 from lanewise.plan.format import Instruction
 from lanewise.plan.runner import bits_of
 
-_WORD_RANGE = range(-(1 << 63), 1 << 63)
+WORD_RANGE = range(-(1 << 63), 1 << 63)
 _HALF_WORD = 1 << 62
 
 
@@ -67,7 +67,7 @@ class SizeProgram:
         return self._known[key]
 
     def _constant(self, number: int) -> int:
-        if number not in _WORD_RANGE:  # the run that needs it overflows
+        if number not in WORD_RANGE:  # the run that needs it overflows
             return self.emit(Instruction.MULTIPLY, self._constant(_HALF_WORD), self._constant(_HALF_WORD))
         if number not in self._constants:
             self._constants[number] = self.new_word(number)
