@@ -7,6 +7,7 @@ verdict is appended to a log, and a seed that has passed there is not run again,
 import argparse
 import contextlib
 import faulthandler
+import gc
 import random
 import subprocess
 import sys
@@ -49,6 +50,7 @@ def work(seeds, backends):
     from tests.random_graphs.trials import check, random_trial
 
     faulthandler.enable()
+    gc.set_threshold(50_000)
     for seed in seeds:
         faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True)
         trial, verdict = None, "passed"

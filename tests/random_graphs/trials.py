@@ -13,6 +13,7 @@ from lanewise.backends.native.ops.products import sparse, winograd
 from lanewise.backends.native.steps import Steps
 from lanewise.compiler import passes
 from lanewise.errors import FallbackWarning
+from lanewise.graph.dims import same
 from lanewise.graph.patterns import live_nodes
 from lanewise.graph.shapes import conforms
 from lanewise.simd import host
@@ -97,9 +98,14 @@ def random_trial(random, runs=None):
 def at_any_size(tile=4):
     """Let small tensors have the threads, chains and rival kernels that only large ones get."""
     add = Steps.add
+
+    def as_costly(*step, cycles, **options):
+        """A step of no cost is one whose tasks must run in order."""
+        add(*step, cycles=0 if same(cycles, 0) else 1 << 24, **options)
+
     changes = [
         (settings, {"most_threads": lambda: 4}),
-        (Steps, {"add": lambda *step, **options: add(*step, **options | {"cycles": 1 << 24})}),
+        (Steps, {"add": as_costly}),
         (chains, {"_CACHED_BYTES": 100, "_WINDOW_BYTES": 9_000, "_MOST_REPEATED": 1, "_MOST_MOVED": 10}),
         (winograd, {"_cycles": lambda node, side, target: -float(side == tile)}),
         (sparse, {"_WEIGHT_CYCLES": 0, "_CHANNEL_CYCLES": 0}),

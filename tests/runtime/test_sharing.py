@@ -22,13 +22,13 @@ def two_layers(rows=None):
 @pytest.fixture
 def packed(monkeypatch):
     """The arrays that have been packed so far."""
-    arrays, add = [], buffers.Constants.add
+    arrays, take = [], buffers.Constants._take
 
-    def recording(self, data, type):
-        arrays.append(weakref.ref((pointer := add(self, data, type)).base.data))
-        return pointer
+    def recording(self, count):
+        arrays.append(weakref.ref(taken := take(self, count)))
+        return taken
 
-    monkeypatch.setattr(buffers.Constants, "add", recording)
+    monkeypatch.setattr(buffers.Constants, "_take", recording)
     return arrays
 
 
