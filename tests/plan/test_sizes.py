@@ -11,6 +11,7 @@ from lanewise import ops
 from lanewise.backends.host import Resources, Segment
 from lanewise.backends.native.assembly import assemble
 from lanewise.backends.native.program import NativeProgram
+from lanewise.graph.dims import select
 from lanewise.graph.graph import add_node
 from lanewise.operators.control_flow import read_numbers
 from lanewise.operators.sources import Sizes
@@ -162,3 +163,13 @@ def test_a_size_from_an_earlier_segment_is_checked_before_it_shapes_the_arena():
     assert executable.call([np.ones(3, "f")], {count.atom: 2})[0].tolist() == [3, 3]
     with pytest.raises(lw.InvalidParameterError, match="-5000"):
         executable.call([np.ones(3, "f")], {count.atom: -5000})
+
+
+def test_a_sum_overflows_only_where_it_is_selected():
+    graph = lw.Graph()
+    (limit,) = read_numbers(graph.input("n", (), "int64"), 1)
+    graph.output("y", tensor_of(graph, [select(limit < 5, limit * 2 + 1, 5)]))
+    runtime = lw.Runtime(graph, backends=["native"])
+    assert [runtime.run(n)["y"].item() for n in (-3, 4, (1 << 63) - 1)] == [-5, 9, 5]
+    with pytest.raises(lw.OutOfMemoryError, match="overflows"):
+        runtime.run(-(1 << 63))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -73,28 +74,44 @@ class SizeProgram:
             self._constants[number] = self.new_word(number)
         return self._constants[number]
 
-    def _polynomial(self, dim: Dim) -> int:
+    def _polynomial(self, dim: Dim, *first_factors: int) -> int:
         multiply, add = (functools.partial(self.emit, op) for op in (Instruction.MULTIPLY, Instruction.ADD))
         terms = []
         for atoms, coefficient in reversed(dim.terms):
-            factors = [self._known[atom] for atom in atoms]
+            factors = [*first_factors, *(self._known[atom] for atom in atoms)]
             factors += [self._constant(coefficient)] if coefficient != 1 or not atoms else []
             terms.append(functools.reduce(multiply, factors))
         return functools.reduce(add, terms)
 
     def _operation(self, atom: Atom) -> int:
-        operands = list(map(self.word, atom.arguments))
         if atom.op in ("select", "real_select"):
-            return self._select(*operands)
+            condition, a, b = atom.arguments
+            return self._select(self.word(condition), a, b)
+        operands = list(map(self.word, atom.arguments))
         if atom.op == "broadcast":
-            one = self._constant(1)
-            return functools.reduce(lambda a, b: self._select(self.emit(Instruction.EQUAL, a, one), b, a), operands)
+            return functools.reduce(self._broadcast, operands)
         return self.emit(Instruction[atom.op.upper()], *operands)
 
-    def _select(self, condition: int, a: int, b: int) -> int:
+    def _broadcast(self, a: int, b: int) -> int:
+        is_one = self.emit(Instruction.EQUAL, a, self._constant(1))
+        return self.emit(
+            Instruction.ADD,
+            self.emit(Instruction.MULTIPLY, is_one, b),
+            self.emit(Instruction.MULTIPLY, self._negated(is_one), a),
+        )
+
+    def _select(self, condition: int, a: Any, b: Any) -> int:
         """Each is multiplied by 0 or 1, which cannot overflow and keeps the bits of a real number."""
-        chosen, zero = self.emit(Instruction.MULTIPLY, condition, a), self._constant(0)
-        if b == zero:
-            return chosen
-        other = self.emit(Instruction.MULTIPLY, self.emit(Instruction.EQUAL, condition, zero), b)
-        return other if a == zero else self.emit(Instruction.ADD, chosen, other)
+        if type(b) is int and b == 0:
+            return self._masked(condition, a)
+        other = self._masked(self._negated(condition), b)
+        return other if type(a) is int and a == 0 else self.emit(Instruction.ADD, self._masked(condition, a), other)
+
+    def _masked(self, condition: int, number: Any) -> int:
+        """A sum of numbers from data is masked term by term, so that it does not overflow where it is not chosen."""
+        if isinstance(number, Dim) and (number.low == -math.inf or number.high == math.inf):
+            return self._polynomial(number, condition)
+        return self.emit(Instruction.MULTIPLY, condition, self.word(number))
+
+    def _negated(self, condition: int) -> int:
+        return self.emit(Instruction.EQUAL, condition, self._constant(0))
