@@ -57,7 +57,7 @@ class Header(_Fields):
     """The most bytes of any one tensor."""
     ARENA_LIMIT = auto()
     ARENA_NEEDED = auto()
-    """In bytes. It starts as what the inputs' shapes decide, and is raised when a slot does not fit."""
+    """The bytes that the last slot which did not fit would have needed."""
     FIXED_PART = auto()
     """The bytes of the arena before the slots."""
     SLOTS = auto()
@@ -196,7 +196,7 @@ class Plan:
     output_shapes: tuple[tuple[int | None, ...], ...]
     """The word of each size, or None if the inputs' shapes do not decide it."""
     measured_at: int
-    """The step by which those words and `Header.ARENA_NEEDED` are known. No kernel has run by then."""
+    """The step by which those words and `Header.FIXED_PART` are known. No kernel has run by then."""
     base_bytes: int
     """The least arena that the walker may be given."""
     scratch_bytes: int

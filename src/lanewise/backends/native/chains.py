@@ -1,4 +1,4 @@
-"""Which layers run together band by band (see `kernels.chain`), and the step that runs them.
+"""Which layers run together band by band (see `chain_kernel`), and the step that runs them.
 
 A chain is consecutive groups that each work line by line, of whose results only the last is needed elsewhere. It is
 worth making where a tensor inside it would not fit in the second cache.
