@@ -32,3 +32,12 @@ DIFFERENT = {
 def test_near_duplicates_stay(what):
     one, other = optimized(lambda x: tuple(DIFFERENT[what](x)), SHAPE, sizes=SIZES)
     assert one.op == other.op
+
+
+def test_equal_selections_share_their_count():
+    def marked(x, number):
+        (indices,) = ops.nonzero(ops.less(x, 0))
+        return ops.add(ops.broadcast_to(ops.sum(x), indices.sizes), number)
+
+    nodes = optimized(lambda x: ops.concat([marked(x, 1.0), marked(x, 2.0)]), ("m",), sizes={"m": 9})
+    assert names(nodes) == "less nonzero sum broadcast_to add add concat"

@@ -14,16 +14,14 @@ import numpy as np
 
 from lanewise import limits
 from lanewise.backends.reference import declared_size, fold_lazily
-from lanewise.compiler.passes.rewriting import prune, replay, rewrite
-from lanewise.errors import Error
+from lanewise.compiler.passes.rewriting import prune, replay, rewrite, with_numbers
 from lanewise.graph.dims import Atom
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Node, Value, adopt_constant, consumers
-from lanewise.graph.inference import observe, worked_out
+from lanewise.graph.inference import observe
 from lanewise.graph.lazy import LAZY_BYTES, LazyArray, elements
-from lanewise.graph.operation import ControlFlow, Operation
+from lanewise.graph.operation import ControlFlow
 from lanewise.graph.patterns import live_nodes
-from lanewise.graph.reals import formula_of
 from lanewise.graph.shapes import is_complete
 
 
@@ -65,7 +63,7 @@ def _fold(numbers: dict[Atom, Any], graph: Graph, node: Node, inputs: list[Value
     """`numbers` holds those that folded nodes have written."""
     names, kept = [value.name for value in node.outputs], None
     if numbers and not numbers.keys().isdisjoint(node.attributes.symbols_used):
-        kept = replay(graph, node, inputs, _with_numbers(node, numbers))
+        kept = replay(graph, node, inputs, with_numbers(node, numbers))
     elif _is_foldable(node, inputs) and not all(is_complete(value.shape) for value in node.inputs):
         kept = replay(graph, node, inputs)  # its shapes are known now, and with them the memory that it needs
     node = (kept and kept[0].producer) or node
@@ -79,11 +77,3 @@ def _fold(numbers: dict[Atom, Any], graph: Graph, node: Node, inputs: list[Value
         adopt_constant(graph, result, value.type.with_shape(result.shape), name)
         for value, result, name in zip(node.outputs, results, names, strict=True)
     ]
-
-
-def _with_numbers(node: Node, numbers: dict[Atom, Any]) -> Operation:
-    try:
-        operation: Operation = node.attributes.with_sizes(lambda formula: worked_out(formula, numbers, formula_of))
-    except Error as error:
-        raise error.within(str(node)) from None
-    return operation

@@ -2,43 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import fields
 from typing import Any
 
-from lanewise.compiler.passes.rewriting import Replacement, substitute
-from lanewise.graph.dims import Formula
+from lanewise.compiler.passes.rewriting import replay, rewrite, with_numbers
+from lanewise.graph.dims import Atom, Formula
 from lanewise.graph.graph import Graph, Node, Value
+from lanewise.graph.operation import Operation
 from lanewise.graph.patterns import live_nodes
 from lanewise.operators.assertions import Require, RequireSize
+from lanewise.operators.control_flow import ReadNumbers
 from lanewise.operators.elementwise import Elementwise
 from lanewise.operators.layout import BroadcastTo, Copy, Permutation
 from lanewise.operators.reduction import Reduce
 from lanewise.operators.regions import Concat, Extraction
+from lanewise.operators.selection import NonZero
 from lanewise.operators.sources import Arange, Sizes
 
-_MERGED = (Elementwise, Reduce, Copy, Permutation, BroadcastTo, Concat, Extraction, Arange, Sizes, Require, RequireSize)
+_MERGED = (
+    *(Elementwise, Reduce, Copy, Permutation, BroadcastTo, Concat, Extraction),
+    *(Arange, Sizes, Require, RequireSize, NonZero, ReadNumbers),
+)
 _MOST_COMPARED = 64
 """Constants of more elements are equal only if they are one value."""
 
 
 def merge_duplicates(graph: Graph) -> Graph:
+    """The symbols of a node that goes are replaced by those of the one that stays."""
     firsts: dict[Hashable, Node] = {}
     originals: dict[Value, Value] = {}
+    symbols: dict[Atom, Any] = {}
+    changed: dict[Node, Operation] = {}
     for node in live_nodes(graph):
-        if isinstance(operation := node.attributes, _MERGED) and not node.symbols:
+        if symbols and not symbols.keys().isdisjoint(node.attributes.symbols_used):
+            changed[node] = with_numbers(node, symbols)
+        if isinstance(operation := changed.get(node, node.attributes), _MERGED):
             attributes = tuple(_exactly(getattr(operation, field.name)) for field in fields(operation))
             inputs = tuple(originals.get(value) or _content(value) for value in node.inputs)
             first = firsts.setdefault((node.op, attributes, inputs, node.outputs[0].quantization), node)
             if first is not node:
                 originals.update(zip(node.outputs, first.outputs, strict=True))
+                symbols.update(zip((symbol.atom for symbol in node.symbols), first.symbols, strict=True))
+    results: dict[Value, Value] = {}
 
-    def find(node: Node, _: object) -> Replacement | None:
+    def once(new: Graph, node: Node, inputs: list[Value]) -> Sequence[Value]:
         if node.outputs[0] not in originals:
-            return None
-        return Replacement([originals[value] for value in node.outputs], lambda *results: results)
+            results.update(zip(node.outputs, replay(new, node, inputs, changed.get(node)), strict=True))
+        return [results[originals.get(value, value)] for value in node.outputs]
 
-    return substitute(graph, find) if originals else graph
+    return rewrite(graph, once) if originals else graph
 
 
 def _content(value: Value) -> Hashable:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from lanewise.graph.dims import same
+from lanewise.errors import Error
+from lanewise.graph.dims import Atom, same
 from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant, copy_node
+from lanewise.graph.inference import worked_out
 from lanewise.graph.operation import Operation
 from lanewise.graph.patterns import Readers, live_nodes
+from lanewise.graph.reals import formula_of
 from lanewise.graph.shapes import DeclaredShape
 from lanewise.operators.layout import Copy
 
@@ -61,6 +64,15 @@ def replay(graph: Graph, node: Node, inputs: Sequence[Value], operation: Operati
     quantization = node.outputs[0].quantization
     operation, symbols = operation or node.attributes, node.symbols or None
     return add_node(graph, operation, inputs, name=node.name, quantization=quantization, symbols=symbols).outputs
+
+
+def with_numbers(node: Node, numbers: dict[Atom, Any]) -> Operation:
+    """A node's attributes, with some symbols replaced by numbers or by other symbols."""
+    try:
+        operation: Operation = node.attributes.with_sizes(lambda formula: worked_out(formula, numbers, formula_of))
+    except Error as error:
+        raise error.within(str(node)) from None
+    return operation
 
 
 def _is_settled(node: Node, inputs: Sequence[Value]) -> bool:
