@@ -79,9 +79,7 @@ def samples_of(steps: Steps, axis: ResizedAxis) -> Samples:
         first, second, weight = resizing.samples(axis)
         return Samples(old, new, steps.table(first), steps.table(second), steps.table(weight, f32))
     samples = Samples(old, new, *(steps.temporary((axis.new,), type).pointer for type in (i64, i64, f32)))
-    steps.add(
-        fill_samples, SampleFilling(axis._replace(old=old, new=new), samples), tasks=axis.new, cycles=new * 3
-    )
+    steps.add(fill_samples, SampleFilling(axis._replace(old=old, new=new), samples), tasks=axis.new, cycles=new * 3)
     return samples
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from lanewise.backends.native.arguments import Word, Work, passed
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import lowers
+from lanewise.backends.native.ops.heap import Entry, Heap
 from lanewise.backends.native.ops.indexing.argmax import Order
 from lanewise.backends.native.ops.layout import Movement
 from lanewise.backends.native.steps import Steps
@@ -19,9 +20,9 @@ from lanewise.graph import dims
 from lanewise.operators import indexing
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer
-from lanewise.simd.primitives import at_most, cast, select
+from lanewise.simd.primitives import cast, select
 from lanewise.simd.types import BY_NAME, i64
-from lanewise.simd.values import Size, Value
+from lanewise.simd.values import Value
 
 _ENTRY_BYTES = 16
 _USUAL_LENGTH_BITS = 10
@@ -40,56 +41,25 @@ class Ranking(NamedTuple):
     kept: Word
 
 
-class Entry(NamedTuple):
-    key: Value
-    position: Value
-
-    def is_worse(self, other: Entry) -> Value:
-        return (self.key < other.key) | (self.key.equals(other.key) & (self.position > other.position))
-
-
-class Heap:
-    def __init__(self, k: Kernel, memory: Pointer) -> None:
-        self._k, self._words = k, memory.to(i64)
-
-    def __getitem__(self, at: Size) -> Entry:
-        return Entry(self._words[at * 2], self._words[at * 2 + 1])
-
-    def __setitem__(self, at: Size, entry: Entry) -> None:
-        self._words[at * 2], self._words[at * 2 + 1] = entry
-
-    def sink(self, entry: Entry, start: Size, size: Size) -> None:
-        """Put `entry` at `start`, and move it down past every worse one."""
-        k = self._k
-        hole = k.variable(start)
-        with k.repeat() as again:
-            left = hole.value * 2 + 1
-            with k.when(left < size):
-                right = at_most(left + 1, size - 1)
-                child = select(self[right].is_worse(self[left]), right, left)
-                again.value = (below := self[child]).is_worse(entry)
-                with k.when(again.value):
-                    self[hole.value] = below
-                    hole.value = child
-        self[hole.value] = entry
+def _is_worse(a: Entry, b: Entry) -> Value:
+    return (a.key < b.key) | (a.key.equals(b.key) & (a.position > b.position))
 
 
 def top_k(k: Kernel, work: Work, r: Ranking) -> None:
-    heap = Heap(k, work.scratch)
     for task in k.loop(work.first, work.stop):
         outer, column = task // r.inner, task % r.inner
         line, first = r.source + (outer * r.length * r.inner + column), outer * r.kept * r.inner + column
-        for done in k.loop(0, r.kept):
-            at = k.as_value(r.kept - 1 - done)
-            heap.sink(Entry(_key(r.order, line[at * r.inner]), at), at, r.kept)
+        heap = Heap(k, work.scratch.to(i64), _is_worse)
+        for at in k.loop(0, r.kept):
+            heap.append(Entry(_key(r.order, line[at * r.inner]), k.as_value(at)))
+        heap.heapify()
         for later in k.loop(r.kept, r.length):
             key = _key(r.order, line[later * r.inner])
             with k.when(key > heap[0].key):
-                heap.sink(Entry(key, k.as_value(later)), 0, r.kept)
+                heap.replace_root(Entry(key, k.as_value(later)))
         for done in k.loop(0, r.kept):
-            rank, worst = r.kept - 1 - done, heap[0].position
+            rank, worst = r.kept - 1 - done, heap.pop().position
             r.values[first + rank * r.inner], r.indices[first + rank * r.inner] = line[worst * r.inner], worst
-            heap.sink(heap[rank], 0, rank)
 
 
 def _key(order: Order, bits: Value) -> Value:
