@@ -15,7 +15,7 @@ from lanewise.errors import Error, InvalidParameterError, ModelFormatError, Unsu
 from lanewise.formats import arithmetic
 from lanewise.formats.knowledge import Knowledge, Symbolic
 from lanewise.formats.tflite import schema
-from lanewise.graph.dims import Atom, Size, is_fixed, symbols_of
+from lanewise.graph.dims import Atom, Size, symbols_of
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Node, Value, adopt_constant
 from lanewise.graph.lazy import Data, view_of
@@ -132,7 +132,7 @@ class Scope(Knowledge):
         return adopt_constant(self.graph, view_of(array), type.with_shape(array.shape), name)
 
     def tensor_of(self, sizes: Any, dtype: Any) -> Value:
-        """Integers, of which some may be symbolic, as a tensor whose elements are `symbolic`."""
+        """Numbers, of which some may be symbolic, as a tensor whose elements are `symbolic`."""
         value = self.as_value(entry := self.sizes(sizes, dtype))
         if isinstance(entry, Symbolic):
             self._symbolic[value] = entry.array
@@ -154,11 +154,10 @@ class Scope(Knowledge):
                 known = self._symbolic
                 arrays = [known[v] if v in known else self.numbers(v).astype(object) for v in node.inputs]
                 known.update(zip(node.outputs, arithmetic.followed(self, node, arrays), strict=True))
-        return [self._direct(r) if isinstance(r, Value) and r in self._symbolic else r for r in results]
-
-    def _direct(self, value: Value) -> Value:
-        array = self._symbolic[value]
-        return value if value.dtype.is_float and not is_fixed(*array.flat) else self.tensor_of(array, value.dtype)
+        return [
+            self.tensor_of(self._symbolic[r], r.dtype) if isinstance(r, Value) and r in self._symbolic else r
+            for r in results
+        ]
 
     def _follows_from_sizes(self, node: Node) -> bool:
         arrays = [self._symbolic[value] for value in node.inputs if value in self._symbolic]
