@@ -239,3 +239,45 @@ def test_a_squeeze_that_later_nodes_forbid_is_checked(backend):
 def test_a_squeeze_that_may_go_either_way_does(backend):
     model = parse(f"(float[N, 6, T] x) => (float[] y) {CONSTANTS} {{ {SQUEEZE} y = Relu(r) }}")
     assert_agrees(model, [MATRIX[..., None]], [normal(RNG, 4, 6, 2)], backend=backend)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("by_scale", [False, True], ids=["sizes", "scales"])
+def test_an_image_with_four_fed_numbers_is_resized_in_two_dimensions(by_scale, mode, backend):
+    fed, inputs = ("float", "x, , s") if by_scale else ("int64", "x, , , s")
+    model = parse(f'(float[N, C, H, W] x, {fed}[4] s) => (float[] y) {{ y = Resize<mode = "{mode}">({inputs}) }}')
+    assert operators(model).count("scaled_resize") == 2
+    runtime = load(model, backend)
+    for x, scales in (IMAGE, [1, 1, 2, 3]), (IMAGE, [3, 0.5, 1, 2]), (IMAGE, [1, 2, 2, 1]), (IMAGE[:0], [1, 1, 2, 2]):
+        numbers = np.float32(scales) if by_scale else np.int64(np.multiply(x.shape, scales))
+        stored = parse(
+            f'(float{list(x.shape)} x) => (float[] y) {{ y = Resize<mode = "{mode}">({inputs}) }}', s=numbers
+        )
+        np.testing.assert_allclose(runtime.run(x, numbers)["y"], load(stored).run(x)["y"], 1e-5, 1e-5, strict=True)
+    if not by_scale:
+        with pytest.raises(lw.InvalidParameterError, match="an empty axis"):
+            runtime.run(IMAGE[:0], np.int64([1, 2, 8, 6]))
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_an_axis_that_is_normalized_may_become_empty(order, backend):
+    model = parse(f"(float[N, M] x) => (float[] y) {{ y = LpNormalization<axis = 0, p = {order}>(x) }}")
+    assert_agrees(model, [MATRIX], backend=backend)
+    assert load(model, backend).run(EMPTY)["y"].shape == EMPTY.shape
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_largest_window_of_attention_is_no_limit(side, backend):
+    def attended(attribute):
+        text = f"(float[1, 2, S, 3] x) => (float[] y) {{ y = Attention{attribute}(x, x, x) }}"
+        return load(parse(text, opset=24), backend).run(IMAGE)["y"]
+
+    np.testing.assert_allclose(attended(f"<{side}_window_size = {MOST}>"), attended(""), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("is_fed", [False, True])
+def test_the_largest_length_of_a_part_is_no_limit(is_fed, backend):
+    body = "parts = SplitToSequence(x, n) y = SequenceAt(parts, last)"
+    inputs, stored = (", int64 n", {}) if is_fed else ("", {"n": np.array(MOST)})
+    model = parse(f"(float[N, M] x{inputs}) => (float[] y) {CONSTANTS} {{ {body} }}", **stored)
+    np.testing.assert_array_equal(load(model, backend).run(MATRIX, *[np.array(MOST)] * is_fed)["y"], MATRIX)

@@ -9,11 +9,13 @@ from functools import reduce
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.converters.indexing import within
+from lanewise.formats.onnx.converters.layout import clamped
 from lanewise.formats.onnx.precision import as_type
 from lanewise.formats.onnx.table import converter
 from lanewise.graph.dims import Size, is_fixed, same
 from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Value
+from lanewise.graph.shapes import as_int
 from lanewise.operators import attention, conversion, elementwise, layout, logic, products, reduction, regions
 from lanewise.operators.calls import Result, apply, supplied
 
@@ -44,7 +46,7 @@ def _attention(call: Call) -> list[Value | None]:
         rule = "nonpad_kv_seqlen must be from 0 to the number of keys"
         lengths = within(call, call.shaped(6, call.size(0, 0)), keys + 1, rule)
         offset = elementwise.subtract(layout.reshape(lengths, (-1, 1, 1, 1)), call.number(queries))
-    windows = call.attribute("left_window_size", -1), call.attribute("right_window_size", -1)
+    windows = [as_int(clamped(call.attribute(f"{side}_window_size", -1))) for side in ("left", "right")]
     spelled_out = call.wants(3) or call.attribute("softcap", 0.0) != 0
     causal = bool(call.attribute("is_causal", 0))
     built_in = causal and not spelled_out and not isinstance(offset, Value) and same(offset, 0)

@@ -18,6 +18,7 @@ from lanewise.graph.dims import is_fixed, same
 from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Value
 from lanewise.operators import conversion, elementwise, layout, logic, normalization, reduction
+from lanewise.operators.calls import apply
 
 
 def _layer_norm(x: Value, weights: Sequence[Value | None], axis: int, epsilon: float, *, centred: bool) -> Any:
@@ -167,13 +168,12 @@ def _lp_normalization(call: Call) -> Any:
     x, axis, order = call.input(0), call.attribute("axis", -1), call.attribute("p", 2)
     if order not in (1, 2):
         call.refuse(f"the order {order}")
-    if same(call.size(0, axis), 0):
-        return call.input(0)
 
     def divided(x: Value, divisor: Value) -> Any:
         return elementwise.divide(x, logic.where(logic.equal(divisor, 0), call.literal(1, x.dtype), divisor))
 
-    x = divided(x, reduction.max(elementwise.abs(x), axis, keepdims=True))  # so that no square overflows
+    peak = apply(reduction.Extreme.of("bounded_max", axis, True), [elementwise.abs(x)], {})  # the axis may be empty
+    x = divided(x, peak)  # so that no square overflows
     if order == 2:
         return normalization.l2_normalize(x, axis)
     return divided(x, reduction.sum(elementwise.abs(x), axis, keepdims=True))

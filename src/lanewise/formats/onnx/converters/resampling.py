@@ -25,6 +25,7 @@ from lanewise.graph.dims import (
     symbols_of,
 )
 from lanewise.graph.graph import Value
+from lanewise.graph.guards import with_rule
 from lanewise.graph.reals import Float, select_real
 from lanewise.graph.shapes import surest
 from lanewise.operators import checks, elementwise, layout, logic, pooling, regions
@@ -145,13 +146,32 @@ def _resized(call: Call, x: Value, changes: Mapping[int, Any], by_scale: bool, m
         return resize(x, 1, 2, batch=0)
     if rank in (3, 4) and may_stay(0) and may_stay(1):
         return channels_first(resize(channels_last(x), 2 if rank == 4 else None, rank - 1, 0, 1), rank)
-    result, sizes = x, list(call.sizes(0))
+    call.sizes(0)  # they become attributes
+    if rank == 4 and {0, 1} <= changes.keys():
+        # Both usually keep their sizes, which makes this a copy. The height and the width then take the usual kernel.
+        x = _resized_axes(x, 0, (changes[0], changes[1]), by_scale, manner)
+        return channels_first(resize(channels_last(x), 2, 3)) if changes.keys() & {2, 3} else x
     for axis in sorted(changes, reverse=True):
-        lines = layout.reshape(result, (math.prod(sizes[:axis]), 1, sizes[axis], math.prod(sizes[axis + 1 :])))
-        lines = resize(lines, None, axis)
-        sizes[axis] = lines.sizes[2]
-        result = layout.reshape(lines, sizes)
-    return result
+        x = _resized_axes(x, axis, (changes[axis],), by_scale, manner)
+    return x
+
+
+def _resized_axes(x: Value, first: int, changes: Sequence[Any], by_scale: bool, manner: Mapping[str, Any]) -> Result:
+    """x with a new scale or size for one axis, or for two neighbours. An empty one may stay empty."""
+    before, old, after = x.sizes[:first], x.sizes[first : first + len(changes)], x.sizes[first + len(changes) :]
+    # An image needs a pixel, so an empty axis is given one, in a batch of no images.
+    batch = math.prod(before) * math.prod(smaller(size, 1) for size in old)
+    image = layout.reshape(x, (batch, *(1, *(larger(size, 1) for size in old))[-2:], math.prod(after)))
+    if by_scale:
+        scales = (select_real(size == 0, 1, scale) for size, scale in zip(old, changes, strict=True))
+        image = apply(ScaledResize(None, (1, *scales)[-2:], **manner), [image], {})
+    else:
+        rule = "an empty axis cannot be resized"
+        pairs = zip(old, changes, strict=True)
+        sizes = (with_rule(select(size == 0, 1, new), (size != 0) | (new == 0), rule) for size, new in pairs)
+        image = apply(ScaledResize((1, *sizes)[-2:], None, **manner), [image], {})
+    new = (select(size == 0, 0, own) for size, own in zip(old, image.sizes[3 - len(old) : 3], strict=True))
+    return layout.reshape(image, (*before, *new, *after))
 
 
 @converter("Pad", rank=same_rank, floats="moved")

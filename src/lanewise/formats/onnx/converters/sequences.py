@@ -13,7 +13,7 @@ from lanewise.formats.onnx.converters.layout import split_into
 from lanewise.formats.onnx.precision import stated, unrounded, widened
 from lanewise.formats.onnx.scope import Items
 from lanewise.formats.onnx.table import converter
-from lanewise.graph.dims import Size, ceil_divide, is_fixed, surely
+from lanewise.graph.dims import Size, ceil_divide, is_fixed, smaller, surely
 from lanewise.graph.graph import Value
 from lanewise.graph.guards import with_rule
 from lanewise.operators import layout, logic, regions
@@ -54,6 +54,7 @@ def _split(call: Call) -> Items:
         raise ModelFormatError(f"cannot split into parts of {length}")
     if not call.scope.is_natural(length):
         length = with_rule(length, length >= 1, "the length of a part must be at least 1")
+    length = smaller(length, limits.MAX_ELEMENTS)
     keeps = call.has(1) or call.attribute("keepdims", 1)
 
     def part(index: Size) -> Any:
