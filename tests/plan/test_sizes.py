@@ -1,5 +1,6 @@
 """One plan for all shapes: its size program, its guards and its assumptions."""
 
+import functools
 import pickle
 import sys
 
@@ -173,3 +174,22 @@ def test_a_sum_overflows_only_where_it_is_selected():
     assert [runtime.run(n)["y"].item() for n in (-3, 4, (1 << 63) - 1)] == [-5, 9, 5]
     with pytest.raises(lw.OutOfMemoryError, match="overflows"):
         runtime.run(-(1 << 63))
+
+
+def test_many_live_tensors_of_different_sizes_keep_the_plan_short():
+    def graph_with(count):
+        def compute(x):
+            tails = [ops.cumsum(ops.slice(x, [start], [None]), 0) for start in range(count)]
+            return functools.reduce(ops.add, map(ops.sum, tails))
+
+        return graph_of(compute, x=(None,))
+
+    def words(count):
+        return len(
+            assemble(NativeProgram(Segment.of(graph_with(count)), host.current()).lower([(None,)])[0]).plan.words
+        )
+
+    assert words(120) < 2.1 * words(60)
+    runtime = lw.Runtime(graph_with(30), backends=[guarded(host.current())])
+    for x in np.ones(40), np.ones(7):
+        assert runtime.run(x)["y"] == sum(x[start:].cumsum().sum() for start in range(30))

@@ -34,6 +34,7 @@ from lanewise.process import Turn
 _MOST_TERMS = 64
 _MOST_BITS = 128
 """Past these, a product is kept as an atom. Repeated squaring would otherwise double a formula's length each time."""
+_MOST_TERMS_OF_TOTALS = 8
 _PROOF_DEPTH = 3
 _FAR = 1 << 256
 
@@ -330,6 +331,13 @@ def floor_divide(a: Size, b: Size) -> Size:
         return exact
     low, high = bounds_of(a)
     return Dim.of(Atom.of("floor_divide", a, b, bounds=(0, high) if low >= 0 and b.low >= 0 else _ANY))
+
+
+def condensed(size: Size) -> Size:
+    """An equal formula of few terms, for a running total in which nothing has to cancel."""
+    if not isinstance(size, Dim) or len(size.key) <= _MOST_TERMS_OF_TOTALS:
+        return size
+    return Dim.of(Atom.of("multiply", size, 1, bounds=bounds_of(size)))
 
 
 def bounds_of(size: Size) -> Bounds:

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 
 from lanewise.backends.native.bodies import Allocate, Body, Branch, Call, Move, Phase, Repeat
 from lanewise.backends.native.buffers import Buffer
-from lanewise.graph.dims import Atom, Size, is_fixed, larger, round_up, same, substitute, symbols_of
+from lanewise.graph.dims import Atom, Size, condensed, is_fixed, larger, round_up, same, substitute, symbols_of
 from lanewise.plan.format import ARENA
 from lanewise.simd.memory import CACHE_LINE, Pointer
 
@@ -137,7 +137,7 @@ def _stack(tenants: Sequence[_Tenant], start: int) -> Size:
     for _, index in sorted(zip(offsets, range(len(tenants)), strict=True)):
         tenant = tenants[index]
         low, high = bisect.bisect_right(times, tenant.first) - 1, bisect.bisect_right(times, tenant.last)
-        tenant.offset = largest(heights[low:high])
+        tenant.offset = condensed(largest(heights[low:high]))
         spans = [(times[low], heights[low])] * (times[low] < tenant.first) + [
             (tenant.first, tenant.offset + tenant.size)
         ]
