@@ -83,7 +83,10 @@ class Operation(Record):
                 return tuple(map(bound, given))
             return replacement(given) if isinstance(given, Formula) else given
 
-        return replace(self, **{name: bound(getattr(self, name)) for name in self._by_name})
+        try:
+            return replace(self, **{name: bound(getattr(self, name)) for name in self._by_name})
+        except Error as error:  # the caller names the node
+            raise type(error)(str(error).removeprefix(f"{self.op}: ")) from None
 
     def new_symbols(self) -> tuple[Any, ...]:
         """For a dynamic operator: a new formula for each number that a node of it writes."""
