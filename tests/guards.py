@@ -154,7 +154,7 @@ class _ApartRunner(Runner):
             for (_, address), places in zip(constants, plan.weight_words, strict=True):
                 frame[list(places)] += address
             (arena, origin), slots = pages.take(plan.base_bytes), {}
-            while status := self._run(frame, pool.board, arena, *arrays):
+            while status := self._run(frame, pool.team, arena, *arrays):
                 reason, at = status & (1 << STATUS_BITS) - 1, status >> STATUS_BITS
                 kind, slot, operand = plan.words[at], *frame[at + 1 : at + 3].tolist()
                 if reason == Status.NEEDS_OUTPUTS:

@@ -1,7 +1,7 @@
 """Surviving a `fork` or a Ctrl-C that comes at any moment.
 
 A child has only the thread that forked, so a lock that another thread held stays locked for good. Our own locks are
-`Turn`s, which a child gets anew. For the others, a fork waits until no thread holds one on our behalf.
+`ForkSafeLock`s, which a child gets anew. For the others, a fork waits until no thread holds one on our behalf.
 """
 
 from __future__ import annotations
@@ -31,15 +31,15 @@ _LOCKING_PACKAGES = frozenset({"importlib", "_frozen_importlib", "llvmlite"})
 _LOCKING_CODE = functools.cached_property.__get__.__code__  # until Python 3.12, all instances share one lock
 
 
-class Turn:
-    """A lock for data that is sound wherever its holder stops. Ctrl-C cannot leave `with turn.lock` half done."""
+class ForkSafeLock:
+    """A lock for data that is sound wherever its holder stops. Ctrl-C cannot leave `with own.lock` half done."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        _turns.add(self)
+        _locks.add(self)
 
 
-_turns: weakref.WeakSet[Turn] = weakref.WeakSet()
+_locks: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -101,8 +101,8 @@ def _before_fork() -> None:
 
 
 def _in_child() -> None:
-    for turn in _turns:
-        turn.lock = threading.RLock()
+    for own in _locks:
+        own.lock = threading.RLock()
     compiling.release()
 
 

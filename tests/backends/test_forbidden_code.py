@@ -47,8 +47,8 @@ def check_everything_but_native_works():
 def test_with_a_system_call_that_refuses(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(ctypes, "CDLL", lambda name: SimpleNamespace(mprotect=lambda *_: -1))
-        obstacle = host.obstacle.__wrapped__()
-    monkeypatch.setattr(host, "obstacle", lambda: obstacle)
+        reason = host.unavailable_reason.__wrapped__()
+    monkeypatch.setattr(host, "unavailable_reason", lambda: reason)
     monkeypatch.setattr(llvm, "load", None)
     placement.warn_once.cache_clear()
     check_everything_but_native_works()

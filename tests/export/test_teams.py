@@ -15,16 +15,16 @@ pytestmark = needs_compiler
 class Team:
     def __init__(self, library, threads):
         self._library, self._threads, self._helpers = library, threads, []
-        self.workspace, self._board = library.workspace(threads), library.team()
+        self.workspace, self._team = library.workspace(threads), library.team()
 
     def lead(self, *inputs):
         """The status and the outputs."""
         outputs = self._library.outputs()
-        arguments = self.workspace.ctypes.data, addresses(inputs), addresses(outputs), self._board.ctypes.data
+        arguments = self.workspace.ctypes.data, addresses(inputs), addresses(outputs), self._team.ctypes.data
         return self._library.run_team(*arguments, 0, self._threads), outputs
 
     def help(self, thread):
-        return self._library.run_team(None, None, None, self._board.ctypes.data, thread, self._threads)
+        return self._library.run_team(None, None, None, self._team.ctypes.data, thread, self._threads)
 
     def start(self, thread, runs):
         statuses = []

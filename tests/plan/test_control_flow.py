@@ -166,6 +166,14 @@ def test_state_that_keeps_doubling_runs_out_of_memory():
     assert runtime.run(2, np.ones(3))["y0"].shape == (12,)
 
 
+def test_max_memory_counts_stacked_rows_beside_the_output():
+    graph = graph_of(lambda n, x: loop(lambda _, go, x: (go, ops.negative(x)), n, [], [x], stacked=[MATRIX]))
+    runtime = lw.Runtime(graph, backends=["native"], max_memory=5 << 20)
+    with pytest.raises(lw.OutOfMemoryError):
+        runtime.run(1000, np.ones(1000))
+    assert runtime.run(500, np.ones(1000))["y0"].shape == (500, 1000)
+
+
 def counting_runtime():
     """It adds 1 to its variable in each trip, and looks that sum up in a table of 100."""
     graph = lw.Graph()

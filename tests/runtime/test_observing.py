@@ -68,7 +68,7 @@ def test_the_profile_of_a_recurrent_layer():
 
 def test_the_native_profile():
     conv, flat, softmax = lw.Runtime(network(), backends=["native"]).profile(X, runs=2)
-    assert (conv.node.name, [node.name for node in conv.fused], conv.kernel) == ("conv", ["relu"], "product")
+    assert (conv.node.name, [node.name for node in conv.fused], conv.kernel) == ("conv", ["relu"], "gemm")
     assert (conv.flops, conv.bytes) == (2 * 16 * WEIGHTS.size + 128, X.nbytes + WEIGHTS.nbytes + 128 * 4)
     assert conv.gflops_per_second == conv.flops / conv.seconds / 1e9
     assert (flat.kernel, flat.seconds, flat.gigabytes_per_second) == ("view", 0, 0)

@@ -225,9 +225,9 @@ def test_ctrl_c_in_a_run_leaves_the_pool_free():
     runtime, x = busy_runtime(threads=3)
     expected = runtime.run(x)["y0"]
     for _ in interruptions(lambda: runtime.run(x)):
-        shared_tasks = pool.board.view(np.int64)[sharing._DONE]
+        shared_tasks = pool.team.view(np.int64)[sharing._DONE]
         np.testing.assert_array_equal(runtime.run(x)["y0"], expected)
-        assert pool.board.view(np.int64)[sharing._DONE] > shared_tasks
+        assert pool.team.view(np.int64)[sharing._DONE] > shared_tasks
 
 
 def test_ctrl_c_leaves_the_state_whole_and_unlocked():

@@ -13,7 +13,7 @@ from lanewise.backends import Backend
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.tensors import Quantized
 from lanewise.plan.workspace import BoundedWorkspace
-from lanewise.process import Turn
+from lanewise.process import ForkSafeLock
 
 _CACHE_BYTES = 32 << 20
 _WORKSPACE_BYTES = 64 << 20
@@ -32,7 +32,7 @@ class Cache:
     def __init__(self, most_bytes: int) -> None:
         self.most_bytes, self.nbytes = most_bytes, 0
         self._tables: list[dict[Hashable, Any]] = []
-        self._turn = Turn()
+        self._mutex = ForkSafeLock()
 
     def table(self) -> dict[Hashable, Any]:
         self._tables.append({})
@@ -42,14 +42,14 @@ class Cache:
         """Add an entry that keeps `entry_bytes` alive, unless it is too large or its key cannot be compared."""
         if (size := _ENTRY_BYTES + entry_bytes + _key_bytes(key)) > self.most_bytes:
             return
-        with self._turn.lock:
+        with self._mutex.lock:
             if self.nbytes + size > self.most_bytes:
                 self.clear()
             self.nbytes += size
             table[key] = entry
 
     def clear(self) -> None:
-        with self._turn.lock:
+        with self._mutex.lock:
             for table in self._tables:
                 table.clear()
             self.nbytes = 0

@@ -18,7 +18,7 @@ from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value, consumers
 from lanewise.graph.inference import Shapes, bind_symbols
 from lanewise.graph.shapes import DeclaredShape, FixedShape
-from lanewise.process import Turn
+from lanewise.process import ForkSafeLock
 
 _KEPT_WORKLOADS = 128
 
@@ -45,12 +45,12 @@ class _Bound(NamedTuple):
 class _Copying(PythonExecutable):
     def __init__(self, program: CopyingProgram, resources: Resources) -> None:
         super().__init__(program.segment, resources)
-        self._program, self._backend, self._turn = program, program.backend, Turn()
+        self._program, self._backend, self._mutex = program, program.backend, ForkSafeLock()
         self._symbols_used = list(frozenset().union(*(node.attributes.symbols_used for node in self.segment.nodes)))
         self._workloads: dict[Hashable, _Bound] = {}
 
     def call(self, inputs: Sequence[Array], symbols: Symbols) -> list[Array]:
-        with self._turn.lock:
+        with self._mutex.lock:
             bound, start = self._bound([array.shape for array in inputs], symbols), time.perf_counter()
             for tensor, array in zip(bound.inputs.values(), inputs, strict=True):
                 tensor.write(array)
@@ -60,7 +60,7 @@ class _Copying(PythonExecutable):
             return results
 
     def prepare_for(self, shapes: Shapes) -> int:
-        with self._turn.lock:
+        with self._mutex.lock:
             self._bound([shapes[value] for value in self.segment.inputs], shapes.symbols)
         return 0
 

@@ -41,8 +41,8 @@ def profile(
     from lanewise.cli import roofline
     from lanewise.simd import host
 
-    if obstacle := host.obstacle():
-        raise click.ClickException(f"the machine's limits cannot be measured: {obstacle}")
+    if reason := host.unavailable_reason():
+        raise click.ClickException(f"the machine's limits cannot be measured: {reason}")
     figure = roofline.new_figure() if plot else None
     runtime = model.load()
     profiles = runtime.profile(given_or_random_feeds(inputs, runtime, model.shapes), runs=runs)

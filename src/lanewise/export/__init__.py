@@ -78,11 +78,11 @@ def export(
 
 
 def _check_native(placements: Sequence[Placement]) -> None:
-    def obstacle(node: Node, refusals: Sequence[str]) -> str:
+    def refusal(node: Node, refusals: Sequence[str]) -> str:
         if refusals:
             return refusals[0].removeprefix("native: ")
         is_steered = isinstance(node.attributes, ControlFlow)
         return "control flow" if is_steered else "its sizes depend on the data" if node.symbols else ""
 
-    if refused := [f"{node} ({reason})" for node, _, refusals in placements if (reason := obstacle(node, refusals))]:
+    if refused := [f"{node} ({reason})" for node, _, refusals in placements if (reason := refusal(node, refusals))]:
         raise UnsupportedError(f"an exported model must be native, with fixed sizes, unlike {', '.join(refused)}")

@@ -105,7 +105,7 @@ def header(
         scratch=built.scratch_bytes,
         most=sharing.MAX_THREADS,
         bad=BAD_ARGUMENT,
-        team=sharing.BOARD_BYTES // 8,
+        team=sharing.TEAM_BYTES // 8,
         initial="".join(f"extern const unsigned char {name}_initial_input_{index}[];\n" for index in states),
         failures="".join(f"    case {status}: return {_message(text)};\n" for status, text in built.failures.items()),
     )

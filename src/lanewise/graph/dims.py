@@ -29,7 +29,7 @@ from contextvars import ContextVar
 from typing import Any, ClassVar, NoReturn, TypeAlias, overload
 
 from lanewise.limits import MAX_ELEMENTS
-from lanewise.process import Turn
+from lanewise.process import ForkSafeLock
 
 _MOST_TERMS = 64
 _MOST_BITS = 128
@@ -60,7 +60,7 @@ class Atom:
     __slots__ = ("__weakref__", "arguments", "high", "low", "number", "op", "symbols")
     _made: ClassVar[MutableMapping[Hashable, Atom]] = weakref.WeakValueDictionary()
     _numbers = itertools.count()
-    _turn = Turn()
+    _mutex = ForkSafeLock()
 
     def __init__(self, op: str, arguments: tuple[Any, ...], bounds: Bounds) -> None:
         self.op, self.arguments, (self.low, self.high) = op, arguments, bounds
@@ -71,7 +71,7 @@ class Atom:
     @classmethod
     def of(cls, op: str, *arguments: Any, bounds: Bounds = _ANY) -> Atom:
         key = op, *(argument.key if isinstance(argument, Formula) else repr(argument) for argument in arguments)
-        with cls._turn.lock:
+        with cls._mutex.lock:
             return cls._made.get(key) or cls._made.setdefault(key, cls(op, arguments, bounds))
 
     @property

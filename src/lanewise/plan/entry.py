@@ -1,4 +1,4 @@
-"""Python's way into the walker: a built-in function, `run(words, board, arena, *arrays)`, of NumPy arrays.
+"""Python's way into the walker: a built-in function, `run(words, team, arena, *arrays)`, of NumPy arrays.
 
 It reads their addresses and shapes out of the objects and lets go of the GIL by itself. A call through ctypes, with
 addresses asked for in Python, would take as long as a tiny model does.
@@ -53,15 +53,15 @@ def _run(target: Target) -> str:
     k = Kernel(target, [address, address, i64])
     helpers, given = Pointer(address, _data(k.parameters[0])), Pointer(address, k.parameters[1])
     release, reacquire, make_integer = (helpers[index] for index in range(len(_HELPERS)))
-    frame, board, arena = (_data(given[index]) for index in range(3))
+    frame, team, arena = (_data(given[index]) for index in range(3))
     bases, words, arrays = Pointer(address, arena), Pointer(i64, frame), given + 3
     bases.to(i64)[CONSTANTS], bases[ARENA], bases[FRAME] = 0, arena, frame
     for index in k.loop(0, k.parameters[2] - 3):
         bases[FIRST_ARRAY + index] = _data(arrays[index])
     host = walker.Host(_shape(given[2])[1][0], lambda number: _shape(arrays[number]))
     thread = system.call(release, result=address)
-    with sharing.taking_board(k, Pointer(i64, board), words[Header.THREADS]) as threads:
-        status = walker.walk(k, words, arena, Pointer(i64, board), threads, host)
+    with sharing.taking_team(k, Pointer(i64, team), words[Header.THREADS]) as threads:
+        status = walker.walk(k, words, arena, Pointer(i64, team), threads, host)
     system.call(reacquire, thread)
     return k.finish("run", system.call(make_integer, status, result=address))
 

@@ -13,7 +13,7 @@ import numpy as np
 from lanewise import errors, limits, settings
 from lanewise.errors import InvalidParameterError, OutOfMemoryError
 from lanewise.plan import sharing
-from lanewise.plan.format import STATUS_BITS, Header, Place, Plan, Shape, Status, Step
+from lanewise.plan.format import STATUS_BITS, STEP_WORDS, Header, Place, Plan, Shape, Slot, Status, Step
 from lanewise.plan.outcomes import BrokenAssumption, Measures, WrongInputs
 from lanewise.plan.threads import pool
 from lanewise.plan.workspace import Workspace, aligned_bytes
@@ -59,7 +59,7 @@ class Runner:
         words[Header.TENSOR_LIMIT] = 0 if plan.is_static else settings.memory_bytes()
         words[Header.ARENA_LIMIT] = min((max_memory or sys.maxsize) - held_bytes, sys.maxsize)
         self._threads, self._is_static = int(words[Header.MAX_THREADS]), plan.is_static
-        self._wakes_threads, self._board = plan.is_static and self._threads > 1, pool.board
+        self._wakes_threads, self._team = plan.is_static and self._threads > 1, pool.team
         self._give_back, self._frames = workspace.give_back, list[Array]()
         self._listed_outputs: dict[int, tuple[list[tuple[int, np.dtype[Any], slice]], Array]] = {}
         self._unallocated = [_UNALLOCATED] * len(plan.outputs)
@@ -88,7 +88,7 @@ class Runner:
         arena = self._workspace.take(self._arena_bytes)
         if self._wakes_threads:
             pool.wake(self._threads, self._target)
-        if status := self._run(frame, self._board, arena, *arrays):
+        if status := self._run(frame, self._team, arena, *arrays):
             self._serve(status, frame, arena, list(arrays), allocates=False)
         else:
             self._give_back(arena)
@@ -110,7 +110,7 @@ class Runner:
         arena = self._workspace.take(self._arena_bytes)
         if self._wakes_threads:
             pool.wake(self._threads, self._target)
-        if status := self._run(frame, self._board, arena, *inputs, *outputs):
+        if status := self._run(frame, self._team, arena, *inputs, *outputs):
             self._serve(status, frame, arena, arrays := [*inputs, *outputs], allocates=True)
             outputs = arrays[len(inputs) :]
         else:
@@ -128,7 +128,7 @@ class Runner:
         frame, arrays = self._words.copy(), [*inputs, *self._unallocated]
         frame[list(given)] = list(given.values())
         arena = self._workspace.take(self._arena_bytes)
-        self._serve(self._run(frame, self._board, arena, *arrays), frame, arena, arrays, allocates=True)
+        self._serve(self._run(frame, self._team, arena, *arrays), frame, arena, arrays, allocates=True)
         return arrays[len(inputs) :], frame[list(wanted)].tolist()
 
     def measure(self, shapes: Sequence[Sequence[int]], given: Mapping[int, int]) -> Measures:
@@ -140,7 +140,7 @@ class Runner:
         frame, arrays = self._words.copy(), list[Array]((*inputs, *self._unallocated))
         frame[self.plan.measured_at], frame[Header.THREADS] = Step.END, 1
         frame[list(given)] = list(given.values())
-        if status := self._run(frame, pool.board, np.empty(self.plan.base_bytes, np.uint8), *arrays):
+        if status := self._run(frame, pool.team, np.empty(self.plan.base_bytes, np.uint8), *arrays):
             raise self._error(frame, status, arrays)
         measures = self._checked_measures(frame)
         self._workspace.reserve(int(frame[Header.FIXED_PART]))
@@ -168,7 +168,7 @@ class Runner:
                 if threads > 1:
                     pool.wake(threads, self._target)
                 frame[_RESUME] = at
-                status = self._run(frame, self._board, arena, *arrays)
+                status = self._run(frame, self._team, arena, *arrays)
         finally:
             self._give_back(arena)
         if threads > 1:
@@ -191,10 +191,17 @@ class Runner:
         sizes = frame.take(words).tolist()
         needed = sum([math.prod(sizes[axes]) * dtype.itemsize for _, dtype, axes in listed])
         if needed > _SMALL_BYTES or self._max_memory:
-            self._check_room(needed + self._output_bytes(arrays), int(frame[_FIXED_PART]))
+            counted = sum(arrays[array].nbytes for array, _, _ in listed)
+            self._check_room(needed + self._output_bytes(arrays) - counted, self._arena_in_use(frame, at))
         for array, dtype, axes in listed:
             if arrays[array] is _UNALLOCATED or list(arrays[array].shape) != sizes[axes]:
                 arrays[array] = _allocate(sizes[axes], dtype)
+
+    def _arena_in_use(self, frame: Array, at: int) -> int:
+        has_begun = at > self.plan.measured_at + STEP_WORDS  # before that, the slots are the last run's
+        slots = frame[frame[Header.SLOTS] :][: frame[Header.SLOT_COUNT] * has_begun * len(Slot)].reshape(-1, len(Slot))
+        ends = slots[:, Slot.OFFSET] + slots[:, Slot.SIZE]
+        return int(ends.max(initial=frame[_FIXED_PART], where=slots[:, Slot.SIZE] >= 0))
 
     def _list_outputs(self, at: int) -> tuple[list[tuple[int, np.dtype[Any], slice]], Array]:
         """Of a `Step.OUTPUTS`: each array's number, its type and the place of its sizes; and the words of all those."""

@@ -1,6 +1,6 @@
 """How threads share a step's tasks, in native code.
 
-They meet on the *board*, shared state that is never freed. The caller posts one step at a time, and distributes its
+A *team* is their shared state, which is never freed. The caller posts one step at a time, and distributes its
 tasks into one queue per thread, so that a thread tends to stay with the same part of each tensor. A thread works
 through its own queue and then through the others'. A queue is the task indices from `NEXT` up to `LIMIT`; both only
 ever rise, and tasks are claimed by compare-and-swap. A step ends when its *tasks* are done, whoever did them, so the
@@ -31,17 +31,17 @@ SOURCES = (Path(__file__).parent,)
 MAX_THREADS = 256
 _LINE = 16
 """Words that threads write apart are this far apart: two cache lines, which are fetched as a pair."""
-BOARD_BYTES = (2 + MAX_THREADS) * _LINE * 8
+TEAM_BYTES = (2 + MAX_THREADS) * _LINE * 8
 _IDLE_SPINS = 6000
 """How long a worker waits for another run before it sleeps: some tenths of a millisecond at most."""
 _GRAIN_CYCLES = 4_000
 """A thread claims at least so much work at a time."""
 
-_Board = IntEnum("_Board", "KERNEL BLOCK BASES SCRATCH SCRATCH_STRIDE THREADS GRAIN", start=0)
+_Team = IntEnum("_Team", "KERNEL BLOCK BASES SCRATCH SCRATCH_STRIDE THREADS GRAIN", start=0)
 _DONE, _FAILED, _TAKEN = range(_LINE, _LINE + 3)
 Queue = IntEnum("Queue", "NEXT LIMIT ORIGIN CALLS", start=0)
-RUNS = len(_Board)
-"""This word of the board, and `CALLS`, are for exported code."""
+RUNS = len(_Team)
+"""This word of the team, and `CALLS`, are for exported code."""
 
 
 class Job(NamedTuple):
@@ -54,93 +54,93 @@ class Job(NamedTuple):
 
 
 @contextmanager
-def taking_board(k: Kernel, board: Pointer, wanted: Value) -> Iterator[Value]:
-    """One caller at a time has the board, and the others run alone. Yields the threads that this one may use.
+def taking_team(k: Kernel, team: Pointer, wanted: Value) -> Iterator[Value]:
+    """One caller at a time has the team, and the others run alone. Yields the threads that this one may use.
 
     It is taken in native code, where Ctrl-C cannot come between that and giving it back.
     """
     threads = k.variable(1)
     with k.when(wanted > 1):
-        threads.value = select(system.compare_and_swap(board + _TAKEN, k.as_value(0), k.as_value(1)), wanted, 1)
+        threads.value = select(system.compare_and_swap(team + _TAKEN, k.as_value(0), k.as_value(1)), wanted, 1)
     yield (granted := threads.value)
     with k.when(granted > 1):
-        system.release(board + _TAKEN, 0)
+        system.release(team + _TAKEN, 0)
 
 
-def open_board(k: Kernel, board: Pointer, bases: Value, threads: Value) -> None:
+def open_team(k: Kernel, team: Pointer, bases: Value, threads: Value) -> None:
     with k.when(threads > 1):
-        board.to(address)[_Board.BASES], board[_FAILED] = bases, 0
-        system.release(board + _Board.THREADS, threads)
+        team.to(address)[_Team.BASES], team[_FAILED] = bases, 0
+        system.release(team + _Team.THREADS, threads)
 
 
-def close_board(k: Kernel, board: Pointer, threads: Value) -> None:
+def close_team(k: Kernel, team: Pointer, threads: Value) -> None:
     with k.when(threads > 1):
-        system.release(board + _Board.THREADS, 0)
+        system.release(team + _Team.THREADS, 0)
 
 
-def share(k: Kernel, board: Pointer, job: Job, threads: Value) -> Value:
+def share(k: Kernel, team: Pointer, job: Job, threads: Value) -> Value:
     """Have the threads do a step. Gives whether a task failed."""
-    posted, tasks = board.to(address), job.tasks
-    posted[_Board.KERNEL], posted[_Board.BLOCK], posted[_Board.SCRATCH] = job.kernel, job.block, job.scratch
-    board[_Board.SCRATCH_STRIDE] = job.scratch_stride
-    system.release(board + _Board.GRAIN, (tasks * _GRAIN_CYCLES + job.cycles - 1) // job.cycles)
-    finish = system.acquire(board + _DONE) + tasks
+    posted, tasks = team.to(address), job.tasks
+    posted[_Team.KERNEL], posted[_Team.BLOCK], posted[_Team.SCRATCH] = job.kernel, job.block, job.scratch
+    team[_Team.SCRATCH_STRIDE] = job.scratch_stride
+    system.release(team + _Team.GRAIN, (tasks * _GRAIN_CYCLES + job.cycles - 1) // job.cycles)
+    finish = system.acquire(team + _DONE) + tasks
     for thread in k.loop(0, threads):
-        queue, first, stop = queue_of(board, thread), tasks * thread // threads, tasks * (thread + 1) // threads
+        queue, first, stop = queue_of(team, thread), tasks * thread // threads, tasks * (thread + 1) // threads
         limit = system.acquire(queue + Queue.LIMIT)
         queue[Queue.ORIGIN] = limit - first
         system.release(queue + Queue.LIMIT, limit + stop - first)
-    _help(k, board, 0, threads)
+    _help(k, team, 0, threads)
     with k.repeat() as again:
-        again.value = system.acquire(board + _DONE) < finish
+        again.value = system.acquire(team + _DONE) < finish
         with k.when(again.value):
             system.pause(k)
-    return system.acquire(board + _FAILED).differs(0)
+    return system.acquire(team + _FAILED).differs(0)
 
 
-def _help(k: Kernel, board: Pointer, me: Size, threads: Value) -> None:
+def _help(k: Kernel, team: Pointer, me: Size, threads: Value) -> None:
     """Claim and do tasks until every queue is empty."""
     for turn in k.loop(me, me + threads):
-        queue = queue_of(board, select(turn < threads, turn, turn - threads))
+        queue = queue_of(team, select(turn < threads, turn, turn - threads))
         with k.repeat() as again:
             index, limit = system.acquire(queue + Queue.NEXT), system.acquire(queue + Queue.LIMIT)
             # Asked after the limit, so that the answer is about the run that these tasks belong to.
-            again.value = (index < limit) & (system.acquire(board + _Board.THREADS) > me)
+            again.value = (index < limit) & (system.acquire(team + _Team.THREADS) > me)
             with k.when(again.value):
-                count = at_most(at_least((limit - index + 1) // 2, system.acquire(board + _Board.GRAIN)), limit - index)
+                count = at_most(at_least((limit - index + 1) // 2, system.acquire(team + _Team.GRAIN)), limit - index)
                 with k.when(system.compare_and_swap(queue + Queue.NEXT, index, index + count)):
-                    posted, first = board.to(address), index - queue[Queue.ORIGIN]
-                    scratch = Pointer(u8, posted[_Board.SCRATCH]) + board[_Board.SCRATCH_STRIDE] * me
-                    arguments = posted[_Board.BLOCK], posted[_Board.BASES], scratch.value, first, first + count
-                    with k.when(system.call(posted[_Board.KERNEL], *arguments).differs(0)):
-                        system.release(board + _FAILED, 1)
-                    system.atomic_add(board + _DONE, count)
+                    posted, first = team.to(address), index - queue[Queue.ORIGIN]
+                    scratch = Pointer(u8, posted[_Team.SCRATCH]) + team[_Team.SCRATCH_STRIDE] * me
+                    arguments = posted[_Team.BLOCK], posted[_Team.BASES], scratch.value, first, first + count
+                    with k.when(system.call(posted[_Team.KERNEL], *arguments).differs(0)):
+                        system.release(team + _FAILED, 1)
+                    system.atomic_add(team + _DONE, count)
 
 
 def _serve(target: Target) -> str:
-    """`serve(board, thread)` helps with runs, and returns when there has been none for a while."""
+    """`serve(team, thread)` helps with runs, and returns when there has been none for a while."""
     k = Kernel(target, [address, i64])
-    board, me = Pointer(i64, k.parameters[0]), k.parameters[1]
+    team, me = Pointer(i64, k.parameters[0]), k.parameters[1]
     idle = k.variable(0)
     with system.ieee_mode(k), k.repeat() as again:
-        idle.value = select(help_if_asked(k, board, me) > me, 0, idle.value + 1)
+        idle.value = select(help_if_asked(k, team, me) > me, 0, idle.value + 1)
         again.value = idle.value < _IDLE_SPINS
     return k.finish("serve")
 
 
-def help_if_asked(k: Kernel, board: Pointer, me: Value) -> Value:
+def help_if_asked(k: Kernel, team: Pointer, me: Value) -> Value:
     """One turn of a worker's wait. Gives the number of threads that the caller wants, or 0 between runs."""
-    queue = queue_of(board, me)
+    queue = queue_of(team, me)
     has_tasks = system.acquire(queue + Queue.NEXT) < system.acquire(queue + Queue.LIMIT)
-    threads = system.acquire(board + _Board.THREADS)
+    threads = system.acquire(team + _Team.THREADS)
     with k.when(has_tasks):
-        _help(k, board, me, threads)
+        _help(k, team, me, threads)
     system.pause(k)
     return threads
 
 
-def queue_of(board: Pointer, thread: Size) -> Pointer:
-    return board + (thread + 2) * _LINE
+def queue_of(team: Pointer, thread: Size) -> Pointer:
+    return team + (thread + 2) * _LINE
 
 
 @functools.cache

@@ -18,18 +18,18 @@ class Pool:
     """It has no lock: any number of callers may be in any method, and Ctrl-C may stop one at any point."""
 
     def __init__(self) -> None:
-        self.board = keep_forever(aligned_bytes(sharing.BOARD_BYTES))
-        self._address: int = self.board.ctypes.data
+        self.team = keep_forever(aligned_bytes(sharing.TEAM_BYTES))
+        self._address: int = self.team.ctypes.data
         self.reset()
 
     def reset(self) -> None:
         """Start with no workers, as the child of a fork has to."""
-        self.board[:] = 0
+        self.team[:] = 0
         self._alarms: dict[int, threading.Lock] = {}
         self._most_asked = 1
 
     def wake(self, threads: int, target: Target) -> None:
-        """Have up to `threads - 1` workers watch the board."""
+        """Have up to `threads - 1` workers watch the team."""
         if threads > self._most_asked:
             self._start_workers(
                 min(threads, settings.most_threads()), target

@@ -43,26 +43,26 @@ class Host(NamedTuple):
     """The rank and the sizes of the array with this number."""
 
 
-def walk(k: Kernel, words: Pointer, arena: Value, board: Pointer, threads: Value, host: Host | None) -> Value:
+def walk(k: Kernel, words: Pointer, arena: Value, team: Pointer, threads: Value, host: Host | None) -> Value:
     """Run steps until one needs the host, in an arena that starts with the bases. Gives the status and the index.
 
-    With no `host`, the plan must be static and the arrays right. The board is not touched if there is one thread.
+    With no `host`, the plan must be static and the arrays right. The team is not touched if there is one thread.
     """
-    sharing.open_board(k, board, arena, threads)
+    sharing.open_team(k, team, arena, threads)
     with system.ieee_mode(k):
-        walker = _Walker(k, words, arena, board, threads)
+        walker = _Walker(k, words, arena, team, threads)
         if host:
             walker.resume(host)
         with k.repeat() as again:
             walker.step(host)
             again.value = walker.status.value < 0
-    sharing.close_board(k, board, threads)
+    sharing.close_team(k, team, threads)
     return walker.status.value
 
 
 class _Walker:
-    def __init__(self, k: Kernel, words: Pointer, arena: Value, board: Pointer, threads: Value) -> None:
-        self._k, self._words, self._arena, self._board, self._threads = k, words, arena, board, threads
+    def __init__(self, k: Kernel, words: Pointer, arena: Value, team: Pointer, threads: Value) -> None:
+        self._k, self._words, self._arena, self._team, self._threads = k, words, arena, team, threads
         self._next = k.variable(words[Header.STEPS])
         self.status = k.variable(-1)
         """Negative while the walk goes on."""
@@ -111,7 +111,7 @@ class _Walker:
                 self._stop_if(failed, Status.FAILED, at)
             with k.when(shared):
                 job = sharing.Job(kernel, block, scratch.value, place[Scratch.STRIDE], tasks, cycles)
-                self._stop_if(sharing.share(k, self._board, job, threads), Status.FAILED, at)
+                self._stop_if(sharing.share(k, self._team, job, threads), Status.FAILED, at)
 
     def _sizes(self, kind: Value, operands: Pointer) -> None:
         k, words, is_first = self._k, self._words, kind.equals(Step.FIRST_SIZES)

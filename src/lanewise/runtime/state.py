@@ -10,7 +10,7 @@ from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import is_complete
 from lanewise.graph.tensors import TensorType, allocate, copy_of
-from lanewise.process import Turn
+from lanewise.process import ForkSafeLock
 from lanewise.runtime.arrays import as_input
 
 
@@ -27,27 +27,27 @@ class State:
             [copy_of(array) for array in self._initial.values()],
             [allocate(array.shape, array.dtype) for array in self._initial.values()],
         )
-        self._turn = Turn()
+        self._mutex = ForkSafeLock()
 
     def read(self) -> dict[str, Array]:
-        with self._turn.lock:
+        with self._mutex.lock:
             return {name: copy_of(array) for name, array in zip(self._types, self._sets[0], strict=True)}
 
     def reset(self, given: Mapping[str, Any]) -> None:
         arrays = [as_input(n, given.get(n, self._initial[n]), type, "variable") for n, type in self._types.items()]
         self.check([array.shape for array in arrays])
-        with self._turn.lock:
+        with self._mutex.lock:
             self._sets = [copy_of(array) for array in arrays], self._sets[1]
 
     def run(self, executable: Executable, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Compute these outputs, for an executable that is known to keep the variables' shapes."""
-        with self._turn.lock:
+        with self._mutex.lock:
             current, following = self._sets
             executable.run(*inputs, *current, *outputs, *following)
             self._sets = following, current
 
     def results(self, executable: Executable, inputs: Sequence[Array]) -> list[Array]:
-        with self._turn.lock:
+        with self._mutex.lock:
             current, spare = self._sets
             results = executable.results([*inputs, *current], spare)
             following = results[-len(current) :]

@@ -74,7 +74,7 @@ def _sysctl(libc: ctypes.CDLL, key: bytes) -> bool:
 
 
 @functools.cache
-def obstacle() -> str:
+def unavailable_reason() -> str:
     """Why this process cannot run generated code, if it cannot."""
     if sys.maxsize < 1 << 32 or sys.byteorder != "little":
         return "generated code needs a 64-bit little-endian Python"
@@ -111,7 +111,7 @@ def _trusted(target: Target) -> Target:
     from lanewise.simd.self_check import mismatch
 
     lesser = [other for other in runnable() if other.needs < target.needs]
-    if obstacle() or not lesser or not (primitive := mismatch(target, features())):
+    if unavailable_reason() or not lesser or not (primitive := mismatch(target, features())):
         return target
     message = f"on this CPU the target {target.name} gets {primitive} wrong, so {lesser[0].name} is used instead"
     warnings.warn(message, RuntimeWarning, stacklevel=2)

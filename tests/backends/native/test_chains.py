@@ -86,7 +86,7 @@ def test_chains(compute, threads, batch, monkeypatch):
 def test_a_tensor_that_is_needed_later_ends_a_chain(monkeypatch):
     monkeypatch.setattr(chains, "_CACHED_BYTES", 100)
     graph = graph_of(lambda x: (y := convolved(x, 24), depthwise(y)), (1, 61, 14, 8))
-    assert compare(graph, (1, 61, 14, 8), 1, monkeypatch) == ["product", "window"]
+    assert compare(graph, (1, 61, 14, 8), 1, monkeypatch) == ["gemm", "window"]
 
 
 def dense_block(x):

@@ -60,4 +60,4 @@ def test_weights_that_are_all_zero():
 
 def test_a_layer_that_would_not_gain_stays_dense(planned):
     for graph in layer((1, 9, 9, 256), 256, density=0.5), layer((1, 9, 9, 16), 16):
-        assert planned(graph)[1].kernels == ["product"]
+        assert planned(graph)[1].kernels == ["gemm"]

@@ -77,14 +77,14 @@ def kernels(shape, outputs, size=3, stride=1, **options):
 
 def test_it_is_chosen_where_it_pays_and_can_be_turned_off():
     assert kernels((1, 16, 16, 32), 32) == ["winograd"]
-    assert kernels((1, 16, 16, 32), 32, winograd=False) == ["product"]
-    assert kernels((1, 16, 16, 32), 32, stride=2) == kernels((1, 1, 1, 32), 32) == ["product"]
+    assert kernels((1, 16, 16, 32), 32, winograd=False) == ["gemm"]
+    assert kernels((1, 16, 16, 32), 32, stride=2) == kernels((1, 1, 1, 32), 32) == ["gemm"]
 
 
 def test_it_stays_off_in_a_pickle():
     graph = graph_of(lambda x: convolved(x, 32, 3), shape := (1, 16, 16, 32))
     runtime = pickle.loads(pickle.dumps(lw.Runtime(graph, backends=[NativeBackend()], winograd=False)))
-    assert [row.kernel for row in runtime.profile(numbers(shape), runs=1)] == ["product"]
+    assert [row.kernel for row in runtime.profile(numbers(shape), runs=1)] == ["gemm"]
 
 
 @sweep
@@ -102,7 +102,7 @@ def test_weights_that_are_not_finite_take_the_plain_way():
     filters = weights(32, 3, 3, 32).copy()
     filters[0, 0, 0, :2] = np.inf, -np.inf
     runtime = lw.Runtime(graph_of(lambda x: ops.conv2d(x, filters, padding="same"), shape := (1, 16, 16, 32)))
-    assert [row.kernel for row in runtime.profile(numbers(shape), runs=1)] == ["product"]
+    assert [row.kernel for row in runtime.profile(numbers(shape), runs=1)] == ["gemm"]
 
 
 OUTLIERS = -9999, 1e9, 3e38, np.nan, np.inf, -np.inf

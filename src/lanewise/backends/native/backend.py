@@ -31,7 +31,7 @@ class NativeBackend(HostBackend):
 
     @property
     def unavailable_reason(self) -> str:
-        return host.obstacle()
+        return host.unavailable_reason()
 
     def supports(self, node: Node) -> Support:
         if not isinstance(node, Node):

@@ -1,6 +1,6 @@
 """A plan as one module with its kernels, weights and table, and entry points for C in place of Python's.
 
-A *team* is a board (see `plan.sharing`) that the caller has zeroed once. Its threads each call once for every run, and
+The caller zeroes a team (see `plan.sharing`) once. Its threads each call once for every run, and
 count their calls. A helper leaves when as many runs have finished, so one that comes late finds nothing to do and
 touches nothing but the team.
 """
@@ -78,22 +78,22 @@ def _alone(name: str, inputs: int, outputs: int, target: Target) -> str:
 def _in_team(name: str, inputs: int, outputs: int, target: Target) -> str:
     """`run(workspace, inputs, outputs, team, thread, threads)`."""
     k = Kernel(target, [*[address] * 4, i32, i32])
-    board, me, threads = Pointer(i64, k.parameters[3]), *(cast(number, i64) for number in k.parameters[4:])
-    k.fail(board.value.equals(0) | (me < 0) | (me >= threads) | (threads > sharing.MAX_THREADS), BAD_ARGUMENT)
+    team, me, threads = Pointer(i64, k.parameters[3]), *(cast(number, i64) for number in k.parameters[4:])
+    k.fail(team.value.equals(0) | (me < 0) | (me >= threads) | (threads > sharing.MAX_THREADS), BAD_ARGUMENT)
     status = k.variable(k.constant(0, i32))
     with k.when(me.equals(0)):
-        status.value = _lead(k, name, inputs, outputs, board, threads)
-        system.atomic_add(board + sharing.RUNS, k.constant(1))
+        status.value = _lead(k, name, inputs, outputs, team, threads)
+        system.atomic_add(team + sharing.RUNS, k.constant(1))
     with k.when(me > 0):
-        calls = sharing.queue_of(board, me) + sharing.Queue.CALLS
+        calls = sharing.queue_of(team, me) + sharing.Queue.CALLS
         calls[0] = awaited = calls[0] + 1
         with system.ieee_mode(k), k.repeat() as again:
-            sharing.help_if_asked(k, board, me)
-            again.value = system.acquire(board + sharing.RUNS) < awaited
+            sharing.help_if_asked(k, team, me)
+            again.value = system.acquire(team + sharing.RUNS) < awaited
     return k.finish("run", status.value)
 
 
-def _lead(k: Kernel, name: str, inputs: int, outputs: int, board: Pointer, threads: Size) -> Value:
+def _lead(k: Kernel, name: str, inputs: int, outputs: int, team: Pointer, threads: Size) -> Value:
     """Check the first three parameters, and walk the plan."""
     workspace, *lists = k.parameters[:3]
     bases, status = Pointer(address, workspace), k.variable(k.constant(BAD_ARGUMENT, i32))
@@ -107,7 +107,7 @@ def _lead(k: Kernel, name: str, inputs: int, outputs: int, board: Pointer, threa
                 given.value &= array.differs(0)
         with k.when(given.value):
             table = constant_named(k, f"{name}_table", i64)
-            ended = walker.walk(k, table, workspace, board, k.as_value(threads), None)
+            ended = walker.walk(k, table, workspace, team, k.as_value(threads), None)
             status.value = cast(
                 select(ended.equals(0), 0, _step_number(ended >> STATUS_BITS, table[Header.STEPS])), i32
             )

@@ -16,7 +16,7 @@ from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.groups import cycles_per_vector, is_long
 from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.gemm.geometry import Geometry
-from lanewise.backends.native.gemm.kernel import MOST_STREAMS, GemmArgs, Panels, Pixels, product
+from lanewise.backends.native.gemm.kernel import MOST_STREAMS, GemmArgs, Panels, Pixels, gemm
 from lanewise.backends.native.gemm.panels import Packed, most_pixels
 from lanewise.backends.native.gemm.staging import Staging
 from lanewise.backends.native.scratch import Scratch
@@ -104,7 +104,7 @@ def add_gemm(
     )
     vectors = batch * down.outputs * width * ceil_divide(outputs, steps.target.lanes(f32))
     steps.add(
-        product,
+        gemm,
         args,
         tasks=batch * bands.blocks * _count(panels) * smaller(width, 1),
         cycles=vectors * (math.prod(packed.shape[1:]) // 2 + cycles_per_vector(expression)) + packed.size // 8,

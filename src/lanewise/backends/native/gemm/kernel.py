@@ -141,7 +141,7 @@ class _Band(NamedTuple):
     partial_sums: Pointer
 
 
-def product(k: Kernel, work: Work, p: GemmArgs) -> None:
+def gemm(k: Kernel, work: Work, p: GemmArgs) -> None:
     with flushing_denormals(k, p.expression.flushed == "all"):
         _multiply_bands(k, work, p)
 
