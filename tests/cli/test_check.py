@@ -26,14 +26,15 @@ def spoil(monkeypatch, operators, error):
 
     def spoiled(self, *arguments):
         made = runner(self, *arguments)
-        right = made.run
+        right = made.results
 
-        def run(*arrays):
-            right(*arrays)
-            arrays[-1][3] += error
+        def results(inputs):
+            outputs = right(inputs)
+            outputs[-1][3] += error
+            return outputs
 
         if [node.op for node in self.segment.nodes] == operators:
-            made.run = run
+            made.results = results
         return made
 
     monkeypatch.setattr(NativeProgram, "runner", spoiled)

@@ -86,8 +86,8 @@ class Machine:
         k = Kernel(self.target, [address] * 3)
         words, arena, shapes = Pointer(i64, k.parameters[0]), k.parameters[1], Pointer(i64, k.parameters[2])
         host = walker.Host(shapes[0], lambda n: (shapes[1 + n * _SHAPE_WORDS], shapes + 2 + n * _SHAPE_WORDS))
-        no_board = Pointer(i64, k.constant(0, address))
-        return k.finish("walk", walker.walk(k, words, arena, no_board, k.constant(1), host))
+        no_team = Pointer(i64, k.constant(0, address))
+        return k.finish("walk", walker.walk(k, words, arena, no_team, k.constant(1), host))
 
     def linkage(self, assembled):
         plan, codes, _ = assembled
@@ -106,7 +106,6 @@ class Machine:
 
     def run(self, constants, words, _, arena, *arrays):
         """What `plan.entry` does here."""
-        assert all(array.flags.c_contiguous for array in arrays)
         shapes = [
             len(arena),
             *(word for a in arrays for word in (a.ndim, *a.shape, *[0] * (_SHAPE_WORDS - 1 - a.ndim))),
