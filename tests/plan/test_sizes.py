@@ -16,6 +16,7 @@ from lanewise.graph.dims import select
 from lanewise.graph.graph import add_node
 from lanewise.operators.control_flow import read_numbers
 from lanewise.operators.sources import Sizes
+from lanewise.plan.threads import pool
 from lanewise.simd import host
 from tests.graph.formulas import random_pairs
 from tests.guards import guarded
@@ -115,6 +116,18 @@ def test_sizes_that_turn_out_to_broadcast_get_a_more_general_plan(lowerings):
     assert len(lowerings) == made
     with pytest.raises(lw.InvalidParameterError, match=r"add.*\(3, 4\) and \(2, 4\) do not broadcast"):
         runtime.run(numbers((3, 4)), numbers((2, 4)))
+
+
+def test_workers_are_woken_for_large_runs_only(monkeypatch):
+    runtime, wakings, wake = lw.Runtime(graph_of(ops.softmax, x=(None, 100)), threads=2), [], pool.wake
+    monkeypatch.setattr(pool, "wake", lambda *arguments: wakings.append(wake(*arguments)))
+
+    def wakes_for(rows):
+        wakings.clear()
+        runtime.run(numbers((rows, 100)))
+        return bool(wakings)
+
+    assert [wakes_for(rows) for rows in (2, 5000, 5000, 2, 2)] == [False, True, True, True, False]
 
 
 def test_a_plan_is_plain_data():

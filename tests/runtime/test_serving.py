@@ -9,7 +9,9 @@ import signal
 import sys
 import threading
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ import lanewise as lw
 from examples.backend.lanewise_pocket import PocketBackend
 from lanewise import ops, process, settings
 from lanewise.backends.native import program
+from lanewise.backends.native.buffers import Constants
 from lanewise.plan import sharing
 from lanewise.plan.threads import pool
 from tests.backends.native.conftest import python as python
@@ -285,6 +288,23 @@ def test_deleting_a_runtime_frees_weights_and_arenas_at_once(backend, tmp_path):
         lw.Operator(ops.fully_connected, [lw.TensorType("float32")], backends=[backend], weights=weights(256, 256))
 
     assert not large_blocks_left_by(serve)
+
+
+@pytest.mark.parametrize("rows", [1, None])
+def test_planning_leaves_no_cycle_that_holds_weights(rows):
+    def serve():
+        graph = graph_of(lambda x: ops.softmax(ops.fully_connected(ops.softmax(x), weights(256, 256))), x=(rows, 256))
+        with mock.patch.object(Constants, "_take", lambda _, count: taken.append(np.zeros(count, "u1")) or taken[-1]):
+            lw.Runtime(graph, backends=["native"]).run(numbers((1, 256)))
+        return [weakref.ref(taken.pop()) for _ in range(len(taken))]
+
+    taken = []
+    gc.disable()
+    try:
+        packed = serve()
+        assert packed and not any(each() is not None for each in packed)
+    finally:
+        gc.enable()
 
 
 def test_nodes_that_were_shown_keep_their_constants():

@@ -48,9 +48,12 @@ class Header(_Fields):
     RESUME = auto()
     """Where the host wants the walker to go on, or 0 for a new run."""
     THREADS = auto()
-    """How many threads are awake for this run."""
+    """How many threads are awake for this run. A run leaves in its frame how many it had a use for."""
     MAX_THREADS = auto()
     """If more than `THREADS`, the walker asks for them once it meets enough work."""
+    SHAREABLE_CYCLES = auto()
+    """The work that threads could share, up to where the run resumes."""
+    IS_STATIC = auto()
     SIZES_HOLD = auto()
     """Whether the results of `Step.FIRST_SIZES` are those for the inputs' shapes."""
     TENSOR_LIMIT = auto()

@@ -59,8 +59,7 @@ class Runner:
         words[Header.TENSOR_LIMIT] = 0 if plan.is_static else settings.memory_bytes()
         words[Header.ARENA_LIMIT] = min((max_memory or sys.maxsize) - held_bytes, sys.maxsize)
         self._threads, self._is_static = int(words[Header.MAX_THREADS]), plan.is_static
-        self._wakes_threads, self._team = plan.is_static and self._threads > 1, pool.team
-        self._give_back, self._frames = workspace.give_back, list[Array]()
+        self._team, self._give_back, self._frames = pool.team, workspace.give_back, list[Array]()
         self._listed_outputs: dict[int, tuple[list[tuple[int, np.dtype[Any], slice]], Array]] = {}
         self._unallocated = [_UNALLOCATED] * len(plan.outputs)
         self._last_outputs: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
@@ -86,7 +85,7 @@ class Runner:
         except IndexError:
             frame = self._words.copy()
         arena = self._workspace.take(self._arena_bytes)
-        if self._wakes_threads:
+        if self._threads > 1 and frame[_THREADS] > 1:
             pool.wake(self._threads, self._target)
         if status := self._run(frame, self._team, arena, *arrays):
             self._serve(status, frame, arena, list(arrays), allocates=False)
@@ -108,7 +107,7 @@ class Runner:
             raise OutOfMemoryError(f"cannot allocate the outputs: {error}") from None
         outputs += spare if outputs else [*self._unallocated[len(spare) :], *spare]
         arena = self._workspace.take(self._arena_bytes)
-        if self._wakes_threads:
+        if self._threads > 1 and frame[_THREADS] > 1:
             pool.wake(self._threads, self._target)
         if status := self._run(frame, self._team, arena, *inputs, *outputs):
             self._serve(status, frame, arena, arrays := [*inputs, *outputs], allocates=True)
@@ -148,7 +147,7 @@ class Runner:
 
     def _serve(self, status: int, frame: Array, arena: Array, arrays: list[Array], *, allocates: bool) -> None:
         """Do what the walker asks, until it is done. Only then is the frame fit for another run."""
-        threads, has_allocated = 1, False
+        has_allocated = False
         try:
             if self._is_static:
                 raise self._error(frame, status, arrays)
@@ -160,19 +159,17 @@ class Runner:
                 elif reason == Status.NEEDS_ARENA:
                     arena = self._larger_arena(frame, at, arena, arrays)
                 elif reason == Status.NEEDS_THREADS:
-                    frame[_THREADS] = threads = self._threads
+                    frame[_THREADS] = self._threads
                 elif reason == Status.NEEDS_KERNEL:
                     self._link([n for n, places in enumerate(self.plan.kernel_words) if at + 1 in places], frame)
                 elif reason != Status.PAUSED:
                     raise self._error(frame, status, arrays)
-                if threads > 1:
-                    pool.wake(threads, self._target)
+                if self._threads > 1 and frame[_THREADS] > 1:
+                    pool.wake(self._threads, self._target)
                 frame[_RESUME] = at
                 status = self._run(frame, self._team, arena, *arrays)
         finally:
             self._give_back(arena)
-        if threads > 1:
-            frame[_THREADS] = 1
         if has_allocated:
             self._remember_outputs(arrays)
 

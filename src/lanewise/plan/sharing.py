@@ -81,9 +81,11 @@ def close_team(k: Kernel, team: Pointer, threads: Value) -> None:
 def share(k: Kernel, team: Pointer, job: Job, threads: Value) -> Value:
     """Have the threads do a step. Gives whether a task failed."""
     posted, tasks = team.to(address), job.tasks
+    # Workers spin on the line that the job is written to, so nothing slow may come between those writes.
+    grain = (tasks * _GRAIN_CYCLES + job.cycles - 1) // job.cycles
     posted[_Team.KERNEL], posted[_Team.BLOCK], posted[_Team.SCRATCH] = job.kernel, job.block, job.scratch
     team[_Team.SCRATCH_STRIDE] = job.scratch_stride
-    system.release(team + _Team.GRAIN, (tasks * _GRAIN_CYCLES + job.cycles - 1) // job.cycles)
+    system.release(team + _Team.GRAIN, grain)
     finish = system.acquire(team + _DONE) + tasks
     for thread in k.loop(0, threads):
         queue, first, stop = queue_of(team, thread), tasks * thread // threads, tasks * (thread + 1) // threads

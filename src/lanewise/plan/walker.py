@@ -56,6 +56,8 @@ def walk(k: Kernel, words: Pointer, arena: Value, team: Pointer, threads: Value,
         with k.repeat() as again:
             walker.step(host)
             again.value = walker.status.value < 0
+        if host:
+            walker.leave()
     sharing.close_team(k, team, threads)
     return walker.status.value
 
@@ -72,7 +74,15 @@ class _Walker:
         k, words = self._k, self._words
         with k.when(words[Header.RESUME] > 0):
             self._next.value, words[Header.RESUME] = words[Header.RESUME], 0
+            self._shareable_cycles.value = words[Header.SHAREABLE_CYCLES]
             self._slots(host).set_bases()
+
+    def leave(self) -> None:
+        k, words, cycles = self._k, self._words, self._shareable_cycles.value
+        with k.when(words[Header.IS_STATIC].equals(0)):
+            words[Header.SHAREABLE_CYCLES] = cycles
+            with k.when(self.status.value.equals(Status.DONE) & (cycles < SHARED_RUN_CYCLES)):
+                words[Header.THREADS] = 1
 
     def step(self, host: Host | None) -> None:
         k, at = self._k, self._next.value
@@ -98,7 +108,7 @@ class _Walker:
         shareable = (tasks > 1) & (cycles >= SHARED_STEP_CYCLES)
         if host:
             self._cycles.value += cycles + tasks
-            self._shareable_cycles.value += select(shareable, cycles, 0)
+            self._shareable_cycles.value += select(shareable, at_most(cycles, SHARED_RUN_CYCLES), 0)
             are_asleep = words[Header.THREADS] < words[Header.MAX_THREADS]
             self._stop_if(are_asleep & (self._shareable_cycles.value >= SHARED_RUN_CYCLES), Status.NEEDS_THREADS, at)
             self._stop_if(operands[0].equals(0), Status.NEEDS_KERNEL, at)

@@ -110,7 +110,7 @@ class _Assembler:
         words += [0] * (self._context.slots * len(Slot))
         words[Header.FIRST_SLOT_BASE] = FIRST_ARRAY + self._context.arrays
         words[Header.MAX_THREADS], words[Header.THREADS] = self._threads, self._threads if is_static else 1
-        words[Header.SIZES_HOLD] = is_static
+        words[Header.IS_STATIC] = words[Header.SIZES_HOLD] = is_static
         words[Header.STEPS] = steps = len(words)
         instructions = steps + len(self._steps)
 

@@ -87,6 +87,8 @@ class Steps:
         self.pitched: set[Value] = set()
         self.sliceable: set[Value] = set()
         """Those that all their readers would take as slices of wider rows."""
+        self._identity = object()
+        """Buffers refer to this and not to the steps, as a cycle would keep the weights until the next collection."""
         self._tensors: dict[Value, Tensor] = {}
         self._made_once: dict[Hashable, Any] = {}
         self._predicate: Condition = True
@@ -133,7 +135,12 @@ class Steps:
     def move(self, tensor: Tensor, place: Pointer) -> bool:
         """Have a tensor computed at `place` from the start, if it has a buffer of the arena to itself."""
         (root, _), (target, within) = tensor.pointer.base.locate(), place.base.locate()
-        if root.base != ARENA or root.body is not self or root is target or not same(root.size, tensor.nbytes):
+        if (
+            root.base != ARENA
+            or root.body is not self._identity
+            or root is target
+            or not same(root.size, tensor.nbytes)
+        ):
             return False
         if (
             self._predicate is not True
@@ -188,7 +195,7 @@ class Steps:
     def _buffer(self, size: Size) -> Buffer:
         is_early = is_fixed(size) or (self._first_phase.number == 0 and self.context.phase_of(size) == 0)
         region, ready = (None, 0) if is_early else (self._phase.region, self._phase.number)
-        return Buffer(size, region=region, body=self, first_used=self._phase.number, ready=ready)
+        return Buffer(size, region=region, body=self._identity, first_used=self._phase.number, ready=ready)
 
     # Steps
 
