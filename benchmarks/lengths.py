@@ -58,6 +58,16 @@ def small_decoder() -> lw.Graph:
     return graph
 
 
+def watch_memory(lengths: int) -> None:
+    runtime, readings = lw.Runtime(small_decoder(), threads=1), []
+    runtime.run(feeds_for(runtime, lengths))
+    for quarter in np.array_split(np.random.default_rng(0).permutation(lengths), 4):
+        for length in quarter.tolist():
+            runtime.run(feeds_for(runtime, length))
+        readings.append(f"{resident_megabytes():.1f}")
+    print(f"Resident MB after each quarter of {lengths:,} lengths of a small decoder: {', '.join(readings)}\n")
+
+
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--longest", default=64, show_default=True, help="The longest length that is timed.")
@@ -65,18 +75,12 @@ def small_decoder() -> lw.Graph:
 @click.option("--lengths", default=5000, show_default=True, help="Over how many the memory is watched.")
 def main(models: tuple[Path, ...], longest: int, rounds: int, lengths: int) -> None:
     print_machine(1, ["numpy", "llvmlite"])
+    watch_memory(lengths)
     print_header("Model", "Repeated, ms", "A new length adds, µs", f"Arena at {longest}, MB")
     for path in models:
         runtime = lw.load(path, threads=1, workspace=(workspace := lw.Workspace()))
         repeated, added = new_and_repeated(runtime, longest, rounds)
         print_row(path.parent.name, f"{repeated * 1e3:.2f}", f"{added * 1e6:.0f}", f"{workspace.nbytes / 1e6:.2f}")
-    runtime, readings = lw.Runtime(small_decoder(), threads=1), []
-    runtime.run(feeds_for(runtime, lengths))
-    for quarter in np.array_split(np.random.default_rng(0).permutation(lengths), 4):
-        for length in quarter.tolist():
-            runtime.run(feeds_for(runtime, length))
-        readings.append(f"{resident_megabytes():.1f}")
-    print(f"\nResident MB after each quarter of {lengths:,} lengths of a small decoder: {', '.join(readings)}")
 
 
 if __name__ == "__main__":

@@ -93,12 +93,13 @@ def _bytes(array):
 class _Apart(NativeProgram):
     """The first slots stand for the arena's tensors, and slot 0 for the scratch of the step after its allocation."""
 
-    def lower(self, *arguments):
-        count = 1 + len(_arena_buffers(super().lower(*arguments)[0].body))
-        with mock.patch.object(program, "PlanContext", functools.partial(program.PlanContext, slots=count)):
+    def lower(self, *arguments, slots=40):
+        with mock.patch.object(program, "PlanContext", functools.partial(program.PlanContext, slots=slots)):
             lowered, shapes = super().lower(*arguments)
+        if len(buffers := _arena_buffers(lowered.body)) >= slots:
+            return self.lower(*arguments, slots=len(buffers) + 1)
         first = FIRST_ARRAY + lowered.context.arrays
-        for base, buffer in enumerate(buffers := _arena_buffers(lowered.body), first + 1):
+        for base, buffer in enumerate(buffers, first + 1):
             buffer.base, buffer.region = base, None
         lifetimes, before = Lifetimes(lowered.body), defaultdict(list)
         for buffer in buffers:

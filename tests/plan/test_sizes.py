@@ -130,6 +130,19 @@ def test_workers_are_woken_for_large_runs_only(monkeypatch):
     assert [wakes_for(rows) for rows in (2, 5000, 5000, 2, 2)] == [False, True, True, True, False]
 
 
+def test_tensors_that_live_long_waste_no_room():
+    def layers(x):
+        kept = []
+        for _ in range(40):
+            wide = ops.softmax(ops.tile(x, (1, 8)))
+            kept.append(x := ops.softmax(ops.fully_connected(ops.softmax(wide), weights(16, 128))))
+        return functools.reduce(lambda a, b: ops.softmax(ops.add(a, b)), kept[::-1])
+
+    workspace = lw.Workspace()
+    lw.Runtime(graph_of(layers, x=(None, 16)), threads=1, workspace=workspace).run(numbers((1000, 16)))
+    assert workspace.nbytes < 1.25 * (40 + 2 * 8) * 1000 * 16 * 4
+
+
 def test_a_plan_is_plain_data():
     """Two plans of one graph are equal, so neither holds an address, and pickle finds no function or node."""
     graph = graph_of(network, x=(None, None, None, 3))

@@ -9,6 +9,7 @@ from unittest import mock
 import lanewise as lw
 from lanewise import settings
 from lanewise.backends.native import chains
+from lanewise.backends.native.backend import NativeBackend
 from lanewise.backends.native.ops.products import sparse, winograd
 from lanewise.backends.native.steps import Steps
 from lanewise.compiler import passes
@@ -138,7 +139,8 @@ def check(trial, backend=None):
             if variable:
                 assert native.state[variable].tobytes() == (actual[assigned] if assigned else state[variable]).tobytes()
             if trial.threads > 1 and not (number or backend):
-                for name, alone in lw.Runtime(graph, backends=backends, threads=1).run(fed).items():
+                unguarded = [NativeBackend(trial.target), "reference"]
+                for name, alone in lw.Runtime(graph, backends=unguarded, threads=1).run(fed).items():
                     assert alone.tobytes() == actual[name].tobytes(), f"{name} has other bits on one thread"
 
 

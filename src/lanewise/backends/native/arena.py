@@ -13,7 +13,7 @@ from __future__ import annotations
 import bisect
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from lanewise.backends.native.bodies import Allocate, Body, Branch, Call, Move, Phase, Repeat
@@ -25,6 +25,8 @@ from lanewise.simd.memory import CACHE_LINE, Pointer
 _SEARCHED_GAPS = 64
 """Looking through all of them would be quadratic where thousands of tensors live at once."""
 _TYPICAL_SIZE = 96
+_LONG_LIFE = 16
+"""A life is long if it has more than so many steps, and more than one in so many of all."""
 
 
 class Lifetimes:
@@ -132,10 +134,8 @@ def _stack(tenants: Sequence[_Tenant], start: int) -> Size:
         for tenant, offset in zip(tenants, offsets, strict=True):
             tenant.offset = offset
         return largest(tenant.offset + tenant.size for tenant in tenants)
-    offsets = _lowest_gaps(tenants, [max(size, CACHE_LINE) for size in _typical(sizes)], start)
     times, heights = [0], list[Size]([start])  # the top of what is placed, from each time to the next
-    for _, index in sorted(zip(offsets, range(len(tenants)), strict=True)):
-        tenant = tenants[index]
+    for tenant in _from_the_bottom(tenants):
         low, high = bisect.bisect_right(times, tenant.first) - 1, bisect.bisect_right(times, tenant.last)
         tenant.offset = condensed(largest(heights[low:high]))
         spans = [(times[low], heights[low])] * (times[low] < tenant.first) + [
@@ -144,6 +144,16 @@ def _stack(tenants: Sequence[_Tenant], start: int) -> Size:
         spans += [(tenant.last + 1, heights[high - 1])] * (times[high : high + 1] != [tenant.last + 1])
         times[low:high], heights[low:high] = [time for time, _ in spans], [height for _, height in spans]
     return largest(heights)
+
+
+def _from_the_bottom(tenants: Sequence[_Tenant]) -> Iterator[_Tenant]:
+    """Those that live long come first. Each would otherwise stand on a few others, and keep their room empty."""
+    span = max(tenant.last for tenant in tenants) - tenants[0].first
+    long_life = max(span // _LONG_LIFE, _LONG_LIFE)
+    for is_long in True, False:
+        tier = [tenant for tenant in tenants if (tenant.last - tenant.first > long_life) == is_long]
+        offsets = _lowest_gaps(tier, [max(size, CACHE_LINE) for size in _typical([tenant.size for tenant in tier])], 0)
+        yield from (tier[index] for index in sorted(range(len(tier)), key=offsets.__getitem__))
 
 
 def _typical(sizes: Sequence[Size]) -> list[int]:

@@ -63,12 +63,12 @@ def add_gemm(
     bands = Cut(down.outputs, lines, ceil_divide(down.outputs, lines))
 
     scratch = Scratch()
-    staged_values = larger((most_lines - 1) * down.stride + down.extent, 0) * line_stride + _SPARE_BYTES // inputs.size
-    staged_part = scratch.reserve(staged_values if staged else 0, inputs)
-    _require_room(scratch.nbytes, "the padded input")  # before the tables, whose offsets lie within it
     partial_sums = scratch.reserve(
         larger(most_lines * width, MOST_STREAMS) * packed.panel * (depth.blocks > 1), packed.weights.arithmetic.sums
     )
+    staged_lines = larger((smaller(most_lines, down.outputs) - 1) * down.stride + down.extent, 0)
+    staged_part = scratch.reserve(staged_lines * line_stride + _SPARE_BYTES // inputs.size if staged else 0, inputs)
+    _require_room(scratch.nbytes, "the padded input")  # before the tables, whose offsets lie within it
 
     source_line = across.size * pitch
     reads = Pixels(down.size * source_line, source_line * (1 if staged else down.stride), apart * across.stride)
