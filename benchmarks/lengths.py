@@ -80,7 +80,12 @@ def main(models: tuple[Path, ...], longest: int, rounds: int, lengths: int) -> N
     for path in models:
         runtime = lw.load(path, threads=1, workspace=(workspace := lw.Workspace()))
         repeated, added = new_and_repeated(runtime, longest, rounds)
-        print_row(path.parent.name, f"{repeated * 1e3:.2f}", f"{added * 1e6:.0f}", f"{workspace.nbytes / 1e6:.2f}")
+        print_row(
+            f"{path.parent.name}/{path.name}",
+            f"{repeated * 1e3:.2f}",
+            f"{added * 1e6:.0f}",
+            f"{workspace.nbytes / 1e6:.2f}",
+        )
 
 
 if __name__ == "__main__":
