@@ -158,6 +158,18 @@ def test_a_rule_in_a_branch_holds_only_if_it_is_taken(backend):
         runtime.run(1, np.ones(3))
 
 
+@pytest.mark.parametrize("declared", [(), MATRIX])
+def test_a_branch_for_another_rank_fails_if_it_is_taken(declared, backend):
+    def compute(n, x):
+        taken, otherwise = (subgraph(lambda x: [ops.sum(x)], *floats(shape)) for shape in (declared, VECTOR))
+        return add_node(x.graph, If(floats(()), taken, otherwise), [ops.greater(n, 0), x]).outputs
+
+    runtime = lw.Runtime(graph_of(compute), backends=[backend])
+    assert runtime.run(0, np.ones(3))["y0"] == 3
+    with pytest.raises(lw.InvalidParameterError, match=r'input "x0".*\(3,\)'):
+        runtime.run(1, np.ones(3))
+
+
 def test_state_that_keeps_doubling_runs_out_of_memory():
     graph = graph_of(lambda n, x: loop(lambda _, go, s: (go, ops.concat([s, s])), n, [(x, VECTOR)]))
     runtime = lw.Runtime(graph, backends=["native"], max_memory=1 << 22)

@@ -126,7 +126,8 @@ class _ControlFlow(Lowering):
         try:
             for (name, value), shape in zip(graph.inputs.items(), arguments, strict=True):
                 shapes.give(value, shape)
-                sizes = value.sizes and tuple(substitute(size, shapes.symbols) for size in value.sizes)
+                # A size has no value if the argument has too few axes, which is then the error.
+                sizes = value.sizes and tuple(substitute(size, shapes.symbols, lambda _: None) for size in value.sizes)
                 shapes.require_declared(self.node, value, sizes, f'input "{name}"')
             shapes.infer(graph.nodes)
             for number, (value, declared) in enumerate(zip(graph.outputs.values(), results, strict=True)):
