@@ -3,7 +3,8 @@ import pytest
 
 import lanewise as lw
 from lanewise.graph.dtypes import DTYPES
-from lanewise.graph.tensors import allocate, cast_within_kind
+from lanewise.graph.tensors import cast_within_kind
+from lanewise.plan.workspace import allocate
 
 
 def test_types_are_values():

@@ -25,8 +25,9 @@ from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
 from lanewise.graph.shapes import DeclaredShape, FixedShape, declared_shape, is_complete
 from lanewise.graph.source import Source
-from lanewise.graph.tensors import Quantized, TensorType, allocate, cast_within_kind, contiguous, quantized_as
+from lanewise.graph.tensors import Quantized, TensorType, cast_within_kind, contiguous, quantized_as
 from lanewise.operators.calls import operand_dtype
+from lanewise.plan.workspace import allocate
 from lanewise.runtime.arguments import checked_resources
 from lanewise.runtime.arrays import as_buffer, check_overlaps
 

@@ -31,9 +31,9 @@ from lanewise.graph.inference import Shapes
 from lanewise.graph.lazy import elements
 from lanewise.graph.records import Record
 from lanewise.graph.shapes import DeclaredShape, FixedShape, as_declared, element_count, is_complete
-from lanewise.graph.tensors import TensorType, allocate, cast_within_kind
+from lanewise.graph.tensors import TensorType, cast_within_kind
 from lanewise.plan.outcomes import Measures
-from lanewise.plan.workspace import Workspace
+from lanewise.plan.workspace import Workspace, allocate
 
 
 class Segment(NamedTuple):

@@ -24,7 +24,7 @@ from lanewise.formats.tflite.catalog import CatalogSubgraph, IndexedGraph
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import DeclaredShape, FixedShape, is_complete
 from lanewise.graph.signature import Signature
-from lanewise.graph.tensors import allocate
+from lanewise.plan.workspace import allocate
 from lanewise.runtime.runtime import Runtime
 
 _KEPT_ALLOCATIONS = 8

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from lanewise.graph.dtypes import DTYPES, Array, DType, as_dtype
 from lanewise.graph.quantization import Quantization, check_quantization, dequantize
 from lanewise.graph.scales import choose_scales, nearest_integers
 from lanewise.graph.shapes import DeclaredShape, declared_shape
+from lanewise.plan.workspace import allocate
 
 
 @dataclass(frozen=True, init=False)
@@ -160,11 +161,3 @@ def copy_of(array: Array) -> Array:
 def contiguous(array: Array) -> Array:
     """The array itself if it is C-contiguous, or else a copy that is."""
     return array if array.flags.c_contiguous else copy_of(array)
-
-
-def allocate(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    """An uninitialized array."""
-    try:
-        return np.empty(shape, dtype)
-    except (MemoryError, ValueError):
-        raise OutOfMemoryError(f"cannot allocate a {dtype} tensor of the shape {tuple(shape)}") from None

@@ -16,7 +16,7 @@ from lanewise.plan import sharing
 from lanewise.plan.format import STATUS_BITS, STEP_WORDS, Header, Place, Plan, Shape, Slot, Status, Step
 from lanewise.plan.outcomes import BrokenAssumption, Measures, WrongInputs
 from lanewise.plan.threads import pool
-from lanewise.plan.workspace import Workspace, aligned_bytes
+from lanewise.plan.workspace import Workspace, aligned_bytes, allocate
 from lanewise.simd.targets import Target
 
 Array = np.ndarray[Any, Any]
@@ -192,7 +192,7 @@ class Runner:
             self._check_room(needed + self._output_bytes(arrays) - counted, self._arena_in_use(frame, at))
         for array, dtype, axes in listed:
             if arrays[array] is _UNALLOCATED or list(arrays[array].shape) != sizes[axes]:
-                arrays[array] = _allocate(sizes[axes], dtype)
+                arrays[array] = allocate(sizes[axes], dtype)
 
     def _arena_in_use(self, frame: Array, at: int) -> int:
         has_begun = at > self.plan.measured_at + STEP_WORDS  # before that, the slots are the last run's
@@ -253,13 +253,6 @@ class Runner:
         text = "".join(part if isinstance(part, str) else _spelled(part, frame) for part in parts)
         kind: type[Exception] = getattr(errors, error) if error else BrokenAssumption
         return kind(text)
-
-
-def _allocate(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    try:
-        return np.empty(shape, dtype)
-    except (MemoryError, ValueError):
-        raise OutOfMemoryError(f"cannot allocate a {dtype} tensor of the shape {tuple(shape)}") from None
 
 
 def _spelled(place: Place, frame: Array) -> str:

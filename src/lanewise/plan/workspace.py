@@ -1,10 +1,11 @@
-"""The memory that runs work in."""
+"""The memory that runs work in, and that their results take."""
 
 from __future__ import annotations
 
 import contextlib
 import mmap
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,14 @@ class BoundedWorkspace(Workspace):
         with contextlib.suppress(IndexError):
             while self.nbytes > self._kept_bytes:
                 self._idle.pop()
+
+
+def allocate(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """An uninitialized array."""
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError):
+        raise OutOfMemoryError(f"cannot allocate a {dtype} tensor of the shape {tuple(shape)}") from None
 
 
 def aligned_bytes(size: int) -> Array:

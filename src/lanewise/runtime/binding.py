@@ -9,7 +9,8 @@ from lanewise.compiler.compiled import CompiledGraph
 from lanewise.errors import InvalidStateError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import is_complete
-from lanewise.graph.tensors import TensorType, allocate
+from lanewise.graph.tensors import TensorType
+from lanewise.plan.workspace import allocate
 from lanewise.runtime.arguments import check_names
 from lanewise.runtime.arrays import as_buffer, check_overlaps, pitch_of
 

@@ -9,7 +9,8 @@ from lanewise.backends.host import Executable
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import is_complete
-from lanewise.graph.tensors import TensorType, allocate, copy_of
+from lanewise.graph.tensors import TensorType, copy_of
+from lanewise.plan.workspace import allocate
 from lanewise.process import ForkSafeLock
 from lanewise.runtime.arrays import as_input
 

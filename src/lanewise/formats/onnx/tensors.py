@@ -20,8 +20,8 @@ from lanewise.graph.dtypes import Array, DType, as_dtype
 from lanewise.graph.lazy import LAZY_BYTES, Data, derive, elements, reinterpreted
 from lanewise.graph.shapes import FixedShape
 from lanewise.graph.source import Bytes, Source, stored_array
-from lanewise.graph.tensors import allocate
 from lanewise.limits import MAX_RANK
+from lanewise.plan.workspace import allocate
 
 _EXTERNAL = 1
 _INTEGER_FIELDS = {"int64": 7, "uint32": 11, "uint64": 11}
