@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import field
-from typing import TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 
@@ -15,17 +16,27 @@ from lanewise.graph.guards import require
 from lanewise.graph.operation import Operation, attribute
 from lanewise.graph.quantization import Quantization
 from lanewise.graph.reals import Float, divide, sqrt
-from lanewise.graph.shapes import Shape, broadcast, shapes_equal
+from lanewise.graph.shapes import Shape, as_int, broadcast, shapes_equal
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import Operand, Options, Result, apply, supplied
 
 T = TypeVar("T")
 
+FARTHEST = 1 << 60
+"""The largest offset or window, so that sums of them do not overflow."""
+
+
+def _cap(name: str, value: Any) -> float:
+    if (cap := checks.finite(name, value)) < 1 / checks.LARGEST_FLOAT:
+        raise InvalidParameterError(f"{name} must be above 0, not {value!r}")
+    return cap
+
 
 class Attention(Operation):
-    """The inputs are the queries, the keys, the values and, optionally, the mask and the lengths.
+    """The inputs are the queries, the keys, the values and, optionally, the mask, the lengths and the offsets.
 
+    Query i has the *position* `i + offset` among the keys, from which `causal` and `window` count.
     Beside float32 queries, the keys and the values may be 16-bit floats, as a KV cache often is.
     """
 
@@ -34,10 +45,19 @@ class Attention(Operation):
     scale: float | None = attribute(checks.optional(checks.finite))
     causal: bool = attribute(checks.flag)
     heads_last: bool = attribute(checks.flag)
+    offset: Size = attribute(checks.size_at_least(-FARTHEST, most=FARTHEST), 0)
+    window: tuple[int | None, int | None] = attribute(
+        checks.several(checks.optional(checks.at_least(0, most=FARTHEST)), 2), (None, None)
+    )
+    """How many keys a query sees before its position and after it. None is no limit."""
+    soft_cap: float | None = attribute(checks.optional(_cap), None)
+    """With one, the scaled scores become `soft_cap * tanh(scores / soft_cap)` before the mask applies."""
     mask_widens: bool = field(default=False, kw_only=True)
     """Whether the mask may stretch the scores where their size is 1, as in attention that a model spells out."""
     has_lengths: bool = field(default=False, kw_only=True)
-    """Whether the last input counts the keys in use for each item of the batch. Later keys and values are not read."""
+    """Whether an input counts the keys in use for each item of the batch. Later keys and values are not read."""
+    has_offsets: bool = field(default=False, kw_only=True)
+    """Whether the last input adds to `offset` for each item of the batch."""
     zero_weights: str = field(default="no_key", kw_only=True)
     """Which queries get weights of 0 where a softmax gives NaN: those with "no_key" to see, "all" or "none"."""
     gives_weights: bool = field(default=False, kw_only=True)
@@ -47,10 +67,17 @@ class Attention(Operation):
         super().__post_init__()
         checks.one_of("no_key", "all", "none")("zero_weights", self.zero_weights)
 
-    def mask_and_lengths(self, rest: Sequence[T]) -> tuple[T | None, T | None]:
-        """Of the inputs after the values."""
-        masks = rest[:-1] if self.has_lengths else rest
-        return masks[0] if masks else None, rest[-1] if self.has_lengths else None
+    def optional_inputs(self, rest: Sequence[T]) -> tuple[T | None, T | None, T | None]:
+        """The mask, the lengths and the offsets, given the inputs after the values."""
+        left = list(rest)
+        offsets = left.pop() if self.has_offsets else None
+        lengths = left.pop() if self.has_lengths else None
+        return left[0] if left else None, lengths, offsets
+
+    @property
+    def reach(self) -> tuple[int | None, int | None]:
+        """The window, as `causal` narrows it."""
+        return self.window[0], 0 if self.causal else self.window[1]
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -64,20 +91,21 @@ class Attention(Operation):
         return divide(1, sqrt(larger(channels, 1))) if self.scale is None else self.scale
 
     def types(self, inputs: Sequence[TensorType], quantization: Quantization | None) -> list[TensorType]:
-        if not 3 <= len(inputs) - self.has_lengths <= 4:
+        if not 3 <= len(inputs) - self.has_lengths - self.has_offsets <= 4:
             raise InvalidParameterError(f"cannot have {len(inputs)} inputs")
-        q, (mask, lengths) = inputs[0], self.mask_and_lengths(inputs[3:])
+        q, (mask, *counts) = inputs[0], self.optional_inputs(inputs[3:])
         if not q.dtype.is_float:
             raise InvalidParameterError(f"takes float tensors, not {q}")
         if mask and mask.dtype not in ("bool", q.dtype):
             raise InvalidParameterError(f"the mask must be bool or {q.dtype}, not {mask.dtype}")
-        if lengths and lengths.dtype != "int64":
-            raise InvalidParameterError(f"the lengths must be int64, not {lengths.dtype}")
+        for name, given in zip(("lengths", "offsets"), counts, strict=True):
+            if given and given.dtype != "int64":
+                raise InvalidParameterError(f"the {name} must be int64, not {given.dtype}")
         others = [x for x in inputs[1:3] if not (q.dtype == "float32" and x.dtype.is_float and x.dtype.bits == 16)]
         return super().types([q, *others], quantization) * (1 + self.gives_weights)
 
     def shapes(self, q: Shape, k: Shape, v: Shape, *rest: Shape) -> list[Shape]:
-        mask, lengths = self.mask_and_lengths(rest)
+        mask, *counts = self.optional_inputs(rest)
         mask = mask or ()
         if len(k) != 4 or len(v) != 4:
             raise InvalidParameterError(f"the keys and values must have 4 dimensions, not the shapes {k} and {v}")
@@ -94,19 +122,21 @@ class Attention(Operation):
             len(mask) <= 4 and (self.mask_widens or stretches),
             f"the mask {mask} must broadcast to the scores' shape {scores}",
         )
-        if lengths is not None:
-            checks.shape("the lengths", lengths, scores[:1])
+        for name, given in zip(("lengths", "offsets"), counts, strict=True):
+            if given is not None:
+                checks.shape(f"the {name}", given, scores[:1])
         return [self.ordered((*scores[:3], values[3])), *[scores] * self.gives_weights]
 
     def evaluate(self, q: Array, k: Array, v: Array, *rest: Array) -> list[Array]:
-        mask, lengths = self.mask_and_lengths(rest)
+        mask, lengths, offsets = self.optional_inputs(rest)
         q, k, v = (x.transpose(self.order) for x in (q, k, v))
         k, v = (x.repeat(q.shape[1] // max(x.shape[1], 1), axis=1) for x in (k, v))
         scores = q @ k.swapaxes(2, 3) * self.scale_for(q.shape[3])
+        if self.soft_cap:
+            scores = self.soft_cap * np.tanh(scores / self.soft_cap)
         if mask is not None:
             scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-        if self.causal:
-            scores = np.where(np.tri(scores.shape[2], scores.shape[3]) > 0, scores, -np.inf)
+        scores = np.where(self._within_reach(*scores.shape[2:], offsets=offsets), scores, -np.inf)
         if lengths is not None:
             used = np.arange(v.shape[2]) < lengths.reshape(-1, 1, 1, 1)
             scores, v = np.where(used, scores, -np.inf), np.where(used.swapaxes(2, 3), v, 0)
@@ -116,6 +146,16 @@ class Attention(Operation):
         zeroed = {"no_key": total == 0, "all": ~(total > 0), "none": False}[self.zero_weights]
         weights = np.where(zeroed, 0, powers / total)
         return [(weights @ v).transpose(self.order), *[weights] * self.gives_weights]
+
+    def _within_reach(self, *counts: int, offsets: Array | None) -> Array:
+        """Which keys each query may see, given the counts of both."""
+        query, key = np.indices(counts, sparse=True)
+        ahead = key - query - as_int(self.offset)
+        if offsets is not None:
+            ahead = ahead - offsets.clip(-FARTHEST, FARTHEST).reshape(-1, 1, 1, 1)
+        before, after = (math.inf if side is None else side for side in self.reach)
+        seen: Array = (-ahead <= before) & (ahead <= after)
+        return seen
 
 
 def attention(
@@ -127,13 +167,21 @@ def attention(
     scale: float | None = None,
     causal: bool = False,
     heads_last: bool = False,
+    offset: Size = 0,
+    window: int | tuple[int | None, int | None] | None = None,
+    soft_cap: float | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """`softmax(scale * q @ k.T + mask) @ v` for each head, without storing all the scores.
 
     The tensors are (batch, heads, positions, channels), or with `heads_last` (batch, positions, heads, channels).
     Groups of query heads may share a head of k and v. `scale` defaults to 1 / sqrt(channels). `mask` broadcasts to
-    (batch, heads, queries, keys); a bool one is true for the keys to use. With `causal`, query i sees keys up to i.
-    A query that sees no key gives zeros.
+    (batch, heads, queries, keys); a bool one is true for the keys to use. A query that sees no key gives zeros.
+
+    Query i has the position `i + offset` among the keys, so `offset` is the length of the past. With `causal` it sees
+    no key after that position. With `window=(left, right)` it sees at most so many before and after it: None is no
+    limit, and one number stands for both. `soft_cap` makes the scaled scores `soft_cap * tanh(scores / soft_cap)`
+    before the mask applies.
     """
-    return apply(Attention(scale, causal, heads_last), [q, k, v, *supplied(mask)], options)
+    operation = Attention.of(scale, causal, heads_last, offset, window, soft_cap)
+    return apply(operation, [q, k, v, *supplied(mask)], options)

@@ -16,7 +16,7 @@ from lanewise.backends.native.ops.attention.streaming import KEY_CHUNK, streamin
 from lanewise.backends.native.ops.attention.tiled import tiled_attention
 from lanewise.backends.native.scratch import Scratch
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import Size, ceil_divide, floor_divide, is_one, round_up, select
+from lanewise.graph.dims import Size, ceil_divide, floor_divide, is_one, round_up, same, select
 from lanewise.graph.graph import Node
 from lanewise.graph.shapes import Shape, dense_strides
 from lanewise.operators import attention as attention_operators
@@ -31,12 +31,15 @@ class Attention(Lowering):
 
     @classmethod
     def refusal(cls, node: Node) -> str:
+        given = node.attributes
+        if given.soft_cap or given.has_offsets or given.window != (None, None) or not same(given.offset, 0):
+            return "has no kernel for an offset, a window or a soft cap"
         return number_refusal(node.inputs[0])
 
     def lower(self, steps: Steps, group: Group) -> None:
         q, k, v, *rest = map(steps.tensor, self.node.inputs)
         result, *weights = map(steps.tensor, self.node.outputs)
-        mask, lengths = self.attributes.mask_and_lengths(rest)
+        mask, lengths, _ = self.attributes.optional_inputs(rest)
         batch, heads, queries, value_channels = self.attributes.ordered(result.shape)
         _, groups, keys, _ = self.attributes.ordered(v.shape)
         channels, group_size = q.shape[3], floor_divide(heads, groups)
