@@ -62,12 +62,14 @@ _ZERO: Size = 0
 
 
 class Tensor(NamedTuple):
-    """The pointer's base is a `Buffer`. The tensor is C-contiguous unless it has a `pitch` (see `pitches`)."""
+    """The pointer's base is a `Buffer`. The tensor is C-contiguous unless it has a `pitch` (see `pitches`) or
+    `own_strides` (see `strides`)."""
 
     pointer: Pointer
     shape: Shape
     quantization: Quantization | None = None
     pitch: Size | None = None
+    own_strides: Shape | None = None
 
     @property
     def row_pitch(self) -> Size:
@@ -76,7 +78,7 @@ class Tensor(NamedTuple):
 
     @property
     def strides(self) -> Shape:
-        return dense_strides(self.shape if self.pitch is None else (*self.shape[:-1], self.pitch))
+        return self.own_strides or dense_strides(self.shape if self.pitch is None else (*self.shape[:-1], self.pitch))
 
     @property
     def size(self) -> Size:

@@ -12,6 +12,7 @@ from lanewise.backends.native.fusion import Fusion, Group
 from lanewise.backends.native.lowering import Lowering, fastest_lowering
 from lanewise.backends.native.pitches import handling_pitches, plan_pitches
 from lanewise.backends.native.steps import Steps
+from lanewise.backends.native.strides import plan_strides
 from lanewise.errors import Error
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.lazy import is_streamed
@@ -48,6 +49,7 @@ class GraphLowering:
     def _lower_phase(self, steps: Steps, groups: Sequence[Group], is_needed_later: Callable[[Value], bool]) -> None:
         with _ignoring_rules(steps):
             plan_pitches(steps, groups, self._lowerings, is_needed_later)
+            plan_strides(steps, groups, self._lowerings, is_needed_later)
             chains = {c[0].group.nodes[0]: c for c in find_chains(steps, groups, self._lowerings, is_needed_later)}
         waiting = list(reversed(groups))
         while waiting:

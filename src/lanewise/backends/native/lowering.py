@@ -80,6 +80,15 @@ class Lowering:
         """Whether the operands and results may be slices of wider rows."""
         return False
 
+    def takes_strides(self, value: Value) -> bool:
+        """Whether this operand may have any strides, of which the last is 1. See `strides`."""
+        return False
+
+    @property
+    def passes_strides(self) -> bool:
+        """Whether it takes any strides, and gives results that are its operand with other ones."""
+        return False
+
     def row_window(self, steps: Steps) -> WindowAxis | None:
         """For an image that can be one step with equally many tasks for each line, if `steps.by_lines` asks for that:
         the lines of the first input that each needs. See `chains`."""

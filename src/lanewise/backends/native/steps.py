@@ -87,6 +87,8 @@ class Steps:
         self.pitched: set[Value] = set()
         self.sliceable: set[Value] = set()
         """Those that all their readers would take as slices of wider rows."""
+        self.may_be_strided: set[Value] = set()
+        """Those that all their readers would take with any strides."""
         self._identity = object()
         """Buffers refer to this and not to the steps, as a cycle would keep the weights until the next collection."""
         self._tensors: dict[Value, Tensor] = {}
@@ -131,6 +133,13 @@ class Steps:
         if self._predicate is True:
             self._tensors[value] = view
         return self._predicate is True
+
+    def view_strided(self, value: Value, place: Pointer, strides: Shape) -> bool:
+        """`view`, for one that `may_be_strided`."""
+        if self._predicate is not True or value in self._tensors:
+            return False
+        self._tensors[value] = self.bind(value, place)._replace(own_strides=strides)
+        return True
 
     def move(self, tensor: Tensor, place: Pointer) -> bool:
         """Have a tensor computed at `place` from the start, if it has a buffer of the arena to itself."""

@@ -9,6 +9,7 @@ from lanewise.backends.native.elementwise.nests import (
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.steps import Steps
+from lanewise.backends.native.strides import define_strided
 from lanewise.graph.graph import Node
 from lanewise.graph.shapes import Shape, dense_strides
 from lanewise.operators import layout
@@ -24,20 +25,32 @@ class Movement(Lowering):
 
 @lowers(layout.Copy)
 class Reshape(Movement):
+    @property
+    def passes_strides(self) -> bool:
+        return len(self.node.inputs) == 1
+
     def lower(self, steps: Steps, group: Group) -> None:
-        define_as(steps, self.node.outputs[0], steps.tensor(self.node.inputs[0]).raw)
+        x = steps.tensor(self.node.inputs[0])
+        if x.own_strides:
+            define_strided(steps, self.node.outputs[0], x.raw, x.shape, x.own_strides)
+        else:
+            define_as(steps, self.node.outputs[0], x.raw)
 
 
 @lowers(layout.Permutation)
 class Permute(Movement):
+    @property
+    def passes_strides(self) -> bool:
+        return self.node.op == "transpose"
+
     def lower(self, steps: Steps, group: Group) -> None:
         x = steps.tensor(self.node.inputs[0])
-        define_as(steps, self.node.outputs[0], x.raw, *permuted(*self.attributes.view(x.shape)))
+        define_strided(steps, self.node.outputs[0], x.raw, *permuted(*self.attributes.view(x.shape), x.own_strides))
 
 
-def permuted(shape: Shape, order: tuple[int, ...]) -> tuple[Shape, Shape]:
-    """The sizes and the strides of a dense tensor, in another order."""
-    strides = dense_strides(shape)
+def permuted(shape: Shape, order: tuple[int, ...], strides: Shape | None = None) -> tuple[Shape, Shape]:
+    """The sizes and the strides of a tensor, by default a dense one, in another order."""
+    strides = strides or dense_strides(shape)
     return tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Word, Work, passed
 from lanewise.backends.native.buffers import Tensor
-from lanewise.backends.native.elementwise.copies import add_copy, add_interleaving, are_strands, define_as
+from lanewise.backends.native.elementwise.copies import add_copy, add_interleaving, are_strands
 from lanewise.backends.native.elementwise.nests import (
     merged_axes,
 )
@@ -15,6 +15,7 @@ from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import lowers
 from lanewise.backends.native.ops.layout import Movement
 from lanewise.backends.native.steps import Steps
+from lanewise.backends.native.strides import define_strided
 from lanewise.graph.dims import (
     Size,
     all_of,
@@ -53,19 +54,23 @@ class Extract(Movement):
     def takes_pitches(self, steps: Steps) -> bool:
         return self.node.op in ("split", "slice") and steps.pitched.isdisjoint(self.node.outputs)
 
+    @property
+    def passes_strides(self) -> bool:
+        return self.node.op in ("split", "slice")
+
     def lower(self, steps: Steps, group: Group) -> None:
         x = steps.tensor(self.node.inputs[0])
         for result, region in zip(self.node.outputs, self.attributes.regions(x.shape), strict=True):
             if self.node.op in ("split", "slice"):  # later rules may have fixed a size
                 region = region._replace(shape=steps.shapes[result])
-                if result in steps.sliceable and _is_some_channels(region, x.shape):
+                if result in steps.sliceable and not x.own_strides and _is_some_channels(region, x.shape):
                     steps.place(result, located(x, region)[0], x.row_pitch)
                     continue
             # Steps that a run reads are mostly 1, and rows are then copied in vectors.
             for are_ones in steps.choose(all_of(step == 1 for step in region.step if not is_fixed(step)), usual=True):
                 taken = tuple(1 if are_ones and not is_fixed(step) else step for step in region.step)
                 start, strides = located(x, region._replace(step=taken))
-                define_as(steps, result, start, region.shape, strides)
+                define_strided(steps, result, start, region.shape, strides)
 
 
 def _is_some_channels(region: Region, x: Shape) -> bool:

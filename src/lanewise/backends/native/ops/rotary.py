@@ -21,6 +21,7 @@ from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import floor_divide, larger
+from lanewise.graph.graph import Value as GraphValue
 from lanewise.graph.shapes import dense_strides
 from lanewise.operators import rotary as rotary_operators
 from lanewise.simd.kernel import Kernel
@@ -73,11 +74,14 @@ def _signs(k: Kernel, lanes: int) -> Value:
 
 @lowers(rotary_operators.Rope)
 class Rope(Lowering):
+    def takes_strides(self, value: GraphValue) -> bool:
+        return value not in self.node.inputs[1:]
+
     def lower(self, steps: Steps, group: Group) -> None:
         tensors = x, cos, _, _ = [steps.tensor(value) for value in (*self.node.inputs, *self.node.outputs)]
         own = dense_strides(x.shape)[:-1]
         table = tuple(stride * cos.shape[-1] for stride in broadcast_strides(cos.shape[:-1], x.shape[:-1]))
-        axes = merged_axes(x.shape[:-1], [own, table, table, own])
+        axes = merged_axes(x.shape[:-1], [x.strides[:-1], table, table, own])
         *outer, rows = axes or [Axis(1, (0,) * len(tensors))]
         rows_per_task = larger(floor_divide(_TASK_ELEMENTS, x.shape[-1]), 1)
         nest, tasks = nest_of(steps, cut(rows.size, rows_per_task), whole(1), outer)

@@ -20,6 +20,7 @@ from lanewise.graph.lazy import reshaped
 from lanewise.graph.shapes import check_axis, shapes_equal
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import elementwise, indexing, layout, logic, regions, selection
+from lanewise.operators.caches import WriteRows
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import cast
 
@@ -110,6 +111,9 @@ def _dynamic_update_slice(call: Call) -> Result:
     for axis in range(depth):
         update = requirements.with_size(call, update, axis, 0, whole[axis], "the update must fit the input")
     corner = _corner(call, [whole[axis] - part[axis] for axis in range(depth)])
+    if depth > 1 and same(part[: depth - 1], whole[: depth - 1]):  # a KV cache
+        start = cast(regions.slice(corner, [depth - 1], [depth]), "int64")
+        return apply(WriteRows(depth - 1), [x, update, start], {"name": call.name})
     if all(map(is_one, part[:depth])):
         return _scatter(call, x, layout.reshape(corner, (*part[:depth], depth)), update)
     offsets = [
