@@ -18,12 +18,15 @@ from numpy.typing import NDArray
 from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.primitives import bitcast, cast, instruction
 from lanewise.simd.shuffles import joined, part, shuffle
-from lanewise.simd.targets import ByteDot
-from lanewise.simd.types import f32, i8, i16, i32, i64
+from lanewise.simd.targets import ByteDot, Target
+from lanewise.simd.types import Type, f32, i8, i16, i32, i64, u16
 from lanewise.simd.values import Value
 
 _X86_BYTE_PAIRS = {16: "x86.ssse3.pmadd.ub.sw.128", 32: "x86.avx2.pmadd.ub.sw", 64: "x86.avx512.pmaddubs.w.512"}
 _X86_PAIRS = {8: "x86.sse2.pmadd.wd", 16: "x86.avx2.pmadd.wd", 32: "x86.avx512.pmaddw.d.512"}
+
+NIBBLE_DEPTH = 32
+"""The products of a nibble and a byte that the sums of `add_nibble_products` are sure to hold."""
 
 
 def load_steps(pixels: Sequence[Pointer], depth: int, count: int, lanes: int) -> list[Value]:
@@ -95,6 +98,43 @@ def add_byte_products(total: Value, x: Value, weights: Value, dot: ByteDot) -> V
         for n in range(dot.depth)
     )
     return functools.reduce(operator.add, products, total)
+
+
+def nibble_sums_type(target: Target) -> Type:
+    """What `add_nibble_products` sums in: int32 if one instruction adds four products, or else pairs of int16."""
+    return i32 if target.byte_dot and target.byte_dot.name in ("vpdpbusd", "sdot", "smmla") else i16
+
+
+def add_nibble_products(total: Value, x: Value, weights: Value) -> Value:
+    """One step of four signed bytes `x` from `load_steps`, by `weights` that are bytes from 0 to 15."""
+    target, x, weights = total.k.target, bitcast(x, i8), bitcast(weights, i8)
+    if total.type is i32 and target.has("avx2"):
+        operands = total, bitcast(weights, i32), bitcast(x, i32)
+        return instruction(f"x86.avx512.vpdpbusd.{total.lanes * 32}", i32, total.lanes, *operands)
+    if total.type is i32 and target.has("dotprod"):
+        return _pinned(instruction("aarch64.neon.sdot.v4i32.v16i8", i32, 4, total, weights, x))
+    if target.has("ssse3"):
+        return _pinned(total + instruction(_X86_BYTE_PAIRS[x.lanes], i16, total.lanes, weights, x))
+    for byte in range(total.type.size):
+        a, b = (signed_field(bitcast(factor, total.type), byte, 8) for factor in (x, weights))
+        total = _pinned(total + a * b)
+    return total
+
+
+def whole_sums(total: Value) -> Value:
+    """The sums of `add_nibble_products` as int32."""
+    if total.type is i32:
+        return total
+    if total.k.target.has("sse2"):
+        return instruction(_X86_PAIRS[total.lanes], i32, total.lanes // 2, total, total.k.constant(1, i16, total.lanes))
+    words = bitcast(total, i32)
+    return signed_field(words, 0, 16) + signed_field(words, 1, 16)
+
+
+def nibbles(words: Value, half: int) -> Value:
+    """The low (0) or the high (1) four bits of each byte."""
+    pairs = bitcast(words, u16)
+    return bitcast((pairs >> 4 if half else pairs) & 0x0F0F, i8)
 
 
 def byte_layout(weights: NDArray[Any], dot: ByteDot) -> NDArray[Any]:

@@ -3,6 +3,10 @@
 Inputs are float32, one to a step, or integers, several to a step (see `simd.dots`). A *row* of packed weights has one
 lane for each output channel: a float, the bytes of one step, or a 32-bit word of narrower fields for several steps.
 For int16 inputs, each half of the word holds one member of each pair, with the first step in its low bits.
+
+*Nibbles* are 4-bit weights with a scale and a zero point to each block. They are unsigned, and a word holds eight in a
+row from its low end, as model files do. Their inputs are float32 or int8. The latter take two steps for a word: its
+even weights, and then its odd ones.
 """
 
 from __future__ import annotations
@@ -11,13 +15,24 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Word
-from lanewise.simd.dots import add_byte_products, add_pair_products, load_steps, signed_field
+from lanewise.simd.dots import (
+    add_byte_products,
+    add_nibble_products,
+    add_pair_products,
+    load_steps,
+    nibbles,
+    signed_field,
+)
 from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.numbers import convert
 from lanewise.simd.primitives import bitcast, cast, fma
 from lanewise.simd.targets import ByteDot, Target
-from lanewise.simd.types import Type, f32, i8, i16, i32
+from lanewise.simd.types import Type, f32, i8, i16, i32, u8, u32
 from lanewise.simd.values import Size, Value
+
+NIBBLES_PER_WORD = 8
+MIDDLE_NIBBLE = 8
+"""The zero point of symmetric nibbles."""
 
 
 class Arithmetic(NamedTuple):
@@ -28,7 +43,8 @@ class Arithmetic(NamedTuple):
     """Where one sum cannot take all the steps: what gathers the partial ones. int64 for range, or float32 for
     weights with a scale to each block."""
     dot: ByteDot | None = None
-    """Given if the inputs are bytes."""
+    """Given if the inputs and the weights are bytes."""
+    has_nibbles: bool = False
 
     @property
     def sums(self) -> Type:
@@ -37,7 +53,7 @@ class Arithmetic(NamedTuple):
     @property
     def step(self) -> int:
         """The inputs that one step takes from a pixel."""
-        return self.dot.depth if self.dot else 2 if self.inputs is i16 else 1
+        return self.dot.depth if self.dot else 4 // self.inputs.size
 
     @property
     def pixels(self) -> int:
@@ -54,7 +70,10 @@ class Arithmetic(NamedTuple):
         by_lane = target.by_lane and (self.dot is None or self.dot.by_lane)
         return target.vector_bytes // (self.step * self.inputs.size) if by_lane else 1
 
-    def load_weights(self, row: Pointer, span: Span, step: int) -> Value:
+    def load_weights(self, row: Pointer, span: Span, step: int, zero: Value | None = None) -> Value:
+        """`zero` is the zero point of nibbles, which only float inputs need taken from them."""
+        if self.has_nibbles:
+            return nibbles(row[span], step) if zero is None else _real_nibble(row[span], step, zero)
         if self.dot:
             return bitcast(row[span], i8)
         if self.bits is None:
@@ -64,12 +83,23 @@ class Arithmetic(NamedTuple):
         return cast(signed_field(row[span], step, self.bits), f32)
 
     def load_inputs(self, pixels: Sequence[Pointer], steps: int, lanes: int) -> list[Value]:
+        if self.has_nibbles and self.inputs is i8:  # in plain order, which signed bytes do not have on every target
+            pixels = [pixel.to(u8) for pixel in pixels]
         return load_steps(pixels, self.step, steps, lanes)
 
     def multiply_add(self, total: Value, x: Value, weights: Value) -> Value:
         if self.dot:
             return add_byte_products(total, x, weights, self.dot)
-        return add_pair_products(total, x, weights) if self.inputs is i16 else fma(x, weights, total)
+        if self.inputs is f32:
+            return fma(x, weights, total)
+        return (add_nibble_products if self.has_nibbles else add_pair_products)(total, x, weights)
+
+
+def _real_nibble(words: Value, index: int, zero: Value) -> Value:
+    """A nibble less its zero point, exactly. It is converted where it lies, which saves a shift."""
+    if index == NIBBLES_PER_WORD - 1:
+        return cast(bitcast(bitcast(words, u32) >> 28, i32), f32) - zero
+    return fma(cast(words & 15 << 4 * index, f32), words.k.constant(16.0**-index, f32, words.lanes), -zero)
 
 
 class Rescaling(NamedTuple):

@@ -22,7 +22,19 @@ from lanewise.backends.native.gemm.staging import Staging
 from lanewise.backends.native.scratch import Scratch
 from lanewise.backends.native.steps import Steps
 from lanewise.errors import OutOfMemoryError
-from lanewise.graph.dims import Size, ceil_divide, is_fixed, is_one, larger, round_up, same, select, smaller, surely
+from lanewise.graph.dims import (
+    Size,
+    ceil_divide,
+    is_fixed,
+    is_one,
+    larger,
+    possibly,
+    round_up,
+    same,
+    select,
+    smaller,
+    surely,
+)
 from lanewise.graph.guards import require
 from lanewise.graph.inference import MEMORY_LIMIT
 from lanewise.graph.shapes import as_ints
@@ -93,7 +105,8 @@ def add_gemm(
         bands=bands,
         width=width,
         band_pixels=_band_pixels(bands, width),
-        may_have_few_rows=geometry.is_column and not is_fixed(down.outputs),
+        may_have_one_row=geometry.is_column and possibly(down.outputs == 1),
+        rows_vary=geometry.is_column and not is_fixed(down.outputs),
         weights=packed.weights._replace(depth=depth._replace(offsets=offsets)),
         panels=panels,
         staged=staged_part,

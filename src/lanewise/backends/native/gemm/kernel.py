@@ -15,29 +15,26 @@ one pixel, and so are the pixels of a one-dimensional convolution.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.nests import Cut
-from lanewise.backends.native.gemm.arithmetic import Arithmetic, Rescaling
 from lanewise.backends.native.gemm.staging import Staging, stage
-from lanewise.backends.native.gemm.tiles import Panel, Prefetch, accumulate
+from lanewise.backends.native.gemm.sums import StoredTile, Tile, Weights, sum_block
+from lanewise.backends.native.gemm.tiles import Panel, Prefetch
 from lanewise.backends.native.scratch import ScratchPart
-from lanewise.simd.kernel import Kernel, Variable
-from lanewise.simd.memory import Pointer, Span, stack_array
-from lanewise.simd.primitives import at_least, at_most, cast, select
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Pointer, Span
+from lanewise.simd.primitives import at_least, at_most, select
 from lanewise.simd.shuffles import part
 from lanewise.simd.system import flushing_denormals
-from lanewise.simd.types import f32, i64
+from lanewise.simd.types import f32
 from lanewise.simd.values import Size, Value
 
 MOST_STREAMS = 4
 """The panels that one row is multiplied by at once."""
-_SAFE_DEPTH = 256
-"""So many products of a 16-bit and a 9-bit integer fit in int32."""
 
 
 class Pixels(NamedTuple):
@@ -59,15 +56,6 @@ class Pixels(NamedTuple):
         return [start + self.step * pixel for pixel in range(count)]
 
 
-class Depth(NamedTuple):
-    """The inputs of one pixel: `blocks` times `runs` runs of `length` values, at these `offsets`."""
-
-    blocks: int
-    runs: int
-    length: Word
-    offsets: Pointer | None = None
-
-
 class Panels(NamedTuple):
     """`number` panels of `columns` output channels, in tiles of `tile` pixels."""
 
@@ -76,19 +64,6 @@ class Panels(NamedTuple):
     tile: int
     total: Word | None = None
     """Where the number of output channels varies, every panel is whole, and those past this one are not stored."""
-
-
-class Weights(NamedTuple):
-    arithmetic: Arithmetic
-    depth: Depth
-    panels: Pointer
-    bias: Pointer | None
-    """What the sums start from, by channel."""
-    run_scales: Pointer | None
-    """For each panel and run, a scale for each channel."""
-    rescaling: Rescaling
-    input_scales: Pointer | None = None
-    """For each row of a matrix, a scale for each run."""
 
 
 class BatchAxes(NamedTuple):
@@ -121,7 +96,8 @@ class GemmArgs(NamedTuple):
     width: Word
     band_pixels: tuple[int, ...]
     """The numbers of pixels that a band can have, where they are fixed."""
-    may_have_few_rows: bool
+    may_have_one_row: bool
+    rows_vary: bool
     """Whether a matrix's rows vary. Any remainder is then one tile, and prefetching is ready for a single pass."""
     weights: Weights
     panels: tuple[Panels, ...]
@@ -173,16 +149,17 @@ def _multiply_bands(k: Kernel, work: Work, p: GemmArgs) -> None:
 def _multiply_lone_row(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, first: Size, stop: Size) -> Size:
     """If a band is one row, multiply it by the panels from `first` up to `stop`, several at a time. Gives the next.
 
-    One row waits for memory, and a core reads a few streams at once about half as quickly again as one. Weights in
-    blocks wait for their arithmetic instead.
+    One row waits for memory. A core reads that most quickly as a few long streams, which the hardware prefetches.
     """
-    together = 1 if p.weights.arithmetic.totals else min(MOST_STREAMS, panels.tile)
-    if not (p.may_have_few_rows and p.prefetch and 1 < together <= panels.number):
+    together = min(MOST_STREAMS, panels.tile)
+    if not (p.may_have_one_row and p.prefetch and 1 < together <= panels.number):
         return first
     start = at_least(first, 0)
     groups = select(k.as_value(band.pixels).equals(1), at_least(at_most(stop, panels.number) - start, 0) // together, 0)
     for group in k.loop(0, groups):
-        _multiply_panel(k, p, band._replace(pixels=1), panels, (start + group * together) * panels.columns, together)
+        column, spacing = (start + group) * panels.columns, groups * panels.columns
+        for block, panel in _blocks(k, p.weights, band, column, panels.columns, together):
+            _multiply_tile(k, p, band, panels, panel._replace(spacing=spacing), block, 0, 1)
     return start + groups * together
 
 
@@ -195,104 +172,92 @@ def _within(k: Kernel, first: Size, stop: Size, count: Size) -> Iterator[Size]:
         yield from k.loop(at_least(first, 0), at_most(stop, count))
 
 
-def _multiply_panel(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, column: Size, together: int = 1) -> None:
-    lanes, depth, width = k.target.lanes(f32), p.weights.depth, panels.columns * together
-    columns = [Span.covering(at, min(width - at, lanes), lanes) for at in range(0, width, lanes)]
-    vectors, pitch = [Span(span.start, max(columns[0].lanes, 4)) for span in columns], len(columns) // together * lanes
-    block_rows = depth.runs * _run_rows(p.weights)
-    remainders = range(panels.tile) if p.may_have_few_rows else p.band_pixels
+def _multiply_panel(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, column: Size) -> None:
+    """Multiply a band by the panel that starts at this output channel."""
+    remainders = range(panels.tile) if p.rows_vary else p.band_pixels
+    for block, weights in _blocks(k, p.weights, band, column, panels.columns):
+        panel = weights._replace(ahead=_prefetch_of_next(k, p, band, panels, weights))
+        for first, count in k.tiles(0, band.pixels, panels.tile, among=remainders):
+            _multiply_tile(k, p, band, panels, panel, block, first, count)
+
+
+def _blocks(
+    k: Kernel, weights: Weights, band: _Band, column: Size, columns: int, together: int = 1
+) -> Iterator[tuple[Size, Panel]]:
+    """The number and the weights of each block of a panel, or of so many panels `together`."""
+    lanes, depth = k.target.lanes(f32), weights.depth
+    spans, block_rows = _covering(columns * together, lanes), depth.runs * weights.run_rows
+    vectors, pitch = [Span(span.start, max(spans[0].lanes, 4)) for span in spans], len(spans) // together * lanes
     for block in k.loop(0, depth.blocks):
         rows = band.weights + column * (depth.blocks * block_rows) + block * (block_rows * pitch)
-        # The tiles share out the fetching of the next block, which may be the next panel's or the next layer's.
-        share = pitch * panels.tile // at_least(band.pixels, panels.tile) + 1
-        ahead = Prefetch(rows + block_rows * pitch, k.variable(0), share, pitch if p.may_have_few_rows else 0)
-        panel = Panel(column, pitch, vectors, block * depth.runs, rows, ahead if p.prefetch else None)
-        if together > 1:  # the hardware's prefetching is then the quicker
-            panel = panel._replace(ahead=None, total_rows=depth.blocks * block_rows)
-        for first, count in k.tiles(0, band.pixels, panels.tile, among=remainders):
-            partial = [band.partial_sums + (first + pixel) * pitch for pixel in range(count)]
-            totals = [[k.variable(value) for value in row] for row in _initial(k, p.weights, panel, block, partial)]
-            pixels = [band.inputs + start for start in p.reads.of_tile(first, count)]
-            with flushing_denormals(k, p.expression.flushed == "sums"):
-                _sum_block(k, p.weights, panel, totals, pixels, band.first_row + first)
-            if depth.blocks > 1:
-                with k.when(block < depth.blocks - 1):
-                    for sums, row_totals in zip(partial, totals, strict=True):
-                        for vector, total in zip(vectors, row_totals, strict=True):
-                            sums[vector] = total.value
-            with k.when(block >= depth.blocks - 1):
-                placed = [span._replace(start=column + span.start) for span in columns]
-                if panels.total is not None:
-                    placed = [
-                        span._replace(used=at_most(at_least(panels.total - span.start, 0), lanes)) for span in placed
-                    ]
-                for start, row_sums in _finished_rows(k, p, first, totals):
-                    row = band.first_row + start
-                    own = [
-                        p.weights.rescaling.apply(part(total, 0, span.lanes), row, span)
-                        for span, total in zip(placed, row_sums, strict=True)
-                    ]
-                    p.expression.finish_row(row, placed, own)
+        yield block, Panel(column, pitch, vectors, block * depth.runs, rows, None, depth.blocks * block_rows)
 
 
-def _finished_rows(
-    k: Kernel, p: GemmArgs, first: Size, totals: list[list[Variable]]
-) -> Iterator[tuple[Size, list[Value]]]:
-    """Where each pixel of a tile lands, and its sums."""
-    rows = [[total.value for total in row] for row in totals]
-    if not p.long_expression or len(rows) == 1:
-        yield from zip(p.writes.of_tile(first, len(rows)), rows, strict=True)
-        return
-    lanes, pitch = rows[0][0].lanes, rows[0][0].lanes * len(rows[0])
-    kept = stack_array(k, rows[0][0].type, len(rows) * pitch)
-    for index, total in enumerate(itertools.chain(*rows)):
-        kept[Span(index * lanes, lanes)] = total
-    for pixel in k.loop(0, len(rows)):
-        (start,) = p.writes.of_tile(first + pixel, 1)
-        yield start, [kept[Span(pixel * pitch + at, lanes)] for at in range(0, pitch, lanes)]
+def _covering(columns: int, lanes: int) -> list[Span]:
+    return [Span.covering(at, min(columns - at, lanes), lanes) for at in range(0, columns, lanes)]
 
 
-def _run_rows(weights: Weights) -> Size:
-    length: Size = weights.depth.length
-    return (length + (weights.arithmetic.row - 1)) // weights.arithmetic.row
+def _prefetch_of_next(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, panel: Panel) -> Prefetch | None:
+    """The tiles share out the fetching of the next block, which may be the next panel's or the next layer's."""
+    if not p.prefetch:
+        return None
+    following = panel.rows + p.weights.depth.runs * p.weights.run_rows * panel.pitch
+    share = panel.pitch * panels.tile // at_least(band.pixels, panels.tile) + 1
+    return Prefetch(following, k.variable(0), share, panel.pitch if p.rows_vary else 0)
 
 
-def _initial(k: Kernel, weights: Weights, panel: Panel, block: Size, partial: list[Pointer]) -> list[list[Value]]:
+def _multiply_tile(
+    k: Kernel, p: GemmArgs, band: _Band, panels: Panels, panel: Panel, block: Size, first: Size, count: int
+) -> None:
+    """Multiply `count` pixels from `first` by one block. The last block gives results, and the others partial sums."""
+    last = p.weights.depth.blocks - 1
+    partial = [band.partial_sums + (first + pixel) * panel.pitch for pixel in range(count)]
+    pixels = [band.inputs + start for start in p.reads.of_tile(first, count)]
+    initial = _initial(k, p.weights, panel, block, partial)
+    with flushing_denormals(k, p.expression.flushed == "sums"):
+        tile = sum_block(k, p.weights, panel, initial, pixels, band.first_row + first)
+    if last:
+        with k.when(block < last):
+            for sums, row in zip(partial, tile, strict=True):
+                for vector, total in zip(panel.vectors, row, strict=True):
+                    sums[vector] = total
+    with k.when(block >= last):
+        _finish_tile(k, p, band, panels, panel, first, tile)
+
+
+def _initial(k: Kernel, weights: Weights, panel: Panel, block: Size, partial: list[Pointer]) -> Tile:
     """What a tile's sums start from: the bias in the first block, and the partial sums after it."""
-    type = weights.arithmetic.totals or weights.arithmetic.sums
-    bias = [(weights.bias + panel.column)[v] if weights.bias else k.constant(0, type, v.lanes) for v in panel.vectors]
+    type, start = weights.arithmetic.totals or weights.arithmetic.sums, weights.bias and weights.bias + panel.column
+    bias = [start[panel.locate(v)] if start else k.constant(0, type, v.lanes) for v in panel.vectors]
     if weights.depth.blocks == 1:
         return [bias] * len(partial)
     return [[select(block < 1, first, row[v]) for v, first in zip(panel.vectors, bias, strict=True)] for row in partial]
 
 
-def _sum_block(
-    k: Kernel, weights: Weights, panel: Panel, totals: list[list[Variable]], pixels: list[Pointer], first_row: Size
-) -> None:
-    arithmetic, depth = weights.arithmetic, weights.depth
-    for run in k.loop(0, depth.runs):
-        offset = depth.offsets[panel.first_run + run] if depth.offsets else 0
-        inputs, rows = [pixel + offset for pixel in pixels], panel.rows + run * (_run_rows(weights) * panel.pitch)
-        if arithmetic.totals is None:
-            accumulate(k, arithmetic, panel, totals, inputs, rows, depth.length)
-            continue
-        for start, length in _pieces(k, depth.length) if arithmetic.totals is i64 else [(0, depth.length)]:
-            sums = [[k.variable(k.constant(0, arithmetic.sums, v.lanes)) for v in panel.vectors] for _ in pixels]
-            own_rows = rows + start // arithmetic.row * panel.pitch
-            accumulate(k, arithmetic, panel, sums, [pixel + start for pixel in inputs], own_rows, length)
-            for row, (row_totals, row_sums) in enumerate(zip(totals, sums, strict=True)):
-                for total, partial, vector in zip(row_totals, row_sums, panel.vectors, strict=True):
-                    term = cast(partial.value, arithmetic.totals)
-                    if weights.run_scales:
-                        term *= (weights.run_scales + panel.column * depth.runs + run * panel.pitch)[vector]
-                    if weights.input_scales:
-                        term *= weights.input_scales[(first_row + row) * depth.runs + run]
-                    total.value += term
+def _finish_tile(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, panel: Panel, first: Size, tile: Tile) -> None:
+    """The epilogue: rescale the sums, and have the expression store them."""
+    lanes = k.target.lanes(f32)
+    columns = _covering(panels.columns, lanes)
+    for start, sums in _finished_rows(k, p, first, tile):
+        row = band.first_row + start
+        for at in range(0, len(sums), len(columns)):
+            column = panel.column + panel.locate(panel.vectors[at]).start
+            spans = [span._replace(start=column + span.start) for span in columns]
+            if panels.total is not None:
+                spans = [span._replace(used=at_most(at_least(panels.total - span.start, 0), lanes)) for span in spans]
+            rescaled = [
+                p.weights.rescaling.apply(part(total, 0, span.lanes), row, span)
+                for span, total in zip(spans, sums[at:], strict=False)
+            ]
+            p.expression.finish_row(row, spans, rescaled)
 
 
-def _pieces(k: Kernel, length: Size) -> Iterator[tuple[Size, Size]]:
-    """The start and the length of each part of a run whose sum is sure to fit in int32."""
-    if isinstance(length, int):
-        yield from k.tiles(0, length, _SAFE_DEPTH)
-    else:
-        yield from ((start, at_most(length - start, _SAFE_DEPTH)) for start in k.loop(0, length, _SAFE_DEPTH))
+def _finished_rows(k: Kernel, p: GemmArgs, first: Size, tile: Tile) -> Iterator[tuple[Size, list[Value]]]:
+    """Where each pixel of a tile lands, and its sums."""
+    if not p.long_expression or len(tile) == 1:
+        yield from zip(p.writes.of_tile(first, len(tile)), tile, strict=True)
+        return
+    stored = StoredTile(k, tile)
+    for pixel in k.loop(0, len(tile)):
+        (start,) = p.writes.of_tile(first + pixel, 1)
+        yield start, stored.row(pixel)

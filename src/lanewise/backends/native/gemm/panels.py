@@ -8,17 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from lanewise.backends.native.buffers import Constants
-from lanewise.backends.native.gemm.arithmetic import Arithmetic
-from lanewise.backends.native.gemm.kernel import Depth, Weights
+from lanewise.backends.native.gemm.arithmetic import MIDDLE_NIBBLE, NIBBLES_PER_WORD, Arithmetic
+from lanewise.backends.native.gemm.sums import Depth, Weights
 from lanewise.backends.native.gemm.terms import Inputs, Terms, by_channel, largest_sum
 from lanewise.graph.dims import Size, ceil_divide, round_up
 from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Value
 from lanewise.graph.lazy import Data, elements, pieces
 from lanewise.graph.shapes import FixedShape, Shape
 from lanewise.simd.dots import byte_layout
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
-from lanewise.simd.types import BY_NAME, Type, f32, i16, i32, i64
+from lanewise.simd.types import BY_NAME, Type, f32, i16, i32, i64, u8
 
 WIDENED_WEIGHTS = 768 << 10
 """Up to so many 8-bit weights are stored as int16 where they serve an image or a sequence. That saves unpacking them
@@ -93,6 +94,32 @@ def pack(
     else:
         panels = _integer_panels(elements(matrix), signs, depth, arithmetic, panel, lanes, constants)
     return Packed(Weights(arithmetic, depth, panels, start, run_scales, rescaling), shape, panel, joined, inputs)
+
+
+def pack_nibbles(weights: Value, terms: Terms, inputs: Inputs, constants: Constants, target: Target) -> Packed:
+    """Pack an OI matrix of 4-bit weights in blocks as nibbles (see `arithmetic`)."""
+    assert weights.quantization and terms.block_scales is not None
+    lanes, (outputs, length), scales = target.lanes(f32), weights.data.shape, terms.block_scales.T
+    panel, least, blocks = panel_columns(outputs, target), weights.dtype.limits[0], scales.shape[1]
+    zeros = np.broadcast_to(weights.quantization.zero_point - least, scales.shape).astype(np.uint8)
+    # Mirroring a block's nibbles and negating its scale moves its zero point from 7 to the middle.
+    mirrors = np.where(zeros == 15 - MIDDLE_NIBBLE, np.uint8(15), np.uint8(0))
+    zeros, scales = zeros ^ mirrors, np.where(mirrors, -scales, scales)
+    writer = _PanelWriter((outputs, length // NIBBLES_PER_WORD), i32, panel, lanes, constants)
+    for (rows, _), piece in pieces(weights.data, multiple=panel):
+        fields = (piece - least).view(np.uint8).reshape(len(piece), blocks, -1) ^ mirrors[rows, :, None]
+        octets = np.ascontiguousarray(fields[..., ::2] | fields[..., 1::2] << 4)
+        writer.write(octets.reshape(len(piece), -1).view(np.int32), rows.start)
+    arithmetic, depth = Arithmetic(inputs.type, 4, f32, has_nibbles=True), Depth(1, blocks, length // blocks)
+    start, rescaling = by_channel(terms.bias, constants.add, lanes), terms.rescaling(constants.add, lanes)
+    packed = Weights(
+        arithmetic, depth, writer.pointer, start, _float_panels(scales, panel, lanes, constants), rescaling
+    )
+    if (zeros != MIDDLE_NIBBLE).any():
+        writer = _PanelWriter(zeros.shape, u8, panel, lanes, constants)
+        writer.write(zeros, 0)
+        packed = packed._replace(run_zeros=writer.pointer)
+    return Packed(packed, (outputs, 1, 1, length), panel, True, inputs)
 
 
 def _leaning_negative(blocks: Array) -> tuple[Array, int]:
@@ -212,10 +239,12 @@ def most_pixels(columns: int, arithmetic: Arithmetic, target: Target) -> int:
     spare = 3 if not target.fma else 2 if arithmetic.sums is i32 else 1
     if arithmetic.dot:
         spare = 1 + arithmetic.dot.spare
+    elif arithmetic.has_nibbles:  # for a mask or for the zero points
+        spare += 3 if target.has("ssse3") else 6
     weights = vectors * arithmetic.pixels  # which is also the vectors that a lane's weights fill
     if target.by_lane and arithmetic.inputs is i16:  # the weights' even and odd members lie apart
         spare += vectors
-    per_pixel = vectors * (1 + (arithmetic.totals.size // 4 if arithmetic.totals else 0))
+    per_pixel = vectors * (3 if arithmetic.totals is i64 else 1)
     per_pixel += arithmetic.steps_per_load(target) > 1
     fitting = min((target.registers - weights - spare) // per_pixel, _MOST_PIXELS)
     enough = ceil_divide(_ENOUGH_SUMS if target.fma else 8, vectors)

@@ -7,16 +7,19 @@ divides.
 from __future__ import annotations
 
 import math
+import operator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Word, Work, passed
 from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.elementwise.expressions import Operand
 from lanewise.backends.native.elementwise.groups import operand_of
+from lanewise.backends.native.gemm.arithmetic import NIBBLES_PER_WORD
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import Size
 from lanewise.graph.graph import Value
 from lanewise.operators.product_formats import LEAST_RANGE
+from lanewise.simd import values
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.numbers import round_and_offset
@@ -32,7 +35,7 @@ from lanewise.simd.primitives import (
     round_even,
     select,
 )
-from lanewise.simd.shuffles import fold, widened
+from lanewise.simd.shuffles import fold, shuffle, widened
 from lanewise.simd.types import Type, f32, i16, i32
 
 
@@ -58,23 +61,30 @@ def quantized_input(steps: Steps, value: Value, row_axes: int, one_scale: bool, 
     return steps.once((quantized_input, value, row_axes, one_scale, type), quantize)
 
 
-def input_in_blocks(steps: Steps, value: Value, block_size: int) -> tuple[Tensor, Pointer]:
-    """As `quantized_input`, in int16 with a scale for each block of each row."""
+def input_in_blocks(steps: Steps, value: Value, block_size: int, type: Type) -> tuple[Tensor, Pointer]:
+    """As `quantized_input`, with a scale for each block of each row. As int8, for nibbles, it has `block_sums`."""
 
     def quantize() -> tuple[Tensor, Pointer]:
         x = steps.tensor(value)
         blocks = math.prod(x.shape[:-1]) * (x.shape[-1] // block_size)
-        integers, scales = steps.temporary(x.shape, i16), steps.temporary((blocks,)).pointer
-        args = Blocks(operand_of(x, block_size), integers.pointer, scales)
+        integers, scales = steps.temporary(x.shape, type), steps.temporary((2, blocks)).pointer
+        args = Blocks(
+            operand_of(x, block_size), integers.pointer, scales, None if type is i16 else block_sums(scales, blocks)
+        )
         steps.add(quantize_blocks, args, tasks=blocks, cycles=x.size * 4 // steps.target.lanes(f32) + blocks * 15)
         return integers, scales
 
-    return steps.once((input_in_blocks, value, block_size), quantize)
+    return steps.once((input_in_blocks, value, block_size, type), quantize)
 
 
 def row_zeros(scales: Pointer, rows: Size) -> Pointer:
     """The zero points of `quantized_input`, which follow its scales."""
     return (scales + rows).to(i32)
+
+
+def block_sums(scales: Pointer, blocks: Size) -> Pointer:
+    """Minus the sum of each block of `input_in_blocks`. They follow its scales."""
+    return scales + blocks
 
 
 def add_range_search(steps: Steps, x: Tensor) -> Pointer:
@@ -122,6 +132,8 @@ class Blocks(NamedTuple):
     """Its rows are the blocks."""
     integers: Pointer
     scales: Pointer
+    sums: Pointer | None
+    """Where to store minus each block's sum, if the integers are int8. These are then in the order of nibbles."""
 
 
 def quantize_blocks(k: Kernel, work: Work, b: Blocks) -> None:
@@ -136,9 +148,20 @@ def quantize_blocks(k: Kernel, work: Work, b: Blocks) -> None:
         peak = bitcast(fold(bitcast(peaks.value, i32), at_least), f32)
         b.scales[block] = select(peak < math.inf, peak / 127.0, math.nan)
         inverse, offset = 127.0 / peak, k.constant(0, i32)
+        total = k.variable(k.constant(0, i32, 2 * lanes))
         for span in spans(k, length, 2 * lanes, unroll=2):
-            steps = b.source.load(block, span) * inverse
-            (b.integers + block * length)[span] = round_and_offset(steps, -127.0, 127.0, offset, b.integers.type)
+            integers = round_and_offset(b.source.load(block, span) * inverse, -127.0, 127.0, offset, b.integers.type)
+            if b.sums:
+                total.value -= widened(cast(integers, i32), 2 * lanes)
+                integers = _even_before_odd(integers)
+            (b.integers + block * length)[span] = integers
+        if b.sums:
+            b.sums[block] = cast(fold(total.value, operator.add), f32)
+
+
+def _even_before_odd(x: values.Value) -> values.Value:
+    """Within the inputs of each word of nibbles."""
+    return shuffle(x, x, sorted(range(x.lanes), key=lambda lane: (lane // NIBBLES_PER_WORD, lane % 2)))
 
 
 class Ranges(NamedTuple):

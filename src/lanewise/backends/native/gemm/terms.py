@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from lanewise.backends.native.gemm.arithmetic import Rescaling
+from lanewise.backends.native.gemm.arithmetic import NIBBLES_PER_WORD, Rescaling
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
 from lanewise.graph.lazy import Data, is_streamed, pieces, transposed
@@ -23,6 +23,8 @@ Store: TypeAlias = Callable[[Array, Type], Pointer]
 
 _DEEPEST_BYTES = 1 << 15
 """So many products of bytes fit in int32, with room for a zero point's."""
+_LONGEST_NIBBLE_BLOCK = 1 << 13
+"""So many products of a nibble and a byte are exact in float32."""
 
 
 class Inputs(NamedTuple):
@@ -98,6 +100,15 @@ def byte_inputs(node: Node, dot: ByteDot | None) -> Inputs | None:
     return (
         Inputs(dot.inputs, centre, format.x.quantization.zero_point - centre, 255) if format.x.dtype.bits == 8 else None
     )
+
+
+def has_nibbles(node: Node) -> bool:
+    """Whether a product's weights are packed as nibbles (see `arithmetic`)."""
+    format, weights = format_of_product(node), node.inputs[1].constant
+    block = format.block_size or 0
+    takes_input = format.kind == "real" or (format.kind == "dynamic" and not node.attributes.one_input_scale)
+    fits = format.weights.dtype.bits == 4 and 0 < block <= _LONGEST_NIBBLE_BLOCK and block % NIBBLES_PER_WORD == 0
+    return takes_input and fits and keeps_integers(node) and weights is not None and weights.size > 0
 
 
 def keeps_integers(node: Node) -> bool:

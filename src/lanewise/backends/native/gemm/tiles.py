@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import repeat
 from typing import NamedTuple
 
 from lanewise.backends.native.gemm.arithmetic import Arithmetic
@@ -33,7 +34,7 @@ class Prefetch(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """One block of one panel, or of a few panels in a row."""
+    """One block of one panel, or of a few panels that are `spacing` output channels apart."""
 
     column: Size
     pitch: int
@@ -43,11 +44,12 @@ class Panel(NamedTuple):
     ahead: Prefetch | None
     total_rows: Size = 0
     """Of each panel, if there are several."""
+    spacing: Size = 0
 
-    def in_weights(self, vector: Span) -> Span:
-        """Where a vector of the sums has its first weights."""
+    def locate(self, vector: Span, rows: Size = 1) -> Span:
+        """Where a vector of the sums has its first terms, in an array with so many `rows` for each panel."""
         panel, within = vector.start // self.pitch, vector.start % self.pitch
-        return vector._replace(start=panel * self.pitch * self.total_rows + within)
+        return vector._replace(start=self.spacing * rows * panel + within if panel else within)
 
 
 def accumulate(
@@ -58,18 +60,23 @@ def accumulate(
     inputs: Sequence[Pointer],
     rows: Pointer,
     length: Size,
+    zeros: Sequence[Value] | None = None,
 ) -> None:
-    """Add `length` inputs of each pixel, times their rows of weights, to a tile that stays in registers."""
+    """Add `length` inputs of each pixel, times their rows of weights, to a tile that stays in registers.
+
+    `zeros` has a zero point for each vector, if the weights need one taken from them.
+    """
     together = arithmetic.steps_per_load(k.target)
     crowded = len(sums) * len(panel.vectors) * arithmetic.step > min(k.target.registers - 1, 16)
     steps = together if together > 1 else 2 if crowded or not k.target.fma else 4  # products need registers too
     chunk = max(steps * arithmetic.step, arithmetic.row)
     if not isinstance(length, int):  # a row at a time; weights that are packed during a run have one step to a row
         chunk, length = arithmetic.row, (length + (arithmetic.row - 1)) // arithmetic.row * arithmetic.row
-    packed = [panel.in_weights(vector) for vector in panel.vectors]
+    packed = list(zip((panel.locate(v, panel.total_rows) for v in panel.vectors), zeros or repeat(None), strict=False))
     one_row_in_blocks = len(sums) == 1 and arithmetic.inputs is i16 and arithmetic.totals is f32
+    unroll = 4 if one_row_in_blocks or (arithmetic.has_nibbles and arithmetic.inputs is not f32) else 1
     with _grouped(k, arithmetic.pixels, inputs, sums) as groups:
-        for index, count in _chunks(k, length, chunk, unroll=4 if one_row_in_blocks else 1):
+        for index, count in _chunks(k, length, chunk, unroll):
             chunk_rows = rows + index * (chunk // arithmetic.row * panel.pitch)
             if panel.ahead:
                 panel.ahead.advance(-(-count // arithmetic.row))
@@ -77,7 +84,7 @@ def accumulate(
             for offset in range(0, count, arithmetic.step):
                 k.keep_order()
                 row, step = divmod(offset // arithmetic.step, arithmetic.row // arithmetic.step)
-                weights = [arithmetic.load_weights(chunk_rows + row * panel.pitch, v, step) for v in packed]
+                weights = [arithmetic.load_weights(chunk_rows + row * panel.pitch, v, step, zero) for v, zero in packed]
                 ahead = together if offset + (together - 1) * arithmetic.step < count else 1
                 for waiting, (pixels, totals) in zip(loaded, groups, strict=True):
                     starts = [pixel + index * chunk + offset for pixel in pixels]

@@ -67,7 +67,7 @@ class Weighted(Lowering):
         if self.format.kind != "dynamic":
             return steps.tensor(x), None
         if self.input_block_size:
-            return input_in_blocks(steps, x, self.input_block_size)
+            return input_in_blocks(steps, x, self.input_block_size, self.inputs.type)
         rows = len(attributes.row_axes), attributes.one_input_scale
         integers, scales = quantized_input(steps, x, *rows, self.inputs.type)
         return integers, None if self.format.gives_sums else scales

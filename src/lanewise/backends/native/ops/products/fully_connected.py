@@ -9,9 +9,9 @@ from lanewise.backends.native.elementwise.groups import in_place
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.gemm.bands import add_gemm
 from lanewise.backends.native.gemm.geometry import Geometry
-from lanewise.backends.native.gemm.panels import WIDENED_WEIGHTS, pack, with_row_scales
-from lanewise.backends.native.gemm.quantizing import row_zeros
-from lanewise.backends.native.gemm.terms import matrix_of, terms_of
+from lanewise.backends.native.gemm.panels import WIDENED_WEIGHTS, pack, pack_nibbles, with_row_scales
+from lanewise.backends.native.gemm.quantizing import block_sums, row_zeros
+from lanewise.backends.native.gemm.terms import Inputs, has_nibbles, matrix_of, terms_of
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.ops.products.sparse import SparseProduct
@@ -19,6 +19,7 @@ from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node
 from lanewise.operators import products as products_operators
 from lanewise.simd.targets import Target
+from lanewise.simd.types import i8
 
 
 @lowers(
@@ -37,6 +38,11 @@ class FullyConnected(Weighted):
 
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:
         super().__init__(node, constants, target)
+        if has_nibbles(node):
+            self.inputs = Inputs(i8, largest=127) if self.input_block_size else self.inputs
+            terms = terms_of(node, node.inputs[1].shape[0])
+            self._packed = pack_nibbles(node.inputs[1], terms, self.inputs, constants, target)
+            return
         weights = matrix_of(node)
         terms, bits = terms_of(node, weights.shape[0]), self.format.weights.dtype.bits
         sequence = len(node.inputs[0].shape or ()) > 2 and self.format.kind != "real"
@@ -46,8 +52,12 @@ class FullyConnected(Weighted):
     def lower(self, steps: Steps, group: Group) -> None:
         x, scales = self.source(steps)
         geometry = Geometry.of_matrices(x.pointer, x.row_pitch, math.prod(x.shape[:-1]))
-        if self.input_block_size:
-            packed = self._packed._replace(weights=self._packed.weights._replace(input_scales=scales))
+        if scales and self.input_block_size:
+            sums = block_sums(scales, geometry.down.size * self._packed.weights.depth.runs)
+            weights = self._packed.weights._replace(
+                input_scales=scales, input_sums=sums if self.inputs.type is i8 else None
+            )
+            packed = self._packed._replace(weights=weights)
         else:
             packed = with_row_scales(self._packed, scales)
         if scales and self.inputs.zeros_by_row:

@@ -17,9 +17,10 @@ from lanewise.backends.native.gemm.arithmetic import Arithmetic
 from lanewise.backends.native.gemm.bands import add_gemm
 from lanewise.backends.native.gemm.gemv import add_gemv
 from lanewise.backends.native.gemm.geometry import Geometry
-from lanewise.backends.native.gemm.kernel import BatchAxes, Depth, Weights
+from lanewise.backends.native.gemm.kernel import BatchAxes
 from lanewise.backends.native.gemm.packing import Matrices, pack_matrices
 from lanewise.backends.native.gemm.panels import Packed, panel_columns, with_row_scales
+from lanewise.backends.native.gemm.sums import Depth, Weights
 from lanewise.backends.native.gemm.terms import by_channel, format_of_product, inputs_of, keeps_integers, terms_of
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import lowers, number_refusal
