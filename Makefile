@@ -3,9 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 FASTEMBED := .venv/fastembed
+OPTIMUM := .venv/optimum
 DIGITS := examples/digits
 
-.PHONY: example test sweep fuzz fuzz-files fastembed lint docs bench clean
+.PHONY: example test sweep fuzz fuzz-files fastembed optimum lint docs bench clean
 
 example: .venv/installed
 	$(BIN)/lanewise run $(DIGITS)/digits.tflite $(DIGITS)/digit.png --labels $(DIGITS)/labels.txt
@@ -18,6 +19,9 @@ sweep: .venv/installed-dev
 
 fastembed: .venv/installed-dev $(FASTEMBED)/installed
 	FASTEMBED_PYTHON=$(FASTEMBED)/bin/python $(BIN)/python -m pytest tests/compat/test_install.py -k fastembed
+
+optimum: .venv/installed-dev $(OPTIMUM)/installed
+	OPTIMUM_PYTHON=$(OPTIMUM)/bin/python $(BIN)/python -m pytest tests/compat/test_install.py -k optimum
 
 fuzz-files: .venv/installed-dev .venv/tried-atheris
 	$(BIN)/python -m tests.formats.damage $(ARGS)
@@ -61,6 +65,12 @@ $(FASTEMBED)/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m venv $(FASTEMBED)
 	$(FASTEMBED)/bin/python -m pip install --quiet --disable-pip-version-check --editable . 'fastembed>=0.10'
 	$(FASTEMBED)/bin/python -m pip uninstall --quiet --yes onnxruntime
+	@touch $@
+
+# Optimum needs transformers 4, which sentence-transformers 6 refuses.
+$(OPTIMUM)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m venv $(OPTIMUM)
+	$(OPTIMUM)/bin/python -m pip install --quiet --disable-pip-version-check --editable . optimum-onnx 'sentence-transformers<6'
 	@touch $@
 
 # --no-deps leaves out OpenVINO's telemetry package.

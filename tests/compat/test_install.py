@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,12 +25,44 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 assert onnxruntime is lanewise.compat.onnxruntime and InferenceSession is onnxruntime.InferenceSession
 assert ai_edge_litert.interpreter is tflite_runtime.interpreter is lanewise.compat.tflite
 assert Fail is _pybind_state.Fail is type(pickle.loads(pickle.dumps(Fail("reason"))))
-assert importlib.util.find_spec("onnxruntime") and not importlib.util.find_spec("onnxruntime.quantization")
+assert importlib.util.find_spec("onnxruntime") and not importlib.util.find_spec("onnxruntime.training")
 assert importlib.metadata.version("onnxruntime") == onnxruntime.__version__
 assert importlib.metadata.version("tflite-runtime") == tflite_runtime.__version__
 assert importlib.metadata.version("numpy") == sys.modules["numpy"].__version__
 lanewise.compat.install()
 assert sys.meta_path == finders
+"""
+
+WITHOUT_TOOLS = """
+import os, sys
+import pytest
+import lanewise.compat.onnxruntime
+
+sys.path[:] = [folder for folder in sys.path if not os.path.isdir(os.path.join(folder, "onnxruntime"))]
+lanewise.compat.install()
+from onnxruntime.transformers.io_binding_helper import TypeHelper
+
+assert TypeHelper.__module__.startswith("lanewise") and "torch" not in sys.modules
+for name in "quantization", "quantization.calibrate", "transformers.optimizer":
+    with pytest.raises(ModuleNotFoundError, match="pip install onnxruntime"):
+        __import__(f"onnxruntime.{name}")
+"""
+
+WITH_TOOLS = """
+import sys
+import onnx, onnx.parser, pytest
+import lanewise.compat
+
+lanewise.compat.install()
+import onnxruntime
+from onnxruntime.quantization import quantize_dynamic
+
+assert onnxruntime is lanewise.compat.onnxruntime
+text = "(float[n, 2] x) => (float[n, 2] y) <float[2, 2] w = {1, 2, 3, 4}> { y = MatMul(x, w) }"
+quantize_dynamic(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g {text}'), sys.argv[1])
+assert "MatMulInteger" in [node.op_type for node in onnx.load(sys.argv[1]).graph.node]
+with pytest.raises(ImportError, match="without lanewise.compat.install"):
+    from onnxruntime.capi._pybind_state import quantize_matmul_4bits
 """
 
 EMBED = """
@@ -62,6 +95,15 @@ def test_imports_give_the_stand_ins():
     assert python(IMPORTS) is None
 
 
+def test_a_missing_tool_says_how_to_get_it():
+    assert python(WITHOUT_TOOLS) is None
+
+
+def test_the_real_tools_stay_importable(tmp_path):
+    pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    assert python(WITH_TOOLS, tmp_path / "quantized.onnx") is None
+
+
 def test_it_is_too_late_after_the_real_import(monkeypatch):
     import lanewise.compat
 
@@ -89,3 +131,25 @@ def test_fastembed_gives_the_same_embeddings(tmp_path):
     ours, theirs = (np.load(tmp_path / f"{engine}.npy") for engine in ("lanewise", "onnxruntime"))
     assert ours.shape == (3, 384)
     np.testing.assert_allclose(ours, theirs, atol=1e-5, strict=True)
+
+
+@pytest.mark.skipif("OPTIMUM_PYTHON" not in os.environ, reason="`make optimum` runs it, in its own environment")
+def test_optimum_gives_the_same_tokens_and_embeddings(tmp_path):
+    """That environment has no onnxruntime either. The stand-in runs both without and beside this one's."""
+    (tmp_path / "peer").mkdir()
+    peer = Path(pytest.importorskip("onnxruntime").__path__[0])
+    for folder in peer, *peer.parent.glob("onnxruntime-*.dist-info"):
+        (tmp_path / "peer" / folder.name).symlink_to(folder)
+    program = Path(__file__).with_name("optimum_jobs.py").read_text()
+
+    def results(engine, path):
+        arguments = engine, tmp_path, tmp_path / "results.npz"
+        assert python(program, *arguments, executable=os.environ["OPTIMUM_PYTHON"], PYTHONPATH=str(path)) is None
+        return dict(np.load(tmp_path / "results.npz"))
+
+    theirs = results("onnxruntime", tmp_path / "peer")
+    for path in "", tmp_path / "peer":
+        ours = results("lanewise", path)
+        assert ours.keys() == theirs.keys()
+        for name, expected in theirs.items():
+            np.testing.assert_allclose(ours[name], expected, atol=1e-4, err_msg=name, strict=True)

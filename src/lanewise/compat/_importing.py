@@ -1,7 +1,8 @@
 """Answering imports of other engines with the stand-ins.
 
 An import under an original's name gives the very module that `lanewise.compat` holds, so a class is the same one by
-either name.
+either name. ONNX Runtime's tools are plain Python, so where the real package is installed they come from it, and use
+the stand-in to run models.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -24,6 +25,7 @@ _STAND_INS = {
     "tflite_runtime.interpreter": "lanewise.compat.tflite",
     "ai_edge_litert.interpreter": "lanewise.compat.tflite",
 }
+_TOOLS = tuple(f"onnxruntime.{name}." for name in ("backend", "datasets", "quantization", "tools", "transformers"))
 
 
 def install() -> None:
@@ -42,11 +44,7 @@ def install() -> None:
 
 class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        for original, ours in _STAND_INS.items():
-            if name == original or name.startswith(f"{original}."):
-                found = importlib.util.find_spec(ours + name.removeprefix(original))
-                return found and _spec(name, found)
-        return _spec(name, None) if name in VERSIONS else None
+        return _tool_spec(name, path) if f"{name}.".startswith(_TOOLS) else _stand_in_spec(name)
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         """For `importlib.metadata`. Only a question by name is answered, so lists show what is really installed."""
@@ -71,6 +69,28 @@ class _Loader:
             vars(module)["__version__"] = VERSIONS[module.__name__]
         else:  # an import gives whatever is in sys.modules after this
             sys.modules[module.__name__] = importlib.import_module(self._ours)
+
+
+def _stand_in_spec(name: str) -> ModuleSpec | None:
+    for original, ours in _STAND_INS.items():
+        if name == original or name.startswith(f"{original}."):
+            found = importlib.util.find_spec(ours + name.removeprefix(original))
+            return found and _spec(name, found)
+    return _spec(name, None) if name in VERSIONS else None
+
+
+def _tool_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    """The real package's module if that is installed, and otherwise the stand-in's."""
+    real = PathFinder.find_spec("onnxruntime")
+    if real and real.origin:  # what uninstalling leaves of a folder has no origin
+        return PathFinder.find_spec(name, real.submodule_search_locations if name.count(".") == 1 else path)
+    if found := _stand_in_spec(name):
+        return found
+    raise ModuleNotFoundError(
+        f"Lanewise's stand-in has no {name}. Run `pip install onnxruntime`: its tools then import as usual, "
+        "and models still run on Lanewise",
+        name=name,
+    )
 
 
 def _spec(name: str, ours: ModuleSpec | None) -> ModuleSpec:

@@ -11,7 +11,7 @@ from lanewise.formats.onnx import schema
 from lanewise.graph.dtypes import Array
 from lanewise.graph.tensors import contiguous, copy_of
 
-_CODES = {name: code for code, name in schema.TYPE_NAMES.items()}
+ELEMENT_CODES = {name: code for code, name in schema.TYPE_NAMES.items()}
 _SPELLINGS = {"float32": "float", "float64": "double", "object": "string"}
 
 
@@ -19,9 +19,13 @@ def type_name(dtype: np.dtype[Any]) -> str:
     """Such as "tensor(float)"."""
     if dtype.kind in "US":
         return "tensor(string)"
-    if dtype.kind == "c" or (dtype.kind != "O" and dtype.name not in _CODES):
+    if dtype.kind == "c" or (dtype.kind != "O" and dtype.name not in ELEMENT_CODES):
         raise RuntimeError(f"no tensor holds NumPy's {dtype}")
-    return f"tensor({_SPELLINGS.get(dtype.name, dtype.name)})"
+    return tensor_type_name(dtype.name)
+
+
+def tensor_type_name(element: str) -> str:
+    return f"tensor({_SPELLINGS.get(element, element)})"
 
 
 def element_dtype(element_type: Any) -> np.dtype[Any]:
@@ -90,7 +94,7 @@ class OrtValue:
         return type_name(self._array.dtype)
 
     def element_type(self) -> int:
-        return _CODES[self._array.dtype.name]
+        return ELEMENT_CODES[self._array.dtype.name]
 
     def data_ptr(self) -> int:
         return self._array.ctypes.data
