@@ -90,7 +90,8 @@ class Node:
     @property
     def reads(self) -> tuple[str, ...]:
         """The inputs, and the outer values that the subgraphs use."""
-        return (*self.inputs, *(name for graph in self.subgraphs for name in graph.captures))
+        graphs = self.attributes and self.subgraphs
+        return (*self.inputs, *(name for graph in graphs for name in graph.captures)) if graphs else self.inputs
 
     @property
     def label(self) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from lanewise.errors import ModelFormatError
@@ -10,6 +12,9 @@ from lanewise.graph.source import Bytes, contents
 
 _VARINT, _BYTES = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
+_LONGEST_HEADER = 20
+_WINDOW = 2048
+"""A message in a file is parsed so many bytes at a time. A slice that short is read at once."""
 
 
 def _damaged(what: str) -> ModelFormatError:
@@ -23,22 +28,31 @@ class Message:
 
     def __init__(self, data: Bytes) -> None:
         self.fields: dict[int, list[int | Bytes]] = {}
-        fields, at, end = self.fields, 0, len(data)
-        value: int | Bytes
+        at, end = 0, len(data)
         try:
             while at < end:
-                key, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
-                kind = key & 7
-                if kind in (_VARINT, _BYTES):
-                    number, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
-                else:
-                    number = _FIXED_BYTES[kind]
-                value, at = (number, at) if kind == _VARINT else (data[at : at + number], at + number)
-                fields.setdefault(key >> 3, []).append(value)
+                at += self._parse_window(data, at, data if type(data) is memoryview else data[at : at + _WINDOW])
         except (IndexError, KeyError):
             raise _damaged("a field is malformed") from None
         if at > end:
             raise _damaged(f"a field runs {at - end:,} bytes past its end")
+
+    def _parse_window(self, data: Bytes, start: int, window: Bytes) -> int:
+        """Add the fields whose headers lie in `window`, which has the data from `start` on. Gives their length."""
+        fields, at, size = self.fields, 0, len(window)
+        end = size if start + size == len(data) else size - _LONGEST_HEADER
+        value: int | Bytes
+        while at < end:
+            key, at = (window[at], at + 1) if window[at] < 0x80 else _varint(window, at)
+            if (kind := key & 7) in (_VARINT, _BYTES):
+                value, at = (window[at], at + 1) if window[at] < 0x80 else _varint(window, at)
+            else:
+                value = _FIXED_BYTES[kind]
+            if kind != _VARINT:
+                first, at = at, at + value
+                value = window[first:at] if at <= size else data[start + first : start + at]
+            fields.setdefault(key >> 3, []).append(value)
+        return at
 
     def __contains__(self, number: int) -> bool:
         return number in self.fields
@@ -74,11 +88,10 @@ class Message:
         return np.frombuffer(data, dtype)
 
     def chunks(self, number: int) -> list[Bytes]:
-        values = self.fields.get(number, ())
-        chunks = [value for value in values if not isinstance(value, int)]
-        if len(chunks) != len(values):
+        values: list[Any] = self.fields.get(number, [])
+        if int in map(type, values):
             raise _damaged(f"field {number} is an integer")
-        return chunks
+        return values
 
     def chunk(self, number: int) -> Bytes:
         return self.chunks(number)[-1] if number in self.fields else memoryview(b"")
