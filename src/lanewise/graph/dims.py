@@ -26,7 +26,7 @@ import operator
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, MutableMapping
 from contextvars import ContextVar
-from typing import Any, ClassVar, NoReturn, TypeAlias, overload
+from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar, cast, overload
 
 from lanewise.limits import MAX_ELEMENTS
 from lanewise.process import ForkSafeLock
@@ -75,6 +75,11 @@ class Atom:
             return cls._made.get(key) or cls._made.setdefault(key, cls(op, arguments, bounds))
 
     @property
+    def dependencies(self) -> frozenset[Atom]:
+        """An operation's symbols, or a symbol itself."""
+        return frozenset((self,)) if self.symbols is None else self.symbols
+
+    @property
     def is_real(self) -> bool:
         """Whether this symbol is a real number."""
         return self.op == REAL
@@ -87,8 +92,10 @@ class Atom:
 class Formula:
     """A number that only a run can tell. Two formulas with equal `key`s are equal in every run."""
 
-    __slots__ = ("key",)
+    __slots__ = ("key", "symbols")
     key: Hashable
+    symbols: frozenset[Atom]
+    """Those that it depends on."""
     __array_ufunc__ = None  # NumPy's scalars then leave arithmetic to the methods here
 
     @property
@@ -126,22 +133,34 @@ Terms: TypeAlias = frozenset[tuple[Monomial, int]]
 
 
 class Dim(Formula):
-    __slots__ = ("_hash", "high", "low")
+    """Equal ones are one object, so a dictionary finds one without asking for the truth of `==`."""
+
+    __slots__ = ("__weakref__", "_atom", "high", "low")
     key: Terms
+    _made: ClassVar[MutableMapping[Terms, Dim]] = weakref.WeakValueDictionary()
+    _mutex = ForkSafeLock()
 
     def __init__(self, terms: Terms) -> None:
-        self.key = terms
-        # Python hashes -1 as -2 and 2**63 - 1 as 3, and a dictionary asks keys of equal hashes for the truth of `==`.
-        self._hash = hash(frozenset((atoms, 2 * n, n.bit_length()) for atoms, n in terms))
+        """Only for `of_terms`."""
+        self.key, self.symbols = terms, frozenset()
         self.low: Bound = 0
         self.high: Bound = 0
         for atoms, coefficient in terms:
             least, most = _term_bounds(atoms, coefficient)
             self.low, self.high = self.low + least, self.high + most
+            for atom in atoms:
+                self.symbols = _united(self.symbols, atom.dependencies)
+        self._atom = atoms[0] if len(terms) == len(atoms) == coefficient == 1 else None
+
+    @classmethod
+    def of_terms(cls, terms: Terms) -> Dim:
+        with cls._mutex.lock:
+            known = cls._made.get(terms)
+            return cls._made.setdefault(terms, cls(terms)) if known is None else known
 
     @classmethod
     def of(cls, atom: Atom) -> Dim:
-        return cls(frozenset({((atom,), 1)}))
+        return cls.of_terms(frozenset({((atom,), 1)}))
 
     @classmethod
     def of_input(cls, *place: str | int) -> Dim:
@@ -169,14 +188,9 @@ class Dim(Formula):
 
     @property
     def atom(self) -> Atom | None:
-        if len(self.key) == 1:
-            ((atoms, coefficient),) = self.key
-            if len(atoms) == coefficient == 1:
-                return atoms[0]
-        return None
+        return self._atom
 
-    def __hash__(self) -> int:
-        return self._hash
+    __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> Condition:  # type: ignore[override]
         return _equal(self, other) if isinstance(other, _INTEGERS) else NotImplemented
@@ -203,7 +217,7 @@ class Dim(Formula):
         return _as_condition(larger(self, other))
 
     def __add__(self, other: Size) -> Size:
-        return _sum(self.key, _terms(other)) if isinstance(other, _INTEGERS) else NotImplemented
+        return _add(self, other) if isinstance(other, _INTEGERS) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
         return _multiply(self, other) if isinstance(other, _INTEGERS) else NotImplemented
@@ -217,10 +231,10 @@ class Dim(Formula):
         return larger(self, -self)
 
     def __sub__(self, other: Size) -> Size:
-        return self + other * -1
+        return _subtract(self, other) if isinstance(other, _INTEGERS) else NotImplemented
 
     def __rsub__(self, other: Size) -> Size:
-        return -self + other
+        return _subtract(other, self) if isinstance(other, _INTEGERS) else NotImplemented
 
     def __floordiv__(self, other: Size) -> Size:
         return floor_divide(self, other)
@@ -238,11 +252,20 @@ class Dim(Formula):
 Size: TypeAlias = int | Dim
 Condition: TypeAlias = bool | Dim
 _INTEGERS = (int, Dim)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _cached(function: _Function) -> _Function:
+    """The layers of a model repeat the same arithmetic."""
+    return cast(_Function, functools.lru_cache(1 << 12, typed=True)(function))
 
 
 def is_fixed(*sizes: object) -> bool:
     """Whether these sizes are the same in every run."""
-    return not any(isinstance(size, Formula) for size in sizes)
+    for size in sizes:  # noqa: SIM110 (a generator takes three times as long)
+        if isinstance(size, Formula):
+            return False
+    return True
 
 
 def is_one(size: Size) -> bool:
@@ -262,6 +285,8 @@ def possibly(condition: Condition) -> bool:
 
 def same(a: object, b: object) -> bool:
     """Whether two sizes, or tuples of them, are known to be equal in every run."""
+    if a is b:
+        return True
     if isinstance(a, Formula) or isinstance(b, Formula):
         return isinstance(a, Formula) and isinstance(b, Formula) and a.key == b.key
     if isinstance(a, tuple) and isinstance(b, tuple):
@@ -285,8 +310,11 @@ def select(condition: Condition, a: Size, b: Size) -> Size:
     """`a if condition else b`."""
     if not isinstance(condition, Dim):
         return a if condition else b
-    if same(a, b):
-        return a
+    return a if same(a, b) else _selection(condition, a, b)
+
+
+@_cached
+def _selection(condition: Dim, a: Size, b: Size) -> Dim:
     (a_low, a_high), (b_low, b_high) = bounds_of(a), bounds_of(b)
     return Dim.of(Atom.of("select", condition, a, b, bounds=(min(a_low, b_low), max(a_high, b_high))))
 
@@ -346,8 +374,16 @@ def bounds_of(size: Size) -> Bounds:
 
 
 def symbols_of(*formulas: object) -> frozenset[Atom]:
-    atoms = [atom for formula in formulas if isinstance(formula, Formula) for atom in formula.atoms]
-    return frozenset().union(*((atom,) if atom.symbols is None else atom.symbols for atom in atoms))
+    symbols: frozenset[Atom] = frozenset()
+    for formula in formulas:
+        if isinstance(formula, Formula):
+            symbols = _united(symbols, formula.symbols)
+    return symbols
+
+
+def _united(a: frozenset[Atom], b: frozenset[Atom]) -> frozenset[Atom]:
+    """One of the two if that will do, so that formulas share their sets."""
+    return a if b <= a else b if a <= b else a | b
 
 
 def is_computable(size: object) -> bool:
@@ -416,15 +452,19 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
     for atoms, coefficient in terms:
         totals[atoms] = totals.get(atoms, 0) + coefficient
     kept = frozenset(term for term in totals.items() if term[1])
-    return Dim(kept) if any(atoms for atoms, _ in kept) else totals.get((), 0)
+    return Dim.of_terms(kept) if len(kept) > bool(constant := totals.get((), 0)) else constant
 
 
-@functools.lru_cache(1 << 12)  # the layers of a model repeat the same arithmetic
-def _sum(a: Terms, b: Terms) -> Size:
-    return _polynomial([*a, *b])
+@_cached
+def _add(a: Size, b: Size) -> Size:
+    return _polynomial([*_terms(a), *_terms(b)])
 
 
-@functools.lru_cache(1 << 12)
+@_cached
+def _subtract(a: Size, b: Size) -> Size:
+    return _polynomial([*_terms(a), *((atoms, -coefficient) for atoms, coefficient in _terms(b))])
+
+
 def _product(a: Terms, b: Terms) -> Size | None:
     """None if it would be too long. A change of sign never is, so that any formula less itself is 0."""
     is_long = any(len(atoms) > _MOST_TERMS or n.bit_length() > _MOST_BITS for atoms, n in itertools.chain(a, b))
@@ -435,6 +475,7 @@ def _product(a: Terms, b: Terms) -> Size | None:
     return _polynomial((tuple(sorted(x + y, key=_NUMBER)), m * n) for (x, m), (y, n) in itertools.product(a, b))
 
 
+@_cached
 def _multiply(a: Size, b: Size) -> Size:
     if not (isinstance(a, Dim) or isinstance(b, Dim)):
         if (number := a * b).bit_length() > 4 * _MOST_BITS:
@@ -445,7 +486,7 @@ def _multiply(a: Size, b: Size) -> Size:
     return Dim.of(Atom.of("multiply", a, b, bounds=(0, math.inf) if min(*bounds_of(a), *bounds_of(b)) >= 0 else _ANY))
 
 
-@functools.lru_cache(1 << 12)
+@_cached
 def _term_bounds(atoms: Monomial, coefficient: int) -> Bounds:
     return functools.reduce(_product_bounds, [(coefficient, coefficient), *((atom.low, atom.high) for atom in atoms)])
 
@@ -460,7 +501,7 @@ def _capped(low: Bound, high: Bound) -> Bounds:
     return -math.inf if low < -_FAR else min(low, _FAR), math.inf if high > _FAR else max(high, -_FAR)
 
 
-@functools.lru_cache(1 << 12)
+@_cached
 def _divided_by_number(a: Dim, divisor: int) -> Size:
     """Whole multiples of the divisor come out, and equal quotients get one spelling."""
     if divisor < 0:
@@ -486,6 +527,7 @@ def _divided_by_number(a: Dim, divisor: int) -> Size:
     return whole + Dim.of(Atom.of("floor_divide", rest + constant, divisor, bounds=(low, high)))
 
 
+@_cached
 def _exact_quotient(a: Size, b: Dim) -> Size | None:
     """By long division, if that leaves no remainder."""
     lead, factor = b.terms[-1]
@@ -514,31 +556,34 @@ def _ordered(a: Size, b: Size) -> list[Size]:
     return sorted((a, b), key=lambda size: [(_rank(x), n) for x, n in size.terms] if isinstance(size, Dim) else [])
 
 
+@_cached
 def _extreme(op: str, pick: Callable[[Bound, Bound], Bound], a: Size, b: Size) -> Dim:
     (a_low, a_high), (b_low, b_high) = bounds_of(a), bounds_of(b)
     return Dim.of(Atom.of(op, *_ordered(a, b), bounds=(pick(a_low, b_low), pick(a_high, b_high))))
 
 
+@_cached
 def _at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` can be proved."""
-    return bounds_of(a)[1] <= bounds_of(b)[0] or _is_never_negative(_terms(b - a), _PROOF_DEPTH)
+    return bounds_of(a)[1] <= bounds_of(b)[0] or _is_never_negative(b - a, _PROOF_DEPTH)
 
 
-@functools.lru_cache(1 << 12)
-def _is_never_negative(terms: Terms, depth: int) -> bool:
-    if bounds_of(size := _polynomial(terms))[0] >= 0:
+@_cached
+def _is_never_negative(size: Size, depth: int) -> bool:
+    if bounds_of(size)[0] >= 0:
         return True
     if not (depth and isinstance(size, Dim)):
         return False
     for atoms, coefficient in size.terms:
         if len(atoms) == 1 and (atom := atoms[0]).op in ("minimum", "maximum"):
-            rest = terms - {(atoms, coefficient)}
-            cases = (_sum(rest, _terms(argument * coefficient)) for argument in atom.arguments)
-            proofs = (_is_never_negative(_terms(case), depth - 1) for case in cases)
+            rest = size.key - {(atoms, coefficient)}
+            cases = (_polynomial([*rest, *_terms(argument * coefficient)]) for argument in atom.arguments)
+            proofs = (_is_never_negative(case, depth - 1) for case in cases)
             return any(proofs) if (atom.op == "maximum") == (coefficient > 0) else all(proofs)
     return False
 
 
+@_cached
 def _less(a: Size, b: Size) -> Condition:
     if not (isinstance(a, Dim) or isinstance(b, Dim)):
         return a < b
@@ -547,6 +592,7 @@ def _less(a: Size, b: Size) -> Condition:
     return False if _at_most(b, a) else Dim.of(Atom.of("less", a, b, bounds=(0, 1)))
 
 
+@_cached
 def _equal(a: Size, b: Size) -> Condition:
     if not isinstance(gap := a - b, Dim):
         return gap == 0

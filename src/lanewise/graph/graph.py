@@ -6,9 +6,11 @@ Each node is verified as it is added, as far as the sizes are known.
 
 from __future__ import annotations
 
+import functools
 import importlib
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Number
 from types import MappingProxyType
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -120,7 +122,7 @@ class _Identity:
 _TRUE, _FALSE = _Identity(True), _Identity(False)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Node:
     """One use of an operator."""
 
@@ -130,10 +132,14 @@ class Node:
     outputs: tuple[Value, ...]
     symbols: tuple[Any, ...] = ()
     """The numbers that it writes during a run, as formulas. Its results' shapes and later attributes may hold them."""
+    op: str = field(init=False, repr=False)
 
-    @property
-    def op(self) -> str:
-        return str(self.attributes.op)
+    def __init__(
+        self, name: str, attributes: Any, inputs: tuple[Value, ...], outputs: tuple[Value, ...], symbols: Any = ()
+    ) -> None:
+        """A frozen dataclass's own takes twice as long, and every pass makes every node again."""
+        op = str(attributes.op)
+        vars(self).update(name=name, attributes=attributes, inputs=inputs, outputs=outputs, symbols=symbols, op=op)
 
     def __str__(self) -> str:
         return _label(self.op, self.name)
@@ -334,29 +340,35 @@ def add_node(
         limits.check_count(graph._pieces + pieces, limits.MAX_NODES, "nodes")
         symbols = operation.new_symbols() if symbols is None else symbols
         results = result_shapes(operation, [value.sizes for value in inputs], symbols, len(types))
-        types = [
-            type if shape is None else type.with_shape(as_declared(shape))
-            for type, shape in zip(types, results, strict=True)
-        ]
-        for type in types:
-            _check_elements(type.shape or ())
+        types = [_with_sizes(type, shape) for type, shape in zip(types, results, strict=True)]
     except Error as error:
         raise error.within(_label(operation.op, name)) from None
     graph._pieces += pieces
     return _append(graph, name, operation, inputs, zip(types, results, strict=True), symbols)
 
 
-def _check_elements(shape: DeclaredShape) -> None:
-    count = 1
-    for size in shape:
-        count *= size if size and type(size) is int else 1
-    if count > limits.MAX_ELEMENTS:
-        raise OutOfMemoryError(f"a tensor has at most {limits.MAX_ELEMENTS:,} elements, not the shape {shape}")
+def _with_sizes(type: TensorType, sizes: Shape | None) -> TensorType:
+    if sizes is None:
+        return type
+    return _checked_type(type.dtype, type.quantization, sizes) if type.quantization else _plain_type(type.dtype, sizes)
+
+
+def _checked_type(dtype: DType, quantization: Quantization | None, sizes: Shape) -> TensorType:
+    result = TensorType(dtype, quantization, shape=as_declared(sizes))
+    if math.prod(size for size in result.shape if size and isinstance(size, int)) > limits.MAX_ELEMENTS:
+        raise OutOfMemoryError(f"a tensor has at most {limits.MAX_ELEMENTS:,} elements, not the shape {result.shape}")
+    return result
+
+
+@functools.lru_cache(1 << 10)
+def _plain_type(dtype: DType, sizes: Shape) -> TensorType:
+    """The layers of a model share these, so most comparisons of types end at `is`."""
+    return _checked_type(dtype, None, sizes)
 
 
 def copy_node(graph: Graph, node: Node, inputs: Sequence[Value]) -> Node:
     """Append a node that was verified on inputs of the same types and sizes."""
-    results = ((value.type, value.sizes) for value in node.outputs)
+    results = [(value.type, value.sizes) for value in node.outputs]
     return _append(graph, node.name, node.attributes, inputs, results, node.symbols)
 
 
@@ -369,7 +381,7 @@ def _append(
     symbols: tuple[Any, ...],
 ) -> Node:
     outputs = [
-        Value(graph, f"{name}:{index}" if index else name, type, sizes=sizes)
+        Value(graph, f"{name}:{index}" if index else name, type, None, None, sizes)
         for index, (type, sizes) in enumerate(results)
     ]
     node = Node(name, operation, tuple(inputs), tuple(outputs), symbols)

@@ -62,6 +62,9 @@ class Match(Record):
         return producer.attributes
 
 
+_EMPTY = Match({})
+
+
 class Readers:
     """Who reads each value of a graph. Nodes that no output depends on do not count."""
 
@@ -88,7 +91,7 @@ def live_nodes(graph: Graph, results: Sequence[Value] = ()) -> list[Node]:
     needed: set[object] = {*graph.outputs.values(), *results}
     live = []
     for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs) or any(symbol.atom in needed for symbol in node.symbols):
+        if not needed.isdisjoint(node.outputs) or (node.symbols and any(s.atom in needed for s in node.symbols)):
             needed.update(node.inputs, node.attributes.symbols_used)
             live.append(node)
     return live[::-1]
@@ -101,7 +104,7 @@ def match(pattern: Pattern, value: Value, readers: Readers | None = None) -> Mat
 
 def matches(pattern: Pattern, value: Value, readers: Readers | None = None) -> Iterator[Match]:
     """Every way that `match` could answer."""
-    return (found for found in _fits(pattern, value, Match({})) if readers is None or readers.encloses(found.nodes))
+    return (found for found in _fits(pattern, value, _EMPTY) if readers is None or readers.encloses(found.nodes))
 
 
 def scalar(value: Value) -> float | None:

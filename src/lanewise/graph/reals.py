@@ -19,7 +19,7 @@ class Real(Formula):
     key: Atom
 
     def __init__(self, atom: Atom) -> None:
-        self.key = atom
+        self.key, self.symbols = atom, atom.dependencies
 
     @classmethod
     def new(cls) -> Real:

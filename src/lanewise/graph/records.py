@@ -16,21 +16,22 @@ class Record:
     __dataclass_fields__: ClassVar[dict[str, Any]]
     _by_name: ClassVar[dict[str, Field[Any]]]
     _positional: ClassVar[list[str]]
+    _defaults: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
         doc, cls.__doc__ = cls.__doc__, "-"  # or else `dataclass` makes one up, slowly
         dataclass(init=False, repr=False, eq=False, match_args=False)(cls)
         cls.__doc__, cls._by_name = doc, {entry.name: entry for entry in fields(cls)}
         cls._positional = [entry.name for entry in fields(cls) if not entry.kw_only]
+        cls._defaults = {entry.name: entry.default for entry in fields(cls) if entry.default is not MISSING}
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         given = dict(zip(self._positional, arguments, strict=False), **named)
         if len(given) != len(arguments) + len(named) or not given.keys() <= self._by_name.keys():
             raise TypeError(f"{type(self).__name__} takes {', '.join(self._by_name) or 'no arguments'}")
-        for name, entry in self._by_name.items():
-            if (value := given.get(name, entry.default)) is MISSING:
-                raise TypeError(f"{type(self).__name__} needs {name}")
-            vars(self)[name] = value
+        (own := vars(self)).update(self._defaults, **given)
+        if len(own) < len(self._by_name):
+            raise TypeError(f"{type(self).__name__} needs {next(name for name in self._by_name if name not in own)}")
         self.__post_init__()
 
     def __post_init__(self) -> None:

@@ -286,6 +286,8 @@ class _Assembler:
 
     def _word(self, number: Any) -> int:
         """Have the size program work a number out, and say what it means if that overflows."""
+        if isinstance(number, Formula) and (known := self._sizes.known_word(number)) is not None:
+            return known
         assert self._context.phase_of(number) <= self._phase_number, f"{self._node} uses a size before it is known"
         start, word = len(self._sizes.instructions), self._sizes.word(number)
         if added := range(start, len(self._sizes.instructions), INSTRUCTION_WORDS):

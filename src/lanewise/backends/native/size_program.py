@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,7 +24,7 @@ class SizeProgram:
         self.instructions: list[int] = []
         self.variables: dict[Atom, int] = {}
         self._constants: dict[int, int] = {}
-        self._known: ChainMap[Any, int] = ChainMap()
+        self._known: dict[Any, int] = {}
         """The words of the atoms, formulas and instructions that every way to this point has worked out."""
 
     def new_word(self, initial: int = 0) -> int:
@@ -40,9 +39,10 @@ class SizeProgram:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Instructions that a run may skip or repeat, so that nothing after them may use their results."""
-        self._known = self._known.new_child()
+        before = len(self._known)
         yield
-        self._known = self._known.parents
+        while len(self._known) > before:
+            self._known.popitem()
 
     def word(self, number: Any) -> int:
         """Where an int, a float or a formula is, once the instructions so far have run."""
@@ -53,6 +53,10 @@ class SizeProgram:
                 self._known[atom] = self.variable(atom) if atom.symbols is None else self._operation(atom)
             self._known[number.key] = self._polynomial(number) if isinstance(number, Dim) else self._known[number.key]
         return self._known[number.key]
+
+    def known_word(self, formula: Formula) -> int | None:
+        """Its `word`, if every way to this point has worked it out."""
+        return self._known.get(formula.key)
 
     def check(self, word: int) -> bool:
         """End the run unless this word is true. Gives False, and adds nothing, if that has been checked already."""

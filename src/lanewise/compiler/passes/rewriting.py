@@ -77,8 +77,11 @@ def with_numbers(node: Node, numbers: dict[Atom, Any]) -> Operation:
 
 def _is_settled(node: Node, inputs: Sequence[Value]) -> bool:
     """Whether verifying the node on these inputs would give what it gave before."""
-    pairs = zip(inputs, node.inputs, strict=False)
-    return len(inputs) == len(node.inputs) and all(a.type == b.type and same(a.sizes, b.sizes) for a, b in pairs)
+    return len(inputs) == len(node.inputs) and all(map(_are_alike, inputs, node.inputs))
+
+
+def _are_alike(a: Value, b: Value) -> bool:
+    return (a.type is b.type or a.type == b.type) and same(a.sizes, b.sizes)
 
 
 def rewrite(source: Graph, rule: Rule, shapes: Mapping[str, DeclaredShape | None] | None = None) -> Graph:
