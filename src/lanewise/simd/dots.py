@@ -55,7 +55,8 @@ def add_pair_products(total: Value, x: Value, weights: Value) -> Value:
         if target.has("avx512vnni") or target.has("avxvnni"):
             operands = total, bitcast(x, i32), bitcast(weights, i32)
             return instruction(f"x86.avx512.vpdpwssd.{bits}", i32, total.lanes, *operands)
-        return _pinned(total + instruction(_X86_PAIRS[x.lanes], i32, total.lanes, x, weights))
+        total += instruction(_X86_PAIRS[x.lanes], i32, total.lanes, x, weights)
+        return total if target.has("avx2") else _pinned(total)
     words = bitcast(weights, i32)
     for member, own in enumerate((cast(words, i16), cast(words >> 16, i16))):
         total = _pinned(total + cast(shuffle(x, x, [member] * total.lanes), i32) * cast(own, i32))
@@ -65,9 +66,9 @@ def add_pair_products(total: Value, x: Value, weights: Value) -> Value:
 def _pinned(total: Value) -> Value:
     """The same sum. Without this LLVM regroups or delays integer additions, and runs out of registers."""
     target = total.k.target
-    if target.has("avx2") or not (target.has("sse2") or target.has("neon")):
+    if not (target.has("sse2") or target.has("neon")):
         return total
-    register = "w" if target.has("neon") else "x"
+    register = "w" if target.has("neon") else "v" if target.has("avx512f") else "x"
     return total.like(total.k.emit(f'call {total.llvm} asm sideeffect "", "={register},0"({total.llvm} {total.ref})'))
 
 

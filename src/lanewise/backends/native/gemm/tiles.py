@@ -8,9 +8,10 @@ from itertools import repeat
 from typing import NamedTuple
 
 from lanewise.backends.native.gemm.arithmetic import Arithmetic
-from lanewise.simd.dots import interleave_sums, separate_sums
+from lanewise.simd.dots import NIBBLE_DEPTH, interleave_sums, separate_sums
 from lanewise.simd.kernel import Kernel, Variable
 from lanewise.simd.memory import CACHE_LINE, Pointer, Span
+from lanewise.simd.targets import Target
 from lanewise.simd.types import f32, i16
 from lanewise.simd.values import Size, Value
 
@@ -67,16 +68,13 @@ def accumulate(
     `zeros` has a zero point for each vector, if the weights need one taken from them.
     """
     together = arithmetic.steps_per_load(k.target)
-    crowded = len(sums) * len(panel.vectors) * arithmetic.step > min(k.target.registers - 1, 16)
-    steps = together if together > 1 else 2 if crowded or not k.target.fma else 4  # products need registers too
-    chunk = max(steps * arithmetic.step, arithmetic.row)
+    chunk = _chunk_length(k.target, arithmetic, len(sums) * len(panel.vectors))
     if not isinstance(length, int):  # a row at a time; weights that are packed during a run have one step to a row
         chunk, length = arithmetic.row, (length + (arithmetic.row - 1)) // arithmetic.row * arithmetic.row
     packed = list(zip((panel.locate(v, panel.total_rows) for v in panel.vectors), zeros or repeat(None), strict=False))
     one_row_in_blocks = len(sums) == 1 and arithmetic.inputs is i16 and arithmetic.totals is f32
-    unroll = 4 if one_row_in_blocks or (arithmetic.has_nibbles and arithmetic.inputs is not f32) else 1
     with _grouped(k, arithmetic.pixels, inputs, sums) as groups:
-        for index, count in _chunks(k, length, chunk, unroll):
+        for index, count in _chunks(k, length, chunk, unroll=4 if one_row_in_blocks else 1):
             chunk_rows = rows + index * (chunk // arithmetic.row * panel.pitch)
             if panel.ahead:
                 panel.ahead.advance(-(-count // arithmetic.row))
@@ -92,6 +90,16 @@ def accumulate(
                     x = waiting.pop(0)
                     for total, weight in zip(totals, weights, strict=True):
                         total.value = arithmetic.multiply_add(total.value, x, weight)
+
+
+def _chunk_length(target: Target, arithmetic: Arithmetic, sums: int) -> int:
+    """The inputs that one turn of the inner loop takes from each pixel, for a tile of so many vectors."""
+    if arithmetic.has_nibbles and arithmetic.inputs is not f32:
+        return NIBBLE_DEPTH
+    together = arithmetic.steps_per_load(target)
+    crowded = sums * arithmetic.step > min(target.registers - 1, 16)
+    steps = together if together > 1 else 2 if crowded or not target.fma else 4  # products need registers too
+    return max(steps * arithmetic.step, arithmetic.row)
 
 
 @contextmanager
