@@ -46,6 +46,8 @@ PASSES: dict[str, Pass] = {
         ("constants", "fold_constants"),
         ("quantized_sums", "fuse_dynamic_products", "dynamic_quantize"),
         ("attention", "recognize_attention", "matmul"),
+        ("heads", "share_repeated_heads", "attention"),
+        ("rotary", "recognize_rope", "concat", "stack"),
         ("norms", "recognize_norms", "sqrt", "rsqrt", "power", "instance_norm"),
         ("activations", "recognize_activations", "multiply", "divide"),
         ("dilation", "recognize_dilation", "batch_to_space"),

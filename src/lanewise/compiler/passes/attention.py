@@ -1,15 +1,24 @@
-"""Recognize attention that is spelled out as matmul, scaling, masking, softmax and matmul."""
+"""Recognize attention that is spelled out as two products with a softmax between them (see `scores`).
+
+The operator counts the rows of the scores as (batch, heads, queries). A graph may count them otherwise, and in several
+ways: with one axis for batch and heads, or with the heads that share their keys among the queries. Any count does that
+suits all the masks, and gives each head of the keys a whole number of heads.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from lanewise.compiler.passes.rewriting import Counterparts, replay
-from lanewise.graph.dims import is_one, same
-from lanewise.graph.graph import Graph, Node, Value, add_node, consumers, sizes_of
-from lanewise.graph.patterns import live_nodes, scalar
+from lanewise.compiler.passes.scores import RESHAPES, Mask, Scores, is_float_matmul, scaled, scores_before
+from lanewise.compiler.passes.views import Mover, exact_quotient
+from lanewise.graph.dims import Size, is_computable, is_one, same
+from lanewise.graph.graph import Graph, Node, Value, add_node, sizes_of
+from lanewise.graph.patterns import Readers
 from lanewise.graph.shapes import Shape
-from lanewise.operators import layout
+from lanewise.operators import elementwise, layout, logic
 from lanewise.operators.attention import Attention
 
 _SWAP_HEADS = (0, 2, 1, 3)
@@ -17,132 +26,161 @@ _MOST_SCALE = 2.0**32
 """Far beyond this, the product may be within float32's range only because its operands were scaled first."""
 
 
+class _Found(NamedTuple):
+    operation: Attention
+    scores: Scores
+    operands: tuple[Value, Value, Value]
+    keys_are_columns: bool
+    rows: Shape
+    """The batch, the heads and the queries."""
+    key_heads: Size
+
+
 def recognize_attention(source: Graph) -> Graph:
     if not any(node.op == "softmax" for node in source.nodes):
         return source
-    readers, outputs, new = consumers(source.nodes), set(source.outputs.values()), Counterparts(source)
-
-    def recognize(node: Node) -> bool:
-        if not _is_float_matmul(node) or node.attributes.transpose_b:
-            return False
-        # The old graph tells who else reads the scores, and the new one has the values to use.
-        weights, reshape = _before_round_trip(node.inputs[0], outputs, readers)
-        old = _Scores(weights)
-        private = all(len(readers[v]) <= count and (v is weights or v not in outputs) for v, count in old.between)
-        if old.product is None or not private or (scores := _Scores(new[weights])).product is None:
-            return False
-        heads_last = any(
-            r.op == "transpose" and r.attributes.perm == _SWAP_HEADS for r in readers.get(node.outputs[0], ())
-        )
-        gives_weights = weights in outputs or reshape is not None
-        results = _attend(scores, scores.product, new[node.inputs[1]], heads_last, gives_weights, node.name)
-        new.update(zip((node.outputs[0], weights), results, strict=False))
-        if results and reshape:
-            (new[reshape.outputs[0]],) = replay(new.graph, reshape, [new[weights]])
-        return bool(results)
-
-    for node in live_nodes(source):
-        if not recognize(node):
+    readers, outputs = Readers(source), set(source.outputs.values())
+    every = {node: found for node in readers.nodes if (found := _find(node, readers, outputs))}
+    if not every:
+        return source
+    new, mover = Counterparts(source), Mover()
+    for node in readers.nodes:
+        if node in every:
+            results = _attend(every[node], node.name, new, mover)
+            for old in (node.outputs[0], *outputs.intersection(every[node].scores.weights)):
+                result = results[old is not node.outputs[0]]
+                is_reshaped = every[node].scores.is_reshaped or len(old.sizes) != 4
+                new[old] = mover.reshape(result, old.sizes, node.name) if is_reshaped else result
+        else:
             new.update(zip(node.outputs, replay(new.graph, node, [new[x] for x in node.inputs]), strict=True))
     return new.finish()
 
 
-def _before_round_trip(
-    weights: Value, outputs: Collection[Value], readers: Mapping[Value, Sequence[Node]]
-) -> tuple[Value, Node | None]:
-    """Exporters reshape the weights to give them as an output, and then back. Gives them, and that first reshape."""
-    back = weights.producer
-    if not (back and back.op == "reshape" and weights not in outputs and len(readers[weights]) == 1):
-        return weights, None
-    (given,) = back.inputs
-    if not (given in outputs and len(readers[given]) == 1 and given.producer and given.producer.op == "reshape"):
-        return weights, None
-    (original,) = given.producer.inputs
-    shape = sizes_of(original)
-    return (original, given.producer) if shape is not None and same(shape, sizes_of(weights)) else (weights, None)
+def _find(node: Node, readers: Readers, outputs: Collection[Value]) -> _Found | None:
+    """The attention whose second product is `node`, if one operator would mean the same."""
+    if not is_float_matmul(node) or node.attributes.transpose_b:
+        return None
+    if (scores := scores_before(node.inputs[0], readers)) is None or node.inputs[1] in scores.values:
+        return None
+    product = scores.values[0].producer
+    assert product is not None
+    (q, q_scale), (k, k_scale) = map(_before_scaling, product.inputs)
+    k, v, scale = _before_widening(k), _before_widening(node.inputs[1]), scores.scale * q_scale * k_scale
+    if not all(1 / _MOST_SCALE < abs(factor) < _MOST_SCALE for factor in (scale, scores.soft_cap or 1)):
+        return None
+    if not all(x.dtype == q.dtype or _widens(x, q) for x in (k, v)) or not _go_together(q, k, v, scores):
+        return None
+    for rows in _row_counts(q, scores):
+        key_heads = k.sizes[1] if len(k.sizes) == 4 and same(k.sizes[0], rows[0]) else _heads(k, rows[0])
+        if key_heads is None or not (same(rows[1], key_heads) or exact_quotient(rows[1], key_heads) is not None):
+            continue
+        if all(_mask_shape(mask, rows, scores) is not None for mask in scores.masks):
+            first, last = scores.values[0].sizes, scores.values[-1].sizes
+            operation = Attention(
+                scale,
+                False,
+                _heads_go_last(node.outputs[0], rows, readers),
+                soft_cap=scores.soft_cap,
+                mask_widens=not (same(first[-1], last[-1]) if scores.is_reshaped else same(first, last)),
+                zero_weights="all" if scores.is_guarded else "none",
+                gives_weights=any(value in outputs for value in scores.weights),
+            )
+            return _Found(operation, scores, (q, k, v), not product.attributes.transpose_b, rows, key_heads)
+    return None
 
 
-class _Scores:
-    """What lies between a product of queries and keys, and the softmax weights that come of it."""
-
-    def __init__(self, weights: Value) -> None:
-        self.between: list[tuple[Value, int]] = []
-        """The values that will not be computed, with the number of readers that each has in the pattern."""
-        self.scale, self.masks = 1.0, []
-        self.product: Node | None = None
-        self.is_guarded = False
-        node = self._through_nan_guard(weights)
-        if not (node and node.op == "softmax" and node.inputs[0].shape and node.attributes.beta > 0):
-            return
-        if node.attributes.axis not in (-1, len(node.inputs[0].shape) - 1):
-            return
-        self.scale, value = node.attributes.beta, node.inputs[0]
-        if self.scale == 1 and (node := value.producer) and node.op == "add":
-            self.between.append((value, 1))
-            value, mask = node.inputs if _leads_to_product(node.inputs[0]) else node.inputs[::-1]
-            self.masks.append(mask)
-        while scaled := _scaled(value):
-            self.between.append((value, 1))
-            value, self.scale = scaled[0], self.scale * scaled[1]
-        self.between.append((value, 1))
-        if value.producer and _is_float_matmul(value.producer) and value not in self.masks:
-            self.product = value.producer
-
-    def _through_nan_guard(self, weights: Value) -> Node | None:
-        """Exporters write "a row with no key gives zeros" as where(isnan(weights), 0, weights)."""
-        node = weights.producer
-        self.between.append((weights, 1))
-        if not (node and node.op == "where"):
-            return node
-        test, zero, kept = node.inputs
-        if scalar(zero) != 0 or kept.shape is None or len(zero.shape) > len(kept.shape):
-            return None
-        if not test.producer or test.producer.op != "isnan" or test.producer.inputs[0] is not kept:
-            return None
-        self.between += (test, 1), (kept, 2)
-        self.is_guarded = True
-        return kept.producer
+def _go_together(q: Value, k: Value, v: Value, scores: Scores) -> bool:
+    """Whether the products share no more than one head of keys and values, and no mask is sure to widen the scores."""
+    ranked = q, k, v, scores.values[0], scores.values[-1], *(mask.result for mask in scores.masks)
+    if any(len(sizes_of(x) or ()) not in (3, 4) for x in ranked):
+        return False
+    first, last = scores.values[0].sizes, scores.values[-1].sizes
+    if scores.is_reshaped:
+        count = math.prod(first[:-1])
+        if not all(same(math.prod(x.sizes[:-1]), count) and all(map(is_computable, x.sizes)) for x in scores.values):
+            return False
+    elif any(is_one(size) and not is_one(other) for size, other in zip(first, last, strict=True)):
+        return False
+    pairs = (q.sizes, k.sizes), (last if scores.is_reshaped else first, v.sizes)
+    return same(math.prod(k.sizes[:-2]), math.prod(v.sizes[:-2])) and all(
+        same(a[:-3], b[:-3]) and (same(a[-3], b[-3]) or is_one(b[-3])) for a, b in pairs
+    )
 
 
-def _attend(scores: _Scores, product: Node, v: Value, heads_last: bool, gives_weights: bool, name: str) -> list[Value]:
-    """The result and, if they are wanted, the weights. Nothing if one operator would not mean the same."""
-    (q, k), scale = product.inputs, scores.scale
-    while scaled := _scaled(q):
-        q, scale = scaled[0], scale * scaled[1]
-    while scaled := _scaled(k):
-        k, scale = scaled[0], scale * scaled[1]
-    k, v = _before_widening(k), _before_widening(v)
-    shapes = [sizes_of(value) for value in (q, k, v, product.outputs[0], *scores.masks)]
-    if (
-        not 1 / _MOST_SCALE < abs(scale) < _MOST_SCALE
-        or not _go_together(*shapes)
-        or not all(x.dtype == q.dtype or _widens(x, q) for x in (k, v))
-    ):
-        return []
-    rank = len(q.shape)
-    if not product.attributes.transpose_b:
-        k = layout.transpose(k, (*range(rank - 2), rank - 1, rank - 2))
-    tensors = [q, k, v]
-    if rank == 3:
-        tensors, heads_last = [layout.expand_dims(tensor, 0) for tensor in tensors], False
-    if heads_last:
+def _row_counts(q: Value, scores: Scores) -> Iterator[Shape]:
+    """The ways in which the graph has the batch, the heads and the queries."""
+    if scores.is_reshaped:
+        yield from (value.sizes[:3] for value in scores.values if len(value.sizes) == 4)
+    elif len(q.sizes) == 4:
+        yield q.sizes[:3]
+    elif q.producer and q.producer.op in RESHAPES and same(scores.values[0].sizes[0], scores.values[-1].sizes[0]):
+        before = q.producer.inputs[0].sizes or ()
+        is_merged = same((math.prod(before[:2]), *before[2:]), q.sizes)
+        if is_merged and all(map(is_computable, (*before, *scores.values[-1].sizes))):
+            yield before[:3]
+    if len(q.sizes) == 3:
+        yield 1, *q.sizes[:2]
+
+
+def _heads(x: Value, batch: Size) -> Size | None:
+    return exact_quotient(math.prod(x.sizes[:-2]), batch)
+
+
+def _mask_shape(mask: Mask, rows: Shape, scores: Scores) -> Shape | None:
+    """The shape in which a mask applies to these rows, if there is any."""
+    own: Shape = mask.operand.sizes
+    masked = mask.result.sizes[:-1]
+    if len(masked) == 3:
+        return own if not scores.is_reshaped or same(masked, rows) else None
+    if scores.is_reshaped and not same(masked[1], rows[2]):
+        return None
+    if len(own) < 3 or is_one(own[0]) or is_one(rows[0]):
+        return own
+    return (*rows[:2], *own[1:]) if same(own[0], masked[0]) and all(map(is_computable, own)) else None
+
+
+def _heads_go_last(result: Value, rows: Shape, readers: Readers) -> bool:
+    while (reader := readers.only(result)) and reader.op in RESHAPES:
+        result = reader.outputs[0]
+    is_swapped = any(reader.op == "transpose" and reader.attributes.perm == _SWAP_HEADS for reader in readers[result])
+    return is_swapped and result.sizes is not None and same(result.sizes[1], rows[1])
+
+
+def _attend(found: _Found, name: str, new: Counterparts, mover: Mover) -> list[Value]:
+    """The result and, if they are wanted, the weights."""
+    (q, k, v), rows = found.operands, found.rows
+    q, k, v = (
+        mover.reshape(new[x], shape, name)
+        for x, shape in ((q, (*rows, q.sizes[-1])), *((x, (rows[0], found.key_heads, *x.sizes[-2:])) for x in (k, v)))
+    )
+    tensors = [q, layout.transpose(k, (0, 1, 3, 2)) if found.keys_are_columns else k, v]
+    if found.operation.heads_last:
         tensors = [layout.transpose(tensor, _SWAP_HEADS) for tensor in tensors]
-    pairs = (
-        pair for mask in scores.masks for pair in zip(mask.sizes[::-1], product.outputs[0].sizes[::-1], strict=False)
-    )
-    widens = not all(is_one(size) or same(size, other) for size, other in pairs)
-    operation = Attention(
-        scale,
-        False,
-        heads_last,
-        mask_widens=widens,
-        zero_weights="all" if scores.is_guarded else "none",
-        gives_weights=gives_weights,
-    )
-    result, *weights = add_node(q.graph, operation, [*tensors, *scores.masks], name=name).outputs
-    if rank == 3:
-        return [layout.squeeze(value, 0) for value in (result, *weights)]
-    return [layout.transpose(result, _SWAP_HEADS) if heads_last else result, *weights]
+    total = None
+    for mask in found.scores.masks:
+        shape = _mask_shape(mask, rows, found.scores)
+        assert shape is not None
+        operand = new[mask.operand]
+        operand = operand if same(shape, mask.operand.sizes) else mover.reshape(operand, shape, name)
+        total = _masked(total, mask, operand)
+    result, *weights = add_node(new.graph, found.operation, [*tensors, *filter(None, [total])], name=name).outputs
+    return [layout.transpose(result, _SWAP_HEADS) if found.operation.heads_last else result, *weights]
+
+
+def _masked(total: Value | None, mask: Mask, operand: Value) -> Value:
+    """What to add to the scores for one more mask, given that for those before it."""
+    if mask.fill is None:
+        return elementwise.add(total, operand) if total else operand
+    zero, fill = (operand.graph.constant(number, dtype=mask.result.dtype) for number in (0.0, mask.fill))
+    result: Value = logic.where(operand, *((fill, total or zero) if mask.hides else (total or zero, fill)))
+    return result
+
+
+def _before_scaling(x: Value) -> tuple[Value, float]:
+    scale = 1.0
+    while multiple := scaled(x):
+        x, scale = multiple[0], scale * multiple[1]
+    return x, scale
 
 
 def _before_widening(x: Value) -> Value:
@@ -153,37 +191,3 @@ def _before_widening(x: Value) -> Value:
 
 def _widens(narrow: Value, wide: Value) -> bool:
     return narrow.dtype.is_float and narrow.dtype.bits == 16 and wide.dtype == "float32"
-
-
-def _go_together(
-    q: Shape | None, k: Shape | None, v: Shape | None, scores: Shape | None, mask: Shape | None = ()
-) -> bool:
-    """Whether no matmul broadcasts, and the mask is not sure to widen the scores."""
-    if q is None or k is None or v is None or scores is None or mask is None:
-        return False
-    if not len(mask) <= len(q) == len(k) == len(v) or len(q) not in (3, 4):
-        return False
-    if any(is_one(size) and not is_one(other) for size, other in zip(scores[::-1], mask[::-1], strict=False)):
-        return False
-    return all(same(a, b) and same(a, c) for a, b, c in zip(q[:-2], k, v, strict=False))
-
-
-def _is_float_matmul(node: Node) -> bool:
-    return node.op == "matmul" and all(value.dtype.is_float for value in node.inputs)
-
-
-def _leads_to_product(value: Value) -> bool:
-    while scaled := _scaled(value):
-        value = scaled[0]
-    return value.producer is not None and _is_float_matmul(value.producer)
-
-
-def _scaled(value: Value) -> tuple[Value, float] | None:
-    """The value that this one is a constant multiple of, and the factor."""
-    node = value.producer
-    if node is None or node.op not in ("multiply", "divide"):
-        return None
-    for x, constant in (node.inputs, node.inputs[::-1])[: 2 if node.op == "multiply" else 1]:
-        if (factor := scalar(constant)) and x.shape is not None and len(constant.shape) <= len(x.shape):
-            return x, factor if node.op == "multiply" else 1 / factor
-    return None

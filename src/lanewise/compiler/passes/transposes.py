@@ -9,33 +9,31 @@ copied as it is, and one where pushing would move more data only has its neighbo
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from lanewise.compiler.passes.frames import reframer
 from lanewise.compiler.passes.rewriting import Counterparts, replay
-from lanewise.compiler.passes.views import Frame, Mover, View, typical_bits
+from lanewise.compiler.passes.views import VIEWS, Frame, Mover, View, typical_bits
 from lanewise.graph.dims import is_computable, is_fixed, is_one, same
 from lanewise.graph.graph import Graph, Node, Value
 from lanewise.graph.patterns import Readers
 from lanewise.limits import MAX_RANK
 from lanewise.operators.elementwise import Elementwise
 
-_VIEWS = ("transpose", "reshape", "squeeze", "expand_dims")
 _MOST_REORDERED_WEIGHTS = 1 << 22
 """Beyond this, a copy of the weights costs more than the transpose that it saves."""
 
 
 def push_transposes(source: Graph) -> Graph:
-    readers = Readers(source)
-    regions = _regions(readers.nodes)
+    readers, outputs = Readers(source), set(source.outputs.values())
+    regions = _regions(node for node in readers.nodes if not _appends_to_cache(node, outputs))
     budgets: Counter[Value] = Counter()
     merged = set()
     for node in regions:
         if node.op == "transpose":
-            budgets[regions[node]] += Mover().cost(View.of(node.inputs[0]).arranged(_perm(node)))
+            budgets[regions[node]] += Mover().cost(View.of(node.inputs[0]).transposed(node))
         if node.op == "transpose" or _is_needless_reshape(node):
             merged.add(regions[node])
     if not merged:
@@ -48,12 +46,14 @@ def push_transposes(source: Graph) -> Graph:
 
 def _is_needless_reshape(node: Node) -> bool:
     x, y = node.inputs[0], node.outputs[0]
-    return node.op in _VIEWS and (same(x.sizes, y.sizes) or (x.producer is not None and x.producer.op in _VIEWS))
+    return node.op in VIEWS and (same(x.sizes, y.sizes) or (x.producer is not None and x.producer.op in VIEWS))
 
 
-def _perm(node: Node) -> Sequence[int]:
-    perm: Sequence[int] = node.attributes.view(node.inputs[0].sizes)[1]
-    return perm
+def _appends_to_cache(node: Node, outputs: Collection[Value]) -> bool:
+    """Whether a node joins an input and more into an output. It keeps their order of axes, so neither has to move."""
+    if node.op != "concat" or node.outputs[0] not in outputs:
+        return False
+    return node.inputs[0].producer is None and node.inputs[0].constant is None
 
 
 def _regions(nodes: Iterable[Node]) -> dict[Node, Value]:
@@ -76,7 +76,7 @@ def _regions(nodes: Iterable[Node]) -> dict[Node, Value]:
 
 def _takes_views(node: Node) -> bool:
     values = (*node.inputs, *node.outputs)
-    if node.op not in _VIEWS and reframer(node.attributes) is None:
+    if node.op not in VIEWS and reframer(node.attributes) is None:
         return False
     if any(value.sizes is None or (value.quantization and value.quantization.axis is not None) for value in values):
         return False
@@ -101,8 +101,9 @@ class _Sweep:
         self._regions = {value: regions[node] for node in regions for value in (*node.inputs, *node.outputs)}
         for node in readers.nodes:
             views: Sequence[View] | None = None
-            if regions.get(node) in merged and node.op in _VIEWS:
-                views = self._look(node)
+            if regions.get(node) in merged and node.op in VIEWS:
+                view = self._view(node.inputs[0]).after(node)
+                views = [view] if view else None
             elif regions.get(node) in pushed:
                 views = self._on_bases(node) or self._in_frame(node)
             if views:
@@ -120,25 +121,8 @@ class _Sweep:
 
     def _realize(self, old: Value, view: View) -> Value:
         self.moved[self._regions.get(old)] += self._mover.cost(view)
-        is_view = old.producer is not None and old.producer.op in _VIEWS
+        is_view = old.producer is not None and old.producer.op in VIEWS
         return self._mover.realize(view, old.producer.name if old.producer and is_view else f"{old.name}/layout")
-
-    def _look(self, node: Node) -> list[View] | None:
-        view, rank = self._view(node.inputs[0]), len(node.outputs[0].sizes)
-        if node.op == "transpose":
-            return [view.arranged(_perm(node))]
-        if node.op == "expand_dims":
-            return [view.expanded(rank, [axis % rank for axis in node.attributes.axis])]
-        if node.op == "squeeze":
-            dropped = [axis % len(view.shape) for axis in node.attributes.axis or ()]
-            kept = [axis for axis, size in enumerate(view.shape) if not (axis in dropped and is_one(size))]
-            return [view.arranged(kept)] if len(kept) == rank else None
-        (shape,) = node.attributes.shapes(view.shape)
-        if reshaped := view.reshaped(shape):
-            return [reshaped]
-        if view.is_in_order and same(math.prod(shape), math.prod(view.shape)):
-            return [View.of(view.base, shape)]
-        return None
 
     def _on_bases(self, node: Node) -> list[View] | None:
         """Elementwise work on operands that all lie alike, which needs no axes at all."""

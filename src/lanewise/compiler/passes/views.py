@@ -19,7 +19,7 @@ from typing import TypeAlias
 import numpy as np
 
 from lanewise.graph.dims import Size, is_computable, is_fixed, is_one, same, substitute
-from lanewise.graph.graph import Value, add_node, adopt_constant, sizes_of
+from lanewise.graph.graph import Node, Value, add_node, adopt_constant, sizes_of
 from lanewise.graph.lazy import derive
 from lanewise.graph.operation import Operation
 from lanewise.graph.shapes import Shape, as_ints
@@ -28,6 +28,7 @@ from lanewise.operators.layout import ExpandDims, Reshape, Squeeze, Transpose
 
 Frame: TypeAlias = tuple[int | None, ...]
 
+VIEWS = ("transpose", "reshape", "squeeze", "expand_dims")
 _TYPICAL_SIZE = 192
 
 
@@ -78,8 +79,8 @@ class View:
                 if is_one(sizes[path]):
                     continue
                 if not same(have * sizes[path], wanted):
-                    outer = _exact_quotient(wanted, have)
-                    if outer is not None and (inner := _exact_quotient(sizes[path], outer)) is not None:
+                    outer = exact_quotient(wanted, have)
+                    if outer is not None and (inner := exact_quotient(sizes[path], outer)) is not None:
                         del sizes[path]
                         sizes[*path, 0], sizes[*path, 1] = outer, inner
                         waiting.append((*path, 1))
@@ -95,6 +96,27 @@ class View:
         return View(
             self.base, tuple(map(sizes.__getitem__, paths)), tuple(tuple(map(paths.index, a)) for a in axes), shape
         )
+
+    def transposed(self, node: Node) -> View:
+        return self.arranged(node.attributes.view(self.shape)[1])
+
+    def after(self, node: Node) -> View | None:
+        """The result of one of the `VIEWS` on this one, if a view can stand for it."""
+        rank = len(node.outputs[0].sizes)
+        if node.op == "transpose":
+            return self.transposed(node)
+        if node.op == "expand_dims":
+            return self.expanded(rank, [axis % rank for axis in node.attributes.axis])
+        if node.op == "squeeze":
+            dropped = [axis % len(self.shape) for axis in node.attributes.axis or ()]
+            kept = [axis for axis, size in enumerate(self.shape) if not (axis in dropped and is_one(size))]
+            return self.arranged(kept) if len(kept) == rank else None
+        (shape,) = node.attributes.shapes(self.shape)
+        if reshaped := self.reshaped(shape):
+            return reshaped
+        if self.is_in_order and same(math.prod(shape), math.prod(self.shape)):
+            return View.of(self.base, shape)
+        return None
 
     def frame(self) -> Frame:
         """The frame that is nearest to how the elements lie."""
@@ -185,5 +207,5 @@ def _identity(view: View) -> Hashable:
     return view.base, tuple(view.factors[factor] for factor in wide), tuple(map(wide.index, view.order))
 
 
-def _exact_quotient(a: Size, b: Size) -> Size | None:
+def exact_quotient(a: Size, b: Size) -> Size | None:
     return None if same(b, 0) or not same(a // b * b, a) else a // b
