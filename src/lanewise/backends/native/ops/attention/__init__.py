@@ -1,28 +1,29 @@
-"""Attention. Many queries use the `tiled` kernel, after a transposition of the keys, and a few the `streaming` one."""
+"""Attention. Many rows use the `tiled` kernel, and a few the `streaming` one. See `blocks` for their tasks."""
 
 from __future__ import annotations
 
-import math
-
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import Tensor
-from lanewise.backends.native.elementwise.copies import add_gather
 from lanewise.backends.native.elementwise.groups import operand_of
-from lanewise.backends.native.elementwise.nests import stretching_strides
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import Lowering, lowers, number_refusal
-from lanewise.backends.native.ops.attention.arguments import BLOCK_ROWS, AttentionArgs, Heads
-from lanewise.backends.native.ops.attention.streaming import KEY_CHUNK, streaming_attention
-from lanewise.backends.native.ops.attention.tiled import tiled_attention
+from lanewise.backends.native.ops.attention.arguments import AttentionArgs, Heads, Mask, Reach, Results, Sizes
+from lanewise.backends.native.ops.attention.blocks import PIECE_KEYS
+from lanewise.backends.native.ops.attention.results import HEADER, MOST_PIECES, merge_attention
+from lanewise.backends.native.ops.attention.streaming import BLOCK_ROWS, StreamingScratch, streaming_attention
+from lanewise.backends.native.ops.attention.tiled import TiledScratch, panel_rows, tiled_attention
 from lanewise.backends.native.scratch import Scratch
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import Size, ceil_divide, floor_divide, is_one, round_up, same, select
-from lanewise.graph.graph import Node
-from lanewise.graph.shapes import Shape, dense_strides
+from lanewise.graph.dims import Size, ceil_divide, floor_divide, is_one, larger, round_up, select, smaller
+from lanewise.graph.graph import Node, Value
+from lanewise.graph.shapes import Shape
 from lanewise.operators import attention as attention_operators
+from lanewise.simd.types import i64
 
-_MOST_STREAMED_ROWS = 12
-"""With more rows in a group, the tiles' quicker arithmetic pays for transposing the keys."""
+_MOST_TILED_ROWS = 192
+"""In a block: enough to pay for copying the keys and values, while their queries and sums stay in the L2 cache."""
+_MOST_CUT_ROWS = 96
+"""A group with no more rows has its keys cut into pieces."""
 
 
 @lowers(attention_operators.Attention)
@@ -31,67 +32,76 @@ class Attention(Lowering):
 
     @classmethod
     def refusal(cls, node: Node) -> str:
-        given = node.attributes
-        if given.soft_cap or given.has_offsets or given.window != (None, None) or not same(given.offset, 0):
-            return "has no kernel for an offset, a window or a soft cap"
         return number_refusal(node.inputs[0])
+
+    def takes_strides(self, value: Value) -> bool:
+        return True
 
     def lower(self, steps: Steps, group: Group) -> None:
         q, k, v, *rest = map(steps.tensor, self.node.inputs)
         result, *weights = map(steps.tensor, self.node.outputs)
-        mask, lengths, _ = self.attributes.optional_inputs(rest)
+        mask, lengths, offsets = self.attributes.optional_inputs(rest)
         batch, heads, queries, value_channels = self.attributes.ordered(result.shape)
         _, groups, keys, _ = self.attributes.ordered(v.shape)
         channels, group_size = q.shape[3], floor_divide(heads, groups)
-        rows, score_pitch, scratch = queries * group_size, round_up(keys, max(self.lanes, KEY_CHUNK)), Scratch()
-        args = AttentionArgs(
-            queries=self._heads(q),
-            keys=self._heads(k),
-            values=self._heads(v),
-            mask=_mask(mask) if mask else None,
-            mask_step=_mask_step(mask, keys) if mask else 0,
-            lengths=lengths.pointer if lengths else None,
-            result=self._heads(result),
-            weights=_heads(weights[0], dense_strides(weights[0].shape)) if weights else None,
-            groups=passed(groups),
-            group_size=group_size,
-            query_count=passed(queries),
-            key_count=passed(keys),
-            channels=channels,
-            value_channels=value_channels,
-            scale=self.attributes.scale_for(channels),
-            causal=self.attributes.causal,
-            zero_weights=self.attributes.zero_weights,
-            reciprocals=scratch.reserve(BLOCK_ROWS),
-            scaled_queries=scratch.reserve(BLOCK_ROWS * channels),
-            sums=scratch.reserve(BLOCK_ROWS * value_channels),
-            scores=scratch.reserve(BLOCK_ROWS * score_pitch),
-            score_pitch=passed(score_pitch),
-        )
-        tasks = select(bool(weights) or value_channels > 0, batch * groups * ceil_divide(rows, BLOCK_ROWS), 0)
-        cycles = batch * heads * queries * (keys * (channels + value_channels + 30) // (2 * self.lanes) + 50)
-        for streams in steps.choose(rows <= _MOST_STREAMED_ROWS):
+        rows = queries * group_size
+        sizes = Sizes(passed(groups), group_size, passed(rows), passed(keys), channels, value_channels)
+        parts = 1 if weights else _parts(rows, keys)
+        merged = 0 if is_one(parts) else select((parts > 1) & (value_channels > 0), batch * groups * rows, 0)
+        partials = None if is_one(parts) else steps.temporary((merged, parts, value_channels + HEADER)).pointer
+        results = Results(sizes, self._heads(result), self.attributes.zero_weights, _unless_one(parts), partials)
+        operands = (*map(self._heads, (q, k, v)), mask and _mask(mask, keys, group_size), self._reach(lengths, offsets))
+        scaling = self.attributes.scale_for(channels), self.attributes.soft_cap
+        busy_groups = select(bool(weights) or value_channels > 0, batch * groups, 0)
+        per_key = channels + value_channels
+        cycles = batch * groups * (rows * (keys * (per_key + 30) // (2 * self.lanes) + 50) + keys * per_key // 2)
+        for streams in steps.choose(bool(weights) or rows <= BLOCK_ROWS):
+            scratch, most_rows = Scratch(), BLOCK_ROWS if streams else _MOST_TILED_ROWS
+            ranges = scratch.reserve(most_rows, i64), scratch.reserve(most_rows, i64)
+            own: StreamingScratch | TiledScratch
             if streams:
-                reading = (k.nbytes + v.nbytes) // 8
-                steps.add(streaming_attention, args, tasks=tasks, cycles=cycles + reading, scratch_bytes=scratch.nbytes)
+                kernel, block_rows = streaming_attention, BLOCK_ROWS
+                own = StreamingScratch.reserved(scratch, sizes, larger(ceil_divide(keys, parts), PIECE_KEYS))
             else:
-                transposed = args._replace(keys=self._transposed(steps, k, keys))
-                steps.add(tiled_attention, transposed, tasks=tasks, cycles=cycles, scratch_bytes=scratch.nbytes)
+                kernel, block_rows = tiled_attention, passed(self._tiled_rows(rows))
+                own = TiledScratch.reserved(scratch, sizes, most_rows, self.target)
+            stored = _heads(weights[0], weights[0].strides) if weights else None
+            args = AttentionArgs(*operands, *scaling, results, stored, block_rows, *ranges, own)
+            tasks = busy_groups * ceil_divide(rows, block_rows) * parts
+            steps.add(kernel, args, tasks=tasks, cycles=cycles, scratch_bytes=scratch.nbytes)
+        if partials:
+            steps.add(merge_attention, results, tasks=merged, cycles=merged * parts * (value_channels // 4 + 20))
 
-    def _strides(self, shape: Shape) -> Shape:
-        return stretching_strides(shape) if self.attributes.mask_widens else dense_strides(shape)
+    def _tiled_rows(self, rows: Size) -> Size:
+        """The rows of a block: whole panels, and about as many in each."""
+        blocks = larger(ceil_divide(rows, _MOST_TILED_ROWS), 1)
+        return round_up(larger(ceil_divide(rows, blocks), 1), panel_rows(self.target))
 
     def _heads(self, tensor: Tensor) -> Heads:
-        return _heads(tensor, self.attributes.ordered(self._strides(tensor.shape)))
+        strides = _stretching_strides(tensor) if self.attributes.mask_widens else tensor.strides
+        return _heads(tensor, self.attributes.ordered(strides))
 
-    def _transposed(self, steps: Steps, k: Tensor, keys: Size) -> Heads:
-        """The keys as (batch, heads, channels, positions), by a step of their own."""
-        batch, groups, _, channels = self.attributes.ordered(k.shape)
-        item, head, position, _ = self.attributes.ordered(self._strides(k.shape))
-        shape = batch, groups, channels, keys
-        transposed = steps.temporary((math.prod(shape) + self.lanes,), k.pointer.type)
-        add_gather(steps, k.raw, transposed.raw, shape, (item, head, 1, position))
-        return _heads(transposed, (*self._strides(shape)[:2], keys))
+    def _reach(self, lengths: Tensor | None, offsets: Tensor | None) -> Reach:
+        before, after = (None if side is None else passed(side) for side in self.attributes.reach)
+        return Reach(
+            lengths and lengths.pointer, offsets and offsets.pointer, passed(self.attributes.offset), before, after
+        )
+
+
+def _parts(rows: Size, keys: Size) -> Size:
+    """The tasks for each block."""
+    return select(rows <= _MOST_CUT_ROWS, smaller(larger(ceil_divide(keys, PIECE_KEYS), 1), MOST_PIECES), 1)
+
+
+def _unless_one(size: Size) -> Size:
+    """A size that is passed, unless it is surely 1."""
+    word: Size = 1 if is_one(size) else passed(size)
+    return word
+
+
+def _stretching_strides(tensor: Tensor) -> Shape:
+    """A tensor's strides, but 0 along each axis whose size is 1 in the run."""
+    return tuple(select(size == 1, 0, stride) for size, stride in zip(tensor.shape, tensor.strides, strict=True))
 
 
 def _heads(tensor: Tensor, strides: Shape) -> Heads:
@@ -99,9 +109,9 @@ def _heads(tensor: Tensor, strides: Shape) -> Heads:
     return Heads(operand_of(tensor, position), item, head)
 
 
-def _mask(mask: Tensor) -> Heads:
-    return _heads(mask, stretching_strides((1,) * (4 - len(mask.shape)) + mask.shape))
-
-
-def _mask_step(mask: Tensor, keys: Size) -> Size:
-    return 0 if not mask.shape or is_one(mask.shape[-1]) else select(mask.shape[-1] == keys, 1, 0)
+def _mask(mask: Tensor, keys: Size, group_size: Size) -> Mask:
+    missing = 4 - len(mask.shape)
+    _, heads, queries, entries = (1,) * missing + mask.shape
+    step = 0 if is_one(entries) else select(entries == keys, 1, 0)
+    is_shared = is_one(queries) and (is_one(heads) or is_one(group_size))
+    return Mask(_heads(mask, (0,) * missing + _stretching_strides(mask)), step, is_shared)

@@ -1,74 +1,204 @@
 """Attention for a few rows, as in decoding, where memory sets the pace.
 
-The keys and then the values are read once, where they lie, a *chunk* of positions at a time. A chunk stays in the L1
-cache while each tile of rows uses it, and later chunks are prefetched meanwhile. A score is a dot product along the
-channels. No row's arithmetic depends on the others, so the result is the same however rows are shared among tasks.
+A piece's keys and then its values are read once, where they lie, a *chunk* of positions at a time. A chunk stays in the
+L1 cache while each tile of rows uses it, and later chunks are prefetched meanwhile. A score is a dot product along the
+channels. All the scores of a piece are held, so this kernel also serves where the softmax's weights are a result.
 """
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from lanewise.backends.native.arguments import Work
+from lanewise.backends.native.arguments import Word, Work, passed
 from lanewise.backends.native.elementwise.expressions import Operand
-from lanewise.backends.native.ops.attention.arguments import AttentionArgs, Block, strips
-from lanewise.backends.native.ops.attention.softmax import softmax
+from lanewise.backends.native.ops.attention.arguments import AttentionArgs, Sizes
+from lanewise.backends.native.ops.attention.blocks import Block, Piece, blocks
+from lanewise.backends.native.ops.attention.results import Sums, reciprocal
+from lanewise.backends.native.ops.attention.scores import as_factor, capped, mask_forms, masked
+from lanewise.backends.native.scratch import Scratch, ScratchPart
+from lanewise.graph import dims
+from lanewise.operators.checks import LARGEST_FLOAT
+from lanewise.simd import maths
 from lanewise.simd.kernel import Kernel, Variable
-from lanewise.simd.memory import CACHE_LINE, Span, spans
-from lanewise.simd.primitives import at_most, fma
-from lanewise.simd.shuffles import part, transpose_groups
-from lanewise.simd.system import flushing_denormals
+from lanewise.simd.memory import CACHE_LINE, Pointer, Span, spans
+from lanewise.simd.primitives import at_least, at_most, fma, select
+from lanewise.simd.shuffles import fold, part, transpose_groups
 from lanewise.simd.types import f32
 from lanewise.simd.values import Size, Value
 
-KEY_CHUNK = 8
-"""Scores are stored in whole chunks."""
+BLOCK_ROWS = 12
+_KEY_CHUNK = 8
 _VALUE_CHUNK = 16
 _SQUARE = 4
 _PREFETCH_POSITIONS = 16
 
 
+class StreamingScratch(NamedTuple):
+    score_pitch: Word
+    tops: ScratchPart
+    totals: ScratchPart
+    queries: ScratchPart
+    sums: ScratchPart
+    scores: ScratchPart
+
+    @classmethod
+    def reserved(cls, scratch: Scratch, sizes: Sizes, keys: dims.Size) -> StreamingScratch:
+        """For pieces of at most so many `keys`. Scores are stored in whole vectors, which may run over."""
+        line = CACHE_LINE // f32.size
+        pitch = dims.round_up(keys, line) + line
+        widths = 1, 1, sizes.channels, sizes.value_channels, pitch
+        return cls(passed(pitch), *(scratch.reserve(BLOCK_ROWS * width) for width in widths))
+
+
 def streaming_attention(k: Kernel, work: Work, args: AttentionArgs) -> None:
-    with flushing_denormals(k):
-        for task in k.loop(work.first, work.stop):
-            block = Block(k, work, args, task)
-            block.scale_queries()
-            _score(k, block)
-            softmax(k, block)
-            _weigh_values(k, block)
-            _store_results(k, block)
+    for block in blocks(k, work, args):
+        for row in k.loop(0, block.count):
+            block.scale_query(row, args.scratch.queries.of(work) + row * args.sizes.channels)
+        for piece in block.pieces():
+            stream = _Stream(k, work, block, piece)
+            stream.score()
+            for row in k.loop(0, block.count):
+                stream.softmax(row)
+            stream.weigh_values()
+            for row in k.loop(0, block.count):
+                block.finish(piece, row, Sums(stream.tops[row], stream.totals[row], stream.sums(row)))
 
 
-def _tiles(k: Kernel, block: Block) -> Iterator[tuple[list[Size], int]]:
-    """The rows of each register tile, and how many vectors of sums each of them has room for."""
-    most = 4 if k.target.registers >= 32 else 3 if k.target.fma else 2
-    for first, height in k.tiles(0, block.count, most):
-        yield [first + row for row in range(height)], _SQUARE if height > 1 else 2 * _SQUARE
+class _Stream:
+    """The work on one piece. Keys are counted from its first."""
+
+    def __init__(self, k: Kernel, work: Work, block: Block, piece: Piece) -> None:
+        self.k, self.block, self.args, self.lanes = k, block, block.args, k.target.lanes(f32)
+        self.first, self.count = piece.first, piece.stop - piece.first
+        self.keys, self.values = (matrix.moved(piece.first * matrix.pitch) for matrix in (block.keys, block.values))
+        own: StreamingScratch = block.args.scratch
+        self.tops, self.totals = own.tops.of(work), own.totals.of(work)
+        self._queries, self._sums, self._scores = own.queries.of(work), own.sums.of(work), own.scores.of(work)
+
+    def query(self, row: Size) -> Pointer:
+        return _row(self._queries, row, self.args.sizes.channels)
+
+    def sums(self, row: Size) -> Pointer:
+        return _row(self._sums, row, self.args.sizes.value_channels)
+
+    def scores(self, row: Size) -> Pointer:
+        return _row(self._scores, row, self.args.scratch.score_pitch)
+
+    def score(self) -> None:
+        for chunk in self.k.loop(0, self.count, _KEY_CHUNK):
+            for rows, width in self._tiles():
+                for first in self.k.loop(chunk, chunk + _KEY_CHUNK, width):
+                    self._score_tile(rows, first, width)
+
+    def softmax(self, row: Size) -> None:
+        """Replace a row's scores by their powers, or by zeros where it does not see the key."""
+        k, lanes, scores = self.k, self.lanes, self.scores(row)
+        bounds = self.block.firsts[row], self.block.stops[row]
+        first, stop = (at_most(at_least(bound - self.first, 0), self.count) for bound in bounds)
+        top, totals = self._adjust_scores(row, first, stop), k.variable(k.constant(0, f32, lanes))
+        for start in k.loop(first, stop, lanes):
+            power = maths.exp_nonpositive(scores[Span(start, lanes)] - top)
+            scores[Span(start, lanes)] = as_factor(power, self.args.results.zero_weights)
+            totals.value += power
+        for span in spans(k, first, lanes):
+            scores[span] = 0.0
+        for start in k.loop(stop, self.count, lanes):
+            scores[Span(start, lanes)] = 0.0
+        self.tops[row], self.totals[row] = top, fold(totals.value, operator.add)
+        if self.args.weights:
+            self._store_weights(row, self.block.row_in(self.args.weights, row))
+
+    def weigh_values(self) -> None:
+        channels = self.args.sizes.value_channels
+        for span in spans(self.k, self.block.count * channels, self.lanes):
+            self._sums[span] = 0.0
+        for first in self.k.loop(0, self.count, _VALUE_CHUNK):
+            for rows, width in self._tiles():
+                for strip in _strips(self.k, channels, width):
+                    self._weigh_tile(rows, first, strip)
+
+    def _tiles(self) -> Iterator[tuple[list[Size], int]]:
+        """The rows of each register tile, and how many vectors of sums each of them has room for."""
+        most = 4 if self.k.target.registers >= 32 else 3 if self.k.target.fma else 2
+        for first, height in self.k.tiles(0, self.block.count, most):
+            yield [first + row for row in range(height)], _SQUARE if height > 1 else 2 * _SQUARE
+
+    def _score_tile(self, rows: list[Size], first: Size, width: int) -> None:
+        """The scores of `width` keys from `first` on. The piece's last key stands in for any later ones."""
+        k, lanes, channels = self.k, self.lanes, self.args.sizes.channels
+        keys = [at_most(first + index, self.count - 1) for index in range(width)]
+        sums = [[k.variable(k.constant(0, f32, lanes)) for _ in keys] for _ in rows]
+        for strip in _strips(k, channels, 2):
+            if len(rows) > 1:
+                _prefetch(self.keys, channels, first, strip[0].start * width, len(strip) * lanes * width)
+            for span in strip:
+                k.keep_order()
+                queries = [self.query(row)[span] for row in rows]
+                for index, key in enumerate(keys):
+                    _multiply_add(sums, index, queries, self.keys.load(key, span))
+        for row, totals in zip(rows, sums, strict=True):
+            for at in range(0, width, _SQUARE):
+                self.scores(row)[Span(first + at, _SQUARE)] = _lane_sums([x.value for x in totals[at : at + _SQUARE]])
+
+    def _adjust_scores(self, row: Size, first: Value, stop: Value) -> Value:
+        """Cap and mask a range of a row's scores, and fill its last vector with -inf. Gives the row's top."""
+        k, scores, mask = self.k, self.scores(row), self.args.mask
+        tops = k.variable(k.constant(-LARGEST_FLOAT, f32, self.lanes))
+        for entries in mask_forms(k, self.block.row_in(mask.heads, row), mask.step) if mask else [None]:
+            for span in spans(k, stop - first, self.lanes, start=first):
+                whole = Span(span.start, self.lanes)
+                score = capped(scores[whole], self.args.soft_cap)
+                if entries:
+                    score = masked(score, entries.load(0, span._replace(start=self.first + span.start)), entries)
+                score = score if span.used is None else select(span.mask(k), score, -math.inf)
+                scores[whole], tops.value = score, at_least(tops.value, score)
+        return fold(tops.value, at_least)
+
+    def _store_weights(self, row: Size, weights: Operand) -> None:
+        """The piece is the block's only one."""
+        k, stop, factor = self.k, self.first + self.count, reciprocal(self.totals[row], self.args.results)
+        for span in spans(k, self.count, self.lanes):
+            weights.moved(self.first).store(0, span, self.scores(row)[span] * factor)
+        for start, count in (0, self.first), (stop, self.args.sizes.keys - stop):
+            for span in spans(k, count, self.lanes, start=start):
+                weights.store(0, span, factor * 0.0)
+
+    def _weigh_tile(self, rows: list[Size], first: Size, strip: list[Span]) -> None:
+        """Add a strip of the chunk of values from `first` on, times their powers, to the rows' sums."""
+        k, width = self.k, len(strip) * self.lanes
+        sums = [[k.variable(self.sums(row)[span]) for span in strip] for row in rows]
+        for key in k.loop(first, at_most(first + _VALUE_CHUNK, self.count)):
+            if len(rows) > 1:
+                done = strip[0].start * _VALUE_CHUNK + (key - first) * width
+                _prefetch(self.values, self.args.sizes.value_channels, first, done, width)
+            powers = [self.scores(row)[key] for row in rows]
+            for index, span in enumerate(strip):
+                _multiply_add(sums, index, powers, self.values.load(key, span))
+        for row, totals in zip(rows, sums, strict=True):
+            for span, total in zip(strip, totals, strict=True):
+                self.sums(row)[span] = total.value
 
 
-def _score(k: Kernel, block: Block) -> None:
-    for chunk in k.loop(0, block.keys_in_use, KEY_CHUNK):
-        for rows, width in _tiles(k, block):
-            for first in k.loop(chunk, chunk + KEY_CHUNK, width):
-                _score_tile(k, block, rows, first, width)
+def _row(matrix: Pointer, row: Size, pitch: Size) -> Pointer:
+    return matrix + row * pitch
 
 
-def _score_tile(k: Kernel, block: Block, rows: list[Size], first: Size, width: int) -> None:
-    """The scores of `width` keys from `first` on. The last key in use stands in for any later ones."""
+def _strips(k: Kernel, channels: Size, vectors: int) -> Iterator[list[Span]]:
+    """Cover a row with strips of up to so many vectors, all of the full width."""
     lanes = k.target.lanes(f32)
-    keys = [at_most(first + index, block.keys_in_use - 1) for index in range(width)]
-    sums = [[k.variable(k.constant(0, f32, lanes)) for _ in keys] for _ in rows]
-    for strip in strips(k, block.args.channels, 2):
-        if len(rows) > 1:
-            _prefetch(block.keys, block.args.channels, first, strip[0].start * width, len(strip) * lanes * width)
-        for span in strip:
-            k.keep_order()
-            queries = [block.scaled_query(row)[span] for row in rows]
-            for index, key in enumerate(keys):
-                _multiply_add(sums, index, queries, block.keys.load(key, span))
-    for row, totals in zip(rows, sums, strict=True):
-        for at in range(0, width, _SQUARE):
-            block.scores(row)[Span(first + at, _SQUARE)] = _lane_sums([x.value for x in totals[at : at + _SQUARE]])
+    if isinstance(channels, int):
+        for start, width in k.tiles(0, channels, vectors * lanes):
+            yield [
+                Span(start + at, lanes, None if width - at >= lanes else width - at) for at in range(0, width, lanes)
+            ]
+        return
+    for first, count in k.tiles(0, channels // lanes, vectors):
+        yield [Span((first + index) * lanes, lanes) for index in range(count)]
+    with k.when((rest := channels % lanes) > 0):
+        yield [Span(channels - rest, lanes, rest)]
 
 
 def _lane_sums(vectors: Sequence[Value]) -> Value:
@@ -80,43 +210,10 @@ def _lane_sums(vectors: Sequence[Value]) -> Value:
     return total
 
 
-def _weigh_values(k: Kernel, block: Block) -> None:
-    channels = block.args.value_channels
-    for span in spans(k, block.count * channels, k.target.lanes(f32)):
-        block.sums(0)[span] = 0.0
-    for first in k.loop(0, block.keys_in_use, _VALUE_CHUNK):
-        for rows, width in _tiles(k, block):
-            for strip in strips(k, channels, width):
-                _weigh_tile(k, block, rows, first, strip)
-
-
-def _weigh_tile(k: Kernel, block: Block, rows: list[Size], first: Size, strip: list[Span]) -> None:
-    """Add a strip of the chunk of values from `first` on, times their powers, to the rows' sums."""
-    width = len(strip) * k.target.lanes(f32)
-    sums = [[k.variable(block.sums(row)[span]) for span in strip] for row in rows]
-    for key in k.loop(first, at_most(first + _VALUE_CHUNK, block.keys_in_use)):
-        if len(rows) > 1:
-            done = strip[0].start * _VALUE_CHUNK + (key - first) * width
-            _prefetch(block.values, block.args.value_channels, first, done, width)
-        powers = [block.scores(row)[key] for row in rows]
-        for index, span in enumerate(strip):
-            _multiply_add(sums, index, powers, block.values.load(key, span))
-    for row, totals in zip(rows, sums, strict=True):
-        for span, total in zip(strip, totals, strict=True):
-            block.sums(row)[span] = total.value
-
-
 def _multiply_add(sums: list[list[Variable]], column: int, factors: list[Value], vector: Value) -> None:
     """Add a vector, times each row's factor, to one column of a tile."""
     for totals, factor in zip(sums, factors, strict=True):
         totals[column].value = fma(factor, vector, totals[column].value)
-
-
-def _store_results(k: Kernel, block: Block) -> None:
-    for row in k.loop(0, block.count):
-        result = block.row_in(block.args.result, row)
-        for span in spans(k, block.args.value_channels, k.target.lanes(f32)):
-            result.store(0, span, block.sums(row)[span] * block.reciprocals[row])
 
 
 def _prefetch(matrix: Operand, channels: Size, first: Size, done: Size, count: int) -> None:

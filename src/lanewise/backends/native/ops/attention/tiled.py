@@ -1,74 +1,289 @@
-"""Attention for many rows, as two GEMMs in register tiles.
+"""Attention for many rows, as two GEMMs in register tiles with an online softmax between them.
 
-The keys arrive transposed, with room after them for a vector to run over. Rows of zeros fill the last tile.
+The rows lie along the lanes: a block's queries and sums are held transposed, in *panels* of a few vectors of rows. So
+the keys and values need no transposition, as their elements are broadcast, and the softmax never looks across lanes.
+
+The keys come a *chunk* at a time, and are copied as float32 to stay in the cache for all the panels. A panel takes
+only those of a chunk that its rows see, and its scores stay in the L1 cache.
+
+| In scratch | Layout |
+|---|---|
+| Queries, sums | (panel, channel, row) |
+| Scores | (key, row) |
+| Keys | (key, channel) |
+| Values | (strip, key, channel), for strips of `_STRIP` channels |
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
+from functools import reduce
+from typing import NamedTuple
 
-from lanewise.backends.native.arguments import Work
-from lanewise.backends.native.elementwise.expressions import Operand
-from lanewise.backends.native.ops.attention.arguments import AttentionArgs, Block, strips
-from lanewise.backends.native.ops.attention.softmax import softmax
-from lanewise.simd.kernel import Kernel
+from lanewise.backends.native.arguments import Word, Work
+from lanewise.backends.native.elementwise.transposition import transposed_tile
+from lanewise.backends.native.ops.attention.arguments import AttentionArgs, Mask, Sizes
+from lanewise.backends.native.ops.attention.blocks import Block, Piece, blocks
+from lanewise.backends.native.ops.attention.results import Sums
+from lanewise.backends.native.ops.attention.scores import as_factor, capped, mask_forms, masked
+from lanewise.backends.native.scratch import Scratch, ScratchPart
+from lanewise.graph import dims
+from lanewise.operators.checks import LARGEST_FLOAT
+from lanewise.simd import maths
+from lanewise.simd.kernel import Kernel, Variable
 from lanewise.simd.memory import Pointer, Span, spans
-from lanewise.simd.primitives import fma
-from lanewise.simd.system import flushing_denormals
+from lanewise.simd.primitives import at_least, at_most, cast, fma, select
+from lanewise.simd.shuffles import fold
 from lanewise.simd.targets import Target
-from lanewise.simd.types import f32
+from lanewise.simd.types import f32, i32, i64
 from lanewise.simd.values import Size, Value
+
+_CHUNK = 128
+_STRIP = 8
+"""A multiple of every tile's height. A last tile may run over the keys or the channels by less than this."""
+_SQUARE = 4
+"""The columns that are transposed at once."""
+_STRIP_PITCH = (_CHUNK + 2) * _STRIP
+"""Not a power of two, so that the strips of one key fall into different sets of the cache."""
+
+
+class TiledScratch(NamedTuple):
+    channels: Word
+    value_channels: Word
+    """Both are rounded up to whole strips."""
+    scores: ScratchPart
+    corrections: ScratchPart
+    """For a panel: what its sums so far are multiplied by, as a chunk has raised the greatest scores."""
+    tops: ScratchPart
+    totals: ScratchPart
+    keys: ScratchPart
+    values: ScratchPart
+    queries: ScratchPart
+    sums: ScratchPart
+    rows: ScratchPart
+    """A vector of rows of the queries, the mask or the sums, before or after their transposition."""
+
+    @classmethod
+    def reserved(cls, scratch: Scratch, sizes: Sizes, rows: dims.Size, target: Target) -> TiledScratch:
+        """For blocks of at most so many `rows`, which are whole panels."""
+        channels, value_channels = (dims.round_up(size, _STRIP) for size in (sizes.channels, sizes.value_channels))
+        panel, widest = panel_rows(target), dims.larger(dims.larger(channels, value_channels), _CHUNK)
+        counts = (
+            *((_CHUNK + _STRIP) * panel, panel, rows, rows),
+            *((_CHUNK + _STRIP) * channels, value_channels // _STRIP * _STRIP_PITCH),
+            *(rows * channels, rows * value_channels, dims.round_up(widest, target.lanes(f32)) * target.lanes(f32)),
+        )
+        return cls(channels, value_channels, *map(scratch.reserve, counts))
+
+
+def panel_rows(target: Target) -> int:
+    return (3 if target.fma else 2) * target.lanes(f32)
 
 
 def tiled_attention(k: Kernel, work: Work, args: AttentionArgs) -> None:
-    with flushing_denormals(k):
-        for task in k.loop(work.first, work.stop):
-            block = Block(k, work, args, task)
-            block.scale_queries()
-            _score(k, block)
-            softmax(k, block)
-            _weigh_values(k, block)
+    for block in blocks(k, work, args):
+        tiles = _Tiles(k, work, block)
+        tiles.transpose_queries()
+        for piece in block.pieces():
+            tiles.clear()
+            for chunk in k.loop(piece.first, piece.stop, _CHUNK):
+                tiles.add_chunk(k.as_value(chunk), at_most(piece.stop, chunk + _CHUNK))
+            tiles.finish(piece)
 
 
-def _tile(target: Target) -> tuple[int, int]:
-    """A tile's rows and vectors."""
-    return (6, 4) if target.registers >= 32 else (6 if target.fma else 4, 2)
+class _Tiles:
+    """One block's work. A `row` is the first of a vector of rows, and a `panel` the first row of a panel."""
+
+    def __init__(self, k: Kernel, work: Work, block: Block) -> None:
+        self.k, self.block, self.args = k, block, block.args
+        self.lanes, self.panel_rows = k.target.lanes(f32), panel_rows(k.target)
+        own: TiledScratch = block.args.scratch
+        self.channels, self.value_channels = own.channels, own.value_channels
+        self.scores, self.corrections, self.rows = own.scores.of(work), own.corrections.of(work), own.rows.of(work)
+        self.tops, self.totals = own.tops.of(work), own.totals.of(work)
+        self.keys, self.values = own.keys.of(work), own.values.of(work)
+        self.queries, self.sums = own.queries.of(work), own.sums.of(work)
+
+    def transpose_queries(self) -> None:
+        k, channels = self.k, self.args.sizes.channels
+        for row in k.loop(0, self.block.count, self.lanes):
+            for lane, own in self._lanes(row):
+                self.block.scale_query(own, self.rows + lane * self.channels)
+                for span in spans(k, self.channels - channels, self.lanes, start=channels):
+                    (self.rows + lane * self.channels)[span] = 0.0
+            column = self._column(self.queries, self.channels, row)
+            for channel, vector in self._transposed_rows(self.channels, self.channels):
+                column[self._at(channel)] = vector
+
+    def clear(self) -> None:
+        for row in self.k.loop(0, self.block.count, self.lanes):
+            self.tops[Span(row, self.lanes)], self.totals[Span(row, self.lanes)] = -LARGEST_FLOAT, 0.0
+            column = self._column(self.sums, self.value_channels, row)
+            for channel in self.k.loop(0, self.value_channels, unroll=_SQUARE):
+                column[self._at(channel)] = 0.0
+
+    def add_chunk(self, chunk: Value, chunk_stop: Value) -> None:
+        k = self.k
+        self._copy_chunk(chunk, chunk_stop - chunk)
+        for panel in k.loop(0, self.block.count, self.panel_rows):
+            rows = at_most(self.block.count - panel, self.panel_rows)
+            first, stop = self.block.extent(panel, panel + rows)
+            first, stop = at_least(first, chunk), at_most(stop, chunk_stop)
+            with k.when(first < stop):
+                self._score(panel, rows, first - chunk, stop - first)
+                for row in k.loop(0, rows, self.lanes):
+                    self._adjust_scores(self.scores + row, panel + row, first, stop - first)
+                    self.corrections[Span(row, self.lanes)] = self._powers(self.scores + row, panel + row, stop - first)
+                self._weigh_values(panel, rows, first - chunk, stop - first)
+
+    def finish(self, piece: Piece) -> None:
+        k, lanes = self.k, self.lanes
+        pitch = (self.value_channels + (lanes - 1)) // lanes * lanes
+        for row in k.loop(0, self.block.count, lanes):
+            column = self._column(self.sums, self.value_channels, row)
+            for channel in k.loop(0, self.value_channels, height := min(lanes, _STRIP)):
+                for lane in range(0, lanes, _SQUARE):
+                    corner = column + channel * self.panel_rows + lane
+                    for line, vector in enumerate(transposed_tile(corner, self.panel_rows, height, _SQUARE), lane):
+                        self.rows[Span(line * pitch + channel, height)] = vector
+            for own in k.loop(row, at_most(self.block.count, row + lanes)):
+                self.block.finish(piece, own, Sums(self.tops[own], self.totals[own], self.rows + (own - row) * pitch))
+
+    def _copy_chunk(self, first: Value, count: Value) -> None:
+        k, sizes = self.k, self.args.sizes
+        for key in k.loop(0, count):
+            for span in _strips(k, sizes.channels):
+                strip = self.block.keys.load(first + key, span)
+                self.keys[Span(key * self.channels + span.start, _STRIP)] = strip
+            for span in _strips(k, sizes.value_channels):
+                strip = self.block.values.load(first + key, span)
+                self.values[Span(span.start // _STRIP * _STRIP_PITCH + key * _STRIP, _STRIP)] = strip
+
+    def _score(self, panel: Size, rows: Value, first: Value, count: Value) -> None:
+        k, queries = self.k, self.queries + panel * self.channels
+        for height, width in self._tile_shapes(rows):
+            for key in k.loop(0, count, height):
+                keys = self.keys + (first + key) * self.channels
+                sums = [[k.variable(k.constant(0, f32, self.lanes)) for _ in range(width)] for _ in range(height)]
+                for start in k.loop(0, self.channels, _SQUARE):
+                    for channel in (start + offset for offset in range(_SQUARE)):
+                        self._multiply_add(sums, keys + channel, self.channels, queries + channel * self.panel_rows)
+                self._store_tile(self.scores + key * self.panel_rows, sums)
+
+    def _weigh_values(self, panel: Size, rows: Value, first: Value, count: Value) -> None:
+        k = self.k
+        for height, width in self._tile_shapes(rows):
+            for channel in k.loop(0, self.value_channels, height):
+                values = self.values + channel // _STRIP * _STRIP_PITCH + channel % _STRIP + first * _STRIP
+                tile = self.sums + panel * self.value_channels + channel * self.panel_rows
+                corrections = [self.corrections[self._at(0, vector)] for vector in range(width)]
+                sums = [
+                    [k.variable(tile[self._at(line, vector)] * factor) for vector, factor in enumerate(corrections)]
+                    for line in range(height)
+                ]
+                for key in k.loop(0, count, unroll=_SQUARE):
+                    self._multiply_add(sums, values + key * _STRIP, 1, self.scores + key * self.panel_rows)
+                self._store_tile(tile, sums)
+
+    def _tile_shapes(self, rows: Value) -> Iterator[tuple[int, int]]:
+        """The lines and the vectors of a register tile, in a branch for each width that a panel may have."""
+        for width in range(1, self.panel_rows // self.lanes + 1):
+            with self.k.when(((rows + (self.lanes - 1)) // self.lanes).equals(width)):
+                yield _STRIP if width == 1 or self.k.target.registers >= 32 else _STRIP // 2, width
+
+    def _multiply_add(self, sums: list[list[Variable]], scalars: Pointer, pitch: Size, vectors: Pointer) -> None:
+        """Add an outer product to a tile."""
+        self.k.keep_order()
+        factors = [vectors[self._at(0, vector)] for vector in range(len(sums[0]))]
+        for line, totals in enumerate(sums):
+            scalar = scalars[line * pitch]
+            for total, factor in zip(totals, factors, strict=True):
+                total.value = fma(scalar, factor, total.value)
+
+    def _store_tile(self, corner: Pointer, sums: list[list[Variable]]) -> None:
+        for line, totals in enumerate(sums):
+            for vector, total in enumerate(totals):
+                corner[self._at(line, vector)] = total.value
+
+    def _adjust_scores(self, scores: Pointer, row: Size, first: Value, count: Value) -> None:
+        """Cap and mask a vector of rows' scores, which are those of `count` keys from `first` on."""
+        if self.args.soft_cap is not None:
+            for key in self.k.loop(0, count):
+                scores[self._at(key)] = capped(scores[self._at(key)], self.args.soft_cap)
+        if mask := self.args.mask:
+            for key, entry in self._mask_entries(mask, row, first, count):
+                scores[self._at(key)] = masked(scores[self._at(key)], entry, mask.heads.rows)
+        if self.args.reach.before is not None:
+            firsts = self._within_chunk(self.block.firsts, row, first, count)
+            for key in self.k.loop(0, cast(fold(firsts, at_least), i64)):
+                self._hide(scores, key, firsts > cast(self.k.as_value(key), i32))
+        if self.args.reach.after is not None:
+            stops = self._within_chunk(self.block.stops, row, first, count)
+            for key in self.k.loop(cast(fold(stops, at_most), i64), count):
+                self._hide(scores, key, stops <= cast(self.k.as_value(key), i32))
+
+    def _mask_entries(self, mask: Mask, row: Size, first: Value, count: Value) -> Iterator[tuple[Size, Value]]:
+        """Each key, and the mask's entries for it in a vector of rows."""
+        k = self.k
+        if mask.is_shared:
+            entries = self.block.row_in(mask.heads, 0)
+            for key in k.loop(0, count):
+                yield key, entries.load(0, Span((first + key) * mask.step, 1)).broadcast(self.lanes)
+            return
+        for lane, own in self._lanes(row):
+            for entries in mask_forms(k, self.block.row_in(mask.heads, own), mask.step):
+                for span in spans(k, count, self.lanes):
+                    entry = entries.load(0, span._replace(start=first + span.start))
+                    self.rows[Span(lane * _CHUNK + span.start, self.lanes)] = entry
+        yield from self._transposed_rows(_CHUNK, count)
+
+    def _within_chunk(self, bounds: Pointer, row: Size, first: Value, count: Value) -> Value:
+        """A vector of rows' bounds, counted from the key `first`. Lanes past the last row hold anything."""
+        return cast(at_most(at_least(bounds[Span(row, self.lanes)] - first, 0), count), i32)
+
+    def _hide(self, scores: Pointer, key: Size, hidden: Value) -> None:
+        scores[self._at(key)] = select(hidden, -math.inf, scores[self._at(key)])
+
+    def _powers(self, scores: Pointer, row: Size, count: Value) -> Value:
+        """Replace a vector of rows' scores by their powers. Gives the correction of their earlier sums."""
+        k, rows, zero_weights = self.k, Span(row, self.lanes), self.args.results.zero_weights
+        earlier = self.tops[rows]
+        tops = [k.variable(earlier) for _ in range(_SQUARE)]
+        for key, number in k.tiles(0, count, _SQUARE):
+            for offset, greatest in enumerate(tops[:number]):
+                greatest.value = at_least(greatest.value, scores[self._at(key + offset)])
+        top: Value = reduce(at_least, (greatest.value for greatest in tops))
+        total = k.variable(k.constant(0, f32, self.lanes))
+        for key in k.loop(0, count):
+            power = maths.exp_nonpositive(scores[self._at(key)] - top)
+            scores[self._at(key)], total.value = as_factor(power, zero_weights), total.value + power
+        correction = maths.exp_nonpositive(earlier - top)
+        self.tops[rows], self.totals[rows] = top, fma(self.totals[rows], correction, total.value)
+        return as_factor(correction, zero_weights)
+
+    def _lanes(self, row: Size) -> Iterator[tuple[Size, Value]]:
+        """Each lane of a vector of rows, and its row. The block's last row fills the lanes after it."""
+        for lane in self.k.loop(0, self.lanes):
+            yield lane, at_most(self.block.count - 1, row + lane)
+
+    def _transposed_rows(self, pitch: Size, count: Size) -> Iterator[tuple[Size, Value]]:
+        """At least `count` columns of the scratch `rows`, each with its number."""
+        for start in self.k.loop(0, count, _SQUARE):
+            for offset, vector in enumerate(transposed_tile(self.rows + start, pitch, self.lanes, _SQUARE)):
+                yield start + offset, vector
+
+    def _column(self, panels: Pointer, lines: Size, row: Size) -> Pointer:
+        """Where a vector of rows starts, in panels of so many lines."""
+        within = row % self.panel_rows
+        return panels + (row - within) * lines + within
+
+    def _at(self, line: Size, vector: int = 0) -> Span:
+        """A vector of a panel."""
+        return Span(line * self.panel_rows + vector * self.lanes, self.lanes)
 
 
-def _score(k: Kernel, block: Block) -> None:
-    lanes, channels, (height, vectors) = k.target.lanes(f32), block.args.channels, _tile(k.target)
-    for row in k.loop(block.count, (block.count + (height - 1)) // height * height):
-        for span in spans(k, channels, lanes):
-            block.scaled_query(row)[span] = 0.0
-    for vector, width in k.tiles(0, (block.keys_in_use + (lanes - 1)) // lanes, vectors):
-        columns = [Span((vector + index) * lanes, lanes) for index in range(width)]
-        for row, sums in _products(k, block.scaled_query, block.count, block.keys, channels, columns):
-            for span, total in zip(columns, sums, strict=True):
-                block.scores(row)[span] = total
-
-
-def _weigh_values(k: Kernel, block: Block) -> None:
-    for columns in strips(k, block.args.value_channels, _tile(k.target)[1]):
-        for row, sums in _products(k, block.scores, block.count, block.values, block.keys_in_use, columns):
-            with k.when(row < block.count):
-                result = block.row_in(block.args.result, row)
-                for span, total in zip(columns, sums, strict=True):
-                    result.store(0, span, total * block.reciprocals[row])
-
-
-def _products(
-    k: Kernel, left: Callable[[Size], Pointer], count: Value, right: Operand, depth: Size, columns: list[Span]
-) -> Iterator[tuple[Value, list[Value]]]:
-    """Each of `count` rows of `left` times some columns of `right`, a register tile at a time."""
-    height = _tile(k.target)[0]
-    for first in map(k.as_value, k.loop(0, count, height)):
-        sums = [[k.variable(k.constant(0, f32, span.lanes)) for span in columns] for _ in range(height)]
-        rows = [left(first + row) for row in range(height)]
-        for index in k.loop(0, depth):
-            factors = [right.load(index, span) for span in columns]
-            for row, row_sums in zip(rows, sums, strict=True):
-                x = row[index]
-                for total, factor in zip(row_sums, factors, strict=True):
-                    total.value = fma(x, factor, total.value)
-        for offset, row_sums in enumerate(sums):
-            yield first + offset, [total.value for total in row_sums]
+def _strips(k: Kernel, channels: Size) -> Iterator[Span]:
+    """Spans of `_STRIP` lanes that cover a row. The unused lanes of the last are loaded as zeros."""
+    for span in spans(k, channels, _STRIP, unroll=_SQUARE if isinstance(channels, int) else 1):
+        yield span if span.lanes == _STRIP else Span(span.start, _STRIP, span.used or span.lanes)

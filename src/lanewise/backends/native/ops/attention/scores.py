@@ -1,0 +1,69 @@
+"""What both kernels do to scores: the soft cap, the mask and the powers of the softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from lanewise.backends.native.elementwise.expressions import Operand
+from lanewise.simd import maths
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Span
+from lanewise.simd.primitives import any_lane, select
+from lanewise.simd.values import Size, Value
+
+_HIDING_BIAS = -1e30
+"""Beside a key with a bias above a tenth of this, one with this bias has the weight 0, unless scores reach 1e29."""
+_SEARCH_WIDTHS = 16, 1
+
+
+def capped(score: Value, cap: Value | None) -> Value:
+    return score if cap is None else maths.tanh(score * (1.0 / cap)) * cap
+
+
+def masked(score: Value, entry: Value, mask: Operand) -> Value:
+    """`entry` is from `mask`, as a float."""
+    return select(entry > 0.0, score, -math.inf) if _is_bool(mask) else score + entry
+
+
+def mask_forms(k: Kernel, mask: Operand, step: Size) -> Iterator[Operand]:
+    """A row of the mask, in a branch for each step that it may have."""
+    if isinstance(step, int):
+        yield mask._replace(step=step)
+        return
+    for case in 0, 1:
+        with k.when(step.equals(case)):
+            yield mask._replace(step=case)
+
+
+def stop_of_mask(k: Kernel, mask: Operand, first: Value, stop: Value) -> Value:
+    """The end of a row's range of keys, less the last ones if the mask gives them no weight.
+
+    A row that the mask hides whole keeps its range, as finite biases then share the weight among all its keys.
+    """
+    end = k.variable(stop)
+    for width in _SEARCH_WIDTHS:
+        with k.repeat() as again:
+            with k.when(end.value - width >= first):
+                shown = ~(_bias(mask, Span(end.value - width, width)) <= _HIDING_BIAS)
+                again.value = ~(any_lane(shown) if width > 1 else shown)
+            with k.when(again.value):
+                end.value -= width
+    result = k.variable(stop)
+    with k.when(end.value > first):
+        result.value = select(_bias(mask, Span(end.value - 1, 1)) > _HIDING_BIAS / 10, end.value, stop)
+    return result.value
+
+
+def as_factor(power: Value, zero_weights: str) -> Value:
+    """A power, to multiply values by. If NaN is to give weights of 0, only the sum of the powers may keep it."""
+    return select(power < 1.0, power, 1.0) if zero_weights == "all" else power
+
+
+def _bias(mask: Operand, span: Span) -> Value:
+    entry = mask.load(0, span)
+    return select(entry > 0.0, entry, -math.inf) if _is_bool(mask) else entry
+
+
+def _is_bool(mask: Operand) -> bool:
+    return mask.pointer.type.kind == "u"
