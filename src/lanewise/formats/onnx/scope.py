@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.knowledge import Entry, Knowledge
@@ -15,6 +15,8 @@ from lanewise.formats.onnx.tensors import Tensors
 from lanewise.graph.dims import Size
 from lanewise.graph.graph import Graph, Value
 from lanewise.limits import Conversions
+
+T = TypeVar("T")
 
 
 class Library(NamedTuple):
@@ -55,6 +57,14 @@ class Scope(Knowledge):
         """The float32 casts of stored 16-bit values."""
         self.unrounded: dict[Entry, Value] = {}
         """The float32 values that 16-bit ones were rounded from. See `precision`."""
+        self._made_once: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gives, whose nodes are added only the first time. So layers share what they work out."""
+        if key not in self._made_once:
+            self._made_once[key] = make()
+        made: T = self._made_once[key]
+        return made
 
     def inner(self, opsets: Mapping[str, int] | None = None) -> Scope:
         """A scope that adds to the same graph: a branch's, or else a function's, which has its own opsets."""

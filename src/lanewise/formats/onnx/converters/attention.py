@@ -1,4 +1,4 @@
-"""Attention: the one operator where it will do, and spelled out where the scores are capped or wanted."""
+"""ONNX's Attention, and what all the converters of attention share."""
 
 from __future__ import annotations
 
@@ -6,20 +6,22 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
+import numpy as np
+
 from lanewise.errors import ModelFormatError
 from lanewise.formats.onnx.call import Call
 from lanewise.formats.onnx.converters.indexing import within
-from lanewise.formats.onnx.converters.layout import clamped
 from lanewise.formats.onnx.precision import as_type
 from lanewise.formats.onnx.table import converter
 from lanewise.graph.dims import Size, is_fixed, same
 from lanewise.graph.dtypes import DType
-from lanewise.graph.graph import Value
-from lanewise.graph.shapes import as_int
-from lanewise.operators import attention, conversion, elementwise, layout, logic, products, reduction, regions
-from lanewise.operators.calls import Result, apply, supplied
+from lanewise.graph.graph import Value, add_node
+from lanewise.operators import conversion, elementwise, indexing, layout, logic, products, regions
+from lanewise.operators.attention import FARTHEST, Attention
+from lanewise.operators.calls import Result, supplied
 
-_SWAP_HEADS = (0, 2, 1, 3)
+_WEIGHTS = 3
+"""The `qk_matmul_output_mode` that asks for the result of the softmax."""
 
 
 def with_caches(keys: int, values: int) -> Callable[[Call], list[DType]]:
@@ -34,62 +36,54 @@ def appended(cache: Value, new: Value) -> Result:
 
 @converter("Attention", dtypes=with_caches(4, 5), keeps=(4, 5))
 def _attention(call: Call) -> list[Value | None]:
-    flat = call.rank(0) == 3
     q, k, v = (_heads(call, index) for index in range(3))
     queries, keys = (call.size(index, -2) for index in (0, 1))
-    offset: Size | Value = 0
+    offset: Size = 0
     if call.has(4):
         offset, keys = call.size(4, 2), call.size(4, 2) + keys
         k, v = appended(call.input(4), k), appended(call.input(5), v)
     lengths = None
     if call.has(6):
         rule = "nonpad_kv_seqlen must be from 0 to the number of keys"
-        lengths = within(call, call.shaped(6, call.size(0, 0)), keys + 1, rule)
-        offset = elementwise.subtract(layout.reshape(lengths, (-1, 1, 1, 1)), call.number(queries))
-    windows = [as_int(clamped(call.attribute(f"{side}_window_size", -1))) for side in ("left", "right")]
-    spelled_out = call.wants(3) or call.attribute("softcap", 0.0) != 0
-    causal = bool(call.attribute("is_causal", 0))
-    built_in = causal and not spelled_out and not isinstance(offset, Value) and same(offset, 0)
-
-    key = call.arange(0, keys)
-    query = layout.expand_dims(call.arange(0, queries), 1)
-    query = elementwise.add(query, offset if isinstance(offset, Value) else call.number(offset))
-    tests = []
-    if (right := 0 if causal and not built_in else windows[1]) >= 0:
-        tests.append(logic.less_equal(key, elementwise.add(query, right)))
-    if windows[0] >= 0:
-        tests.append(logic.less_equal(elementwise.subtract(query, windows[0]), key))
-    mask = _mask(call, keys, reduce(logic.logical_and, tests) if tests else None)
-
-    scale, scores = call.attribute("scale", None, kind=float), None
-    if spelled_out:
-        for index, axis in [(0, 2)] if flat else [(0, 1), (1, 1), (0, 3)]:
-            call.fixed_size(index, axis)
-        channels = call.fixed_size(0, 2) // q.sizes[1] if flat else q.sizes[3]
-        result, scores = spell_out(call, q, k, v, mask, lengths, max(channels, 1) ** -0.5 if scale is None else scale)
-    elif flat and not call.has(4):
-        tensors = [layout.transpose(x, _SWAP_HEADS) for x in (q, k, v)]
-        own = attend(tensors, mask, lengths, scale, causal=built_in, heads_last=True)
-        result = layout.transpose(own, _SWAP_HEADS)
-    else:
-        result = attend([q, k, v], mask, lengths, scale, causal=built_in)
-    if flat:
-        result = by_position(result)
-    return [result, k, v, scores][: call.output_count]
+        offset, lengths = -queries, within(call, call.shaped(6, call.size(0, 0)), keys + 1, rule)
+    if (mode := call.attribute("qk_matmul_output_mode", 0)) not in range(_WEIGHTS + 1):
+        call.refuse(f"qk_matmul_output_mode {mode}")
+    operation = Attention(
+        call.attribute("scale", None, kind=float),
+        bool(call.attribute("is_causal", 0)),
+        call.rank(0) == 3,
+        offset,
+        (window_side(call.attribute("left_window_size", -1)), window_side(call.attribute("right_window_size", -1))),
+        soft_cap(call),
+        has_lengths=lengths is not None,
+        has_offsets=lengths is not None,
+        gives_weights=call.wants(3) and mode == _WEIGHTS,
+    )
+    mask = _mask(call, keys)
+    result, *scores = attend(operation, [q, k, v], mask, lengths, lengths)
+    if call.wants(3) and mode != _WEIGHTS:
+        scores = [_scores(call, operation, q, k, mask, lengths)[mode]]
+    return [result, k, v, scores[0] if scores else None][: call.output_count]
 
 
-def attend(
-    tensors: Sequence[Value],
-    mask: Value | None,
-    lengths: Value | None,
-    scale: float | None,
-    *,
-    causal: bool = False,
-    heads_last: bool = False,
-) -> Result:
-    """`ops.attention` that reads only the first `lengths` keys and values of each item of the batch."""
-    operation = attention.Attention(scale, causal, heads_last, has_lengths=lengths is not None)
-    return apply(operation, [*tensors, *supplied(mask, lengths)], {})
+def window_side(keys: int) -> int | None:
+    """A negative number is no limit."""
+    return keys if 0 <= keys <= FARTHEST else None
+
+
+def soft_cap(call: Call) -> float | None:
+    cap: float = call.attribute("softcap", 0.0)
+    return abs(cap) or None
+
+
+def attend(operation: Attention, tensors: Sequence[Value], *optional: Value | None) -> list[Value]:
+    """The results for queries, keys and values that are (batch, heads, positions, channels).
+
+    With `heads_last`, the first is (batch, positions, channels). The transpositions then cancel or cost no copy.
+    """
+    operands = map(swap_heads, tensors) if operation.heads_last else tensors
+    result, *weights = add_node(tensors[0].graph, operation, [*operands, *supplied(*optional)]).outputs
+    return [joined_heads(result) if operation.heads_last else result, *weights]
 
 
 def _heads(call: Call, index: int) -> Result:
@@ -99,55 +93,75 @@ def _heads(call: Call, index: int) -> Result:
     return by_head(call.input(index), call.attribute("kv_num_heads" if index else "q_num_heads", kind=int))
 
 
-def by_head(x: Value, heads: int) -> Result:
+def by_head(x: Value, heads: int) -> Value:
     """From (batch, positions, channels) to (batch, heads, positions, channels)."""
+    return swap_heads(split_heads(x, heads))
+
+
+def swap_heads(x: Value) -> Value:
+    """Exchange the axes of the heads and the positions."""
+    swapped: Value = layout.transpose(x, (0, 2, 1, 3))
+    return swapped
+
+
+def split_heads(x: Value, heads: int) -> Result:
+    """From (batch, positions, channels) to (batch, positions, heads, channels)."""
+    if heads < 1:
+        raise ModelFormatError(f"there must be at least one head, not {heads}")
     channels = x.sizes[2] // heads if is_fixed(x.sizes[2]) else -1  # an empty tensor leaves -1 undecided
-    return layout.transpose(layout.reshape(x, (None, None, heads, channels)), _SWAP_HEADS)
+    return layout.reshape(x, (None, None, heads, channels))
 
 
-def by_position(x: Value) -> Result:
-    """Undo `by_head`."""
-    channels = x.sizes[1] * x.sizes[3] if x.sizes and is_fixed(x.sizes[1], x.sizes[3]) else -1
-    return layout.reshape(layout.transpose(x, _SWAP_HEADS), (None, None, channels))
+def joined_heads(x: Value) -> Result:
+    """Undo `split_heads`."""
+    channels = x.sizes[2] * x.sizes[3] if x.sizes and is_fixed(x.sizes[2], x.sizes[3]) else -1
+    return layout.reshape(x, (None, None, channels))
 
 
-def _mask(call: Call, keys: Size, allowed: Value | None) -> Value | None:
-    """The model's mask, whose last keys may be left out, and the rules on positions, as one bias of the scores."""
-    zero, never = (call.literal(number, call.dtype(0)) for number in (0, -math.inf))
-    mask = call.optional(3)
-    if mask is not None:
-        mask = logic.where(mask, zero, never) if mask.dtype == "bool" else conversion.convert(mask, call.dtype(0))
-        if not same(call.size(3, -1), keys):
-            mask = regions.pad(mask, [0] * (call.rank(3) - 1) + [(0, keys - call.size(3, -1))], value=-math.inf)
-    return mask if allowed is None else logic.where(allowed, zero if mask is None else mask, never)
+def _mask(call: Call, keys: Size) -> Value | None:
+    """The model's mask, whose last keys may be left out."""
+    if (mask := call.optional(3)) is None:
+        return None
+    mask, hidden = (mask, False) if mask.dtype == "bool" else (conversion.convert(mask, call.dtype(0)), -math.inf)
+    if not same(call.size(3, -1), keys):
+        mask = regions.pad(mask, [0] * (call.rank(3) - 1) + [(0, keys - call.size(3, -1))], value=hidden)
+    return mask
 
 
-def spell_out(
-    call: Call, q: Value, k: Value, v: Value, mask: Value | None, lengths: Value | None, scale: float
-) -> tuple[Value, Value]:
-    """The result, and the scores at the stage that the model asks for. The counts of heads must be fixed."""
+def _scores(
+    call: Call, operation: Attention, q: Value, k: Value, mask: Value | None, lengths: Value | None
+) -> list[Value]:
+    """The scores, spelled out: scaled, then capped, and then masked. The counts of heads must be fixed."""
+    for index, axis in [(0, 2)] if operation.heads_last else [(0, 1), (1, 1), (0, 3)]:
+        call.fixed_size(index, axis)
     heads, key_heads = q.sizes[1], k.sizes[1]
-    if not key_heads or heads % key_heads:
-        raise ModelFormatError(f"{heads} query heads cannot share {key_heads} key heads")
+    if heads != key_heads:
+        k = indexing.take(k, call.literal(np.arange(heads) * key_heads // max(heads, 1), "int64"), 1)
+    product = products.matmul(q, as_type(k, q.dtype), transpose_b=True)
+    scaled, cap = elementwise.multiply(product, operation.scale_for(q.sizes[3])), operation.soft_cap
+    capped = elementwise.multiply(elementwise.tanh(elementwise.divide(scaled, cap)), cap) if cap else scaled
+    masked, tests = capped, _rules_on_positions(call, operation, q.sizes[2], k.sizes[2], lengths)
+    if mask is not None and mask.dtype == "bool":
+        tests.append(mask)
+    elif mask is not None:
+        masked = elementwise.add(capped, mask)
+    if tests:
+        masked = logic.where(reduce(logic.logical_and, tests), masked, call.literal(-math.inf, q.dtype))
+    return [scaled, capped, masked]
 
-    def repeated(x: Value) -> Result:
-        wide = layout.broadcast_to(layout.expand_dims(x, 2), (heads // key_heads, 1, 1))
-        return layout.transpose(
-            layout.reshape(layout.transpose(wide, (0, 3, 4, 1, 2)), (None, None, None, heads)), (0, 3, 1, 2)
-        )
 
+def _rules_on_positions(
+    call: Call, operation: Attention, queries: Size, keys: Size, lengths: Value | None
+) -> list[Value]:
+    """The conditions for a query to see a key, spelled out."""
+    key, tests = call.arange(0, keys), []
+    position = layout.expand_dims(call.arange(operation.offset, operation.offset + queries), 1)
     if lengths is not None:
-        used = logic.less(call.arange(0, k.sizes[2]), layout.reshape(lengths, (-1, 1, 1, 1)))
-        v = logic.where(layout.transpose(used, (0, 1, 3, 2)), v, call.literal(0, v.dtype))
-    k, v = (x if heads == key_heads else repeated(x) for x in (k, v))
-    stages = [elementwise.multiply(products.matmul(q, k, transpose_b=True), scale)]
-    cap = call.attribute("softcap", 0.0)
-    stages.append(elementwise.multiply(elementwise.tanh(elementwise.divide(stages[0], cap)), cap) if cap else stages[0])
-    stages.append(stages[1] if mask is None else elementwise.add(stages[1], mask))
-    if lengths is not None:
-        stages[2] = logic.where(used, stages[2], call.literal(-math.inf, q.dtype))
-    unseen = logic.equal(reduction.max(stages[2], -1, keepdims=True), -math.inf)
-    stages.append(logic.where(unseen, call.literal(0, call.dtype(0)), reduction.softmax(stages[2])))
-    if (mode := call.attribute("qk_matmul_output_mode", 0)) not in range(4):
-        call.refuse(f"qk_matmul_output_mode {mode}")
-    return products.matmul(stages[3], v), stages[mode]
+        lengths = layout.reshape(lengths, (-1, 1, 1, 1))
+        position, tests = elementwise.add(position, lengths), [logic.less(key, lengths)]
+    before, after = operation.reach
+    if before is not None:
+        tests.append(logic.less_equal(elementwise.subtract(position, before), key))
+    if after is not None:
+        tests.append(logic.less_equal(key, elementwise.add(position, after)))
+    return tests

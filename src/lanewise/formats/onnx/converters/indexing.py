@@ -14,6 +14,7 @@ from lanewise.graph.graph import Value
 from lanewise.graph.guards import with_rule
 from lanewise.graph.reals import truncate
 from lanewise.operators import indexing, layout, logic, regions, selection
+from lanewise.operators.caches import write_rows
 from lanewise.operators.calls import Result, apply
 from lanewise.operators.conversion import cast
 from lanewise.operators.elementwise import add, subtract
@@ -139,12 +140,8 @@ def _reverse_sequence(call: Call) -> Result:
 def _tensor_scatter(call: Call) -> Result:
     if call.attribute("mode", "linear") != "linear":
         call.refuse("a circular cache")
-    rank = call.rank(0)
-    axis = call.axis(call.attribute("axis", -2), rank)
-    places = _along(call.arange(0, call.size(1, axis)), axis, rank)
-    if call.has(2):
-        places = add(places, _along(not_negative(call, call.shaped(2, call.size(0, 0)), "a write index"), 0, rank))
-    return apply(indexing.Scatter(indexing.TakeAlongAxis(axis)), [call.input(0), places, call.input(1)], {})
+    starts = as_type(call.shaped(2, call.size(0, 0)), "int64") if call.has(2) else None
+    return write_rows(call.input(0), call.input(1), starts, axis=call.axis(call.attribute("axis", -2), call.rank(0)))
 
 
 def _flat_or_along(call: Call) -> tuple[Value, int]:
