@@ -440,7 +440,7 @@ def outcome(call, *arguments):
         try:
             result = plain(call(*arguments))
         except Exception as error:
-            result = type(error).__name__
+            result = "RuntimeError" if isinstance(error, lw.InvalidStateError) else type(error).__name__
     return result, [warning.category for warning in caught]
 
 

@@ -138,7 +138,6 @@ def test_an_elementwise_output_may_be_its_input(name, inputs_are_one, backend):
 
 OVERLAPS = {
     "shifted": (ops.negative, lambda memory: {"x": memory[:4], "y": memory[1:5]}),
-    "not elementwise": (ops.softmax, lambda memory: {"x": memory[:4], "y": memory[:4]}),
     "narrower": (lambda x: ops.convert(x, "float16"), lambda memory: {"x": memory[:4], "y": memory.view("f2")[:4]}),
     "two outputs": (
         lambda x: {"z": ops.abs(x), "y": ops.abs(x)},
@@ -152,6 +151,13 @@ def test_any_other_overlap_is_refused(name, backend):
     compute, carve = OVERLAPS[name]
     with pytest.raises(lw.InvalidParameterError, match=r'the buffer of "y" overlaps that of "[xz]"'):
         lw.Runtime(graph_of(compute, x=(4,)), backends=[backend]).setup(carve(floats(8)))
+
+
+def test_any_output_may_be_the_whole_of_an_input(backend):
+    runtime, x = lw.Runtime(graph_of(ops.transpose, x=(19, 19)), backends=[backend]), numbers((19, 19))
+    runtime.setup({"x": x, "y": x})
+    runtime.invoke()
+    assert np.array_equal(x, numbers((19, 19)).T)
 
 
 def test_buffers_may_touch(negation):

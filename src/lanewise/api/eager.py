@@ -29,7 +29,7 @@ from lanewise.graph.tensors import Quantized, TensorType, cast_within_kind, cont
 from lanewise.operators.calls import operand_dtype
 from lanewise.plan.workspace import allocate
 from lanewise.runtime.arguments import checked_resources
-from lanewise.runtime.arrays import as_buffer, check_overlaps
+from lanewise.runtime.arrays import as_buffer, shared_buffers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -223,7 +223,11 @@ def _finish(call: _Call, operands: Sequence[Array], out: Any) -> Any:
             as_buffer(label, result, value.type, shape, written=True)
             for result, value, shape in zip(results, values, call.shapes, strict=True)
         ]
-        check_overlaps([*inputs, *values], [*operands, *buffers], len(operands))
+        ends = *inputs, *values
+        for index, sources in shared_buffers([v.name for v in ends], [*operands, *buffers], len(operands)).items():
+            if not call.compiled.is_elementwise:
+                overlap = f'the buffer of "{ends[index].name}" overlaps that of "{ends[sources[0]].name}"'
+                raise InvalidParameterError(f"{overlap}; only an elementwise output may be its input")
         call.run(*operands, *buffers)
     wrapped = [
         quantized_as(value.type, result) if value.quantization and not isinstance(result, Quantized) else result

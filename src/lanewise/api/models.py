@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from numpy.typing import DTypeLike
@@ -54,6 +54,7 @@ def load(
     skip_passes: Collection[str] = (),
     workspace: Workspace | None = None,
     max_memory: int | None = None,
+    state: Mapping[str, str] | None = None,
     extra_outputs: Sequence[str] = (),
     watch: Callable[[str, Array], object] | None = None,
 ) -> Runtime:
@@ -73,6 +74,7 @@ def load(
             skip_passes=skip_passes,
             workspace=workspace,
             max_memory=max_memory,
+            state=state,
             extra_outputs=extra_outputs,
             watch=watch,
         )

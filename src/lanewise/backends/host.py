@@ -91,8 +91,8 @@ class Executable(Protocol):
     def run(self, *arrays: Array) -> None:
         """Compute the outputs, which follow the inputs."""
 
-    def results(self, inputs: Sequence[Array], spare: Sequence[Array] = ()) -> list[Array]:
-        """Fresh outputs. It may use `spare` arrays for the last ones, which must have any fixed shapes of those."""
+    def results(self, inputs: Sequence[Array], given: Sequence[Array | None] = ()) -> list[Array]:
+        """The outputs. They are fresh, but the last ones may be the `given` arrays, where those have the right shapes."""
 
     def call(self, inputs: Sequence[Array], symbols: Symbols) -> list[Array]:
         """`results`, for a part of a graph. It reads the `symbols` of earlier parts, and adds its own."""
@@ -123,7 +123,7 @@ class PythonExecutable(ABC):
     @abstractmethod
     def call(self, inputs: Sequence[Array], symbols: Symbols) -> list[Array]: ...
 
-    def results(self, inputs: Sequence[Array], spare: Sequence[Array] = ()) -> list[Array]:
+    def results(self, inputs: Sequence[Array], given: Sequence[Array | None] = ()) -> list[Array]:
         return self.call(inputs, {})
 
     def run(self, *arrays: Array) -> None:

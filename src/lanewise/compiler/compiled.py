@@ -27,6 +27,7 @@ from lanewise.compiler.dispatch import Declaration, Dispatcher, executable_for
 from lanewise.compiler.interpreter import Interpreter, Part, SteeredProgram
 from lanewise.compiler.passes.interface import exposed, find_tensors, node_results
 from lanewise.compiler.passes.rewriting import prune
+from lanewise.compiler.passes.state import may_overwrite, update_in_place
 from lanewise.compiler.placement import Placement, cut, is_steered_by_python, place, resolve_backends
 from lanewise.errors import FallbackWarning, InvalidParameterError
 from lanewise.graph.dtypes import Array
@@ -34,6 +35,7 @@ from lanewise.graph.graph import Graph, Node, every_node, extent
 from lanewise.graph.lazy import LazyArray
 from lanewise.graph.operation import ControlFlow, Function
 from lanewise.graph.origin import origin_of
+from lanewise.graph.patterns import Readers
 from lanewise.graph.shapes import DeclaredShape, FixedShape
 from lanewise.graph.signature import Signature
 from lanewise.graph.source import source_of
@@ -56,9 +58,14 @@ class Choices(NamedTuple):
     watched: tuple[str, ...] = ()
     """Their names, once they are known. A model that is read again for other sizes may have other nodes."""
 
+    fed_back: tuple[tuple[str, str], ...] = ()
+    """Inputs that become variables, with the outputs that feed them."""
+    variables: int = 0
+    """How many of the last inputs and outputs a runtime holds as its state, and so lets a run update in place."""
+
     def for_exposed(self) -> Choices:
-        """For a graph that has all its outputs already."""
-        return self._replace(tensors=(), watch=False)
+        """For a graph that has all its inputs and outputs already."""
+        return self._replace(tensors=(), watch=False, fed_back=())
 
 
 class CompiledGraph:
@@ -69,10 +76,12 @@ class CompiledGraph:
         if not choices.winograd:
             candidates = [each.without_winograd() if isinstance(each, HostBackend) else each for each in candidates]
         results = node_results(graph) if choices.watch and not optimized else []
-        plain = graph if optimized else exposed(graph, find_tensors(graph, choices.tensors) + results)
+        tensors = [] if optimized else find_tensors(graph, choices.tensors) + results
+        plain = graph if optimized else exposed(graph, tensors, dict(choices.fed_back))
         self.choices = choices._replace(watched=tuple(value.name for value in results)) if results else choices
         with limits.borrowed(), np.errstate(all="ignore"):  # weights may hold anything, such as signalling NaN
-            self.graph = prune(plain) if optimized else passes.optimize(plain, choices.skip_passes, choices.weights)
+            self.optimized = prune(plain) if optimized else passes.optimize(plain, choices.skip_passes, choices.weights)
+        self.graph, self.updates = update_in_place(self.optimized, choices.variables)
         self.placements = place(self.graph.nodes, candidates)
         self.rebuild, self.origin = graph._rebuild, origin_of(graph)
         self.plain = prune(plain) if self.graph._relies_on_sizes and not self.rebuild else None
@@ -93,6 +102,18 @@ class CompiledGraph:
     @property
     def is_elementwise(self) -> bool:
         return all(isinstance(node.attributes, Elementwise) for node in self.graph.nodes)
+
+    @functools.cached_property
+    def caches(self) -> dict[int, int]:
+        """The outputs that a run may compute in the memory of an input, which they update, and those inputs."""
+        users = self.whole.inputs[: len(self.optimized.inputs) - self.choices.variables]
+        readers, inputs = Readers(self.graph), {value: number for number, value in enumerate(users)}
+        writes = ((number, value.producer) for number, value in enumerate(self.whole.outputs))
+        return {
+            number: inputs[node.inputs[0]]
+            for number, node in writes
+            if node and may_overwrite(node, readers) and node.inputs[0] in inputs and not node.attributes.logs
+        }
 
     def executable(
         self, declared: Sequence[DeclaredShape | None], resources: Resources, pitches: Sequence[int | None] = ()
@@ -115,7 +136,8 @@ class CompiledGraph:
         if known := self._reopened.get(key := tuple(shapes.items())):
             return known
         if self.rebuild:
-            graph, choices = self.rebuild(shapes), self.choices
+            fed = {name: self.graph.inputs[name].shape for name, _ in self.choices.fed_back}
+            graph, choices = self.rebuild({**shapes, **fed}), self.choices
         elif self.plain:  # the inputs that stand for variables keep their shapes
             graph = prune(self.plain, {name: shapes.get(name, v.shape) for name, v in self.plain.inputs.items()})
             choices = self.choices.for_exposed()
@@ -155,7 +177,8 @@ class CompiledGraph:
             return home.prepare(segment) if isinstance(home, HostBackend) else CopyingProgram(home, segment)
         if isinstance(home.attributes, ControlFlow):
             return SteeredProgram(
-                segment, functools.partial(_function, self.choices.for_exposed(), home.attributes.graphs)
+                segment,
+                functools.partial(_function, self.choices.for_exposed()._replace(variables=0), home.attributes.graphs),
             )
         return ReferenceProgram(segment)
 
@@ -165,8 +188,6 @@ _compiled = weakref.WeakKeyDictionary()
 
 
 def compile_graph(graph: Graph, choices: Choices, *, optimized: bool = False) -> CompiledGraph:
-    if not isinstance(graph, Graph):
-        raise InvalidParameterError(f"expected an lw.Graph, not a {type(graph).__name__}; lw.load opens a file")
     if not graph.outputs:
         raise InvalidParameterError("the graph has no outputs; name one with graph.output(name, value)")
     if not isinstance(choices.backends, (list, tuple)) or not choices.backends:

@@ -34,8 +34,8 @@ class Dispatcher:
     def run(self, *arrays: Array) -> None:
         self.choose([array.shape for array in arrays[: self._inputs]]).run(*arrays)
 
-    def results(self, inputs: Sequence[Array], spare: Sequence[Array] = ()) -> list[Array]:
-        return self.choose([array.shape for array in inputs]).results(inputs, spare)
+    def results(self, inputs: Sequence[Array], given: Sequence[Array | None] = ()) -> list[Array]:
+        return self.choose([array.shape for array in inputs]).results(inputs, given)
 
     def call(self, inputs: Sequence[Array], symbols: Symbols) -> list[Array]:
         return self.choose([array.shape for array in inputs]).call(inputs, symbols)

@@ -94,18 +94,18 @@ class Runner:
         if not self._is_static:
             self._frames.append(frame)
 
-    def results(self, inputs: Sequence[Array], spare: Sequence[Array] = ()) -> list[Array]:
-        """The outputs. They are fresh, except that `spare` arrays serve for the last ones if their shapes are right."""
+    def results(self, inputs: Sequence[Array], given: Sequence[Array | None] = ()) -> list[Array]:
+        """The outputs. They are fresh, except that the `given` arrays serve for the last ones if their shapes are right."""
         outputs = []
         try:
-            for shape, dtype in self._usual_outputs[: -len(spare)] if spare else self._usual_outputs:
+            for shape, dtype in () if given else self._usual_outputs:
                 outputs.append(np.empty(shape, dtype))
+            outputs = self._outputs_with(given) if given else outputs or self._unallocated
             frame = self._words if self._is_static else self._frames.pop()
         except IndexError:
             frame = self._words.copy()
         except MemoryError as error:
             raise OutOfMemoryError(f"cannot allocate the outputs: {error}") from None
-        outputs += spare if outputs else [*self._unallocated[len(spare) :], *spare]
         arena = self._workspace.take(self._arena_bytes)
         if self._threads > 1 and frame[_THREADS] > 1:
             pool.wake(self._threads, self._target)
@@ -117,6 +117,15 @@ class Runner:
         if not self._is_static:
             self._frames.append(frame)
         return outputs
+
+    def _outputs_with(self, given: Sequence[Array | None]) -> list[Array]:
+        arrays = [*[None] * (len(self._unallocated) - len(given)), *given]
+        if not (usual := self._usual_outputs):
+            return [_UNALLOCATED if array is None else array for array in arrays]
+        pairs = zip(arrays, usual, strict=True)
+        if self._is_static:
+            return [np.empty(*own) if array is None or array.shape != own[0] else array for array, own in pairs]
+        return [np.empty(*own) if array is None else array for array, own in pairs]
 
     def call(
         self, inputs: Sequence[Array], given: Mapping[int, int], wanted: Sequence[int]

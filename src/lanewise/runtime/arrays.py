@@ -10,10 +10,8 @@ import numpy as np
 
 from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Value
 from lanewise.graph.shapes import Shape
 from lanewise.graph.tensors import Quantized, TensorType, cast_within_kind, contiguous
-from lanewise.operators.elementwise import Elementwise
 
 
 def as_input(name: str, given: Any, type: TensorType, role: str = "input") -> Array:
@@ -24,16 +22,17 @@ def as_input(name: str, given: Any, type: TensorType, role: str = "input") -> Ar
         raise error.within(f'{role} "{name}"') from None
 
 
-def as_buffer(label: str, given: Any, type: TensorType, shape: Shape, *, written: bool, sliced: bool = False) -> Array:
+def as_buffer(
+    label: str, given: Any, type: TensorType, shape: Shape | None, *, written: bool, sliced: bool = False
+) -> Array:
     """A view of the caller's array, which native code may use as it is. `sliced` allows a slice of wider rows."""
     try:
         array = _unwrapped(given, type)
         if not isinstance(array, np.ndarray):
             raise InvalidParameterError(f"must be a NumPy array, not a {array.__class__.__name__}")
-        if array.dtype != type.dtype.numpy or array.shape != shape:
-            raise InvalidParameterError(
-                f"must be {type.dtype} of the shape {shape}, not {array.dtype} of {array.shape}"
-            )
+        if array.dtype != type.dtype.numpy or shape not in (None, array.shape):
+            wanted = f"{type.dtype}" if shape is None else f"{type.dtype} of the shape {shape}"
+            raise InvalidParameterError(f"must be {wanted}, not {array.dtype} of {array.shape}")
         if not (array.flags.c_contiguous or (sliced and pitch_of(array))):
             other = ", or a slice of the last axis of such an array" if sliced else ""
             raise InvalidParameterError(f"must be C-contiguous{other}, not with the strides {array.strides}")
@@ -57,21 +56,20 @@ def pitch_of(array: Array) -> int | None:
     return pitch if nested and not rest and pitch > columns else None
 
 
-def check_overlaps(values: Sequence[Value], arrays: Sequence[Array], input_count: int) -> list[int]:
-    """Refuse an output that overlaps another buffer. Gives the elementwise outputs that are one of their inputs."""
-    in_place = []
+def shared_buffers(names: Sequence[str], arrays: Sequence[Array], input_count: int) -> dict[int, list[int]]:
+    """For each output whose buffer is the very memory of some inputs, those inputs. Any other overlap is refused."""
+    shared: dict[int, list[int]] = {}
     for index in range(input_count, len(arrays)):
-        value, array = values[index], arrays[index]
         for other in range(index):
-            if not _overlap(array, arrays[other]):
+            if not _overlap(arrays[index], arrays[other]):
                 continue
-            if other >= input_count or not (_same_place(array, arrays[other]) and _reaches(values[other], value)):
+            if other >= input_count or not _same_place(arrays[index], arrays[other]):
                 raise InvalidParameterError(
-                    f'the buffer of "{value.name}" overlaps that of "{values[other].name}"; '
-                    "only an elementwise output may be its input"
+                    f'the buffer of "{names[index]}" overlaps that of "{names[other]}"; '
+                    "an output may only be the whole of an input"
                 )
-            in_place.append(index)
-    return list(dict.fromkeys(in_place))
+            shared.setdefault(index, []).append(other)
+    return shared
 
 
 def _overlap(a: Array, b: Array) -> bool:
@@ -81,16 +79,6 @@ def _overlap(a: Array, b: Array) -> bool:
 
 def _same_place(a: Array, b: Array) -> bool:
     return (a.shape, a.itemsize, a.ctypes.data, pitch_of(a)) == (b.shape, b.itemsize, b.ctypes.data, pitch_of(b))
-
-
-def _reaches(source: Value, result: Value) -> bool:
-    """Whether elementwise nodes alone lead from `source` to `result`."""
-    pending, seen = [result], {result}
-    while pending:
-        if (node := pending.pop().producer) and isinstance(node.attributes, Elementwise):
-            pending += [value for value in node.inputs if value not in seen]
-            seen.update(node.inputs)
-    return source in seen
 
 
 def _unwrapped(given: Any, type: TensorType) -> Any:

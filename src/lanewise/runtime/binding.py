@@ -1,18 +1,18 @@
-"""A caller's buffers, checked once and bound to the plan that will run in them."""
+"""Running in a caller's buffers: those of `setup`, which are checked once, and those that one run is given."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lanewise.compiler.compiled import CompiledGraph
 from lanewise.errors import InvalidStateError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import is_complete
 from lanewise.graph.tensors import TensorType
 from lanewise.plan.workspace import allocate
 from lanewise.runtime.arguments import check_names
-from lanewise.runtime.arrays import as_buffer, check_overlaps, pitch_of
+from lanewise.runtime.arrays import as_buffer, pitch_of, shared_buffers
+from lanewise.runtime.session import Session
 
 
 class Binding(NamedTuple):
@@ -26,12 +26,11 @@ def bind(
     buffers: Mapping[str, Any],
     inputs: Mapping[str, TensorType],
     outputs: Mapping[str, TensorType],
-    compiled: CompiledGraph,
-    function_for: Callable[[tuple[int | None, ...]], Callable[..., None]],
+    session: Session,
     *,
     sliced: bool,
 ) -> Binding:
-    """`sliced` allows slices of wider rows. `function_for` gives what runs in buffers, given the pitch of each."""
+    """`sliced` allows slices of wider rows."""
     if unsure := [name for name, type in outputs.items() if not is_complete(type.shape)]:
         raise InvalidStateError(f'the shape of "{unsure[0]}" depends on the data, so it has no buffer; use run')
     types, copies = {**inputs, **outputs}, []
@@ -40,9 +39,41 @@ def bind(
         as_buffer(f'the buffer of "{name}"', buffers[name], type, type.shape, written=name in outputs, sliced=sliced)
         for name, type in types.items()
     ]
-    in_place = check_overlaps([*compiled.whole.inputs[: len(inputs)], *compiled.whole.outputs], arrays, len(inputs))
+    compiled = session.compiled
+    shared = shared_buffers(list(types), arrays, len(inputs))
     if len(compiled.whole.outputs) > 1 or not compiled.is_elementwise:
-        for index in in_place:  # some other node may still need the input, so the result waits elsewhere
-            copies.append((allocate(arrays[index].shape, arrays[index].dtype), arrays[index]))
-            arrays[index] = copies[-1][0]
-    return Binding(function_for(tuple(map(pitch_of, arrays))), arrays, copies)
+        for index, sources in shared.items():
+            if sources != [compiled.caches.get(index - len(inputs))]:  # the input is still needed, so the result waits
+                copies.append((allocate(arrays[index].shape, arrays[index].dtype), arrays[index]))
+                arrays[index] = copies[-1][0]
+    return Binding(session.function(tuple(map(pitch_of, arrays))), arrays, copies)
+
+
+def results_in(
+    out: Mapping[str, Any], outputs: Mapping[str, TensorType], inputs: Sequence[Array], session: Session
+) -> list[Array]:
+    """A run's results, of which some go to the arrays in `out`. Those may overlap anything."""
+    check_names("output", out, outputs, complete=False)
+    buffers = {
+        number: as_buffer(f'the buffer of "{name}"', out[name], type, None, written=True)
+        for number, (name, type) in enumerate(outputs.items())
+        if name in out
+    }
+    return session.fill(inputs, buffers, buffers.keys() - _overlapping(inputs, buffers, session.compiled.caches))
+
+
+def _overlapping(inputs: Sequence[Array], buffers: Mapping[int, Array], caches: Mapping[int, int]) -> set[int]:
+    """The outputs whose buffers share memory with another array, but for a cache that is updated in place."""
+    starts = [array.ctypes.data for array in inputs]
+    spans = {~number: (start, start + inputs[number].nbytes) for number, start in enumerate(starts)}
+    for number, buffer in buffers.items():
+        spans[number] = (start := buffer.ctypes.data), start + buffer.nbytes
+        if number in caches and (start, buffer.shape) == (starts[caches[number]], inputs[caches[number]].shape):
+            del spans[~caches[number]]
+    found, reach, reacher = set[int](), 0, 0
+    for (start, end), number in sorted((span, number) for number, span in spans.items()):
+        if start < reach:
+            found.update((number, reacher))
+        if end > reach:
+            reach, reacher = end, number
+    return found

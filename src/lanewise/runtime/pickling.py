@@ -22,7 +22,7 @@ def _reduce(compiled: CompiledGraph) -> tuple[Any, ...]:
     if compiled.plain:
         return _from_graph, (compiled.plain, compiled.choices.for_exposed())
     # A copy, since unpickling takes its constants over, and nodes of the graph itself may be in the same pickle.
-    return _from_optimized, (prune(compiled.graph), portable(compiled.rebuild), compiled.choices)
+    return _from_optimized, (prune(compiled.optimized), portable(compiled.rebuild), compiled.choices)
 
 
 copyreg.pickle(CompiledGraph, _reduce)

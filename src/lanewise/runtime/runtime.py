@@ -29,10 +29,11 @@ from lanewise.plan.workspace import Workspace
 from lanewise.runtime import pickling  # noqa: F401  (it registers how compiled graphs pickle)
 from lanewise.runtime.arguments import check_names, checked_resources, full_shape, listed_names
 from lanewise.runtime.arrays import as_input
-from lanewise.runtime.binding import Binding, bind
+from lanewise.runtime.binding import Binding, bind, results_in
 from lanewise.runtime.profile import NodeProfile, summarize
 from lanewise.runtime.session import Session
 from lanewise.runtime.state import State
+from lanewise.runtime.variables import fed_back, variables_of
 
 
 class Runtime:
@@ -47,6 +48,9 @@ class Runtime:
 
     Runtimes of one graph share their packed weights, and those given one `workspace` share their arena.
     `max_memory` bounds the bytes of the weights, the arena and the outputs; by default, to what the process may use.
+
+    `state` maps inputs to the outputs that feed them in the next run, such as `{"past_key_values.*": "present.*"}`.
+    They become variables, which stay inside the runtime. A KV cache is then appended to in place.
 
     `extra_outputs` names intermediate tensors to give after the graph's outputs. `watch(name, array)` is called at
     the end of each run with the result of every node.
@@ -66,6 +70,7 @@ class Runtime:
         skip_passes: Collection[str] = (),
         workspace: Workspace | None = None,
         max_memory: int | None = None,
+        state: Mapping[str, str] | None = None,
         extra_outputs: Sequence[str] = (),
         watch: Callable[[str, Array], object] | None = None,
     ) -> None:
@@ -75,18 +80,22 @@ class Runtime:
             raise InvalidParameterError(f"watch must be a function of a name and an array, not {watch!r}")
         if not isinstance(winograd, (bool, np.bool_)):
             raise InvalidParameterError(f"winograd must be True or False, not {winograd!r}")
-        extra = tuple(name for name in extra if isinstance(graph, Graph) and name not in graph.outputs)
+        if not isinstance(graph, Graph):
+            raise InvalidParameterError(f"expected an lw.Graph, not a {type(graph).__name__}; lw.load opens a file")
+        pairs = fed_back(graph, state)
+        variables = variables_of(graph, pairs)
+        inputs = [name for name in graph.inputs if name not in pairs]
+        outputs = [name for name in graph.outputs if name not in pairs.values()]
+        extra = tuple(name for name in extra if name not in outputs)
         choices = Choices(backends, skipped, passes.weight_types(precision, quantize_weights), extra, watch is not None)
-        choices = choices._replace(winograd=bool(winograd))
+        choices = choices._replace(winograd=bool(winograd), fed_back=tuple(pairs.items()), variables=len(variables))
         with resources.budget():
             compiled = compile_graph(graph, choices)
-        self._metadata = dict(graph.metadata)
-        self._state = State({name: (value.type, initial) for name, (value, initial, _) in graph.variables.items()})
-        self._watch = watch
-        self._inputs = {name: value.type for name, value in zip(graph.inputs, compiled.whole.inputs, strict=False)}
+        self._metadata, self._state, self._watch = dict(graph.metadata), State(variables), watch
+        self._inputs = {name: value.type for name, value in zip(inputs, compiled.whole.inputs, strict=False)}
         if repeated := [name for name in extra if name in self._inputs]:
             raise InvalidParameterError(f'"{repeated[0]}" is an input, so it cannot be among extra_outputs')
-        names = *graph.outputs, *extra
+        names = *outputs, *extra
         self._outputs = {name: value.type for name, value in zip(names, compiled.whole.outputs, strict=False)}
         self._start(compiled, Signature({name: type.shape for name, type in self._inputs.items()}), resources)
 
@@ -97,7 +106,7 @@ class Runtime:
             "kept": {name: own[name] for name in ("_metadata", "_watch", "_inputs", "_outputs")},
             "model": (session.compiled, session.signature),
             "resources": (self._asked_threads, session.resources.workspace, session.resources.max_memory),
-            "state": (self._state.variables, self._state.read()),
+            "state": (self._state.variables, self._state.saved()),
         }
 
     def __setstate__(self, given: dict[str, Any]) -> None:
@@ -119,7 +128,7 @@ class Runtime:
         self._shapes: tuple[FixedShape, ...] | None = None
         """Those of the last `reshape`."""
         self._setup: Binding | None = None
-        if all(is_complete(type.shape) for type in self._inputs.values()):
+        if all(map(is_complete, self._session.declared)):
             self.reshape({})
 
     @property
@@ -150,23 +159,28 @@ class Runtime:
 
     @property
     def state(self) -> dict[str, Array]:
-        """A copy of each of the graph's variables, as the last run left it."""
+        """A copy of each variable, as the last run left it."""
         return self._state.read()
 
     def reset(self, state: Mapping[str, Any] | None = None) -> None:
         """Set the variables to these arrays, and the others to their initial ones."""
-        check_names("variable", {} if state is None else state, self._state.names, complete=False)
+        check_names("variable", {} if state is None else state, self._state.variables, complete=False)
         self._state.reset(state or {})
 
-    def run(self, *inputs: Any) -> dict[str, Array]:
-        """Compute fresh outputs from a dict of inputs, or from one array per input. Safe from many threads."""
+    def run(self, *inputs: Any, out: Mapping[str, Any] | None = None) -> dict[str, Array]:
+        """Compute the outputs from a dict of inputs, or from one array per input. Safe from many threads.
+
+        The outputs are fresh, but for those that `out` has arrays for. A KV cache that is both an input and its own
+        output there is updated in place.
+        """
         # On a tiny model this function takes as long as the kernels, so it makes few calls.
         arrays, session = self._arrays(inputs), self._session
         try:
-            return dict(zip(self._outputs, session.results(arrays)))  # noqa: B905 (the keyword costs a tenth of the call)
+            results = session.results(arrays) if out is None else results_in(out, self._outputs, arrays, session)
+            return dict(zip(self._outputs, results))  # noqa: B905 (the keyword costs a tenth of the call)
         except WrongInputs:
             pass
-        session.signature.check([array.shape for array in arrays])
+        session.check([array.shape for array in arrays])
         raise InvalidParameterError("an input changed its shape during the run")
 
     def profile(self, *inputs: Any, runs: int = 20) -> list[NodeProfile]:
@@ -174,10 +188,9 @@ class Runtime:
         if not isinstance(runs, (int, np.integer)) or runs < 1:
             raise InvalidParameterError(f"runs must be a whole number of at least 1, not {runs!r}")
         arrays, session, log, logs = self._arrays(inputs), self._session, list[Timing](), []
-        session.signature.check([array.shape for array in arrays])
-        declared = [*session.signature.declared.values(), *self._state.shapes]
-        timed = session.compiled.executable(declared, session.resources._replace(log=log))
-        arrays += self._state.read().values()
+        session.check(shapes := [array.shape for array in arrays])
+        timed = session.compiled.executable(session.declared, session.resources._replace(log=log))
+        arrays += self._state.inputs(session.compiled.updates, shapes)
         for _ in range(runs + 1):
             timed.results(arrays)
             logs.append(log.copy())
@@ -232,7 +245,7 @@ class Runtime:
         if self._shapes is None:
             raise InvalidStateError("setup needs the input shapes, and some vary; call reshape first")
         session = self._session
-        self._setup = bind(buffers, self._inputs, self._outputs, session.compiled, session.function, sliced=sliced)
+        self._setup = bind(buffers, self._inputs, self._outputs, session, sliced=sliced)
 
     def _arrays(self, inputs: Sequence[Any]) -> list[Array]:
         given = inputs[0] if len(inputs) == 1 and type(inputs[0]) is dict else self._by_name(inputs)

@@ -3,74 +3,121 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
-from lanewise.backends.host import Executable, Resources, fill_outputs
+from lanewise.backends.host import Executable, Resources
 from lanewise.compiler.compiled import CompiledGraph
+from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.shapes import FixedShape, is_complete
 from lanewise.graph.signature import Signature
+from lanewise.graph.tensors import contiguous
 from lanewise.plan.outcomes import Measures
 from lanewise.runtime.state import State
 
 Watch = Callable[[str, Array], object]
+Results = Callable[..., list[Array]]
+"""As `Executable.results`."""
 _KEPT_PITCHES = 8
 
 
 class Session:
-    """The compiled graph's inputs are the user's and then the variables. Its outputs are the user's, the watched
-    tensors, and the variables' next values."""
+    """The compiled graph's inputs are the user's and then the state's. Its outputs are the user's, the watched tensors,
+    and the state's."""
 
     def __init__(
         self, compiled: CompiledGraph, signature: Signature, resources: Resources, state: State, watch: Watch | None
     ) -> None:
         self.compiled, self.signature, self.resources, self._state = compiled, signature, resources, state
-        self._declared = [*signature.declared.values(), *state.shapes]
         self._inputs = len(signature.declared)
-        self._outputs = len(compiled.whole.outputs) - len(compiled.choices.watched) - len(state.shapes)
-        self.executable = compiled.executable(self._declared, resources)
+        self.declared = [*signature.declared.values(), *(v.shape for v in compiled.whole.inputs[self._inputs :])]
+        self._first_variable = len(compiled.optimized.outputs) - len(state.variables)
+        self._outputs = self._first_variable - len(compiled.choices.watched)
+        self.executable = compiled.executable(self.declared, resources)
         self._pitched: dict[tuple[int | None, ...], Executable] = {}
-        results = functools.partial(state.results, self.executable) if state.shapes else self.executable.results
-        self.results: Callable[[Sequence[Array]], list[Array]] = results
-        """Fresh outputs, for checked arrays. No function here refers to this object, so it is freed without a cycle."""
-        self._watches = watch is not None
-        if watch is not None:
-            self.results = functools.partial(_watched, results, watch, compiled.choices.watched)
-        if all(map(is_complete, self._declared)):
+        self._watch = watch
+        self.results = self._around(self.executable.results)
+        """The user's outputs, for checked arrays. No function here refers to this object, so it is freed without a
+        cycle."""
+        if all(map(is_complete, self.declared)):
             self.measure([shape or () for shape in signature.declared.values()])
 
-    def measure(self, shapes: Sequence[FixedShape]) -> Measures:
-        """Check shapes of the user's inputs. The outputs are the user's too."""
+    def _around(self, compute: Results) -> Results:
+        """What hides the state and the watched tensors of a function like the executable's `results`."""
+        if self._state.variables:
+            compute = functools.partial(self._state.results, compute, self.compiled.updates)
+        if self._watch is not None:
+            compute = functools.partial(_watched, compute, self._watch, self.compiled.choices.watched)
+        return compute
+
+    def fill(self, inputs: Sequence[Array], buffers: Mapping[int, Array], direct: Container[int]) -> list[Array]:
+        """`results`, of which some go to buffers. Those that are not `direct` are written once the run is over."""
+
+        def compute(arrays: Sequence[Array], given: Sequence[Array | None]) -> list[Array]:
+            results = self.executable.results(arrays, given)
+            for number, buffer in buffers.items():
+                if (shape := results[number].shape) != buffer.shape:
+                    name = list(self.compiled.graph.outputs)[number]
+                    raise InvalidParameterError(f'the output "{name}" has the shape {shape}, not {buffer.shape}')
+            return results
+
+        results = self._around(compute)(inputs, [buffers[n] if n in direct else None for n in range(self._outputs)])
+        for number, buffer in buffers.items():
+            if results[number] is not buffer:
+                buffer[...], results[number] = results[number], buffer
+        return results
+
+    def check(self, shapes: Sequence[FixedShape]) -> list[FixedShape]:
+        """Check shapes of the user's inputs against what is declared, and give those of all the inputs."""
         self.signature.check(shapes)
-        outputs, arena_bytes = self.executable.measure([*shapes, *self._state.shapes])
-        self._state.check(outputs[len(outputs) - len(self._state.shapes) :])
+        every, names = [*shapes, *self._state.input_shapes(self.compiled.updates, shapes)], self._state.variables
+        declared = {**self.signature.declared, **{name: variable.type.shape for name, variable in names.items()}}
+        try:
+            Signature(declared).check(every[: len(declared)])
+        except InvalidParameterError as error:
+            raise InvalidParameterError(f"{error}; that is a variable, which reset starts anew") from None
+        return every
+
+    def measure(self, shapes: Sequence[FixedShape]) -> Measures:
+        """Check all that shapes of the user's inputs decide. The outputs are the user's too."""
+        outputs, arena_bytes = self.executable.measure(self.check(shapes))
+        following = outputs[self._first_variable :][: len(self._state.variables)]
+        for update in self.compiled.updates:
+            following[update.variable] = None
+        self._state.check(following)
         return Measures(outputs[: self._outputs], arena_bytes)
 
     def function(self, pitches: tuple[int | None, ...]) -> Callable[..., None]:
         """What computes the user's outputs from the inputs before them, in arrays with these pitches."""
-        if self._watches or self._state.shapes:
-            is_known = all(is_complete(v.shape) for v in self.compiled.whole.outputs[self._outputs :])
-            if self._watches or any(pitches) or not is_known:
-                return functools.partial(_filled, self.results, self._inputs)
+        if self._watch is not None or self._state.variables:
+            ends = *self.compiled.whole.inputs[self._inputs :], *self.compiled.whole.outputs[self._outputs :]
+            if (
+                self._watch is not None
+                or any(pitches)
+                or self.compiled.updates
+                or not all(is_complete(v.shape) for v in ends)
+            ):
+                return self._run_in
             return functools.partial(_stateful, self._state, self.executable, self._inputs)
         if any(pitches) and pitches not in self._pitched:
-            pitched = self.compiled.executable(self._declared, self.resources, pitches)
+            pitched = self.compiled.executable(self.declared, self.resources, pitches)
             self._pitched = dict([*self._pitched.items(), (pitches, pitched)][-_KEPT_PITCHES:])
         return self._pitched[pitches].run if any(pitches) else self.executable.run
 
+    def _run_in(self, *arrays: Array) -> None:
+        """A slice of wider rows is read from a copy, and written at the end."""
+        inputs, buffers = list(map(contiguous, arrays[: self._inputs])), dict(enumerate(arrays[self._inputs :]))
+        self.fill(inputs, buffers, [number for number, buffer in buffers.items() if buffer.flags.c_contiguous])
+
 
 def _watched(
-    compute: Callable[[Sequence[Array]], list[Array]], watch: Watch, names: Sequence[str], arrays: Sequence[Array]
+    compute: Results, watch: Watch, names: Sequence[str], arrays: Sequence[Array], given: Sequence[Array | None] = ()
 ) -> list[Array]:
-    results = compute(arrays)
+    results = compute(arrays, [*given, *[None] * len(names)])
     own = len(results) - len(names)
     for name, array in zip(names, results[own:], strict=True):
         watch(name, array)
     return results[:own]
-
-
-def _filled(compute: Callable[[Sequence[Array]], list[Array]], inputs: int, *arrays: Array) -> None:
-    fill_outputs(compute, arrays, inputs)
 
 
 def _stateful(state: State, executable: Executable, inputs: int, *arrays: Array) -> None:

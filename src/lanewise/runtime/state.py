@@ -1,62 +1,164 @@
-"""A graph's variables, from one run to the next. They are the last inputs and the last outputs of its executable."""
+"""A runtime's variables, from one run to the next.
+
+A run that fails or is interrupted changes nothing. Most variables have two arrays, of which a run reads one and writes
+the other. One that is updated in place (see `compiler/passes/state.py`) is the first rows of a buffer. Rows that are
+appended to it do not count until the run is over, and rows that are overwritten are logged, to be put back.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from lanewise.backends.host import Executable
+from lanewise.compiler.passes.state import REPLACED, Update
 from lanewise.errors import InvalidParameterError
 from lanewise.graph.dtypes import Array
-from lanewise.graph.shapes import is_complete
-from lanewise.graph.tensors import TensorType, copy_of
+from lanewise.graph.shapes import FixedShape, conforms, is_complete
+from lanewise.graph.tensors import copy_of
+from lanewise.operators.caches import log_shape, undo
 from lanewise.plan.workspace import allocate
 from lanewise.process import ForkSafeLock
 from lanewise.runtime.arrays import as_input
+from lanewise.runtime.variables import Variable
+
+
+class _Arrays(NamedTuple):
+    """The state between two runs. A run replaces it in one step."""
+
+    updates: Sequence[Update]
+    inputs: list[Array]
+    """The variables, and then the buffers."""
+    outputs: list[Any]
+    """An array for each output of the state that has one, or else None."""
+    unsized: frozenset[str] = frozenset()
+    """The variables that wait for the first run's inputs to give them their shapes."""
 
 
 class State:
-    """A run reads one set of arrays and writes another, so one that fails or is interrupted changes nothing."""
-
-    def __init__(self, variables: Mapping[str, tuple[TensorType, Array]]) -> None:
-        """`variables` has the type and the initial array of each."""
-        self.variables, self.names = variables, list(variables)
-        self._types = {name: type for name, (type, _) in variables.items()}
-        self._initial = {name: initial for name, (_, initial) in variables.items()}
-        self.shapes = [array.shape for array in self._initial.values()]
-        self._sets = (
-            [copy_of(array) for array in self._initial.values()],
-            [allocate(array.shape, array.dtype) for array in self._initial.values()],
-        )
+    def __init__(self, variables: Mapping[str, Variable]) -> None:
+        self.variables = variables
+        self._declared = [variable.type.shape for variable in variables.values()]
         self._mutex = ForkSafeLock()
+        self._started: _Arrays | None = None
+        """What the last run began with. If that is still the state, the run failed."""
+        self.reset({})
 
     def read(self) -> dict[str, Array]:
         with self._mutex.lock:
-            return {name: copy_of(array) for name, array in zip(self._types, self._sets[0], strict=True)}
+            return dict(zip(self.variables, map(copy_of, self._settled().inputs), strict=False))
+
+    def saved(self) -> dict[str, Array]:
+        """What `reset` needs to give this very state."""
+        with self._mutex.lock:
+            held = self._settled()
+            pairs = zip(self.variables, held.inputs, strict=False)
+            return {name: copy_of(array) for name, array in pairs if name not in held.unsized}
 
     def reset(self, given: Mapping[str, Any]) -> None:
-        arrays = [as_input(n, given.get(n, self._initial[n]), type, "variable") for n, type in self._types.items()]
+        arrays = [
+            as_input(name, given[name], variable.type, "variable") if name in given else variable.start()
+            for name, variable in self.variables.items()
+        ]
         self.check([array.shape for array in arrays])
+        unsized = frozenset(name for name, own in self.variables.items() if own.follows_inputs and name not in given)
+        held = _arranged(arrays, ())._replace(unsized=unsized)
         with self._mutex.lock:
-            self._sets = [copy_of(array) for array in arrays], self._sets[1]
-
-    def run(self, executable: Executable, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        """Compute these outputs, for an executable that is known to keep the variables' shapes."""
-        with self._mutex.lock:
-            current, following = self._sets
-            executable.run(*inputs, *current, *outputs, *following)
-            self._sets = following, current
-
-    def results(self, executable: Executable, inputs: Sequence[Array]) -> list[Array]:
-        with self._mutex.lock:
-            current, spare = self._sets
-            results = executable.results([*inputs, *current], spare)
-            following = results[-len(current) :]
-            self.check([array.shape for array in following])
-            self._sets = following, current
-            return results[: -len(current)]
+            self._held, self._started = held, None
 
     def check(self, shapes: Sequence[Any]) -> None:
-        for name, own, shape in zip(self._types, self.shapes, shapes, strict=True):
-            if is_complete(shape) and shape != own:
+        for name, own, shape in zip(self.variables, self._declared, shapes, strict=True):
+            if shape != own and is_complete(shape) and not conforms(shape, own):
                 raise InvalidParameterError(f'the variable "{name}" has the shape {own}, so it cannot become {shape}')
+
+    def inputs(self, updates: Sequence[Update], shapes: Sequence[FixedShape]) -> list[Array]:
+        """A copy of the state's inputs, for a run whose other inputs have these shapes."""
+        with self._mutex.lock:
+            return self._fitted(updates, shapes).inputs
+
+    def input_shapes(self, updates: Sequence[Update], shapes: Sequence[FixedShape]) -> list[FixedShape]:
+        with self._mutex.lock:
+            own = [array.shape for array in self._sized(shapes)]
+        return [*own, *(own[update.variable] for update in updates if update.axis is not None)]
+
+    def run(self, executable: Executable, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        """Compute these outputs, for an executable that has no updates and is known to keep the variables' shapes."""
+        with self._mutex.lock:
+            if (held := self._held).updates:
+                held = self._fitted((), ())
+            executable.run(*inputs, *held.inputs, *outputs, *held.outputs)
+            self._held = _Arrays((), held.outputs, held.inputs)
+
+    def results(
+        self,
+        compute: Callable[..., list[Array]],
+        updates: Sequence[Update],
+        inputs: Sequence[Array],
+        given: Sequence[Any] = (),
+    ) -> list[Array]:
+        """`compute`, an executable's `results`, with the state's inputs and outputs added for it."""
+        with self._mutex.lock:
+            if (held := self._settled()).updates is not updates or held.unsized:
+                held = self._fitted(updates, [array.shape for array in inputs])
+            for update in updates:
+                if update.log is not None:
+                    held.outputs[update.log][0] = 0
+            self._started = held
+            results = compute([*inputs, *held.inputs], [*given, *held.outputs])
+            following = _following(held, results[-len(held.outputs) :], len(self.variables))
+            self.check([array.shape for array in following.inputs[: len(self.variables)]])
+            self._held = following
+            self._started = None
+            return results[: -len(held.outputs)]
+
+    def _settled(self) -> _Arrays:
+        """The state, with the rows that a failed run overwrote put back."""
+        if self._started is (held := self._held):
+            for _, axis, buffer, log in held.updates:
+                if axis is not None and buffer is not None and log is not None:
+                    undo(held.outputs[buffer], axis, *held.outputs[log : log + 2])
+        self._started = None
+        return held
+
+    def _sized(self, shapes: Sequence[FixedShape]) -> list[Array]:
+        pairs, unsized = zip(self.variables.items(), self._settled().inputs, strict=False), self._held.unsized
+        return [variable.start(shapes) if name in unsized else array for (name, variable), array in pairs]
+
+    def _fitted(self, updates: Sequence[Update], shapes: Sequence[FixedShape]) -> _Arrays:
+        """A copy of the state, for an executable with these updates and other inputs of these shapes."""
+        return _arranged(self._sized(shapes), updates)
+
+
+def _arranged(arrays: Sequence[Array], updates: Sequence[Update]) -> _Arrays:
+    """Copies of the variables. Each is its own buffer at first, with no room to spare."""
+    inputs, updated = list(map(copy_of, arrays)), {update.variable for update in updates}
+    outputs = [None if n in updated else allocate(array.shape, array.dtype) for n, array in enumerate(arrays)]
+    for variable, axis, buffer, log in updates:
+        if axis is not None:
+            inputs.append(own := inputs[variable])
+            if buffer == variable:
+                outputs[variable] = own
+            else:
+                outputs.append(own)
+            if log is not None:
+                outputs += np.zeros(log_shape(own.shape, axis), np.int64), allocate(own.shape, own.dtype)
+    return _Arrays(updates, inputs, [*outputs, None] if updates else outputs)
+
+
+def _following(held: _Arrays, results: list[Array], count: int) -> _Arrays:
+    """The state after a run, given its outputs for the state of `count` variables."""
+    inputs, outputs = results[:count], [*held.inputs[:count], *held.outputs[count:]]
+    lengths = results[-1].tolist() if held.updates else ()
+    for (variable, axis, place, log), length in zip(held.updates, lengths, strict=True):
+        outputs[variable] = None
+        if axis is None or place is None:
+            inputs[variable] = results[variable] if length == REPLACED else held.inputs[variable]
+            continue
+        inputs.append(buffer := results[variable if length == REPLACED else place])
+        inputs[variable] = buffer if length == REPLACED else buffer[(slice(None),) * axis + (slice(length),)]
+        outputs[place] = buffer
+        if log is not None and outputs[log + 1].shape != buffer.shape:
+            outputs[log + 1] = allocate(buffer.shape, buffer.dtype)
+    return _Arrays(held.updates, inputs, outputs)

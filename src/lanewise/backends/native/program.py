@@ -136,10 +136,10 @@ class NativeExecutable:
     def run(self, *arrays: Array) -> None:
         self._attempt(lambda loaded: loaded.runner.run(*arrays))
 
-    def results(self, inputs: Sequence[Array], spare: Sequence[Array] = ()) -> list[Array]:
+    def results(self, inputs: Sequence[Array], given: Sequence[Array | None] = ()) -> list[Array]:
         if self._loaded.timer or self._loaded.parameters:
             return self.call(inputs, {})
-        results: list[Array] = self._attempt(lambda loaded: loaded.runner.results(inputs, spare))
+        results: list[Array] = self._attempt(lambda loaded: loaded.runner.results(inputs, given))
         return results
 
     def call(self, inputs: Sequence[Array], symbols: dict[Atom, Any]) -> list[Array]:

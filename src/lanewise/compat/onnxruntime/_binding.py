@@ -1,4 +1,4 @@
-"""Inputs and outputs that stay bound from run to run. Inputs are read in place, and results are copied to buffers."""
+"""Inputs and outputs that stay bound from run to run. Runs use them in place, even a KV cache that is both."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 from lanewise.compat.onnxruntime._errors import Status
 from lanewise.compat.onnxruntime._options import RunOptions
 from lanewise.compat.onnxruntime._values import OrtValue, check_device, element_dtype
+from lanewise.errors import InvalidStateError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.tensors import copy_of
 
@@ -91,20 +92,12 @@ class IOBinding:
             raise ValueError("an IOBinding serves only the session that it was created for")
         if not self._buffers:
             raise RuntimeError("no output is bound")
+        given = {name: buffer for name, buffer in self._buffers.items() if buffer is not None}
         try:
-            results = session.run(list(self._buffers), self._inputs, options)
+            results = dict(zip(self._output_names, session._results(self._inputs, options, given), strict=True))
         except (Status, ValueError) as error:
-            raise RuntimeError(f"Error in execution: {error}") from None
-        for (name, buffer), result in zip(self._buffers.items(), results, strict=True):
-            if buffer is None:
-                self._buffers[name] = result
-            elif (buffer.dtype, buffer.shape) == (result.dtype, result.shape):
-                buffer[...] = result
-            else:
-                raise RuntimeError(
-                    f'the output "{name}" is {result.dtype} {result.shape}, '
-                    f"but its buffer is {buffer.dtype} {buffer.shape}; bind the output again"
-                )
+            raise InvalidStateError(f"Error in execution: {error}") from None
+        self._buffers.update((name, results[name]) for name in self._buffers.keys() - given.keys())
 
 
 def _check_name(role: str, name: str, known: Sequence[str]) -> None:

@@ -70,7 +70,7 @@ class Model:
             if options.optimized_model_filepath:
                 write_optimized(content, source if isinstance(source, str) else None, self._tensors, options)
 
-    def run(self, feed: Mapping[str, Any]) -> list[Array]:
+    def run(self, feed: Mapping[str, Any], out: Mapping[str, Array] | None = None) -> list[Array]:
         """Try `runtime`, the variant that ran last. Names and shapes are only looked at if that refuses the feed."""
         dtypes = self._dtypes
         for name, array in feed.items():
@@ -78,12 +78,12 @@ class Model:
                 feed = self.arrays(feed)
                 break
         try:
-            return list(self.runtime.run(feed).values())
+            return list(self.runtime.run(feed, out=out).values())
         except InvalidParameterError:
             pass
         except Error as error:
             raise _status(error) from None
-        return self._run_variant(self.arrays(feed))
+        return self._run_variant(self.arrays(feed), out)
 
     def check_complete(self, feed: Mapping[str, Any]) -> None:
         if missing := [name for name in self._required if name not in feed]:
@@ -96,11 +96,11 @@ class Model:
         fed = [name for name in self._dtypes if name in self._required or feed.get(name) is not None]
         return {name: _as_array(name, feed[name], self._dtypes[name]) for name in fed}
 
-    def _run_variant(self, arrays: dict[str, Array]) -> list[Array]:
+    def _run_variant(self, arrays: dict[str, Array], out: Mapping[str, Array] | None) -> list[Array]:
         shapes = _fitted({name: self._shapes[name] for name in arrays}, arrays)
         with _translated():
             runtime, _ = self._variant(shapes)
-            results = list(runtime.run(arrays).values())
+            results = list(runtime.run(arrays, out=out).values())
         self.runtime = runtime
         return results
 

@@ -24,9 +24,9 @@ class Profile:
         self._events: list[dict[str, Any]] = []
         self._last: tuple[Any, ...] = ()
 
-    def run(self, feed: Mapping[str, Any]) -> list[Array]:
+    def run(self, feed: Mapping[str, Any], out: Mapping[str, Array] | None) -> list[Array]:
         arrays, start = self._model.arrays(feed), time.perf_counter()
-        results = self._model.run(arrays)
+        results = self._model.run(arrays, out)
         self._add("Session", "model_run", start, time.perf_counter() - start)
         self._last = self._model.runtime, {name: copy_of(array) for name, array in arrays.items()}
         return results

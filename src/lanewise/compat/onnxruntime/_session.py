@@ -55,9 +55,7 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Array]:
         """The outputs of these names, or all of them for None or []. An input is an array, a list or an OrtValue."""
-        if run_options is not None and run_options.terminate:
-            raise Fail.saying("the run's options have the terminate flag set")
-        results = (self._profile or self._loaded).run(input_feed)
+        results = self._results(input_feed, run_options)
         if not output_names:
             return results
         if isinstance(output_names, str):
@@ -67,6 +65,13 @@ class InferenceSession:
         except KeyError as error:
             known = list(self._positions)
             raise InvalidArgument.saying(f"Invalid output name:{error.args[0]}; the names are {known}") from None
+
+    def _results(
+        self, feed: Mapping[str, Any], options: RunOptions | None, out: Mapping[str, Array] | None = None
+    ) -> list[Array]:
+        if options is not None and options.terminate:
+            raise Fail.saying("the run's options have the terminate flag set")
+        return (self._profile or self._loaded).run(feed, out)
 
     def run_with_ort_values(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lanewise.compiler.passes.rewriting import Counterparts, replay
 from lanewise.errors import InvalidParameterError
@@ -25,21 +25,31 @@ def find_tensors(graph: Graph, names: Sequence[str]) -> list[Value]:
     return [known[name] for name in names]
 
 
-def exposed(source: Graph, tensors: Sequence[Value]) -> Graph:
-    """A graph without variables. Its inputs are the old ones and then the variables. Its outputs are the old ones,
-    these `tensors`, and then the variables' next values."""
-    if not (tensors or source.variables):
+def exposed(source: Graph, tensors: Sequence[Value], fed_back: Mapping[str, str]) -> Graph:
+    """A graph whose variables are its last inputs, and their next values its last outputs, after these `tensors`.
+
+    The inputs that outputs are `fed_back` to count as the first variables.
+    """
+    if not (tensors or source.variables or fed_back):
         return source
-    results = [*source.outputs.values(), *tensors, *(v.next for v in source.variables.values())]
+    fed = [source.outputs[name] for name in fed_back.values()]
+    results = [*tensors, *fed, *(variable.next for variable in source.variables.values())]
     new = Counterparts(source)
+    for name in fed_back:
+        new.graph._inputs[name] = new.graph._inputs.pop(name)
     for name, (value, _, _) in source.variables.items():
         new[value] = new.graph.input(name, value.shape, value.dtype, value.quantization)
     for node in live_nodes(source, results):
         new.update(zip(node.outputs, replay(new.graph, node, [new[value] for value in node.inputs]), strict=True))
     graph = new.finish()
-    for value in results[len(source.outputs) :]:
-        name = value.name
-        while name in graph.inputs or name in graph.outputs:
-            name += "'"
-        graph.output(name, new[value])
+    for name in set(fed_back.values()):
+        del graph._outputs[name]
+    for value in results:
+        graph.output(unused_name(graph, value.name), new[value])
     return graph
+
+
+def unused_name(graph: Graph, name: str) -> str:
+    while name in graph.inputs or name in graph.outputs:
+        name += "'"
+    return name

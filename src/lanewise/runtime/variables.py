@@ -1,0 +1,135 @@
+"""What a runtime's variables are: those of its graph, and the inputs that its `state` option feeds from outputs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import Atom, Size, is_fixed, substitute, symbols_of
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Graph, Value
+from lanewise.graph.shapes import FixedShape
+from lanewise.graph.tensors import TensorType
+from lanewise.operators.regions import element_of
+from lanewise.plan.workspace import allocate
+
+
+class InputAxis(NamedTuple):
+    """The size that an input has in the first run."""
+
+    input: int
+    axis: int
+
+    def size(self, shapes: Sequence[FixedShape]) -> int:
+        """1 before any run, and for an input of too few axes, which that run refuses."""
+        return shapes[self.input][self.axis] if shapes and self.axis < len(shapes[self.input]) else 1
+
+
+class Variable(NamedTuple):
+    type: TensorType
+    initial: Array | tuple[int | InputAxis, ...]
+    """Its first contents, or the shape of the zeros that it starts as."""
+
+    @property
+    def follows_inputs(self) -> bool:
+        return isinstance(self.initial, tuple) and InputAxis in map(type, self.initial)
+
+    def start(self, input_shapes: Sequence[FixedShape] = ()) -> Array:
+        if not isinstance(self.initial, tuple):
+            return self.initial
+        shape = [size if isinstance(size, int) else size.size(input_shapes) for size in self.initial]
+        zeros = allocate(shape, self.type.dtype.numpy)
+        zeros[...] = element_of(self.type, 0)
+        return zeros
+
+
+def fed_back(graph: Graph, state: Mapping[str, str] | None) -> dict[str, str]:
+    """The output that feeds each input, with the patterns spelled out."""
+    if state is None:
+        return {}
+    if not isinstance(state, Mapping) or not all(isinstance(name, str) for pair in state.items() for name in pair):
+        raise InvalidParameterError(
+            f'state must map inputs to outputs, such as {{"past.*": "present.*"}}, not {state!r}'
+        )
+    pairs: dict[str, str] = {}
+    for pattern, template in state.items():
+        if not (found := _matches(pattern, template, list(graph.inputs))):
+            hint = "; the inputs are the keys, and the outputs the values" * bool(
+                _matches(pattern, "", list(graph.outputs))
+            )
+            raise InvalidParameterError(
+                f"state: no input matches {pattern!r}{hint or f'; they are {list(graph.inputs)}'}"
+            )
+        pairs |= found
+    for name, output in pairs.items():
+        _check_pair(graph, name, output)
+    return {name: pairs[name] for name in graph.inputs if name in pairs}
+
+
+def _matches(pattern: str, template: str, names: Sequence[str]) -> dict[str, str]:
+    """One `*` stands for any text, which takes the place of the `*` in the template."""
+    if pattern in names or "*" not in pattern:
+        return {pattern: template} if pattern in names else {}
+    expression = "(.*)".join(map(re.escape, pattern.split("*", 1)))
+    found = (re.fullmatch(expression, name, re.DOTALL) for name in names)
+    return {match[0]: template.replace("*", match[1], 1) for match in found if match}
+
+
+def _check_pair(graph: Graph, name: str, output: str) -> None:
+    if output not in graph.outputs:
+        raise InvalidParameterError(
+            f'state: there is no output "{output}" for "{name}"; they are {list(graph.outputs)}'
+        )
+    past, present = graph.inputs[name], graph.outputs[output]
+    if past.shape is None:
+        raise InvalidParameterError(f'state: the input "{name}" needs a declared rank')
+    ranks_differ = present.shape is not None and len(present.shape) != len(past.shape)
+    if ranks_differ or past.type.with_shape(None) != present.type.with_shape(None):
+        raise InvalidParameterError(f'state: "{name}" is {past.type}, so it cannot take "{output}", {present.type}')
+
+
+def variables_of(graph: Graph, pairs: Mapping[str, str]) -> dict[str, Variable]:
+    """The fed-back inputs, and then the graph's own."""
+    inputs = [value for name, value in graph.inputs.items() if name not in pairs]
+    fed = {
+        name: Variable(graph.inputs[name].type, _first_shape(graph.inputs[name], graph.outputs[output], inputs))
+        for name, output in pairs.items()
+    }
+    return fed | {
+        name: Variable(value.type, np.asarray(initial)) for name, (value, initial, _) in graph.variables.items()
+    }
+
+
+def _grows(size: Size, following: Size) -> bool:
+    """Whether a size's next one is a formula of it that is larger, as far as one example tells."""
+    known: dict[Atom, Any] = dict.fromkeys(symbols_of(following), 2)
+    return symbols_of(size) <= known.keys() and int(substitute(following, known)) > 2
+
+
+def _first_shape(past: Value, present: Value, inputs: Sequence[Value]) -> tuple[int | InputAxis, ...]:
+    """An open size is that of an input with the same name for it, or else the batch, or else 0."""
+    named = {
+        size: InputAxis(number, axis)
+        for number, value in enumerate(inputs)
+        for axis, size in enumerate(value.shape or ())
+        if isinstance(size, str)
+    }
+    shape: list[int | InputAxis] = []
+    has_batch = bool(inputs and inputs[0].shape and not is_fixed(inputs[0].sizes[0]))
+    lacks_batch = has_batch and not any(size in named for size in past.shape)
+    for axis, (declared, size) in enumerate(zip(past.shape, past.sizes, strict=True)):
+        following = present.sizes[axis] if present.sizes else size
+        if isinstance(declared, int) or declared in named:
+            shape.append(declared if isinstance(declared, int) else named[declared])
+        elif _grows(size, following):
+            shape.append(0)
+        elif lacks_batch:
+            shape.append(InputAxis(0, 0))
+            lacks_batch = False
+        else:
+            shape.append(following if isinstance(following, int) and axis == len(past.shape) - 1 else 0)
+    return tuple(shape)
