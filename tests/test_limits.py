@@ -35,8 +35,8 @@ def spread(x, *shape):
 
 @pytest.fixture
 def frugally(monkeypatch):
-    """The test must take little memory, and compile nothing."""
-    monkeypatch.setattr(jit, "addresses_of", lambda *_: pytest.fail("compiled"))
+    """The test must take little memory, and compile nothing but what packs weights."""
+    monkeypatch.setattr("lanewise.backends.native.program.addresses_of", lambda *_: pytest.fail("compiled"))
     monkeypatch.setattr(lw.Workspace, "take", lambda *_: pytest.fail("took an arena"))
     tracemalloc.start()
     yield
@@ -158,7 +158,7 @@ def test_the_process_bounds_any_max_memory(given, monkeypatch, frugally):
 
 
 def test_a_failed_allocation_is_one_of_our_errors(monkeypatch):
-    monkeypatch.setattr("lanewise.backends.native.gemm.panels._float_panels", lambda *_: bytearray(2**62))
+    monkeypatch.setattr("lanewise.backends.native.gemm.panels._panels", lambda *_: bytearray(2**62))
     with pytest.raises(lw.OutOfMemoryError, match="the process is out of memory"):
         lw.Runtime(graph_of(lambda x: ops.fully_connected(x, ones(2, 2)), x=(1, 2)))
 

@@ -10,8 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import lanewise as lw
 from lanewise import ops
 from lanewise.backends.native.buffers import Constants
-from lanewise.backends.native.gemm.panels import _float_panels
+from lanewise.backends.native.gemm.storing import Layout, store_elements
 from lanewise.simd.targets import HOST_FAMILY
+from lanewise.simd.types import f32
 from tests import answers
 from tests.runtime.graphs import graph_of
 from tests.samples import weights
@@ -134,5 +135,5 @@ def test_what_an_arena_held_before_reaches_no_lane(garbage, rng):
 def test_the_lanes_that_pad_packed_weights_are_zeros():
     constants = Constants(0)
     constants._free = np.full(1024, 0xFF, np.uint8)
-    packed = _float_panels(np.ones((3, 2), np.float32), 8, 8, constants).base.data.view(np.float32)
+    packed = store_elements(np.ones((3, 2), np.float32), [f32], Layout(8, 8), constants).base.data.view(np.float32)
     assert packed.tolist() == [1, 1, 1, 0, 0, 0, 0, 0] * 2

@@ -3,10 +3,13 @@
 An importer or a pass that rewrites large weights describes the new ones with `derive`. They then exist only while a
 back end packs them, one layer at a time, so loading takes little more memory than the packed weights. A matrix
 that is large by itself is *streamed*: it is read in `pieces`, in the order of its file, and never exists whole.
+One of 4-bit integers can also be read as it is stored, two to a byte.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -20,8 +23,9 @@ LAZY_BYTES = 4 << 10
 """A smaller constant is a plain array."""
 _MAX_STEPS = 32
 """Of computing one lazy array, with shared inputs counted each time. It bounds both recursion and repeated work."""
-_STREAMED_BYTES = 32 << 20
+_STREAMED_BYTES = 2 << 20
 _PIECE_BYTES = 1 << 20
+_SAMPLED_SLICES = 4
 
 
 class Slicing(NamedTuple):
@@ -34,7 +38,7 @@ class Slicing(NamedTuple):
 class LazyArray:
     """`function` gives the elements, from those of the `inputs`. They are computed again once nobody holds them."""
 
-    __slots__ = ("_function", "_inputs", "_last", "dtype", "in_memory", "shape", "slicing", "steps")
+    __slots__ = ("_function", "_inputs", "_last", "dtype", "in_memory", "nibbles", "shape", "slicing", "steps")
 
     def __init__(
         self, function: Callable[..., Array], inputs: Sequence[Data], shape: tuple[int, ...], dtype: np.dtype[Any]
@@ -42,6 +46,8 @@ class LazyArray:
         self._function, self._inputs, self.shape, self.dtype = function, inputs, shape, dtype
         self._last: weakref.ref[Array] | None = None
         self.slicing: Slicing | None = None
+        self.nibbles: Data | None = None
+        """For a matrix from `from_nibbles`: its bytes."""
         self.steps: int = 1 + sum(data.steps for data in inputs if isinstance(data, LazyArray))
         self.in_memory: int = sum(data.in_memory if isinstance(data, LazyArray) else data.nbytes for data in inputs)
         """The bytes that it needs to stay in memory."""
@@ -100,8 +106,35 @@ def derive_in_pieces(function: Callable[[Data], Array], data: Data, dtype: Any) 
     return result
 
 
+def derive_by_rows(function: Callable[..., Array], *inputs: Data, shape: Sequence[int], dtype: Any = None) -> Data:
+    """`derive`, for a function that makes any range of the first axis from the same range of each input."""
+    result = derive(function, *inputs, shape=shape, dtype=dtype)
+    if isinstance(result, LazyArray) and (source := _slicing(inputs[0])) and source.axis == 0:
+        result.slicing = Slicing(0, lambda start, stop: function(*(_slice(data, 0, start, stop) for data in inputs)))
+    return result
+
+
 def reshaped(data: Data, shape: Sequence[int]) -> Data:
+    if data.size and tuple(shape[:1]) == data.shape[:1] != ():
+        return derive_by_rows(lambda rows: rows.reshape(-1, *shape[1:]), data, shape=shape)
     return derive(lambda array: array.reshape(shape), data, shape=shape)
+
+
+def from_nibbles(octets: Data) -> Data:
+    """The matrix of the unsigned 4-bit integers in a matrix of bytes. Each byte starts with its low bits."""
+
+    def unpacked(rows: Array) -> Array:
+        pairs = rows.astype("<u2", order="C")
+        return np.asarray((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+
+    result = derive_by_rows(unpacked, octets, shape=(octets.shape[0], octets.shape[1] * 2))
+    if isinstance(result, LazyArray):
+        result.nibbles = octets
+    return result
+
+
+def nibbles_of(data: Data | None) -> Data | None:
+    return data.nibbles if isinstance(data, LazyArray) else None
 
 
 def reinterpreted(octets: Data, dtype: np.dtype[Any], shape: Sequence[int]) -> Data:
@@ -132,30 +165,59 @@ def _slicing(data: Data) -> Slicing | None:
     return data.slicing if isinstance(data, LazyArray) else None
 
 
+def _slice(data: Data, axis: int, start: int, stop: int) -> Array:
+    if (slicing := _slicing(data)) and slicing.axis == axis:
+        with np.errstate(all="ignore"):
+            return slicing.read(start, stop)
+    return elements(data)[(slice(None),) * axis + (slice(start, stop),)]
+
+
 def is_streamed(data: Data | None) -> bool:
-    """Integers never are, since packing them takes several passes."""
-    is_large_matrix = data is not None and data.ndim == 2 and data.nbytes >= _STREAMED_BYTES
-    return isinstance(data, LazyArray) and is_large_matrix and data.slicing is not None and data.dtype.kind not in "iub"
+    return isinstance(data, LazyArray) and data.ndim == 2 and data.nbytes >= _STREAMED_BYTES and bool(data.slicing)
 
 
-def pieces(data: Data, *, axis: int = 0, multiple: int = 1) -> Iterator[tuple[tuple[slice, ...], Array]]:
-    """The index and the elements of each of some slices that fit the L2 cache. Each starts at a `multiple`.
+class Piece(NamedTuple):
+    index: tuple[slice, ...]
+    read: Callable[[], Array]
+    """Any thread may call it."""
+
+
+def unread_pieces(data: Data, multiples: Sequence[int], *, axis: int = 0) -> list[Piece]:
+    """Slices that fit the L2 cache. Each starts at a multiple of the number that its axis has in `multiples`.
 
     They are cut along `axis`, unless the data are streamed and lie otherwise.
     """
     slicing = _slicing(data) if is_streamed(data) else None
-    whole, axis = (None, slicing.axis) if slicing else (elements(data), axis)
-    size = data.shape[axis]
+    source, axis = (data, slicing.axis) if slicing else (elements(data), axis)
+    size, multiple = data.shape[axis], multiples[axis]
     step = max(_PIECE_BYTES * size // max(data.nbytes, 1) // multiple, 1) * multiple
-    for start in range(0, size, step):
-        stop = min(start + step, size)
-        index = tuple(slice(start, stop) if at == axis else slice(0, length) for at, length in enumerate(data.shape))
-        with np.errstate(all="ignore"):
-            piece = slicing.read(start, stop) if slicing else np.asarray(whole)[index]
-        yield index, piece
+    return [
+        Piece(
+            tuple(slice(start, stop) if at == axis else slice(0, length) for at, length in enumerate(data.shape)),
+            functools.partial(_slice, source, axis, start, stop),
+        )
+        for start, stop in itertools.pairwise([*range(0, size, step), size])
+    ]
+
+
+def pieces(data: Data, *, axis: int = 0, multiple: int = 1) -> Iterator[tuple[tuple[slice, ...], Array]]:
+    """The index and the elements of each of the `unread_pieces`."""
+    return ((index, read()) for index, read in unread_pieces(data, [multiple] * data.ndim, axis=axis))
+
+
+def corner(matrix: Data) -> Array:
+    """The first two elements of the first two rows."""
+    slicing = _slicing(matrix) if is_streamed(matrix) else None
+    return (_slice(matrix, slicing.axis, 0, min(matrix.shape[slicing.axis], 2)) if slicing else elements(matrix))[
+        :2, :2
+    ]
 
 
 def sample(data: Data, count: int) -> Array:
-    """About so many elements, evenly spread: over the first piece, if the data are streamed."""
-    array = next(pieces(data))[1] if is_streamed(data) else elements(data)
+    """About so many elements, evenly spread: over a few rows or columns, if the data are streamed."""
+    if slicing := _slicing(data) if is_streamed(data) else None:
+        size = data.shape[slicing.axis]
+        starts = range(0, size, -(-size // _SAMPLED_SLICES))
+        data = np.stack([_slice(data, slicing.axis, start, start + 1) for start in starts])
+    array = elements(data)
     return np.asarray(array.flat[:: array.size // count | 1])

@@ -36,6 +36,14 @@ def widened(x: Value, lanes: int) -> Value:
     )
 
 
+def vector_of(scalars: Sequence[Value]) -> Value:
+    """A vector with one of these in each lane."""
+    vector = widened(scalars[0], len(scalars))
+    for lane, x in enumerate(scalars[1:], 1):
+        vector = vector.like(x.k.pure(f"insertelement {vector.llvm} {vector.ref}, {x.llvm} {x.ref}, i64 {lane}"))
+    return vector
+
+
 def joined(vectors: Sequence[Value]) -> Value:
     """One vector with the lanes of all."""
     if len(vectors) == 1:

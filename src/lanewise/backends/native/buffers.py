@@ -104,7 +104,10 @@ class Constants:
     def __init__(self, expected_bytes: int) -> None:
         self.rough_size = self._expected_bytes = expected_bytes
         self._free: Array = np.empty(0, np.uint8)
+        self._from_last = self._free
         self._shared: dict[Hashable, Pointer] = {}
+        self.matrices: dict[Hashable, Pointer] = {}
+        """The large packed ones, for `gemm.storing` to find again."""
 
     def add(self, data: Array, type: types.Type) -> Pointer:
         stored = self._take(data.nbytes)
@@ -116,13 +119,18 @@ class Constants:
         stored = self._take(math.prod(shape) * type.size)
         return Pointer(type, Buffer.holding(stored)), stored.view(type.name).reshape(shape)
 
+    def release_last(self) -> None:
+        """Undo the last `reserve`."""
+        limits.charge(-(size := len(self._from_last) - len(self._free)), "the packed weights")
+        self._free, self._expected_bytes = self._from_last, self._expected_bytes + size
+
     def _take(self, count: int) -> Array:
         limits.charge(size := count + -count % CACHE_LINE, "the packed weights")
         if size > len(self._free):
             self._free = aligned_bytes(max(size, self._expected_bytes))
         self._expected_bytes = max(self._expected_bytes - size, 1 << 12)
-        taken, self._free = self._free[:count], self._free[size:]
-        return taken
+        self._from_last, self._free = self._free, self._free[size:]
+        return self._from_last[:count]
 
     def shared(self, key: Hashable, data: Array, type: types.Type) -> Pointer:
         """A copy that is made once for each key. Unlike `add`, threads may call this at once, as they lower."""

@@ -15,7 +15,7 @@ from lanewise.backends.native.steps import Steps
 from lanewise.backends.native.strides import plan_strides
 from lanewise.errors import Error
 from lanewise.graph.graph import Node, Value
-from lanewise.graph.lazy import is_streamed
+from lanewise.graph.lazy import elements, is_streamed, nibbles_of
 from lanewise.simd.targets import Target
 
 
@@ -79,7 +79,8 @@ def _ignoring_rules(steps: Steps) -> Iterator[None]:
 
 def _packed(node: Node, constants: Constants, target: Target, disabled: Collection[str]) -> Lowering:
     """Choosing and packing each look at the weights, which are held meanwhile so that they are read once."""
-    held = [value.data for value in node.inputs if not is_streamed(value.constant)]
+    stored = (value.constant if (octets := nibbles_of(value.constant)) is None else octets for value in node.inputs)
+    held = [elements(data) for data in stored if data is not None and not is_streamed(data)]
     lowering = fastest_lowering(node, target, disabled)(node, constants, target)
     del held
     return lowering

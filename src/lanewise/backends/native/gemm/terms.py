@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -10,7 +11,7 @@ import numpy as np
 from lanewise.backends.native.gemm.arithmetic import NIBBLES_PER_WORD, Rescaling
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
-from lanewise.graph.lazy import Data, is_streamed, pieces, transposed
+from lanewise.graph.lazy import Data, pieces, reshaped, sample, transposed
 from lanewise.graph.operation import to_real
 from lanewise.operators.product_formats import ProductFormat, centred
 from lanewise.simd.memory import Pointer
@@ -25,6 +26,7 @@ _DEEPEST_BYTES = 1 << 15
 """So many products of bytes fit in int32, with room for a zero point's."""
 _LONGEST_NIBBLE_BLOCK = 1 << 13
 """So many products of a nibble and a byte are exact in float32."""
+_SAMPLE = 256
 
 
 class Inputs(NamedTuple):
@@ -92,7 +94,9 @@ def byte_inputs(node: Node, dot: ByteDot | None) -> Inputs | None:
         return None
     zero_points = np.asarray(weights.quantization.zero_point if weights.quantization else 0)
     least, most = dot.weights[0] + int(zero_points.max()), dot.weights[1] + int(zero_points.min())
-    if any(int(part.min()) < least or int(part.max()) > most for part in (weights.data[:1], weights.data)):
+    low, high = weights.dtype.limits
+    parts = itertools.chain([sample(weights.constant, _SAMPLE)], (piece for _, piece in pieces(weights.constant)))
+    if (low < least or high > most) and any(int(part.min()) < least or int(part.max()) > most for part in parts):
         return None
     if format.x.quantization is None:  # a convolution's border would need each image's zero point
         return Inputs(dot.inputs, largest=255, zeros_by_row=True) if node.op in ("fully_connected", "matmul") else None
@@ -133,13 +137,16 @@ def weights_of(node: Node) -> Array:
         return to_real(value.data, value.type).astype(np.float32)
 
 
-def matrix_of(node: Node) -> Data:
-    """`weights_of` a node that has one matrix, with a row for each output channel. Streamed ones are not read."""
+def matrix_of(node: Node) -> tuple[Data, Array | int]:
+    """The weights of a node that has one matrix, with a row for each output channel, and the zero points that have
+    yet to be taken off. They are not read if the kernel takes them as they are stored."""
     value, channel_axis = node.inputs[1], format_of_product(node).channel_axis
-    if value.constant is not None and is_streamed(value.constant) and value.dtype.bits <= 32:
-        return value.constant if channel_axis == -2 else transposed(value.constant, (1, 0))
-    weights = np.moveaxis(weights_of(node), channel_axis, -2)
-    return weights.reshape(weights.shape[-2:])
+    assert value.constant is not None
+    is_stored = keeps_integers(node) or (value.dtype.is_float and value.dtype.bits <= 32)
+    data = value.constant if is_stored else weights_of(node)
+    matrix = data if data.ndim == 2 else reshaped(data, data.shape[-2:])
+    zero_points = value.quantization.zero_point if is_stored and value.quantization else 0
+    return matrix if channel_axis == -2 else transposed(matrix, (1, 0)), zero_points
 
 
 def terms_of(node: Node, channels: int) -> Terms:

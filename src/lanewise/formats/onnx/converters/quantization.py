@@ -18,7 +18,7 @@ from lanewise.formats.onnx.table import MICROSOFT, converter, same_rank
 from lanewise.graph.dims import ceil_divide, is_one, larger, possibly, smaller
 from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.graph import Value, add_node
-from lanewise.graph.lazy import Data, derive
+from lanewise.graph.lazy import Data, derive, derive_by_rows, from_nibbles, nibbles_of
 from lanewise.graph.quantization import Quantization, saturate
 from lanewise.graph.shapes import Shape, shapes_equal
 from lanewise.operators import elementwise, indexing, layout, logic, regions
@@ -39,15 +39,33 @@ def stored_constant(
     call: Call, data: Data, dtype: DType, scale: Array, zero_point: Array, axis: int | None, block: int | None = None
 ) -> Value:
     """A quantized constant. A file's scales may be zero or negative, so those groups are cleared or mirrored."""
-    scale = scale.astype(np.float32)
+    scale = scale.astype(np.float32, copy=False)
     if (scale < _TINY).any():
         scale, zero_point = np.broadcast_arrays(scale, zero_point)
-        mirror = data.dtype.type(sum(dtype.limits))
-        zero_point = np.where(scale < 0, mirror - zero_point, zero_point)
-        signs = np.where(np.abs(scale) < _TINY, 0, np.sign(scale)).astype(np.int8)
-        data = derive(functools.partial(_with_signs, mirror, axis, block), data, signs, zero_point, shape=data.shape)
-        scale = np.where(np.abs(scale) < _TINY, max(np.abs(scale).max(), _TINY), np.abs(scale))
+        mirror, sizes = data.dtype.type(sum(dtype.limits)), np.abs(scale)
+        is_negative, is_cleared = scale < 0, sizes < _TINY
+        zero_point = zero_point ^ mirror * is_negative  # the mirror has all of its type's bits set
+        signs = (1 - 2 * is_negative.view(np.int8)) * ~is_cleared
+        if (octets := nibbles_of(data)) is not None and axis == 1 and block and block % 8 == 0:
+            data = from_nibbles(derive_by_rows(_nibbles_with_signs, octets, signs, zero_point, shape=octets.shape))
+        else:
+            data = derive(
+                functools.partial(_with_signs, mirror, axis, block), data, signs, zero_point, shape=data.shape
+            )
+        scale = np.where(is_cleared, max(sizes.max(), _TINY), sizes) if is_cleared.any() else sizes
     return relabel(call.literal(data, dtype), Quantization(scale, zero_point, axis=axis, block_size=block))
+
+
+def _nibbles_with_signs(octets: Array, signs: Array, zeros: Array) -> Array:
+    """`_with_signs` for blocks of whole words, on the bytes as they are stored."""
+    blocks = np.array(octets, order="C").reshape(signs.size, -1)
+    words = blocks.view(np.int32 if blocks.shape[1] % 8 else np.int64)
+    flips = (signs.ravel() >> 1).astype(words.dtype)
+    for column in words.T:
+        column ^= flips
+    if not signs.all():
+        blocks[signs.ravel() == 0] = zeros[signs == 0, None] * 0x11
+    return blocks.reshape(octets.shape)
 
 
 def _with_signs(mirror: Any, axis: int | None, block: int | None, data: Array, *by_group: Array) -> Array:

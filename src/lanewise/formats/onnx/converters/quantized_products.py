@@ -224,6 +224,9 @@ def _fields(call: Call, index: int, bits: int, rows: int, count: int) -> lazy.Da
     octets, pitch = call.stored(index), -(-count * bits // 8)
     if octets.dtype != np.uint8 or octets.size != rows * pitch:
         raise ModelFormatError(f"input {index} must hold {rows} by {pitch} bytes, not {octets.dtype} {octets.shape}")
+    if bits >= 4 and pitch * 8 == count * bits:
+        matrix = lazy.reshaped(octets, (rows, pitch))
+        return lazy.from_nibbles(matrix) if bits == 4 else matrix
 
     def unpacked(packed: Array) -> Array:
         fields = np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], axis=-1)
@@ -243,7 +246,7 @@ def _matmul_nbits(call: Call) -> Value:
         raise ModelFormatError(
             f"K {depth}, N {outputs} and block_size {block} do not fit the input {call.input(0).shape}"
         )
-    blocks, scale = -(-depth // block), call.constant(2).astype(np.float32)
+    blocks, scale = -(-depth // block), call.constant(2).astype(np.float32, copy=False)
     data = _fields(call, 1, bits, outputs, blocks * block)
     is_packed = not call.has(3) or call.dtype(3) == "uint8"
     zero_point = np.array(1 << bits - 1, np.uint8)

@@ -43,11 +43,11 @@ class FullyConnected(Weighted):
             terms = terms_of(node, node.inputs[1].shape[0])
             self._packed = pack_nibbles(node.inputs[1], terms, self.inputs, constants, target)
             return
-        weights = matrix_of(node)
+        weights, zero_points = matrix_of(node)
         terms, bits = terms_of(node, weights.shape[0]), self.format.weights.dtype.bits
         sequence = len(node.inputs[0].shape or ()) > 2 and self.format.kind != "real"
         bits = 16 if sequence and bits == 8 and weights.size <= WIDENED_WEIGHTS else bits
-        self._packed = pack(weights, terms, self.inputs, bits, True, constants, target)
+        self._packed = pack(weights, terms, self.inputs, bits, True, constants, target, zero_points=zero_points)
 
     def lower(self, steps: Steps, group: Group) -> None:
         x, scales = self.source(steps)

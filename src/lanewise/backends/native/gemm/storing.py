@@ -1,0 +1,182 @@
+"""Storing a constant matrix as panels: a piece at a time, on all cores, and once for equal contents.
+
+The matrix has a row for each output channel, and a panel has a column for each. An encoding is simply tried, and given
+up at the first piece that does not fit it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from lanewise.backends.native.arguments import passed
+from lanewise.backends.native.buffers import Constants
+from lanewise.backends.native.gemm.repacking import (
+    ElementPiece,
+    Fields,
+    IntegerPiece,
+    Placement,
+    Strided,
+    pack_elements,
+    pack_integers,
+)
+from lanewise.backends.native.immediate import all_in_parallel, pointer_to, run_kernel
+from lanewise.graph.dtypes import Array
+from lanewise.graph.lazy import Data, Piece, corner, nibbles_of, unread_pieces
+from lanewise.simd.memory import Pointer
+from lanewise.simd.types import RAW, Type, i32, i64
+
+_SHARED_ELEMENTS = 1 << 14
+"""A smaller matrix is packed again, without a look for an equal one."""
+_MOST_LANES = 8
+
+
+class Layout(NamedTuple):
+    """Panels of `panel` output channels, and then a narrower one if any are left, padded to a multiple of `lanes`."""
+
+    panel: int
+    lanes: int
+
+    def padded(self, outputs: int) -> int:
+        return outputs + -outputs % self.lanes
+
+
+class Integers(NamedTuple):
+    """Stored integers that stand for `(matrix - zero_points) * signs`. Those two broadcast to (outputs, blocks)."""
+
+    matrix: Data
+    zero_points: Array
+    signs: Array
+
+
+class StoredIntegers(NamedTuple):
+    panels: Pointer
+    sums: Array
+    absolute_sums: Array
+    """Both by output channel, if they were asked for."""
+
+
+def store_elements(matrix: Data, types: Iterable[Type], layout: Layout, constants: Constants) -> Pointer | None:
+    """Panels of the first of these types that holds every element exactly."""
+    stored = (_store(_element_job(matrix, type, layout), constants) for type in types)
+    return next(filter(None, stored), None)
+
+
+def find_elements(matrix: Data, types: Iterable[Type], layout: Layout, constants: Constants) -> Pointer | None:
+    """Panels of one of these types that hold the matrix already."""
+    return next(filter(None, (_find(_element_job(matrix, type, layout), constants) for type in types)), None)
+
+
+def store_integers(
+    integers: Integers, fields: Fields, length: int, layout: Layout, constants: Constants, *, with_sums: bool
+) -> StoredIntegers | None:
+    """Panels in which each run of `length` weights starts a word, or None if a weight does not fit its field."""
+    matrix, count = integers.matrix, len(fields.shifts)
+    (outputs, depth), per_run = matrix.shape, -(-length // count)
+    has_blocks = max(integers.zero_points.shape[1], integers.signs.shape[1]) > 1
+    is_one_run = not has_blocks and (length % count == 0 or length == depth)
+    nibbles = nibbles_of(matrix) if length % count == 0 and count <= 8 else None
+    zero_points, signs = integers.zero_points.astype(matrix.dtype, copy=False), integers.signs
+    sums, lock = np.zeros((2, outputs), np.int64), threading.Lock()
+
+    def pack_piece(piece: Piece, place: Callable[[Piece, int], Placement]) -> bool:
+        (rows, inputs), source = piece.index, piece.read()
+        width = depth if nibbles is not None else source.shape[1]
+        if nibbles is not None:
+            source = np.ascontiguousarray(source).view(RAW[count // 2].name)
+        placement = place(piece, inputs.start // count if is_one_run else inputs.start // length * per_run)
+        own_sums = np.empty((2, placement.padded_outputs if with_sums else 0), np.int64)
+        runs = (1, width) if is_one_run else (width // length, length)
+        by_run = (_strided(each, rows.start, inputs.start // length) for each in (zero_points, signs))
+        arguments = _strided(source), nibbles is not None, *map(passed, runs), *by_run, fields
+        tree = IntegerPiece._make((*arguments, pointer_to(own_sums) if with_sums else None, placement))
+        if run_kernel(pack_integers, tree, -(-len(source) // layout.panel)):
+            return False
+        if with_sums:
+            with lock:
+                sums[:, rows] += own_sums[:, : len(source)]
+        return True
+
+    def fill(place: Callable[[Piece, int], Placement]) -> bool:
+        sums.fill(0)
+        pieces = unread_pieces(matrix if nibbles is None else nibbles, (layout.panel, count if is_one_run else length))
+        return all_in_parallel(lambda piece: pack_piece(piece, place), pieces)
+
+    type, words = i64 if count * fields.bits > 32 else i32, depth // max(length, 1) * per_run
+    panels = _store(
+        _Job(matrix if nibbles is None else nibbles, (fields, length), type, words, layout, fill), constants
+    )
+    return panels and StoredIntegers(panels, *sums)
+
+
+class _Job(NamedTuple):
+    """One matrix in one encoding."""
+
+    source: Data
+    encoding: Hashable
+    type: Type
+    words: int
+    """Of each output channel."""
+    layout: Layout
+    fill: Callable[[Callable[[Piece, int], Placement]], bool]
+    """Runs a kernel on each piece. It is given what places a piece that starts at some word."""
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for jobs that give the same panels, and for few others."""
+        return self.source.shape, self.encoding, self.type, self.layout, corner(self.source).tobytes()
+
+    def run(self, flat: Array, *, compares: bool) -> bool:
+        panel, lanes = self.layout
+
+        def place(piece: Piece, first_word: int) -> Placement:
+            rows = piece.index[0]
+            outputs = rows.stop - rows.start
+            sizes = outputs, self.layout.padded(outputs), panel, self.words, first_word, compares
+            start = pointer_to(flat, self.type) + rows.start * self.words
+            return Placement._make((start, *map(passed, sizes), min(lanes, _MOST_LANES)))
+
+        return not self.source.size or self.fill(place)
+
+
+def _element_job(matrix: Data, type: Type, layout: Layout) -> _Job:
+    def pack_piece(piece: Piece, place: Callable[[Piece, int], Placement]) -> bool:
+        source = piece.read()
+        tree = ElementPiece(_strided(source), passed(source.shape[1]), place(piece, piece.index[1].start))
+        return not run_kernel(pack_elements, tree, -(-len(source) // layout.panel))
+
+    def fill(place: Callable[[Piece, int], Placement]) -> bool:
+        return all_in_parallel(lambda piece: pack_piece(piece, place), unread_pieces(matrix, (layout.panel, 1)))
+
+    return _Job(matrix, None, type, matrix.shape[1], layout, fill)
+
+
+def _find(job: _Job, constants: Constants, key: Hashable = None) -> Pointer | None:
+    known = constants.matrices.get(key or job.key)
+    return known if known and job.run(known.base.data, compares=True) else None
+
+
+def _store(job: _Job, constants: Constants) -> Pointer | None:
+    key = job.key if job.source.size >= _SHARED_ELEMENTS else None
+    if key and (known := _find(job, constants, key)):
+        return known
+    pointer, flat = constants.reserve((job.layout.padded(job.source.shape[0]) * job.words,), RAW[job.type.size])
+    if not job.run(flat, compares=False):
+        constants.release_last()
+        return None
+    if key:
+        constants.matrices[key] = pointer.to(job.type)
+    return pointer.to(job.type)
+
+
+def _strided(matrix: Array, row: int = 0, column: int = 0) -> Strided:
+    """From this element on. An axis of size 1 is broadcast."""
+    if any(stride % matrix.itemsize for stride in matrix.strides):
+        matrix = matrix.copy()
+    down, across = (
+        stride // matrix.itemsize * (size > 1) for size, stride in zip(matrix.shape, matrix.strides, strict=True)
+    )
+    return Strided(pointer_to(matrix) + (row * down + column * across), passed(down), passed(across))

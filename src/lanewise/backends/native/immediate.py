@@ -1,0 +1,79 @@
+"""Running a kernel at once, outside any plan, on arrays. Loading packs weights this way."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from lanewise import settings
+from lanewise.backends.native.arguments import Code, Generator, addresses_of, split
+from lanewise.graph.dtypes import Array
+from lanewise.simd import host
+from lanewise.simd.memory import Pointer
+from lanewise.simd.types import BY_NAME, Type
+
+T = TypeVar("T")
+
+_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
+_BASES = np.zeros(1, np.int64)
+_MOST_THREADS = 8
+"""More would wait for memory, or for the GIL."""
+
+
+def pointer_to(array: Array, type: Type | None = None) -> Pointer:
+    return Pointer(type or BY_NAME[array.dtype.name], array)
+
+
+def run_kernel(generator: Generator, tree: Any, tasks: int) -> int:
+    """Gives the status. The tree's pointers are from `pointer_to`, and it has no floats. The GIL is released."""
+    leaves: list[Any] = []
+    (address,) = addresses_of([Code(generator, tree, split(tree, leaves))], host.current())
+    words = [
+        word
+        for leaf in leaves
+        for word in ((0, leaf.base.ctypes.data + leaf.offset) if isinstance(leaf, Pointer) else (leaf,))
+    ]
+    status: int = _KERNEL(address)((ctypes.c_int64 * len(words))(*words), _BASES.ctypes.data, None, 0, tasks)
+    return status
+
+
+def all_in_parallel(succeeds: Callable[[T], bool], items: Sequence[T]) -> bool:
+    """`all(map(succeeds, items))`, on all the cores. The first item goes alone, as it is the likeliest to fail."""
+    if not all(map(succeeds, items[:1])):
+        return False
+    waiting, failures = list(reversed(items[1:])), list[BaseException | None]()
+
+    def work() -> None:
+        try:
+            while not failures and (item := _next_of(waiting)):
+                if not succeeds(item[0]):
+                    failures.append(None)
+        except BaseException as error:
+            failures.append(error)
+
+    helpers: list[threading.Thread] = []
+    try:
+        for _ in range(min(settings.most_threads(), len(waiting), _MOST_THREADS) - 1 if len(waiting) > 1 else 0):
+            with contextlib.suppress(RuntimeError):  # no more threads to be had
+                (helper := threading.Thread(target=work, daemon=True)).start()
+                helpers.append(helper)
+        work()
+    finally:
+        waiting.clear()
+        for helper in helpers:
+            helper.join()
+    if errors := [failure for failure in failures if failure]:
+        raise next((error for error in errors if not isinstance(error, Exception)), errors[0])
+    return not failures
+
+
+def _next_of(waiting: list[T]) -> tuple[T] | None:
+    try:
+        return (waiting.pop(),)
+    except IndexError:
+        return None
