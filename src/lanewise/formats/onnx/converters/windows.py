@@ -107,6 +107,8 @@ def geometry(call: Call, window: FixedShape) -> dict[str, Any]:
 
 def permuted(weights: Value, perm: Sequence[int]) -> Result:
     """Transposed weights. Stored ones stay a view, for packing to read, and a scale per channel follows its axis."""
+    if (node := weights.producer) and node.op == "transpose" and (stored := node.inputs[0]).constant is not None:
+        weights = permuted(stored, node.attributes.view(stored.sizes)[1])  # such as a table tied to the output layer
     if weights.constant is None:
         return layout.transpose(weights, perm)
     scales: Quantization | None = weights.quantization
