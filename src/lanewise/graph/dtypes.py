@@ -31,6 +31,8 @@ class DType(str):
         return as_dtype, (self.name,)
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):
+            return str.__eq__(self, other)
         if isinstance(other, np.dtype) or (isinstance(other, type) and issubclass(other, np.generic)):
             other = np.dtype(other).name
         return str.__eq__(self, other)

@@ -122,7 +122,7 @@ class _Identity:
 _TRUE, _FALSE = _Identity(True), _Identity(False)
 
 
-@dataclass(frozen=True, eq=False, init=False)
+@dataclass(eq=False)
 class Node:
     """One use of an operator."""
 
@@ -134,12 +134,8 @@ class Node:
     """The numbers that it writes during a run, as formulas. Its results' shapes and later attributes may hold them."""
     op: str = field(init=False, repr=False)
 
-    def __init__(
-        self, name: str, attributes: Any, inputs: tuple[Value, ...], outputs: tuple[Value, ...], symbols: Any = ()
-    ) -> None:
-        """A frozen dataclass's own takes twice as long, and every pass makes every node again."""
-        op = str(attributes.op)
-        vars(self).update(name=name, attributes=attributes, inputs=inputs, outputs=outputs, symbols=symbols, op=op)
+    def __post_init__(self) -> None:
+        self.op = str(self.attributes.op)
 
     def __str__(self) -> str:
         return _label(self.op, self.name)

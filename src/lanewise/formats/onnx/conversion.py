@@ -50,7 +50,7 @@ def _convert_nodes(scope: Scope, nodes: Sequence[schema.Node]) -> None:
         if len(added) > first and (label := node.label):
             unnamed = [(at, new) for at, new in enumerate(added[first:]) if new.name == f"{new.op}_{first + at}"]
             for at, new in unnamed:
-                vars(new)["name"] = label if new is unnamed[-1][1] else f"{label}/{new.op}_{at}"
+                new.name = label if new is unnamed[-1][1] else f"{label}/{new.op}_{at}"
 
 
 def _in_order(nodes: Sequence[schema.Node]) -> Sequence[schema.Node]:
