@@ -41,6 +41,7 @@ class Tensors:
         self.external = dict(external or {})
         """The external data that has been opened, by how the model refers to it. It serves in place of the files."""
         self._decoded: dict[schema.Tensor, tuple[Data, DType]] = {}
+        self._beside = functools.cache(_beside)
         self._ranges: dict[tuple[str, int, int], Bytes] = {}
 
     def stored(self, tensor: schema.Tensor) -> tuple[Data, DType]:
@@ -107,7 +108,7 @@ class Tensors:
         if self._path is None:
             raise UnsupportedError(f"its data is in the file {location!r}, so the model must be given by its path")
         try:
-            path = _beside(self._path, location)
+            path = self._beside(self._path, location)
             offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
             status = os.stat(path)
             if not stat.S_ISREG(status.st_mode):
