@@ -25,7 +25,7 @@ from lanewise.errors import Error, OutOfMemoryError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Node, Value, consumers, copy_node, result_shapes
 from lanewise.graph.inference import Shapes
-from lanewise.graph.lazy import Data, derive, elements
+from lanewise.graph.lazy import Data, LazyArray, derive, elements, is_streamed, transposed
 from lanewise.graph.operation import Movement
 from lanewise.graph.shapes import DeclaredShape, is_complete
 
@@ -61,6 +61,8 @@ def fold_lazily(node: Node, constants: Sequence[Data]) -> list[Data]:
     """`fold`, with large results computed only when they are read. Whoever keeps one is charged for it."""
     if len(node.outputs) > _MOST_LAZY_RESULTS or not all(is_complete(v.shape) for v in (*node.inputs, *node.outputs)):
         return [np.asarray(result, order="C") for result in fold(node, list(map(elements, constants)))]
+    if node.op == "transpose" and isinstance(data := constants[0], LazyArray) and is_streamed(data):
+        return [transposed(data, node.attributes.view(data.shape)[1])]  # which is streamed too
     limits.check_room(_working_bytes(node, declared_size), f"computing {node}")
     alone = Graph()  # the node itself would keep its whole graph alive
     node = copy_node(alone, node, [Value(alone, operand.name, operand.type) for operand in node.inputs])

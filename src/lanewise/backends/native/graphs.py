@@ -9,7 +9,7 @@ from lanewise.backends.host import Segment
 from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.chains import add_chain, find_chains
 from lanewise.backends.native.fusion import Fusion, Group
-from lanewise.backends.native.lowering import Lowering, fastest_lowering
+from lanewise.backends.native.lowering import Lowering, fastest_lowering, lowering_for
 from lanewise.backends.native.pitches import handling_pitches, plan_pitches
 from lanewise.backends.native.steps import Steps
 from lanewise.backends.native.strides import plan_strides
@@ -26,7 +26,7 @@ class GraphLowering:
         self.reads: list[Value] = []
         """The values that steps read as they are, here and inside control flow."""
         self._lowerings: dict[Node, Lowering] = {}
-        for node in segment.nodes:
+        for node in sorted(segment.nodes, key=lambda node: (lowering_for(node) or Lowering).packs_last):
             self._lowerings[node] = lowering = _packed(node, constants, target, disabled)
             self.reads += lowering.operands
             lowering.subgraphs = {

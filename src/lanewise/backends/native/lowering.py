@@ -40,6 +40,8 @@ class Lowering:
 
     fuses: ClassVar[bool] = False
     """Whether the kernel ends in an `Expression`."""
+    packs_last: ClassVar[bool] = False
+    """Whether it is constructed after the other nodes' lowerings, since it may use what those have packed."""
     name: ClassVar[str] = ""
     """By which an alternative can be disabled."""
     subgraphs: Mapping[Graph, GraphLowering]

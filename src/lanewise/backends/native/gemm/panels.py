@@ -17,7 +17,7 @@ from lanewise.backends.native.gemm.terms import Inputs, Terms, by_channel
 from lanewise.graph.dims import Size, ceil_divide
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
-from lanewise.graph.lazy import Data, elements
+from lanewise.graph.lazy import Data, corner, elements
 from lanewise.graph.shapes import Shape
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
@@ -83,7 +83,7 @@ def pack(
     if matrix.dtype.kind not in "iu":
         arithmetic = Arithmetic(inputs.type)
         depth = cut_depth(matrix.shape[1], run, layout.panel, arithmetic)
-        types = [*narrow_types(matrix, constants, target) * narrows, BY_NAME[matrix.dtype.name]]
+        types = [*(narrow_types(matrix, constants, target) if narrows else ()), BY_NAME[matrix.dtype.name]]
         panels = _panels(matrix, types, layout, constants)
     else:
         integers = _signed(matrix, np.asarray(zero_points), least_bits, has_blocks=terms.block_scales is not None)
@@ -126,8 +126,14 @@ def layout_for(outputs: int, target: Target) -> Layout:
 
 def narrow_types(matrix: Data, constants: Constants, target: Target) -> list[Type]:
     """The types narrower than a matrix's own that are worth a try. Many float32 checkpoints were trained in one."""
-    is_worth_it = matrix.dtype == np.float32 and constants.rough_size >= _NARROWED_MODEL_BYTES
-    return [bf16, *[f16] * target.halves] if is_worth_it else []
+    if matrix.dtype != np.float32 or constants.rough_size < _NARROWED_MODEL_BYTES:
+        return []
+    some = corner(matrix)  # which spares most other models the kernels' tries
+    fitting = {
+        bf16: not (some.view(np.uint32) & 0xFFFF).any(),
+        f16: target.halves and (some.astype("f2") == some).all(),
+    }
+    return [type for type, fits in fitting.items() if fits]
 
 
 def _scale_panels(scales: Array, layout: Layout, constants: Constants, target: Target) -> Pointer:

@@ -25,7 +25,7 @@ from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide, floor_divide, larger, same
 from lanewise.graph.graph import Node
-from lanewise.graph.shapes import as_int, dense_strides
+from lanewise.graph.shapes import Shape, as_int, dense_strides
 from lanewise.operators import indexing
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span
@@ -34,6 +34,7 @@ from lanewise.simd.types import i64
 from lanewise.simd.values import Size, Value
 
 _TASK_CYCLES = 2048
+_LARGE_TABLE = 1 << 18
 _IN_ORDER = 0
 """The cost of a step that must not be shared among threads, because its updates may meet."""
 
@@ -64,7 +65,7 @@ class Transfer(NamedTuple):
                 dense[span] = indexed[span]
 
 
-def _checked(k: Kernel, given: Value, size: Size) -> Value:
+def checked_index(k: Kernel, given: Value, size: Size) -> Value:
     index = cast(given, i64)
     index = select(index < 0, index + size, index)
     k.fail((index < 0) | (index >= size), 1)
@@ -88,7 +89,7 @@ def take(k: Kernel, work: Work, t: Lookups) -> None:
         outer, (first, count) = task // t.cut.blocks, t.cut.part(task % t.cut.blocks)
         transfer = Transfer(t.source + outer * t.length * t.elements, t.destination + outer * t.cut.size * t.elements)
         for at in k.loop(first, first + count):
-            transfer.move(k, _checked(k, t.indices[at], t.length) * t.elements, at * t.elements, t.elements)
+            transfer.move(k, checked_index(k, t.indices[at], t.length) * t.elements, at * t.elements, t.elements)
 
 
 class Slices(NamedTuple):
@@ -108,7 +109,7 @@ def move_slices(k: Kernel, work: Work, s: Slices) -> None:
         position = k.variable(0 if s.per_batch is None else task // s.per_batch)
         for axis in k.loop(0, s.depth):
             size = s.sizes[axis]
-            position.value = position.value * size + _checked(k, s.indices[task * s.depth + axis], size)
+            position.value = position.value * size + checked_index(k, s.indices[task * s.depth + axis], size)
         s.transfer.move(k, position.value * s.elements, task * s.elements, s.elements)
 
 
@@ -130,7 +131,7 @@ def move_elements(k: Kernel, work: Work, e: Elements) -> None:
             starts = [offset + row * pitch for offset, pitch in zip(block.offsets, e.pitches, strict=True)]
             for column in k.loop(block.first_column, block.first_column + block.columns):
                 line, index, dense = (start + column * step for start, step in zip(starts, e.steps, strict=True))
-                e.transfer.move(k, line + _checked(k, e.indices[index], e.length) * e.stride, dense, 1)
+                e.transfer.move(k, line + checked_index(k, e.indices[index], e.length) * e.stride, dense, 1)
 
 
 class Indexing(Lowering):
@@ -140,12 +141,22 @@ class Indexing(Lowering):
         return f"kernels do not follow {narrow[0]} indices" if narrow else ""
 
 
-def _out_of_range(x: Tensor) -> str:
-    return f"an index is out of range for the shape {x.shape}"
+def out_of_range(shape: Shape) -> str:
+    return f"an index is out of range for the shape {shape}"
 
 
 @lowers(indexing.Take)
 class Take(Indexing):
+    packs_last = True
+
+    @classmethod
+    def alternatives(cls, node: Node) -> list[type[Lowering]]:
+        if node.inputs[0].constant is None or node.inputs[0].constant.size < _LARGE_TABLE:
+            return []
+        from lanewise.backends.native.ops.indexing.tables import TakeRows  # it imports this module, and the GEMM's
+
+        return [TakeRows]
+
     def lower(self, steps: Steps, group: Group) -> None:
         x, indices, result = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
         before, length, after = self.attributes.around(x.shape)
@@ -154,7 +165,7 @@ class Take(Indexing):
         index_cut = cut(indices.size, ceil_divide(_TASK_CYCLES, each))
         tree = Lookups(x.raw, indices.pointer, result.raw, passed(length), index_cut, elements)
         tasks = outer * index_cut.blocks
-        steps.add(take, tree, tasks=tasks, cycles=outer * indices.size * each, failure=_out_of_range(x))
+        steps.add(take, tree, tasks=tasks, cycles=outer * indices.size * each, failure=out_of_range(x.shape))
 
 
 @lowers(indexing.TakeAlongAxis, indexing.GatherND)
@@ -195,7 +206,7 @@ def _add_slices(
     per_batch = passed(math.prod(indices.shape[shared:-1])) if shared else None
     tree = Slices(_transfer(x, dense, update), indices.pointer, steps.table(sizes), depth, elements, per_batch)
     cycles = _IN_ORDER if update else count * (4 * depth + 4 + elements * x.raw.type.size // 16)
-    steps.add(move_slices, tree, tasks=count, cycles=cycles, failure=_out_of_range(x))
+    steps.add(move_slices, tree, tasks=count, cycles=cycles, failure=out_of_range(x.shape))
 
 
 def _add_elements(
@@ -216,7 +227,7 @@ def _add_elements(
     transfer, length = _transfer(x, dense, update), passed(x.shape[axis])
     tree = Elements(transfer, indices.pointer, nest, pitches, strides, length, passed(stride))
     steps.add(
-        move_elements, tree, tasks=tasks, cycles=_IN_ORDER if update else dense.size * 4, failure=_out_of_range(x)
+        move_elements, tree, tasks=tasks, cycles=_IN_ORDER if update else dense.size * 4, failure=out_of_range(x.shape)
     )
 
 

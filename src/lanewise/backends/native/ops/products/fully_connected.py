@@ -21,6 +21,9 @@ from lanewise.operators import products as products_operators
 from lanewise.simd.targets import Target
 from lanewise.simd.types import i8
 
+_FEW_ROWS = 16
+"""Up to so many wait for the weights to come from memory, so that it pays to store those in fewer bits."""
+
 
 @lowers(
     products_operators.MatMul,
@@ -47,7 +50,18 @@ class FullyConnected(Weighted):
         terms, bits = terms_of(node, weights.shape[0]), self.format.weights.dtype.bits
         sequence = len(node.inputs[0].shape or ()) > 2 and self.format.kind != "real"
         bits = 16 if sequence and bits == 8 and weights.size <= WIDENED_WEIGHTS else bits
-        self._packed = pack(weights, terms, self.inputs, bits, True, constants, target, zero_points=zero_points)
+        least_rows = math.prod(size for size in (node.inputs[0].shape or ())[:-1] if isinstance(size, int))
+        self._packed = pack(
+            weights,
+            terms,
+            self.inputs,
+            bits,
+            True,
+            constants,
+            target,
+            zero_points=zero_points,
+            narrows=least_rows <= _FEW_ROWS,
+        )
 
     def lower(self, steps: Steps, group: Group) -> None:
         x, scales = self.source(steps)

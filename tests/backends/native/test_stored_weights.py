@@ -1,0 +1,99 @@
+"""Weights take as little memory as they can, with the results that they have in any other form."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import lanewise as lw
+from lanewise import ops
+from lanewise.backends.native import immediate
+from lanewise.backends.native.gemm import panels
+from lanewise.backends.native.ops.indexing import gather
+from lanewise.compiler.compiled import Choices, compile_graph
+from lanewise.graph import lazy
+from lanewise.simd import host
+from tests.guards import GuardedBackend
+from tests.samples import numbers, weights
+
+ROWS, DEPTH = 523, 37
+EXACT = {
+    "bfloat16": (weights(ROWS, DEPTH).view(np.uint32) & 0xFFFF0000).view(np.float32),
+    "float16": weights(ROWS, DEPTH).astype(np.float16).astype(np.float32),
+    "float32": weights(ROWS, DEPTH),
+}
+INDICES = np.array([0, -1, 17, ROWS - 12, 256])
+
+
+@pytest.fixture(autouse=True)
+def small_weights_count_as_large(monkeypatch):
+    monkeypatch.setattr(panels, "_NARROWED_MODEL_BYTES", 0)
+    monkeypatch.setattr(gather, "_LARGE_TABLE", 0)
+    monkeypatch.setattr(lazy, "_PIECE_BYTES", 1 << 12)
+    monkeypatch.setenv("LANEWISE_THREADS", "3")
+
+
+def model(tables=(), matrices=(), rows=1):
+    graph = lw.Graph()
+    indices, x = graph.input("indices", INDICES.shape, "int64"), graph.input("x", (rows, DEPTH))
+    for number, table in enumerate(tables):
+        graph.output(f"rows {number}", ops.take(graph.constant(table), indices, 0))
+    for number, matrix in enumerate(matrices):
+        graph.output(f"product {number}", ops.fully_connected(x, matrix))
+    return graph
+
+
+def bytes_per_weight(graph):
+    return round(compile_graph(graph, Choices(["native"])).weight_bytes / (ROWS * DEPTH))
+
+
+def results(graph, indices=INDICES):
+    return lw.Runtime(graph, backends=[GuardedBackend()]).run(indices, numbers((1, DEPTH)))
+
+
+def but_for_the_last(matrix):
+    changed = matrix.copy()
+    changed[-1, -1] = np.nextafter(changed[-1, -1], np.float32(9))
+    return changed
+
+
+@pytest.mark.parametrize("type", ["bfloat16", "float16"])
+def test_a_narrowed_matrix_gives_the_same_bits(type, monkeypatch):
+    if type == "float16" and not host.current().halves:
+        pytest.skip("this target does not convert float16")
+    assert bytes_per_weight(model(matrices=[EXACT[type]])) == 2
+    narrowed = results(model(matrices=[EXACT[type]]))["product 0"]
+    monkeypatch.setattr(panels, "_NARROWED_MODEL_BYTES", 1 << 40)
+    assert bytes_per_weight(model(matrices=[EXACT[type]])) == 4
+    assert narrowed.tobytes() == results(model(matrices=[EXACT[type]]))["product 0"].tobytes()
+
+
+@pytest.mark.parametrize("role", ["tables", "matrices"])
+def test_one_inexact_number_keeps_all_in_float32(role):
+    assert bytes_per_weight(model(**{role: [but_for_the_last(EXACT["bfloat16"])]})) == 4
+
+
+def test_a_product_of_many_rows_keeps_float32():
+    assert bytes_per_weight(model(matrices=[EXACT["bfloat16"]], rows=100)) == 4
+
+
+@pytest.mark.parametrize(
+    ("type", "is_tied", "size"), [("bfloat16", False, 2), ("bfloat16", True, 2), ("float32", True, 4)]
+)
+def test_a_table_is_held_once(type, is_tied, size):
+    graph = model([EXACT[type]], [np.asfortranarray(EXACT[type])] * is_tied)
+    assert bytes_per_weight(graph) == size
+    assert_array_equal(results(graph)["rows 0"], EXACT[type][INDICES])
+    with pytest.raises(lw.InvalidParameterError, match=rf"out of range for the shape \({ROWS}, {DEPTH}\)"):
+        results(graph, INDICES + ROWS - 256)
+
+
+def test_only_equal_matrices_are_shared():
+    matrix, other = EXACT["float32"], but_for_the_last(EXACT["float32"])
+    assert bytes_per_weight(model(matrices=[matrix, matrix.copy()])) == 4
+    assert bytes_per_weight(model(matrices=[matrix, other])) == 8
+    assert_array_equal(results(model([other], [matrix]))["rows 0"], other[INDICES])
+
+
+def test_an_error_in_any_piece_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        immediate.all_in_parallel(lambda number: bool(1 / (number - 40)), range(50))
