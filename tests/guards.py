@@ -132,12 +132,12 @@ def _insert(body, before, scratch):
 
 
 class _ApartRunner(Runner):
-    def results(self, inputs, spare=()):
-        return self.call(inputs, {}, [])[0]
+    def results(self, inputs, given=()):
+        return self.call(inputs, given, {}, [])[0]
 
-    def call(self, inputs, given, wanted):
+    def call(self, inputs, given, known, wanted):
         start, frame = self._words.copy(), self._words.copy()
-        start[list(given)] = list(given.values())
+        start[list(known)] = list(known.values())
         first, second = (self._walk_apart(frame, start, inputs, side) for side in ("start", "end"))
         _assert_same_bits(first, second, "with the guard pages at the start and at the end")
         return first, frame[list(wanted)].tolist()
@@ -239,8 +239,10 @@ class _Compared:
         _assert_same_bits(results := self._planned.call(inputs, symbols), expected, "as planned and apart")
         return results
 
-    def results(self, inputs, spare=()):
-        return self.call(inputs, {})
+    def results(self, inputs, given=()):
+        if set(map(id, inputs)).isdisjoint(map(id, given)):
+            return self.call(inputs, {})
+        return self._planned.results(inputs, given)  # a cache that is updated in place cannot be run twice
 
     def run(self, *arrays):
         expected = self._apart.results(arrays[: self._inputs])

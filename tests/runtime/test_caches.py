@@ -228,3 +228,14 @@ def test_out_may_overlap_the_inputs_in_any_way(backend):
     assert (memory.tolist(), results["sum"]) == ([-1, -2, -3, 1, 2, 3], 6)
     with pytest.raises(lw.InvalidParameterError, match='the buffer of "sum": must be float32, not float64'):
         lw.Runtime(graph, backends=[backend]).run(memory, out={"sum": np.zeros(())})
+
+
+def test_the_memory_of_an_output_is_used_again_only_once_every_view_is_gone():
+    graph = lw.Graph()
+    graph.output("y", ops.negative(graph.input("x", (None,))))
+    runtime = lw.Runtime(graph, backends=["native"])
+    views = [runtime.run(np.full(20_000 + step, step, np.float32))["y"][5:].reshape(1, -1) for step in range(4)]
+    assert [set(view.flat) for view in views] == [{0}, {-1}, {-2}, {-3}]
+    address = views.pop().ctypes.data
+    assert runtime.run(np.ones(21_000, np.float32))["y"][5:].ctypes.data == address
+    assert [set(view.flat) for view in views] == [{0}, {-1}, {-2}]

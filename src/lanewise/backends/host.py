@@ -92,7 +92,7 @@ class Executable(Protocol):
         """Compute the outputs, which follow the inputs."""
 
     def results(self, inputs: Sequence[Array], given: Sequence[Array | None] = ()) -> list[Array]:
-        """The outputs. They are fresh, but the last ones may be the `given` arrays, where those have the right shapes."""
+        """Fresh outputs. It may use `given` arrays for the last ones, where they have the right shapes."""
 
     def call(self, inputs: Sequence[Array], symbols: Symbols) -> list[Array]:
         """`results`, for a part of a graph. It reads the `symbols` of earlier parts, and adds its own."""

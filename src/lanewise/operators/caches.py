@@ -15,7 +15,7 @@ from lanewise.graph.graph import Value
 from lanewise.graph.guards import require
 from lanewise.graph.operation import Movement, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import Shape, check_axis, shapes_equal
+from lanewise.graph.shapes import Shape, as_int, check_axis, shapes_equal
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks
 from lanewise.operators.calls import apply, supplied
@@ -71,7 +71,7 @@ class WriteRows(Movement):
         firsts = [self.start] if starts is None else [self.start + first for first in starts.tolist()]
         if not all(0 <= first <= length - count for first in firsts):
             raise InvalidParameterError(OUT_OF_ROOM)
-        result = np.zeros((*cache.shape[:axis], length + self.spare, *cache.shape[axis + 1 :]), cache.dtype)
+        result = np.zeros((*cache.shape[:axis], as_int(length + self.spare), *cache.shape[axis + 1 :]), cache.dtype)
         kept = np.s_[:, :, : min(cache.shape[axis], result.shape[axis])]
         target, source, new = (_by_item(array, axis) for array in (result, cache, rows))
         target[kept] = source[kept]

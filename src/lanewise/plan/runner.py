@@ -15,8 +15,9 @@ from lanewise.errors import InvalidParameterError, OutOfMemoryError
 from lanewise.plan import sharing
 from lanewise.plan.format import STATUS_BITS, STEP_WORDS, Header, Place, Plan, Shape, Slot, Status, Step
 from lanewise.plan.outcomes import BrokenAssumption, Measures, WrongInputs
+from lanewise.plan.outputs import OutputAllocator
 from lanewise.plan.threads import pool
-from lanewise.plan.workspace import Workspace, aligned_bytes, allocate
+from lanewise.plan.workspace import Workspace, aligned_bytes
 from lanewise.simd.targets import Target
 
 Array = np.ndarray[Any, Any]
@@ -61,6 +62,7 @@ class Runner:
         self._threads, self._is_static = int(words[Header.MAX_THREADS]), plan.is_static
         self._team, self._give_back, self._frames = pool.team, workspace.give_back, list[Array]()
         self._listed_outputs: dict[int, tuple[list[tuple[int, np.dtype[Any], slice]], Array]] = {}
+        self._allocators = list(map(OutputAllocator, plan.outputs))
         self._unallocated = [_UNALLOCATED] * len(plan.outputs)
         self._last_outputs: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
         self._usual_outputs = self._last_outputs
@@ -95,7 +97,7 @@ class Runner:
             self._frames.append(frame)
 
     def results(self, inputs: Sequence[Array], given: Sequence[Array | None] = ()) -> list[Array]:
-        """The outputs. They are fresh, except that the `given` arrays serve for the last ones if their shapes are right."""
+        """The outputs. They are fresh, but the `given` arrays serve for the last ones if their shapes are right."""
         outputs = []
         try:
             for shape, dtype in () if given else self._usual_outputs:
@@ -128,13 +130,13 @@ class Runner:
         return [np.empty(*own) if array is None else array for array, own in pairs]
 
     def call(
-        self, inputs: Sequence[Array], given: Mapping[int, int], wanted: Sequence[int]
+        self, inputs: Sequence[Array], given: Sequence[Array | None], known: Mapping[int, int], wanted: Sequence[int]
     ) -> tuple[list[Array], list[int]]:
-        """`results`, with some words `given` before the run, and the `wanted` ones read after it."""
+        """`results`, with some words `known` before the run, and the `wanted` ones read after it."""
         if self._is_static:
-            return self.results(inputs), []
-        frame, arrays = self._words.copy(), [*inputs, *self._unallocated]
-        frame[list(given)] = list(given.values())
+            return self.results(inputs, given), []
+        frame, arrays = self._words.copy(), [*inputs, *self._outputs_with(given)]
+        frame[list(known)] = list(known.values())
         arena = self._workspace.take(self._arena_bytes)
         self._serve(self._run(frame, self._team, arena, *arrays), frame, arena, arrays, allocates=True)
         return arrays[len(inputs) :], frame[list(wanted)].tolist()
@@ -199,9 +201,9 @@ class Runner:
         if needed > _SMALL_BYTES or self._max_memory:
             counted = sum(arrays[array].nbytes for array, _, _ in listed)
             self._check_room(needed + self._output_bytes(arrays) - counted, self._arena_in_use(frame, at))
-        for array, dtype, axes in listed:
+        for array, _, axes in listed:
             if arrays[array] is _UNALLOCATED or list(arrays[array].shape) != sizes[axes]:
-                arrays[array] = allocate(sizes[axes], dtype)
+                arrays[array] = self._allocators[array - self.plan.inputs].allocate(sizes[axes])
 
     def _arena_in_use(self, frame: Array, at: int) -> int:
         has_begun = at > self.plan.measured_at + STEP_WORDS  # before that, the slots are the last run's

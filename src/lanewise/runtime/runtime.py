@@ -190,9 +190,9 @@ class Runtime:
         arrays, session, log, logs = self._arrays(inputs), self._session, list[Timing](), []
         session.check(shapes := [array.shape for array in arrays])
         timed = session.compiled.executable(session.declared, session.resources._replace(log=log))
-        arrays += self._state.inputs(session.compiled.updates, shapes)
+        variables, given = self._state.copied(session.compiled.updates, shapes)
         for _ in range(runs + 1):
-            timed.results(arrays)
+            timed.results([*arrays, *variables], given)
             logs.append(log.copy())
             log.clear()
         session.compiled.show(node for timing in logs[-1] for node in timing.nodes)

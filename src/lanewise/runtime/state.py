@@ -73,10 +73,13 @@ class State:
             if shape != own and is_complete(shape) and not conforms(shape, own):
                 raise InvalidParameterError(f'the variable "{name}" has the shape {own}, so it cannot become {shape}')
 
-    def inputs(self, updates: Sequence[Update], shapes: Sequence[FixedShape]) -> list[Array]:
-        """A copy of the state's inputs, for a run whose other inputs have these shapes."""
+    def copied(self, updates: Sequence[Update], shapes: Sequence[FixedShape]) -> tuple[list[Array], list[Any]]:
+        """A copy of the state's inputs and outputs, for runs whose other inputs have these shapes."""
         with self._mutex.lock:
-            return self._fitted(updates, shapes).inputs
+            held = self._settled()
+            held = held if held.updates is updates and not held.unsized else self._fitted(updates, shapes)
+            copies = {id(array): copy_of(array) for array in held.inputs}  # a buffer is an input and an output
+        return [copies[id(array)] for array in held.inputs], [copies.get(id(array)) for array in held.outputs]
 
     def input_shapes(self, updates: Sequence[Update], shapes: Sequence[FixedShape]) -> list[FixedShape]:
         with self._mutex.lock:

@@ -138,14 +138,17 @@ class NativeExecutable:
 
     def results(self, inputs: Sequence[Array], given: Sequence[Array | None] = ()) -> list[Array]:
         if self._loaded.timer or self._loaded.parameters:
-            return self.call(inputs, {})
+            return self.call(inputs, {}, given)
         results: list[Array] = self._attempt(lambda loaded: loaded.runner.results(inputs, given))
         return results
 
-    def call(self, inputs: Sequence[Array], symbols: dict[Atom, Any]) -> list[Array]:
+    def call(
+        self, inputs: Sequence[Array], symbols: dict[Atom, Any], given: Sequence[Array | None] = ()
+    ) -> list[Array]:
         def attempt(loaded: _Loaded) -> list[Array]:
             wanted = {**loaded.written, **(loaded.variables if loaded.timer else {})}
-            results, words = loaded.runner.call(inputs, _words_of(loaded.parameters, symbols), list(wanted.values()))
+            known = _words_of(loaded.parameters, symbols)
+            results, words = loaded.runner.call(inputs, given, known, list(wanted.values()))
             numbers = {s: real_of(word) if s.is_real else word for s, word in zip(wanted, words, strict=False)}
             symbols.update({symbol: numbers[symbol] for symbol in loaded.written})
             if loaded.timer:

@@ -11,7 +11,6 @@ holds a replacement, or else nothing.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -176,7 +175,7 @@ class _Rewriter:
         results = iter(add_node(self.new.graph, operation, inputs, name=node.name, symbols=tuple(symbols)).outputs)
         self.new.update((node.outputs[number], next(results)) for number in kept)
         for past in forks:
-            self.results[past] = _Results(*itertools.islice(results, 2 + (past in self.buffers)))
+            self.results[past] = _Results(next(results), next(results), next(results) if past in self.buffers else None)
 
     def _branch(self, node: Node, source: Graph, forks: Mapping[Value, Value], kept: Sequence[int]) -> Graph:
         ends = {past: _ends_in_branch(node, source, past, result) for past, result in forks.items()}

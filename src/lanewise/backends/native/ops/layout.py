@@ -45,7 +45,8 @@ class Permute(Movement):
 
     def lower(self, steps: Steps, group: Group) -> None:
         x = steps.tensor(self.node.inputs[0])
-        define_strided(steps, self.node.outputs[0], x.raw, *permuted(*self.attributes.view(x.shape), x.own_strides))
+        shape, order = self.attributes.view(x.shape)
+        define_strided(steps, self.node.outputs[0], x.raw, *permuted(shape, order, x.own_strides))
 
 
 def permuted(shape: Shape, order: tuple[int, ...], strides: Shape | None = None) -> tuple[Shape, Shape]:
