@@ -124,6 +124,49 @@ def padded(layer, seen):
     return ops.broadcast_to(ops.logical_and(seen, layer.padding), (layer.batch, 1, layer.new, layer.total))
 
 
+def windowed(layer):
+    return ops.logical_and(ops.greater(layer.keys, ops.subtract(layer.queries, 3)), causal(layer))
+
+
+def ahead(layer, distance):
+    return ops.less(layer.keys, ops.add(layer.queries, distance))
+
+
+# The mask, and what it becomes: the offset beyond the past, the window, and whether the padding is left.
+MASKS = {
+    "causal": (lambda x: additive(causal(x)), (0, None, False)),
+    "finite": (lambda x: additive(causal(x), LOWEST), (0, None, False)),
+    "padded": (lambda x: additive(padded(x, causal(x))), (0, None, True)),
+    "window": (lambda x: additive(padded(x, windowed(x))), (0, 2, True)),
+    "finite window": (lambda x: additive(windowed(x), LOWEST), (0, 2, False)),
+    "ahead": (lambda x: additive(ahead(x, 3)), (2, None, False)),
+    "behind": (lambda x: additive(ahead(x, -1)), (-2, None, False)),
+    "queries first": (lambda x: additive(ops.greater_equal(x.queries, x.keys)), (0, None, False)),
+    "negated": (lambda x: additive(ops.logical_not(ops.less(x.queries, x.keys))), (0, None, False)),
+    "hidden first": (lambda x: ops.where(ops.greater(x.keys, x.queries), np.float32(LOWEST), 0.0), (0, None, False)),
+    "triu": (lambda x: ops.triu(filled(x, LOWEST), x.past + 1), (0, None, False)),
+    "tril": (lambda x: additive(ops.tril(filled(x, True), x.past)), (0, None, False)),
+    "finite and padded": (lambda x: additive(padded(x, causal(x)), LOWEST), None),
+    "finite and behind": (lambda x: additive(ahead(x, -1), LOWEST), None),
+    "mild": (lambda x: additive(causal(x), -2), None),
+    "either": (lambda x: additive(ops.logical_or(causal(x), x.padding)), None),
+    "future": (lambda x: additive(ops.greater_equal(x.keys, x.queries)), None),
+    "strided": (lambda x: additive(ops.less_equal(ops.multiply(x.keys, 2), x.queries)), None),
+    "reversed": (lambda x: additive(ops.slice(causal(x), [None] * 4, [None] * 4, (1, 1, 1, -1))), None),
+}
+
+
+@pytest.mark.parametrize("form", MASKS)
+def test_a_mask_of_positions_becomes_an_offset_and_a_window(form):
+    layer, (mask, wanted) = Layer(), MASKS[form]
+    attention = layer.attend(ops.add(layer.scores(), mask(layer)), has_guard=True)
+    operation = attention.attributes
+    assert operation.causal == bool(wanted)
+    if wanted:
+        assert (operation.offset - layer.past, operation.window[0], len(attention.inputs) == 4) == wanted
+        assert all(mask.shape[2] == 1 for mask in attention.inputs[3:])
+
+
 def capped(scores, cap):
     return ops.multiply(ops.tanh(ops.divide(scores, 2.0)), cap)
 

@@ -47,6 +47,7 @@ PASSES: dict[str, Pass] = {
         ("quantized_sums", "fuse_dynamic_products", "dynamic_quantize"),
         ("attention", "recognize_attention", "matmul"),
         ("heads", "share_repeated_heads", "attention"),
+        ("masks", "recognize_causal_masks", "attention"),
         ("rotary", "recognize_rope", "concat", "stack"),
         ("norms", "recognize_norms", "sqrt", "rsqrt", "power", "instance_norm"),
         ("activations", "recognize_activations", "multiply", "divide"),
