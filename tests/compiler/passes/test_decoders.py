@@ -45,15 +45,21 @@ class Layer:
     def finish(self, result):
         """The attention that the passes leave, if any, after checking the results."""
         self.graph.output("y", ops.transpose(result, SWAP))
-        before, after = (lw.Runtime(self.graph, backends=["reference"], skip_passes=skip) for skip in (PASSES, ()))
-        rng = np.random.default_rng(0)
-        for sizes in SIZES:
-            shapes = {name: [sizes.get(size, size) for size in x.shape] for name, x in self.graph.inputs.items()}
-            feeds = {name: rng.standard_normal(shape, "f") for name, shape in shapes.items()}
-            for got, wanted in zip(after.run(feeds).values(), before.run(feeds).values(), strict=True):
-                np.testing.assert_allclose(got, wanted, 0, 1e-5, strict=True)
+        check(self.graph)
         self.optimized = optimize(self.graph)
         return next((node for node in self.optimized.nodes if node.op == "attention"), None)
+
+
+def check(graph):
+    before, after = (lw.Runtime(graph, backends=["reference"], skip_passes=skip) for skip in (PASSES, ()))
+    rng = np.random.default_rng(0)
+    for sizes in SIZES:
+        shapes = {name: [sizes.get(size, size) for size in x.shape] for name, x in graph.inputs.items()}
+        feeds = {
+            name: rng.standard_normal(shape).astype(graph.inputs[name].dtype.numpy) for name, shape in shapes.items()
+        }
+        for got, wanted in zip(after.run(feeds).values(), before.run(feeds).values(), strict=True):
+            np.testing.assert_allclose(got, wanted, 0, 1e-5, strict=True)
 
 
 def graph_range(graph, start, stop):
@@ -220,6 +226,20 @@ def test_batch_and_heads_may_share_an_axis(form, key_heads):
     if form != "plain" or key_heads == 4:
         assert attention.inputs[1].shape == ("batch", None, key_heads, 8)
         assert layer.optimized.outputs["y"].producer is attention
+
+
+def test_factors_and_casts_are_found_behind_views():
+    """As in LiteRT's decoders, whose mask also gives the scores their batch axis."""
+    graph = lw.Graph()
+    q, mask = graph.input("q", (1, 4, 1, 8)), graph.input("mask", (1, 1, 1, 6))
+    k, v = (ops.cast(graph.input(name, (1, 6, 2, 8), "float16"), "float32") for name in "kv")
+    k, v = (REPEATS["broadcast"](ops.transpose(x, SWAP)) for x in (k, v))
+    k = ops.reshape(ops.transpose(ops.multiply(k, 0.5), (0, 1, 3, 2)), (4, 8, 6))
+    weights = ops.softmax(ops.add(ops.matmul(ops.reshape(ops.multiply(q, 0.7), (4, 1, 8)), k), mask))
+    graph.output("y", ops.matmul(ops.reshape(weights, (4, 1, 6)), ops.reshape(v, (4, 6, 8))))
+    check(graph)
+    found = names(optimize(graph).nodes).split()
+    assert set(found) - {"reshape", "transpose"} == {"attention"}
 
 
 def test_a_graph_with_nothing_to_find_is_not_copied():

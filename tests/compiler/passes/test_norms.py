@@ -87,3 +87,11 @@ def test_groups_of_a_stated_size_still_refuse_other_images():
 
 def test_groups_that_cut_a_channel_stay():
     assert "instance_norm" in names(optimized(lambda x: grouped(x, 4), (2, 6, 2, 4)))
+
+
+@pytest.mark.parametrize(("shape", "is_norm"), [((1, 4, 1), True), ((1, 1, 4), False)])
+def test_a_mean_may_get_its_axis_back_from_a_reshape(shape, is_norm):
+    def compute(x):
+        return ops.multiply(x, ops.rsqrt(ops.reshape(ops.add(ops.mean(ops.multiply(x, x), 2), 1e-5), shape)))
+
+    assert (names(optimized(compute, (1, 4, 4))) == "rms_norm") == is_norm

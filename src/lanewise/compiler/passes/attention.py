@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from lanewise.compiler.passes.rewriting import Counterparts, replay
 from lanewise.compiler.passes.scores import RESHAPES, Mask, Scores, is_float_matmul, scaled, scores_before
-from lanewise.compiler.passes.views import Mover, exact_quotient
+from lanewise.compiler.passes.views import VIEWS, Mover, exact_quotient
 from lanewise.graph.dims import Size, is_computable, is_one, same
 from lanewise.graph.graph import Graph, Node, Value, add_node, sizes_of
 from lanewise.graph.patterns import Readers
@@ -26,10 +26,25 @@ _MOST_SCALE = 2.0**32
 """Far beyond this, the product may be within float32's range only because its operands were scaled first."""
 
 
+class _Operand(NamedTuple):
+    """A `value` that is `scale` times what some `steps`, which only move elements, make of `source`."""
+
+    value: Value
+    source: Value
+    steps: tuple[Node, ...] = ()
+    scale: float = 1.0
+
+    def unscaled(self, new: Counterparts) -> Value:
+        x = new[self.source]
+        for step in self.steps:
+            (x,) = replay(new.graph, step, [x])
+        return x
+
+
 class _Found(NamedTuple):
     operation: Attention
     scores: Scores
-    operands: tuple[Value, Value, Value]
+    operands: tuple[_Operand, ...]
     keys_are_columns: bool
     rows: Shape
     """The batch, the heads and the queries."""
@@ -64,8 +79,9 @@ def _find(node: Node, readers: Readers, outputs: Collection[Value]) -> _Found | 
         return None
     product = scores.values[0].producer
     assert product is not None
-    (q, q_scale), (k, k_scale) = map(_before_scaling, product.inputs)
-    k, v, scale = _before_widening(k), _before_widening(node.inputs[1]), scores.scale * q_scale * k_scale
+    (q, k), v = product.inputs, node.inputs[1]
+    operands = _operand(q, narrows=False), _operand(k), _operand(v, scales=False)
+    scale = scores.scale * operands[0].scale * operands[1].scale
     if not all(1 / _MOST_SCALE < abs(factor) < _MOST_SCALE for factor in (scale, scores.soft_cap or 1)):
         return None
     if not all(x.dtype == q.dtype or _widens(x, q) for x in (k, v)) or not _go_together(q, k, v, scores):
@@ -85,7 +101,7 @@ def _find(node: Node, readers: Readers, outputs: Collection[Value]) -> _Found | 
                 zero_weights="all" if scores.is_guarded else "none",
                 gives_weights=any(value in outputs for value in scores.weights),
             )
-            return _Found(operation, scores, (q, k, v), not product.attributes.transpose_b, rows, key_heads)
+            return _Found(operation, scores, operands, not product.attributes.transpose_b, rows, key_heads)
     return None
 
 
@@ -148,11 +164,9 @@ def _heads_go_last(result: Value, rows: Shape, readers: Readers) -> bool:
 
 def _attend(found: _Found, name: str, new: Counterparts, mover: Mover) -> list[Value]:
     """The result and, if they are wanted, the weights."""
-    (q, k, v), rows = found.operands, found.rows
-    q, k, v = (
-        mover.reshape(new[x], shape, name)
-        for x, shape in ((q, (*rows, q.sizes[-1])), *((x, (rows[0], found.key_heads, *x.sizes[-2:])) for x in (k, v)))
-    )
+    rows, (q_shape, *others) = found.rows, (operand.value.sizes for operand in found.operands)
+    shapes = (*rows, q_shape[-1]), *((rows[0], found.key_heads, *shape[-2:]) for shape in others)
+    q, k, v = (mover.reshape(x.unscaled(new), shape, name) for x, shape in zip(found.operands, shapes, strict=True))
     tensors = [q, layout.transpose(k, (0, 1, 3, 2)) if found.keys_are_columns else k, v]
     if found.operation.heads_last:
         tensors = [layout.transpose(tensor, _SWAP_HEADS) for tensor in tensors]
@@ -176,17 +190,19 @@ def _masked(total: Value | None, mask: Mask, operand: Value) -> Value:
     return result
 
 
-def _before_scaling(x: Value) -> tuple[Value, float]:
-    scale = 1.0
-    while multiple := scaled(x):
-        x, scale = multiple[0], scale * multiple[1]
-    return x, scale
-
-
-def _before_widening(x: Value) -> Value:
-    """The kernel reads a KV cache of 16-bit floats as it is."""
-    node = x.producer
-    return node.inputs[0] if node and node.op == "cast" and _widens(node.inputs[0], x) else x
+def _operand(x: Value, *, scales: bool = True, narrows: bool = True) -> _Operand:
+    """Without the factors, which the kernel applies, and the widening of a KV cache, which it reads as it is."""
+    found, steps = _Operand(x, x), tuple[Node, ...]()
+    while node := x.producer:
+        if scales and (multiple := scaled(x)):
+            found = _Operand(found.value, x := multiple[0], steps, found.scale * multiple[1])
+        elif narrows and node.op == "cast" and _widens(node.inputs[0], x):
+            return _Operand(found.value, node.inputs[0], steps, found.scale)
+        elif node.op in (*VIEWS, "broadcast_to", "tile"):
+            x, steps = node.inputs[0], (node, *steps)
+        else:
+            break
+    return found
 
 
 def _widens(narrow: Value, wide: Value) -> bool:

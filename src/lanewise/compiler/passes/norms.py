@@ -43,10 +43,13 @@ _KERAS_FACTOR = Op("multiply", _inverse_root(_steadied(_DEVIATIONS)), Constant("
 _KERAS = Op(
     "add", Op("multiply", "x", _KERAS_FACTOR), Op("subtract", Constant("bias"), Op("multiply", _mean("x"), "factor"))
 )
+_ROWS = Op("reshape", Op("add", Op("mean", _squared("x")), Constant("epsilon")), name="rows")
+"""LiteRT's converter drops the axis of the mean, and brings it back."""
 _FORMS: list[tuple[Pattern, Callable[..., Value]]] = [
     (_normalized(_CENTRED, _DEVIATIONS), layer_norm),
     (_KERAS, layer_norm),
     (_normalized("x", _squared("x")), rms_norm),
+    (Op("multiply", "x", _inverse_root(_ROWS)), rms_norm),
 ]
 
 
@@ -83,6 +86,9 @@ def _layer_norm(node: Node, found: Match, norm: Callable[..., Value]) -> Replace
     axes, *others = {tuple(sorted(n.attributes.axes(n.inputs[0].sizes))) for n in found.nodes if n.op == "mean"}
     is_trailing = axes == tuple(range(rank - len(axes), rank))
     if others or not axes or not (is_trailing or len(axes) == 1):
+        return None
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.sizes))
+    if (rows := found.get("rows")) and not same(sizes_of(rows), kept):
         return None
 
     def build(x: Value, *affine: Value) -> Value:

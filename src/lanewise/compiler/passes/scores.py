@@ -85,9 +85,9 @@ def _back_to_product(value: Value, later: Scores, readers: Readers) -> Scores | 
     if node.op == "tanh":
         return _back_to_product(node.inputs[0], replace(scores, soft_cap=abs(scores.scale)), readers)
     for before, mask in _maskings(node, is_last=not scores.masks) if scores.scale == 1 else ():
-        if before is mask.operand or len(before.sizes) != len(value.sizes):
-            continue
-        if found := _back_to_product(before, replace(scores, masks=(mask, *scores.masks)), readers):
+        gains_axes = len(before.sizes) != len(value.sizes)
+        masked = replace(scores, masks=(mask, *scores.masks), is_reshaped=scores.is_reshaped or gains_axes)
+        if before is not mask.operand and (found := _back_to_product(before, masked, readers)):
             return found
     return None
 
