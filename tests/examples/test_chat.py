@@ -18,7 +18,7 @@ def counting_decoder():
     """Its next token is the sum of the last one and of all that it has seen, each weighted by its position."""
     graph = lw.Graph()
     ids, positions = (graph.input(name, (1, "new"), "int64") for name in ("input_ids", "position_ids"))
-    weighted = ops.reshape(ops.cast(ops.multiply(ids, positions), "float32"), (1, 1, None, 1))
+    weighted = ops.reshape(ops.cast(ops.multiply(ids, positions), "float32"), (1, 1, -1, 1))
     graph.output("present.0", cache := ops.concat([graph.input("past_key_values.0", (1, 1, "past", 1)), weighted], 2))
     following = ops.remainder(ops.add(ids, ops.cast(ops.sum(cache), "int64")), WORDS)
     identity = np.eye(WORDS, dtype=np.float32) + np.float32(1 / 3)
