@@ -88,6 +88,32 @@ def test_dynamic_products_agree_for_any_number_of_rows(dtype, block_size, target
             np.testing.assert_array_equal(runtime.run(x[-rows:])["y"], expected[-rows:])
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("quantize_input", [True, False])
+@pytest.mark.parametrize(
+    ("block_size", "zero_points"),
+    [(64, range(16)), *(pytest.param(*case, marks=sweep) for case in [(8, (7, 8)), (24, (0, 15)), (128, (8,))])],
+)
+def test_nibbles_with_zero_points_and_the_largest_sums(block_size, zero_points, quantize_input, target, rng):
+    outputs, depth = 203, 384
+    stored, groups = rng.integers(0, 16, (outputs, depth), np.uint8), (outputs, depth // block_size)
+    x = rng.standard_normal((41, depth), np.float32)
+    stored[0], stored[1], x[0], x[1] = 15, 0, 1, -1
+    quantization = lw.Quantization(
+        rng.uniform(0.01, 0.02, groups), rng.choice(zero_points, groups), axis=1, block_size=block_size
+    )
+
+    def layer(x):
+        return ops.fully_connected(x, lw.Quantized(stored, quantization, "uint4"), quantize_input=quantize_input)
+
+    expected = runtime_of(layer, x.shape, "float32", None, "reference").run(x)["y"]
+    runtime = runtime_of(layer, (None, depth), "float32", None, guarded(target))
+    whole = runtime.run(x)["y"]
+    np.testing.assert_allclose(whole, expected, rtol=0, atol=0 if quantize_input else 1e-4)
+    for rows in 1, 3, 7:
+        np.testing.assert_array_equal(runtime.run(x[:rows])["y"], whole[:rows])
+
+
 @pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize("by_option", [False, True])
 def test_a_large_activation_coarsens_only_its_own_block(by_option, backend, rng):

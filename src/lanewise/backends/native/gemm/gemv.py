@@ -1,117 +1,177 @@
-"""Multiplying a few rows by float32 matrices that are not packed, as when a decoder reads its KV cache.
+"""Multiplying a few vectors by float32 matrices that are not packed, as in a vector search. Each is read once.
 
-A task is one *strip* of the columns of one matrix. Each sum takes its terms in the order of the GEMM kernel's, so the
-two give the same bits.
+The vectors are the rows of the left operand, or if the product is *flipped*, the columns of the right one. A task is
+one *group* of a matrix's outputs, and a thread takes its groups a *strip* at a time, with their sums in the scratch.
+A matrix that lies step by step gives the bits of the GEMM kernel. One that lies output by output is summed in lanes.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Word, Work, passed
 from lanewise.backends.native.buffers import Buffer
 from lanewise.backends.native.elementwise.expressions import Expression
-from lanewise.backends.native.gemm.geometry import Geometry
 from lanewise.backends.native.gemm.kernel import BatchAxes
+from lanewise.backends.native.scratch import Scratch, ScratchPart
 from lanewise.backends.native.steps import Steps
 from lanewise.graph import dims
-from lanewise.simd.kernel import Kernel, Variable
-from lanewise.simd.memory import Pointer, Span, spans, stack_array
-from lanewise.simd.primitives import at_most, fma
-from lanewise.simd.shuffles import GROUP_BYTES, joined, transpose_groups
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Pointer, Span, spans
+from lanewise.simd.primitives import at_least, at_most, fma
+from lanewise.simd.shuffles import fold
 from lanewise.simd.system import flushing_denormals
 from lanewise.simd.types import f32
-from lanewise.simd.values import Size
+from lanewise.simd.values import Size, Value
 
-_STRIP_VECTORS = 8
-_QUAD = GROUP_BYTES // f32.size
+_GROUP_VECTORS = 2
+_STRIP_SUMS = 32 << 10
+"""So many stay in the L2 cache."""
+_STREAMS = 4
+_TILE_VECTORS = 3
 
 
 class GemvArgs(NamedTuple):
-    source: Pointer
+    vectors: Pointer
+    count: Word
+    """Of the vectors for each matrix."""
     matrices: Pointer
     batch_axes: BatchAxes
-    rows: Word
     depth: Word
-    columns: Word
-    transposed: bool
-    """Whether a matrix lies column by column."""
+    outputs: Word
+    by_output: bool
+    """Whether the elements of a matrix for one output lie together."""
+    flipped: bool
     expression: Expression
+    sums: ScratchPart = ScratchPart(f32, 0)
 
 
-def add_gemv(
-    steps: Steps,
-    geometry: Geometry,
-    matrices: Pointer,
-    columns: dims.Size,
-    transposed: bool,
-    expression: Expression,
-    in_place: Sequence[tuple[Buffer, Buffer]],
-) -> None:
-    """Add the step that multiplies the dense matrices of `geometry` by `matrices`."""
-    assert geometry.batch_axes
-    rows, depth, lanes = geometry.down.size, geometry.pitch, steps.target.lanes(f32)
-    sizes = passed(rows), passed(depth), passed(columns)
+def add_gemv(steps: Steps, args: GemvArgs, batch: dims.Size, in_place: Sequence[tuple[Buffer, Buffer]]) -> None:
+    scratch, lanes, count = Scratch(), steps.target.lanes(f32), args.count
+    sums = scratch.reserve(dims.smaller(dims.round_up(args.outputs, _GROUP_VECTORS * lanes) * count, _STRIP_SUMS), f32)
     steps.add(
         gemv,
-        GemvArgs(geometry.source, matrices, geometry.batch_axes, *sizes, transposed, expression),
-        tasks=geometry.batch * dims.ceil_divide(columns, _STRIP_VECTORS * lanes),
-        cycles=geometry.batch * rows * dims.ceil_divide(columns, lanes) * (depth * (1 + transposed) + 8),
+        args._replace(
+            count=count if dims.same(count, 1) else passed(count),
+            depth=passed(args.depth),
+            outputs=passed(args.outputs),
+            sums=sums,
+        ),
+        tasks=batch * dims.ceil_divide(args.outputs, _GROUP_VECTORS * lanes) * dims.smaller(count, 1),
+        cycles=batch * dims.ceil_divide(args.outputs, lanes) * (args.depth * (count + 2) // 2 + 8 * count),
+        scratch_bytes=scratch.nbytes,
         in_place=in_place,
     )
 
 
+class _Strip(NamedTuple):
+    """The vectors of one matrix, and `count` of its outputs from the `corner` on."""
+
+    vectors: Pointer
+    corner: Pointer
+    count: Size
+    sums: Pointer
+    """For each group, each vector's sums."""
+
+
 def gemv(k: Kernel, work: Work, g: GemvArgs) -> None:
-    lanes = k.target.lanes(f32)
-    strip = _STRIP_VECTORS * lanes
-    strips, sums = (g.columns + (strip - 1)) // strip, stack_array(k, f32, strip)
-    sum_strip = _sum_columns if g.transposed else _sum_rows
+    width = _GROUP_VECTORS * k.target.lanes(f32)
+    groups, most = (g.outputs + (width - 1)) // width, _STRIP_SUMS // width // at_least(g.count, 1)
     with flushing_denormals(k, g.expression.flushed == "all"):
-        for task in k.loop(work.first, work.stop):
-            image, first = task // strips, task % strips * strip
-            count = at_most(g.columns - first, strip)
+        for image in k.loop(work.first // groups, (work.stop + groups - 1) // groups):
             source_image, offset = g.batch_axes.locate(k, image)
-            corner = g.matrices + offset + first * (g.depth if g.transposed else 1)
-            for row in k.loop(0, g.rows):
+            vectors = g.vectors + source_image * g.count * g.depth
+            start, stop = at_least(work.first - image * groups, 0), at_most(work.stop - image * groups, groups)
+            for number in k.loop(0, (stop - start + most - 1) // most):
+                first = (start + number * most) * width
+                count = at_most(at_most(stop * width, g.outputs) - first, most * width)
+                corner = g.matrices + offset + first * (g.depth if g.by_output else 1)
+                strip = _Strip(vectors, corner, count, g.sums.of(work))
                 with flushing_denormals(k, g.expression.flushed == "sums"):
-                    sum_strip(k, g, g.source + (source_image * g.rows + row) * g.depth, corner, count, sums)
-                for span in spans(k, count, lanes):
-                    placed = span._replace(start=first + span.start)
-                    g.expression.finish(image * g.rows + row, placed, sums[Span(span.start, lanes)])
+                    (_sum_by_output if g.by_output else _sum_by_step)(k, g, strip)
+                _finish_strip(k, g, strip, image, first)
 
 
-def _sum_rows(k: Kernel, g: GemvArgs, x: Pointer, corner: Pointer, count: Size, sums: Pointer) -> None:
-    """The sums of `count` columns, from a matrix that lies row by row."""
+def _sum_by_step(k: Kernel, g: GemvArgs, strip: _Strip) -> None:
+    """A few rows of the matrix at a time are read as streams, across the whole strip."""
     lanes = k.target.lanes(f32)
+    width = _GROUP_VECTORS * lanes
+    whole, starts = strip.count // width * width, range(0, width, lanes)
 
-    def sum_vectors(vectors: list[Span]) -> None:
-        totals = [k.variable(k.constant(0, f32, lanes)) for _ in vectors]
-        for step in k.loop(0, g.depth):
-            for total, span in zip(totals, vectors, strict=True):
-                total.value = fma(x[step].broadcast(lanes), (corner + step * g.columns)[span], total.value)
-        for total, span in zip(totals, vectors, strict=True):
-            sums[Span(span.start, lanes)] = total.value
+    def add_group(first: Size, count: int, output: Size, parts: list[Span]) -> None:
+        rows = [strip.corner + (first + step) * g.outputs + output for step in range(count)]
+        sums = strip.sums + output * g.count
+        _add_steps(k, g, strip.vectors, first, [[row[part] for part in parts] for row in rows], sums)
 
-    for first, number in k.tiles(0, count // lanes, _STRIP_VECTORS):
-        sum_vectors([Span((first + index) * lanes, lanes) for index in range(number)])
-    with k.when(count % lanes > 0):
-        sum_vectors([Span(count // lanes * lanes, lanes, count % lanes)])
+    for at in k.loop(0, (strip.count + (width - 1)) // width * width * g.count, width):
+        strip.sums[Span(at, width)] = 0.0
+    for first, count in k.tiles(0, g.depth, _STREAMS):
+        for output in k.loop(0, whole, width):
+            add_group(first, count, output, [Span(at, lanes) for at in starts])
+        with k.when(whole < strip.count):
+            rest = strip.count - whole
+            add_group(first, count, whole, [Span(at, lanes, at_most(at_least(rest - at, 0), lanes)) for at in starts])
 
 
-def _sum_columns(k: Kernel, g: GemvArgs, x: Pointer, corner: Pointer, count: Size, sums: Pointer) -> None:
-    """The same, from a matrix that lies column by column, which is transposed in registers."""
+def _sum_by_output(k: Kernel, g: GemvArgs, strip: _Strip) -> None:
+    """Dot products, with a few distant rows of the matrix at a time so that each is part of a long stream."""
+    share = (strip.count + (_STREAMS - 1)) // _STREAMS
+    for index in k.loop(0, share):
+        outputs = [at_most(index + share * stream, strip.count - 1) for stream in range(_STREAMS)]
+        rows = [strip.corner + output * g.depth for output in outputs]
+        for first, count in k.tiles(0, g.count, _TILE_VECTORS, among=range(_TILE_VECTORS)):
+            vectors = [strip.vectors + (first + number) * g.depth for number in range(count)]
+            for output, sums in zip(outputs, _dot_products(k, rows, vectors, g.depth), strict=True):
+                for number, total in enumerate(sums):
+                    strip.sums[_place(k, g, first + number, output)] = total
+
+
+def _dot_products(k: Kernel, rows: list[Pointer], vectors: list[Pointer], depth: Size) -> list[list[Value]]:
+    """Of each row with each vector."""
     lanes = k.target.lanes(f32)
+    totals = [[k.variable(k.constant(0, f32, lanes)) for _ in vectors] for _ in rows]
+    for span in spans(k, depth, lanes):
+        factors = [vector[span] for vector in vectors]
+        for row, own in zip(rows, totals, strict=True):
+            k.keep_order()
+            weights = row[span]
+            for total, factor in zip(own, factors, strict=True):
+                total.value = fma(factor, weights, total.value)
+    return [[fold(total.value, operator.add) for total in own] for own in totals]
 
-    def add_steps(total: Variable, columns: list[Pointer], span: Span) -> None:
-        loaded = [column[span] for column in columns]
-        for step, vector in enumerate(transpose_groups([joined(loaded[at::_QUAD]) for at in range(_QUAD)])):
-            with k.when(span.used is None or span.used > step):
-                total.value = fma(x[span.start + step].broadcast(lanes), vector, total.value)
 
-    for first in k.loop(0, count, lanes):
-        total = k.variable(k.constant(0, f32, lanes))
-        columns = [corner + at_most(first + lane, count - 1) * g.depth for lane in range(lanes)]
-        for span in spans(k, g.depth, _QUAD):
-            add_steps(total, columns, span)
-        sums[Span(first, lanes)] = total.value
+def _place(k: Kernel, g: GemvArgs, vector: Size, output: Size) -> Size:
+    """Where a sum lies among those of its strip."""
+    width = _GROUP_VECTORS * k.target.lanes(f32)
+    place: Size = (output // width * g.count + vector) * width + output % width
+    return place
+
+
+def _add_steps(
+    k: Kernel, g: GemvArgs, vectors: Pointer, first: Size, weights: list[list[Value]], sums: Pointer
+) -> None:
+    """Add the elements of each vector from `first` on, times a row of `weights` each, to its sums."""
+    lanes, count = k.target.lanes(f32), g.count
+    parts = [Span(index * lanes, lanes) for index in range(len(weights[0]))]
+    for vector in k.loop(0, count):
+        own, x = sums + vector * (_GROUP_VECTORS * lanes), vectors + vector * g.depth + first
+        totals = [own[part] for part in parts]
+        for index, row in enumerate(weights):
+            factor = x[index].broadcast(lanes)
+            totals = [fma(factor, weight, total) for weight, total in zip(row, totals, strict=True)]
+        for part, total in zip(parts, totals, strict=True):
+            own[part] = total
+
+
+def _finish_strip(k: Kernel, g: GemvArgs, strip: _Strip, image: Size, first: Size) -> None:
+    """Hand the sums of the outputs from `first` on to the expression."""
+    count = g.count
+    for vector in k.loop(0, count):
+        for span in spans(k, strip.count, 1 if g.flipped else k.target.lanes(f32)):
+            total = strip.sums[Span(_place(k, g, vector, span.start), span.lanes)]
+            if g.flipped:
+                g.expression.finish(image * g.outputs + first + span.start, Span(vector, 1), total)
+            else:
+                g.expression.finish(image * count + vector, span._replace(start=first + span.start), total)

@@ -1,9 +1,9 @@
-"""Products of two tensors, where the second is packed during the run."""
+"""Products of two tensors, where the second is packed during the run unless either is thin."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from lanewise.backends.native.elementwise.nests import broadcast_strides, merged
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.gemm.arithmetic import Arithmetic
 from lanewise.backends.native.gemm.bands import add_gemm
-from lanewise.backends.native.gemm.gemv import add_gemv
+from lanewise.backends.native.gemm.gemv import GemvArgs, add_gemv
 from lanewise.backends.native.gemm.geometry import Geometry
 from lanewise.backends.native.gemm.kernel import BatchAxes
 from lanewise.backends.native.gemm.packing import Matrices, pack_matrices
@@ -25,13 +25,18 @@ from lanewise.backends.native.gemm.terms import by_channel, format_of_product, i
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import lowers, number_refusal
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import Size, ceil_divide, is_fixed, round_up
+from lanewise.graph.dims import Size, ceil_divide, is_fixed, larger, round_up, same, smaller
 from lanewise.graph.graph import Node, Value
 from lanewise.operators import products as products_operators
+from lanewise.simd.memory import Pointer
 from lanewise.simd.types import BY_NAME, f32, i16, i64
 
-_MOST_UNPACKED_ROWS = 2
-"""Up to so many rows, packing a matrix takes longer than multiplying by it."""
+_UNPACKED_ROWS = 2, 32
+"""Packing a matrix takes longer than it saves up to one row for each `_ELEMENTS_PER_ROW` of it, within these bounds."""
+_ELEMENTS_PER_ROW = 2048
+_MOST_FLIPPED_COLUMNS = 8
+"""So few leave most of a panel empty."""
+_LEAST_FLIPPED_ROWS, _LEAST_FLIPPED_DEPTH = 64, 64
 
 
 @lowers(products_operators.MatMul)
@@ -58,27 +63,33 @@ class MatMul(Weighted):
         *batch, rows, columns = steps.shapes[self.node.outputs[0]]
         depth = a.shape[-1]
 
-        def geometry(matrix_size: Size) -> Geometry:
-            """With the matrices of b so far apart."""
-            own, other = (broadcast_strides(operand.shape[:-2], tuple(batch)) for operand in (a, b))
-            axes = merged_axes(tuple(batch), [own, tuple(stride * matrix_size for stride in other)])
-            table = steps.table([word for axis in reversed(axes) for word in (axis.size, *axis.strides)])
-            matrices = Geometry.of_matrices(a.pointer, depth, rows, math.prod(batch))
-            return matrices._replace(batch_axes=BatchAxes(table, passed(len(axes))))
-
         if scales:  # by row of the result, so repeated where `a` is broadcast
             shape, own_scales = (*batch, rows), scales
             scales = steps.temporary(shape).pointer
             add_gather(steps, own_scales, scales, shape, broadcast_strides(a.shape[:-1], shape))
-        is_float32 = a.pointer.type is b.pointer.type is f32
-        for has_few_rows in steps.choose(is_float32 and rows <= _MOST_UNPACKED_ROWS):
+        is_float32, transposed = a.pointer.type is b.pointer.type is f32, self.attributes.transpose_b
+        few_rows = rows <= smaller(larger(depth * columns // _ELEMENTS_PER_ROW, _UNPACKED_ROWS[0]), _UNPACKED_ROWS[1])
+        few_columns = (
+            (columns <= _MOST_FLIPPED_COLUMNS) & (depth >= _LEAST_FLIPPED_DEPTH) & (rows >= _LEAST_FLIPPED_ROWS)
+        )
+        for has_few_rows in steps.choose(is_float32 and few_rows):
             if has_few_rows:
-                transposed = self.attributes.transpose_b
-                add_gemv(steps, geometry(depth * columns), b.pointer, columns, transposed, expression, overwritten)
+                axes = _batch_axes(steps, a, b, batch, depth * columns)
+                args = GemvArgs(a.pointer, rows, b.pointer, axes, depth, columns, transposed, False, expression)
+                add_gemv(steps, args, math.prod(batch), overwritten)
                 continue
-            for arithmetic in self._arithmetic(steps, depth):
-                packed, matrix_size = self._pack(steps, b, depth, columns, arithmetic)
-                add_gemm(steps, geometry(matrix_size), with_row_scales(packed, scales), expression, overwritten)
+            for has_few_columns in steps.choose(is_float32 and few_columns):
+                if has_few_columns:
+                    axes = _batch_axes(steps, b, a, batch, rows * depth)
+                    vectors = b.pointer if transposed or same(columns, 1) else _transposed(steps, b)
+                    args = GemvArgs(vectors, columns, a.pointer, axes, depth, rows, True, True, expression)
+                    add_gemv(steps, args, math.prod(batch), overwritten)
+                    continue
+                for arithmetic in self._arithmetic(steps, depth):
+                    packed, matrix_size = self._pack(steps, b, depth, columns, arithmetic)
+                    geometry = Geometry.of_matrices(a.pointer, depth, rows, math.prod(batch))
+                    geometry = geometry._replace(batch_axes=_batch_axes(steps, a, b, batch, matrix_size))
+                    add_gemm(steps, geometry, with_row_scales(packed, scales), expression, overwritten)
 
     def _arithmetic(self, steps: Steps, depth: Size) -> Iterator[Arithmetic]:
         """The cases. Integers need wider totals if their sums are long."""
@@ -91,11 +102,9 @@ class MatMul(Weighted):
     def _pack(self, steps: Steps, b: Tensor, depth: Size, columns: Size, arithmetic: Arithmetic) -> tuple[Packed, Size]:
         """The packed matrices, and the distance from one to the next."""
         value, count = self.node.inputs[1], math.prod(b.shape[:-2])
-        source = b.pointer.to(BY_NAME[value.dtype.numpy.name])
-        if self.attributes.transpose_b:
-            turned = steps.temporary(b.shape, source.type)
-            add_gather(steps, b.raw, turned.raw, (count, depth, columns), (depth * columns, 1, depth))
-            source = turned.pointer
+        source = (_transposed(steps, b) if self.attributes.transpose_b else b.pointer).to(
+            BY_NAME[value.dtype.numpy.name]
+        )
         panel = panel_columns(columns, self.target) if isinstance(columns, int) else 2 * self.lanes
         multiple = self.lanes if is_fixed(columns) else panel
         size = ceil_divide(depth, arithmetic.row) * round_up(columns, multiple)
@@ -111,3 +120,18 @@ class MatMul(Weighted):
         rescaling = terms_of(self.node, terms).rescaling(steps.table, multiple)._replace(is_uniform=is_uniform)
         weights = Weights(arithmetic, Depth(1, 1, depth), panels, None, None, rescaling)
         return Packed(weights, (columns, 1, 1, depth), panel, True, self.inputs), size
+
+
+def _transposed(steps: Steps, matrices: Tensor) -> Pointer:
+    *batch, rows, columns = matrices.shape
+    turned = steps.temporary(matrices.shape, matrices.pointer.type)
+    add_gather(steps, matrices.raw, turned.raw, (math.prod(batch), columns, rows), (rows * columns, 1, columns))
+    return turned.pointer
+
+
+def _batch_axes(steps: Steps, inputs: Tensor, weights: Tensor, batch: Sequence[Size], matrix_size: Size) -> BatchAxes:
+    """How two operands broadcast, where the matrices of the second are so far apart."""
+    own, other = (broadcast_strides(operand.shape[:-2], tuple(batch)) for operand in (inputs, weights))
+    axes = merged_axes(tuple(batch), [own, tuple(stride * matrix_size for stride in other)])
+    table = steps.table([word for axis in reversed(axes) for word in (axis.size, *axis.strides)])
+    return BatchAxes(table, passed(len(axes)))
