@@ -42,6 +42,13 @@ def _pair_dot(k: Kernel, data: Pointer) -> Value:
     return dots.add_pair_products(data.to(i32)[Span(0, lanes // 2)], x, data.to(i16)[Span(2, lanes)])
 
 
+def _nibble_dot(k: Kernel, data: Pointer) -> Value:
+    lanes, type = k.target.lanes(i32), dots.nibble_sums_type(k.target)
+    (x,) = dots.load_steps([data], 4, 1, lanes)
+    weights = dots.nibbles(data.to(i32)[Span(1, lanes)], 1)
+    return dots.whole_sums(dots.add_nibble_products(k.constant(1, type, k.target.lanes(type)), x, weights))
+
+
 _PRIMITIVES: dict[str, Callable[[Kernel, Pointer], Value]] = {
     "multiply-add": lambda k, data: fma(x := _floats(k, data), x, x),
     "clamping": lambda k, data: at_most(at_least(_floats(k, data), -20.0), 30.0),
@@ -52,6 +59,7 @@ _PRIMITIVES: dict[str, Callable[[Kernel, Pointer], Value]] = {
     "masked loads": lambda k, data: data.to(i32)[Span(0, k.target.lanes(i32), k.constant(3))],
     "products of pairs": _pair_dot,
     "products of bytes": _byte_dot,
+    "products of nibbles": _nibble_dot,
 }
 
 

@@ -7,6 +7,7 @@ import lanewise as lw
 from lanewise import ops
 from lanewise.backends.native.backend import NativeBackend
 from lanewise.simd import host
+from tests.guards import guarded
 
 sweep = pytest.mark.sweep
 TARGETS = [pytest.param(t, id=t.name, marks=[sweep] * (t is not host.runnable()[0])) for t in host.runnable()]
@@ -104,7 +105,7 @@ def test_nibbles_with_zero_points_and_the_largest_sums(block_size, zero_points, 
     )
 
     def layer(x):
-        return ops.fully_connected(x, lw.Quantized(stored, quantization, "uint4"), quantize_input=quantize_input)
+        return ops.fully_connected(x, lw.Quantized(stored, quantization, dtype="uint4"), quantize_input=quantize_input)
 
     expected = runtime_of(layer, x.shape, "float32", None, "reference").run(x)["y"]
     runtime = runtime_of(layer, (None, depth), "float32", None, guarded(target))
