@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# pip does this for a wheel, but not for an editable install. Without it, PYTHONDONTWRITEBYTECODE slows every import.
+BYTECODE := $(BIN)/python -m compileall -q src
 FASTEMBED := .venv/fastembed
 OPTIMUM := .venv/optimum
 DIGITS := examples/digits
@@ -54,10 +56,12 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml | $(BIN)/pip
 	$(PIP) --editable .
+	@$(BYTECODE)
 	@touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(PIP) --editable '.[dev]'
+	@$(BYTECODE)
 	@touch $@ .venv/installed
 
 # fastembed needs an older tokenizers than the dev extra has, and must run without the real onnxruntime.

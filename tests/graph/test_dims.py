@@ -92,3 +92,10 @@ def test_a_formula_that_is_too_long_to_multiply_out_still_equals_itself():
 
 def test_coefficients_that_python_hashes_alike_make_different_keys():
     assert len({A * 3, A * ((1 << 63) - 1), -A, A * -2}) == 4
+
+
+def test_equal_formulas_are_one_object():
+    a, b = Dim.new(), Dim.new()
+    assert (a + 1) * (b + 2) is a * b + 2 * a + b + 2
+    assert {a - 1: "one", a - 2: "two"}[a + 1 - 3] == "two"
+    assert (a // 2 + b).symbols == {a.atom, b.atom}

@@ -447,12 +447,20 @@ def _terms(size: Size) -> Terms:
 _HARMLESS_FACTORS = frozenset(map(_terms, (-1, 0, 1)))
 
 
-def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
+def _collected(terms: Iterable[tuple[Monomial, int]]) -> Terms:
     totals: dict[Monomial, int] = {}
     for atoms, coefficient in terms:
         totals[atoms] = totals.get(atoms, 0) + coefficient
-    kept = frozenset(term for term in totals.items() if term[1])
-    return Dim.of_terms(kept) if len(kept) > bool(constant := totals.get((), 0)) else constant
+    return frozenset([term for term in totals.items() if term[1]])
+
+
+def _difference(a: Size, b: Size) -> Terms:
+    return _collected([*_terms(a), *[(atoms, -coefficient) for atoms, coefficient in _terms(b)]])
+
+
+def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
+    kept = _collected(terms)
+    return Dim.of_terms(kept) if any(atoms for atoms, _ in kept) else sum(constant for _, constant in kept)
 
 
 @_cached
@@ -462,7 +470,7 @@ def _add(a: Size, b: Size) -> Size:
 
 @_cached
 def _subtract(a: Size, b: Size) -> Size:
-    return _polynomial([*_terms(a), *((atoms, -coefficient) for atoms, coefficient in _terms(b))])
+    return _polynomial(_difference(a, b))
 
 
 def _product(a: Terms, b: Terms) -> Size | None:
@@ -565,22 +573,19 @@ def _extreme(op: str, pick: Callable[[Bound, Bound], Bound], a: Size, b: Size) -
 @_cached
 def _at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` can be proved."""
-    return bounds_of(a)[1] <= bounds_of(b)[0] or _is_never_negative(b - a, _PROOF_DEPTH)
+    return bounds_of(a)[1] <= bounds_of(b)[0] or _is_never_negative(_difference(b, a), _PROOF_DEPTH)
 
 
-@_cached
-def _is_never_negative(size: Size, depth: int) -> bool:
-    if bounds_of(size)[0] >= 0:
+def _is_never_negative(terms: Terms, depth: int) -> bool:
+    if sum([_term_bounds(*term)[0] for term in terms]) >= 0:
         return True
-    if not (depth and isinstance(size, Dim)):
+    extremes = [(atoms, n) for atoms, n in terms if len(atoms) == 1 and atoms[0].op in ("minimum", "maximum")]
+    if not (depth and extremes):
         return False
-    for atoms, coefficient in size.terms:
-        if len(atoms) == 1 and (atom := atoms[0]).op in ("minimum", "maximum"):
-            rest = size.key - {(atoms, coefficient)}
-            cases = (_polynomial([*rest, *_terms(argument * coefficient)]) for argument in atom.arguments)
-            proofs = (_is_never_negative(case, depth - 1) for case in cases)
-            return any(proofs) if (atom.op == "maximum") == (coefficient > 0) else all(proofs)
-    return False
+    (atom,), coefficient = oldest = min(extremes, key=lambda term: term[0][0].number)
+    cases = (_collected([*terms - {oldest}, *_terms(argument * coefficient)]) for argument in atom.arguments)
+    proofs = (_is_never_negative(case, depth - 1) for case in cases)
+    return any(proofs) if (atom.op == "maximum") == (coefficient > 0) else all(proofs)
 
 
 @_cached

@@ -347,8 +347,9 @@ class _Assembler:
         return self._append(entries)
 
     def _block(self, call: Call) -> int:
-        widths = (2 if isinstance(leaf, Pointer) else 2 * leaf if type(leaf) is Calls else 1 for leaf in call.block)
-        start = place = self._append([0] * sum(widths))
+        widths = [2 if isinstance(leaf, Pointer) else 2 * leaf if type(leaf) is Calls else 1 for leaf in call.block]
+        start = place = len(self._words)
+        self._words += [0] * sum(widths)
         for leaf in call.block:
             if isinstance(leaf, Pointer):
                 self._pointer(place, leaf)

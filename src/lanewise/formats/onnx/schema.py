@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from lanewise.errors import ModelFormatError, UnsupportedError
 from lanewise.formats.onnx.wire import Message
 from lanewise.graph.dtypes import DTYPES, DType
 from lanewise.graph.shapes import DeclaredShape
-from lanewise.graph.source import Bytes
+from lanewise.graph.source import Bytes, contents
 
 TYPE_NAMES = {
     **dict(enumerate(["float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "string", "bool"], 1)),
@@ -20,6 +21,7 @@ TYPE_NAMES = {
     **dict(enumerate(["float4e2m1", "float8e8m0", "uint2", "int2"], 23)),
 }
 _OTHER_KINDS = {4: "sequence", 5: "map", 7: "opaque value", 8: "sparse tensor", 9: "optional"}
+_SHARED_BYTES = 96
 
 
 def dtype_of(code: int) -> DType:
@@ -170,7 +172,19 @@ def parse_function(message: Message) -> Function:
 
 
 def parse_attributes(message: Message, number: int) -> dict[str, Any]:
-    return {entry.text(1): parse_attribute(entry) for entry in message.messages(number)}
+    return dict(map(_named_attribute, message.chunks(number)))
+
+
+def _named_attribute(data: Bytes) -> tuple[str, Any]:
+    if len(data) <= _SHARED_BYTES and not isinstance((shared := _shared_attribute(bytes(contents(data))))[1], Graph):
+        return shared
+    return (message := Message(data)).text(1), parse_attribute(message)
+
+
+@functools.lru_cache(1 << 8)
+def _shared_attribute(data: bytes) -> tuple[str, Any]:
+    """Exporters repeat a few small constants thousands of times. Only a graph is ever changed after parsing."""
+    return (message := Message(memoryview(data))).text(1), parse_attribute(message)
 
 
 def string_pairs(message: Message, number: int) -> dict[str, str]:
