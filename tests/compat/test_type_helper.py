@@ -13,7 +13,9 @@ def test_types_are_those_of_onnx(name):
     assert TypeHelper.ort_type_to_numpy_type(f"tensor({name})") == onnx.helper.tensor_dtype_to_np_dtype(code)
 
 
-@pytest.mark.parametrize("name", ["float", "tensor(float32)", "tensor(string)", "seq(tensor(float))"])
+@pytest.mark.parametrize(
+    "name", ["float", "tensor(float32)", "tensor(string)", "tensor(bfloat16)", "seq(tensor(float))"]
+)
 def test_a_type_without_a_counterpart_is_refused(name):
     with pytest.raises(ValueError, match="has no counterpart"):
         TypeHelper.ort_type_to_numpy_type(name)

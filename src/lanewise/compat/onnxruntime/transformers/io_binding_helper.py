@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 
 _ELEMENTS = {tensor_type_name(name): name for name in ELEMENT_CODES}
 """Such as "float32" for "tensor(float)"."""
-_NUMPY_TYPES = {name: bool if name == "bool" else getattr(np, name) for name in ELEMENT_CODES if name in np.sctypeDict}
+_NUMPY_TYPES = {name: vars(np)[name] for name in ELEMENT_CODES if name in vars(np)} | {"bool": bool}
 
 
 class TypeHelper:
