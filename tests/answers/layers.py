@@ -156,14 +156,18 @@ def gru(
     )
 
 
-def attend(q, k, v, mask=None, causal=False):
+def attend(q, k, v, mask=None, causal=False, offset=0, window=(None, None), soft_cap=None):
     """One query at a time, in float64."""
     result = np.zeros((*q.shape[:3], v.shape[3]))
     bias = np.zeros(1) if mask is None else np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
     bias = np.broadcast_to(bias, (*q.shape[:3], k.shape[2]))
     for item, head, query in np.ndindex(q.shape[:3]):
-        shared, seen = head // (q.shape[1] // k.shape[1]), slice(query + 1 if causal else None)
+        left, right = window[0], 0 if causal else window[1]
+        first = 0 if left is None else max(query + offset - left, 0)
+        stop = None if right is None else max(query + offset + right + 1, 0)
+        shared, seen = head // (q.shape[1] // k.shape[1]), slice(first, stop)
         scores = k[item, shared, seen].astype("d") @ q[item, head, query] / np.sqrt(q.shape[3])
+        scores = soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores
         scores = scores + bias[item, head, query, seen]
         if scores.size and scores.max() > -np.inf:
             weights = np.exp(scores - scores.max())

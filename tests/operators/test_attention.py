@@ -6,9 +6,12 @@ import pytest
 import lanewise as lw
 from lanewise import ops
 from lanewise.backends.native.backend import NativeBackend
+from lanewise.operators.attention import Attention
+from lanewise.operators.calls import apply
 from lanewise.simd import host, jit
 from tests import targets
 from tests.answers.layers import attend
+from tests.guards import guarded
 
 MASKS = {
     "none": lambda rng, batch, queries, keys: None,
@@ -47,6 +50,107 @@ def test_attention_in_float16(backend, rng):
 @pytest.mark.parametrize("target", targets.parameters(targets.OTHERS))
 def test_attention_on_other_targets(target, rng):
     check(NativeBackend(target), rng, "bool", False, True)
+
+
+def operands(rng, queries, keys, batch=1):
+    """Three heads of queries for one of keys and values."""
+    shapes = (3, queries, 12), (1, keys, 12), (1, keys, 12)
+    return [rng.standard_normal((batch, *shape), "f") for shape in shapes]
+
+
+def with_open_lengths(operation, backend, *more, threads=2):
+    """A function of `operands` and `more` inputs, each given by its shape and type. Native code has guard pages."""
+    graph, declared = lw.Graph(), [((None, heads, None, 12), "float32") for heads in (3, 1, 1)]
+    inputs = [graph.input(f"x{n}", shape, dtype=dtype) for n, (shape, dtype) in enumerate([*declared, *more])]
+    graph.output("y", apply(operation, inputs, {}))
+    runtime = lw.Runtime(graph, backends=[guarded(host.current()) if backend == "native" else backend], threads=threads)
+    return lambda *arrays: runtime.run(*arrays)["y"]
+
+
+LONG = [(1, 700), (4, 300), (11, 700), (70, 290), (2, 3)]
+"""Queries and keys: each kernel with its keys in pieces, several blocks and chunks, and rows that see nothing."""
+
+
+@pytest.mark.parametrize(("offset", "window"), [(400, (300, 2)), (-3, (0, 0)), (280, (9, 2**60))])
+def test_an_offset_a_window_and_a_soft_cap(offset, window, backend, rng):
+    attention = with_open_lengths(Attention(None, False, False, offset, window, 1.5), backend)
+    for queries, keys in LONG:
+        arrays = operands(rng, queries, keys)
+        np.testing.assert_allclose(attention(*arrays), attend(*arrays, None, False, offset, window, 1.5), 0, 2e-6)
+
+
+def test_each_item_has_its_offset_and_only_keys_in_reach_are_read(backend, rng):
+    operation = Attention(None, True, False, -1, (400, None), has_lengths=True, has_offsets=True)
+    attention = with_open_lengths(operation, backend, *[((None,), "int64")] * 2)
+    for queries in 1, 11:
+        (q, k, v), lengths, offsets = operands(rng, queries, 700, 3), np.int64([700, 40, 9]), np.int64([600, 36, 2**62])
+        wanted = [
+            attend(q[[item]], k[[item], :, :length], v[[item], :, :length], None, True, offset - 1, (400, None))
+            for item, (length, offset) in enumerate(zip(lengths, offsets, strict=True))
+        ]
+        v[1, :, 40:] = np.nan
+        if backend == "native":
+            v[0, :, :199] = v[0, :, 599 + queries :] = np.nan
+        np.testing.assert_allclose(attention(q, k, v, lengths, offsets), np.concatenate(wanted), 0, 2e-6)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo("f").min, pytest.param(False, marks=pytest.mark.sweep)])
+def test_the_last_keys_are_not_read_if_the_mask_hides_them(hidden, rng):
+    dtype = "bool" if hidden is False else "float32"
+    attention = with_open_lengths(Attention(None, False, False), "native", ((None, 1, None, None), dtype))
+    for queries, past in (1, 0), (2, 290), (40, 77):
+        q, k, v = operands(rng, queries, 600)
+        mask = np.where(np.tri(queries, 600, past), dtype == "bool", hidden).astype(dtype)[None, None]
+        wanted = attend(q, k, v, mask)
+        v[:, :, past + queries :] = np.nan
+        np.testing.assert_allclose(attention(q, k, v, mask), wanted, 0, 2e-6)
+
+
+@pytest.mark.parametrize("queries", [2, 11])
+def test_keys_that_may_have_a_weight_are_kept(queries, rng):
+    attention = with_open_lengths(Attention(None, False, False), "native", ((None, 1, None, None), "float32"))
+    q, k, v = operands(rng, queries, 100, batch=3)
+    mask = np.zeros((3, 1, queries, 100), "f")
+    mask[0, 0, 0] = mask[0, 0, 1, 5:] = np.finfo("f").min  # the first row weighs all its keys alike
+    mask[1, ..., 50:], k[1, 0, -1] = -1e9, q[1, 0, 0] * 1e12  # a score that outweighs its bias
+    mask[2, ..., :50], mask[2, ..., 50:] = -0.9e30, -1e30
+    np.testing.assert_allclose(attention(q, k, v, mask), attend(q, k, v, mask), 0, 2e-6)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("zero_weights", ["no_key", "all", "none"])
+def test_rows_without_finite_scores(zero_weights, rng):
+    operation, declared = Attention(None, False, False, zero_weights=zero_weights), ((None, 1, None, None), "float32")
+    native, reference = (with_open_lengths(operation, backend, declared) for backend in ("native", "reference"))
+    for queries, keys in (4, 600), (11, 600), (40, 200):
+        (q, k, v), mask = operands(rng, queries, keys), np.zeros((1, 1, queries, keys), "f")
+        mask[0, 0, 0], mask[0, 0, 1, 150], mask[0, 0, 2, 3], mask[0, 0, 3, :-9] = -np.inf, np.nan, np.inf, -np.inf
+        v[0, 0, 7, 0] = np.nan
+        np.testing.assert_allclose(native(q, k, v, mask), reference(q, k, v, mask), 0, 2e-6)
+
+
+@pytest.mark.parametrize("queries", [1, 11])
+def test_a_long_cache_gives_the_same_bits_for_any_threads_and_any_room(queries, rng):
+    operation = Attention(None, True, False, -1, (5000, None), has_lengths=True, has_offsets=True)
+    (q, k, v), counts = operands(rng, queries, 6000), (np.int64([1100]), np.int64([1101 - queries]))
+    alone, shared = (with_open_lengths(operation, "native", *[((None,), "int64")] * 2, threads=n) for n in (1, 3))
+    wanted = alone(q, k[:, :, :1100], v[:, :, :1100], *counts)
+    for attention in alone, shared:
+        np.testing.assert_array_equal(attention(q, k, v, *counts), wanted)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"window": -1}, "window must be at least 0"),
+        ({"window": (1, 2, 3)}, "window must have 2 entries"),
+        ({"offset": 0.5}, "offset must be an integer"),
+        ({"soft_cap": 0}, "soft_cap must be above 0"),
+    ],
+)
+def test_attention_refuses_bad_options(options, message, rng):
+    with pytest.raises(lw.InvalidParameterError, match=message):
+        ops.attention(*operands(rng, 1, 1), **options)
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,8 @@ ATTENTION_SIZES = [  # batch, groups, heads in a group, queries, keys, channels,
     (2, 2, 2, 3, 17, 20, 77),
     (1, 1, 30, 1, 9, 5, 3),
     (2, 2, 3, 19, 40, 9, 37),
+    (1, 1, 2, 1, 530, 3, 9),
+    (1, 1, 2, 30, 270, 3, 9),
     *([0 if axis == empty else size for axis, size in enumerate((2, 2, 2, 2, 3, 4, 5))] for empty in range(7)),
 ]
 

@@ -332,7 +332,10 @@ def attention(b, q):
         return ops.attention(q, q, q, causal=b.chance(0.5), heads_last=heads_last)
     k, v = b.fed_like(q, shape_from), b.fed_like(q, shape_from)
     mask = b.fed_like(q, lambda shape: (shape[0], 1, 1, keys), b.pick("bool", None)) if b.chance(0.5) else None
-    return ops.attention(q, k, v, mask, causal=b.chance(0.3), heads_last=heads_last)
+    options = (
+        {"offset": b.pick(-1, 3), "window": b.pick(None, 2), "soft_cap": b.pick(None, 2.0)} if b.chance(0.3) else {}
+    )
+    return ops.attention(q, k, v, mask, causal=b.chance(0.3), heads_last=heads_last, **options)
 
 
 @step(2, REAL, (3,), finite=True)

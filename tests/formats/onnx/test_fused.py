@@ -1,5 +1,7 @@
 """The operators that ONNX Runtime's optimizer and model builders write, with sizes that vary."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -50,6 +52,20 @@ def step(rng, batch, new, past, widths=(64, 32, 32), room=0):
 def test_group_query_attention(options, rest, backend, rng):
     runs = step(rng, 2, 4, 0), step(rng, 2, 1, 4), step(rng, 1, 3, 5), step(rng, 1, 1, 3, room=4)
     assert_agrees(grouped(options, rest), *runs, backend=backend)
+
+
+def test_layers_share_their_lengths_and_angles_and_need_no_mask():
+    def layers(count):
+        node = (
+            "GroupQueryAttention<num_heads = 4, kv_num_heads = 4, do_rotary = 1, local_window_size = 3, softcap = 2.0>"
+        )
+        nodes = [f"{node}(x{n}, x{n}, x{n}, pk, pv, last, total, cos, sin)" for n in range(count)]
+        before = " ".join(f"x{n + 1}, k{n}, v{n} = com.microsoft.{text}" for n, text in enumerate(nodes[:-1]))
+        inputs = "float[B, S, 64] x0, float[B, 4, P, 16] pk, float[B, 4, P, 16] pv, int32[B] last, int32 total"
+        return operators(fused(inputs, "y, ok, ov", nodes[-1], before, **TABLES))
+
+    added = Counter(layers(3)) - Counter(layers(2))
+    assert set(added) == {"reshape", "transpose", "rope", "write_rows", "attention"}
 
 
 @BACKENDS

@@ -16,6 +16,7 @@ from lanewise.formats.onnx.table import converter
 from lanewise.graph.dims import Size, is_fixed, same
 from lanewise.graph.dtypes import DType
 from lanewise.graph.graph import Value, add_node
+from lanewise.graph.shapes import as_int
 from lanewise.operators import conversion, elementwise, indexing, layout, logic, products, regions
 from lanewise.operators.attention import FARTHEST, Attention
 from lanewise.operators.calls import Result, supplied
@@ -134,11 +135,12 @@ def _scores(
     """The scores, spelled out: scaled, then capped, and then masked. The counts of heads must be fixed."""
     for index, axis in [(0, 2)] if operation.heads_last else [(0, 1), (1, 1), (0, 3)]:
         call.fixed_size(index, axis)
-    heads, key_heads = q.sizes[1], k.sizes[1]
+    heads, key_heads, channels = map(as_int, (q.sizes[1], k.sizes[1], q.sizes[3]))
     if heads != key_heads:
         k = indexing.take(k, call.literal(np.arange(heads) * key_heads // max(heads, 1), "int64"), 1)
     product = products.matmul(q, as_type(k, q.dtype), transpose_b=True)
-    scaled, cap = elementwise.multiply(product, operation.scale_for(q.sizes[3])), operation.soft_cap
+    scale = max(channels, 1) ** -0.5 if operation.scale is None else operation.scale
+    scaled, cap = elementwise.multiply(product, scale), operation.soft_cap
     capped = elementwise.multiply(elementwise.tanh(elementwise.divide(scaled, cap)), cap) if cap else scaled
     masked, tests = capped, _rules_on_positions(call, operation, q.sizes[2], k.sizes[2], lengths)
     if mask is not None and mask.dtype == "bool":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.elementwise.groups import operand_of
@@ -44,20 +46,31 @@ class Attention(Lowering):
         batch, heads, queries, value_channels = self.attributes.ordered(result.shape)
         _, groups, keys, _ = self.attributes.ordered(v.shape)
         channels, group_size = q.shape[3], floor_divide(heads, groups)
-        rows = queries * group_size
+        rows, parts = queries * group_size, 1 if weights else _parts(queries * group_size, keys)
         sizes = Sizes(passed(groups), group_size, passed(rows), passed(keys), channels, value_channels)
-        parts = 1 if weights else _parts(rows, keys)
-        merged = 0 if is_one(parts) else select((parts > 1) & (value_channels > 0), batch * groups * rows, 0)
-        partials = None if is_one(parts) else steps.temporary((merged, parts, value_channels + HEADER)).pointer
-        results = Results(sizes, self._heads(result), self.attributes.zero_weights, _unless_one(parts), partials)
-        operands = (*map(self._heads, (q, k, v)), mask and _mask(mask, keys, group_size), self._reach(lengths, offsets))
-        scaling = self.attributes.scale_for(channels), self.attributes.soft_cap
-        busy_groups = select(bool(weights) or value_channels > 0, batch * groups, 0)
+        results = Results(sizes, self._heads(result), self.attributes.zero_weights, 1, None)
+        all_groups = select(bool(weights) or value_channels > 0, batch * groups, 0)
+        merged_rows = select(parts > 1, all_groups * rows, 0)
+        if not is_one(parts):
+            partials = steps.temporary((merged_rows, parts, value_channels + HEADER))
+            results = results._replace(parts=passed(parts), partials=partials.pointer)
+        arguments = partial(
+            AttentionArgs,
+            queries=self._heads(q),
+            keys=self._heads(k),
+            values=self._heads(v),
+            mask=_mask(mask, keys, group_size) if mask else None,
+            reach=self._reach(lengths, offsets),
+            scale=self.attributes.scale_for(channels),
+            soft_cap=self.attributes.soft_cap,
+            results=results,
+            weights=_heads(weights[0], weights[0].strides) if weights else None,
+        )
         per_key = channels + value_channels
-        cycles = batch * groups * (rows * (keys * (per_key + 30) // (2 * self.lanes) + 50) + keys * per_key // 2)
+        cycles = all_groups * (rows * (keys * (per_key + 30) // (2 * self.lanes) + 50) + keys * per_key // 2)
         for streams in steps.choose(bool(weights) or rows <= BLOCK_ROWS):
             scratch, most_rows = Scratch(), BLOCK_ROWS if streams else _MOST_TILED_ROWS
-            ranges = scratch.reserve(most_rows, i64), scratch.reserve(most_rows, i64)
+            firsts, stops = scratch.reserve(most_rows, i64), scratch.reserve(most_rows, i64)
             own: StreamingScratch | TiledScratch
             if streams:
                 kernel, block_rows = streaming_attention, BLOCK_ROWS
@@ -65,12 +78,10 @@ class Attention(Lowering):
             else:
                 kernel, block_rows = tiled_attention, passed(self._tiled_rows(rows))
                 own = TiledScratch.reserved(scratch, sizes, most_rows, self.target)
-            stored = _heads(weights[0], weights[0].strides) if weights else None
-            args = AttentionArgs(*operands, *scaling, results, stored, block_rows, *ranges, own)
-            tasks = busy_groups * ceil_divide(rows, block_rows) * parts
+            args = arguments(block_rows=block_rows, firsts=firsts, stops=stops, scratch=own)
+            tasks = all_groups * ceil_divide(rows, block_rows) * parts
             steps.add(kernel, args, tasks=tasks, cycles=cycles, scratch_bytes=scratch.nbytes)
-        if partials:
-            steps.add(merge_attention, results, tasks=merged, cycles=merged * parts * (value_channels // 4 + 20))
+        steps.add(merge_attention, results, tasks=merged_rows, cycles=merged_rows * parts * (value_channels // 4 + 20))
 
     def _tiled_rows(self, rows: Size) -> Size:
         """The rows of a block: whole panels, and about as many in each."""
@@ -91,12 +102,6 @@ class Attention(Lowering):
 def _parts(rows: Size, keys: Size) -> Size:
     """The tasks for each block."""
     return select(rows <= _MOST_CUT_ROWS, smaller(larger(ceil_divide(keys, PIECE_KEYS), 1), MOST_PIECES), 1)
-
-
-def _unless_one(size: Size) -> Size:
-    """A size that is passed, unless it is surely 1."""
-    word: Size = 1 if is_one(size) else passed(size)
-    return word
 
 
 def _stretching_strides(tensor: Tensor) -> Shape:

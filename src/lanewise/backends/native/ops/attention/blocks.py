@@ -17,10 +17,8 @@ from lanewise.backends.native.ops.attention.results import Sums, store_partial, 
 from lanewise.backends.native.ops.attention.scores import stop_of_mask
 from lanewise.operators.attention import FARTHEST
 from lanewise.simd.kernel import Kernel
-from lanewise.simd.memory import Pointer, spans
 from lanewise.simd.primitives import at_least, at_most
 from lanewise.simd.system import flushing_denormals
-from lanewise.simd.types import f32
 from lanewise.simd.values import Size, Value
 
 PIECE_KEYS = 256
@@ -70,11 +68,6 @@ class Block:
         own_first, own_stop = (_clamped(task, parts) * among // parts for task in tasks)
         for number in self.k.loop(own_first, own_stop):
             yield Piece(number, among, *(first + (stop - first) * cut // among for cut in (number, number + 1)))
-
-    def scale_query(self, row: Size, destination: Pointer) -> None:
-        query = self.row_in(self.args.queries, row)
-        for span in spans(self.k, self.args.sizes.channels, self.k.target.lanes(f32)):
-            destination[span] = query.load(0, span) * self.args.scale
 
     def finish(self, piece: Piece, row: Size, sums: Sums) -> None:
         k, results, row = self.k, self.args.results, self._first_row + row

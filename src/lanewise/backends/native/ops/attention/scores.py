@@ -26,14 +26,14 @@ def masked(score: Value, entry: Value, mask: Operand) -> Value:
     return select(entry > 0.0, score, -math.inf) if _is_bool(mask) else score + entry
 
 
-def mask_forms(k: Kernel, mask: Operand, step: Size) -> Iterator[Operand]:
-    """A row of the mask, in a branch for each step that it may have."""
+def mask_steps(k: Kernel, step: Size) -> Iterator[int]:
+    """Each step that a mask may have, in a branch of its own."""
     if isinstance(step, int):
-        yield mask._replace(step=step)
+        yield step
         return
     for case in 0, 1:
         with k.when(step.equals(case)):
-            yield mask._replace(step=case)
+            yield case
 
 
 def stop_of_mask(k: Kernel, mask: Operand, first: Value, stop: Value) -> Value:

@@ -17,7 +17,7 @@ from lanewise.backends.native.elementwise.expressions import Operand
 from lanewise.backends.native.ops.attention.arguments import AttentionArgs, Sizes
 from lanewise.backends.native.ops.attention.blocks import Block, Piece, blocks
 from lanewise.backends.native.ops.attention.results import Sums, reciprocal
-from lanewise.backends.native.ops.attention.scores import as_factor, capped, mask_forms, masked
+from lanewise.backends.native.ops.attention.scores import as_factor, capped, mask_steps, masked
 from lanewise.backends.native.scratch import Scratch, ScratchPart
 from lanewise.graph import dims
 from lanewise.operators.checks import LARGEST_FLOAT
@@ -34,6 +34,7 @@ _KEY_CHUNK = 8
 _VALUE_CHUNK = 16
 _SQUARE = 4
 _PREFETCH_POSITIONS = 16
+_NARROW_CHANNELS = 64
 
 
 class StreamingScratch(NamedTuple):
@@ -56,7 +57,9 @@ class StreamingScratch(NamedTuple):
 def streaming_attention(k: Kernel, work: Work, args: AttentionArgs) -> None:
     for block in blocks(k, work, args):
         for row in k.loop(0, block.count):
-            block.scale_query(row, args.scratch.queries.of(work) + row * args.sizes.channels)
+            query, scaled = block.row_in(args.queries, row), args.scratch.queries.of(work) + row * args.sizes.channels
+            for span in spans(k, args.sizes.channels, k.target.lanes(f32)):
+                scaled[span] = query.load(0, span) * args.scale
         for piece in block.pieces():
             stream = _Stream(k, work, block, piece)
             stream.score()
@@ -131,9 +134,10 @@ class _Stream:
         k, lanes, channels = self.k, self.lanes, self.args.sizes.channels
         keys = [at_most(first + index, self.count - 1) for index in range(width)]
         sums = [[k.variable(k.constant(0, f32, lanes)) for _ in keys] for _ in rows]
+        ahead = self._ahead(self.keys, first, self.values)
         for strip in _strips(k, channels, 2):
-            if len(rows) > 1:
-                _prefetch(self.keys, channels, first, strip[0].start * width, len(strip) * lanes * width)
+            if self._needs_hints(rows, channels):
+                _prefetch(ahead, channels, strip[0].start * width, len(strip) * lanes * width)
             for span in strip:
                 k.keep_order()
                 queries = [self.query(row)[span] for row in rows]
@@ -147,7 +151,8 @@ class _Stream:
         """Cap and mask a range of a row's scores, and fill its last vector with -inf. Gives the row's top."""
         k, scores, mask = self.k, self.scores(row), self.args.mask
         tops = k.variable(k.constant(-LARGEST_FLOAT, f32, self.lanes))
-        for entries in mask_forms(k, self.block.row_in(mask.heads, row), mask.step) if mask else [None]:
+        for step in mask_steps(k, mask.step if mask else 0):
+            entries = mask and self.block.row_in(mask.heads, row)._replace(step=step)
             for span in spans(k, stop - first, self.lanes, start=first):
                 whole = Span(span.start, self.lanes)
                 score = capped(scores[whole], self.args.soft_cap)
@@ -168,18 +173,28 @@ class _Stream:
 
     def _weigh_tile(self, rows: list[Size], first: Size, strip: list[Span]) -> None:
         """Add a strip of the chunk of values from `first` on, times their powers, to the rows' sums."""
-        k, width = self.k, len(strip) * self.lanes
+        k, width, channels = self.k, len(strip) * self.lanes, self.args.sizes.value_channels
         sums = [[k.variable(self.sums(row)[span]) for span in strip] for row in rows]
+        ahead = self._ahead(self.values, first, self.keys.moved(self.count * self.keys.pitch))
         for key in k.loop(first, at_most(first + _VALUE_CHUNK, self.count)):
-            if len(rows) > 1:
-                done = strip[0].start * _VALUE_CHUNK + (key - first) * width
-                _prefetch(self.values, self.args.sizes.value_channels, first, done, width)
+            if self._needs_hints(rows, channels):
+                _prefetch(ahead, channels, strip[0].start * _VALUE_CHUNK + (key - first) * width, width)
             powers = [self.scores(row)[key] for row in rows]
             for index, span in enumerate(strip):
                 _multiply_add(sums, index, powers, self.values.load(key, span))
         for row, totals in zip(rows, sums, strict=True):
             for span, total in zip(strip, totals, strict=True):
                 self.sums(row)[span] = total.value
+
+    def _needs_hints(self, rows: list[Size], channels: Size) -> bool:
+        """A tile of one row reads narrow heads nearly in the order of addresses, and is quicker with no prefetches."""
+        return len(rows) > 1 or not isinstance(channels, int) or channels > _NARROW_CHANNELS
+
+    def _ahead(self, matrix: Operand, first: Size, following: Operand) -> Operand:
+        """The rows to prefetch beside those from `first` on. Past the piece's end, they are those of `following`."""
+        position = first + _PREFETCH_POSITIONS
+        own, later = matrix.row(position), following.row(at_least(position - self.count, 0))
+        return matrix._replace(pointer=Pointer(own.type, select(position < self.count, own.value, later.value)))
 
 
 def _row(matrix: Pointer, row: Size, pitch: Size) -> Pointer:
@@ -216,12 +231,10 @@ def _multiply_add(sums: list[list[Variable]], column: int, factors: list[Value],
         totals[column].value = fma(factor, vector, totals[column].value)
 
 
-def _prefetch(matrix: Operand, channels: Size, first: Size, done: Size, count: int) -> None:
-    """Ask for `count` more elements of a later chunk, now that `done` elements of the one from `first` on are used.
+def _prefetch(ahead: Operand, channels: Size, done: Size, count: int) -> None:
+    """Ask for `count` more elements of a later chunk, now that `done` elements of this one are used.
 
-    Tiles read strips, but this goes in the order of addresses, which the CPU's own prefetcher then follows. A tile of
-    one row reads in nearly that order, and is quicker with no hints.
+    Tiles read strips, but this goes in the order of addresses, which the CPU's own prefetcher then follows.
     """
-    for offset in range(0, count, CACHE_LINE // matrix.pointer.type.size):
-        position, channel = (done + offset) // channels, (done + offset) % channels
-        (matrix.row(first + position + _PREFETCH_POSITIONS) + channel).prefetch()
+    for offset in range(0, count, CACHE_LINE // ahead.pointer.type.size):
+        (ahead.row((done + offset) // channels) + (done + offset) % channels).prefetch()

@@ -17,16 +17,18 @@ only those of a chunk that its rows see, and its scores stay in the L1 cache.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
 from functools import reduce
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Word, Work
+from lanewise.backends.native.elementwise.expressions import Operand
 from lanewise.backends.native.elementwise.transposition import transposed_tile
-from lanewise.backends.native.ops.attention.arguments import AttentionArgs, Mask, Sizes
+from lanewise.backends.native.ops.attention.arguments import AttentionArgs, Heads, Mask, Sizes
 from lanewise.backends.native.ops.attention.blocks import Block, Piece, blocks
 from lanewise.backends.native.ops.attention.results import Sums
-from lanewise.backends.native.ops.attention.scores import as_factor, capped, mask_forms, masked
+from lanewise.backends.native.ops.attention.scores import as_factor, capped, mask_steps, masked
 from lanewise.backends.native.scratch import Scratch, ScratchPart
 from lanewise.graph import dims
 from lanewise.operators.checks import LARGEST_FLOAT
@@ -34,7 +36,7 @@ from lanewise.simd import maths
 from lanewise.simd.kernel import Kernel, Variable
 from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.primitives import at_least, at_most, cast, fma, select
-from lanewise.simd.shuffles import fold
+from lanewise.simd.shuffles import fold, joined, part, transpose_groups
 from lanewise.simd.targets import Target
 from lanewise.simd.types import f32, i32, i64
 from lanewise.simd.values import Size, Value
@@ -62,17 +64,17 @@ class TiledScratch(NamedTuple):
     queries: ScratchPart
     sums: ScratchPart
     rows: ScratchPart
-    """A vector of rows of the queries, the mask or the sums, before or after their transposition."""
+    """A vector of rows of the sums, transposed back."""
 
     @classmethod
     def reserved(cls, scratch: Scratch, sizes: Sizes, rows: dims.Size, target: Target) -> TiledScratch:
         """For blocks of at most so many `rows`, which are whole panels."""
         channels, value_channels = (dims.round_up(size, _STRIP) for size in (sizes.channels, sizes.value_channels))
-        panel, widest = panel_rows(target), dims.larger(dims.larger(channels, value_channels), _CHUNK)
+        panel, lanes = panel_rows(target), target.lanes(f32)
         counts = (
             *((_CHUNK + _STRIP) * panel, panel, rows, rows),
             *((_CHUNK + _STRIP) * channels, value_channels // _STRIP * _STRIP_PITCH),
-            *(rows * channels, rows * value_channels, dims.round_up(widest, target.lanes(f32)) * target.lanes(f32)),
+            *(rows * channels, rows * value_channels, lanes * value_channels),
         )
         return cls(channels, value_channels, *map(scratch.reserve, counts))
 
@@ -106,15 +108,10 @@ class _Tiles:
         self.queries, self.sums = own.queries.of(work), own.sums.of(work)
 
     def transpose_queries(self) -> None:
-        k, channels = self.k, self.args.sizes.channels
-        for row in k.loop(0, self.block.count, self.lanes):
-            for lane, own in self._lanes(row):
-                self.block.scale_query(own, self.rows + lane * self.channels)
-                for span in spans(k, self.channels - channels, self.lanes, start=channels):
-                    (self.rows + lane * self.channels)[span] = 0.0
-            column = self._column(self.queries, self.channels, row)
-            for channel, vector in self._transposed_rows(self.channels, self.channels):
-                column[self._at(channel)] = vector
+        for row in self.k.loop(0, self.block.count, self.lanes):
+            column, rows = self._column(self.queries, self.channels, row), self._rows_in(self.args.queries, row)
+            for channel, vector in _columns(self.k, rows, self.args.sizes.channels):
+                column[self._at(channel)] = vector * self.args.scale
 
     def clear(self) -> None:
         for row in self.k.loop(0, self.block.count, self.lanes):
@@ -138,8 +135,7 @@ class _Tiles:
                 self._weigh_values(panel, rows, first - chunk, stop - first)
 
     def finish(self, piece: Piece) -> None:
-        k, lanes = self.k, self.lanes
-        pitch = (self.value_channels + (lanes - 1)) // lanes * lanes
+        k, lanes, pitch = self.k, self.lanes, self.value_channels
         for row in k.loop(0, self.block.count, lanes):
             column = self._column(self.sums, self.value_channels, row)
             for channel in k.loop(0, self.value_channels, height := min(lanes, _STRIP)):
@@ -152,11 +148,12 @@ class _Tiles:
 
     def _copy_chunk(self, first: Value, count: Value) -> None:
         k, sizes = self.k, self.args.sizes
+        unroll = _SQUARE if isinstance(sizes.channels, int) else 1
         for key in k.loop(0, count):
-            for span in _strips(k, sizes.channels):
+            for span in _spans(k, sizes.channels, _STRIP, unroll):
                 strip = self.block.keys.load(first + key, span)
                 self.keys[Span(key * self.channels + span.start, _STRIP)] = strip
-            for span in _strips(k, sizes.value_channels):
+            for span in _spans(k, sizes.value_channels, _STRIP, unroll):
                 strip = self.block.values.load(first + key, span)
                 self.values[Span(span.start // _STRIP * _STRIP_PITCH + key * _STRIP, _STRIP)] = strip
 
@@ -166,7 +163,7 @@ class _Tiles:
             for key in k.loop(0, count, height):
                 keys = self.keys + (first + key) * self.channels
                 sums = [[k.variable(k.constant(0, f32, self.lanes)) for _ in range(width)] for _ in range(height)]
-                for start in k.loop(0, self.channels, _SQUARE):
+                for start in k.loop(0, self.args.sizes.channels, _SQUARE):
                     for channel in (start + offset for offset in range(_SQUARE)):
                         self._multiply_add(sums, keys + channel, self.channels, queries + channel * self.panel_rows)
                 self._store_tile(self.scores + key * self.panel_rows, sums)
@@ -231,12 +228,9 @@ class _Tiles:
             for key in k.loop(0, count):
                 yield key, entries.load(0, Span((first + key) * mask.step, 1)).broadcast(self.lanes)
             return
-        for lane, own in self._lanes(row):
-            for entries in mask_forms(k, self.block.row_in(mask.heads, own), mask.step):
-                for span in spans(k, count, self.lanes):
-                    entry = entries.load(0, span._replace(start=first + span.start))
-                    self.rows[Span(lane * _CHUNK + span.start, self.lanes)] = entry
-        yield from self._transposed_rows(_CHUNK, count)
+        rows = [entries.moved(first * mask.step) for entries in self._rows_in(mask.heads, row)]
+        for step in mask_steps(k, mask.step):
+            yield from _columns(k, [entries._replace(step=step) for entries in rows], count)
 
     def _within_chunk(self, bounds: Pointer, row: Size, first: Value, count: Value) -> Value:
         """A vector of rows' bounds, counted from the key `first`. Lanes past the last row hold anything."""
@@ -255,23 +249,19 @@ class _Tiles:
                 greatest.value = at_least(greatest.value, scores[self._at(key + offset)])
         top: Value = reduce(at_least, (greatest.value for greatest in tops))
         total = k.variable(k.constant(0, f32, self.lanes))
-        for key in k.loop(0, count):
-            power = maths.exp_nonpositive(scores[self._at(key)] - top)
-            scores[self._at(key)], total.value = as_factor(power, zero_weights), total.value + power
+        for key, number in k.tiles(0, count, _SQUARE):  # one wide vector, so that their long chains overlap
+            powers = maths.exp_nonpositive(joined([scores[self._at(key + at)] - top for at in range(number)]))
+            parts = [part(powers, at * self.lanes, self.lanes) for at in range(number)]
+            total.value += reduce(operator.add, parts)
+            for at, power in enumerate(parts):
+                scores[self._at(key + at)] = as_factor(power, zero_weights)
         correction = maths.exp_nonpositive(earlier - top)
         self.tops[rows], self.totals[rows] = top, fma(self.totals[rows], correction, total.value)
         return as_factor(correction, zero_weights)
 
-    def _lanes(self, row: Size) -> Iterator[tuple[Size, Value]]:
-        """Each lane of a vector of rows, and its row. The block's last row fills the lanes after it."""
-        for lane in self.k.loop(0, self.lanes):
-            yield lane, at_most(self.block.count - 1, row + lane)
-
-    def _transposed_rows(self, pitch: Size, count: Size) -> Iterator[tuple[Size, Value]]:
-        """At least `count` columns of the scratch `rows`, each with its number."""
-        for start in self.k.loop(0, count, _SQUARE):
-            for offset, vector in enumerate(transposed_tile(self.rows + start, pitch, self.lanes, _SQUARE)):
-                yield start + offset, vector
+    def _rows_in(self, heads: Heads, row: Size) -> list[Operand]:
+        """The places of a vector of rows. The block's last row fills the lanes after it."""
+        return [self.block.row_in(heads, at_most(self.block.count - 1, row + lane)) for lane in range(self.lanes)]
 
     def _column(self, panels: Pointer, lines: Size, row: Size) -> Pointer:
         """Where a vector of rows starts, in panels of so many lines."""
@@ -283,7 +273,16 @@ class _Tiles:
         return Span(line * self.panel_rows + vector * self.lanes, self.lanes)
 
 
-def _strips(k: Kernel, channels: Size) -> Iterator[Span]:
-    """Spans of `_STRIP` lanes that cover a row. The unused lanes of the last are loaded as zeros."""
-    for span in spans(k, channels, _STRIP, unroll=_SQUARE if isinstance(channels, int) else 1):
-        yield span if span.lanes == _STRIP else Span(span.start, _STRIP, span.used or span.lanes)
+def _columns(k: Kernel, rows: list[Operand], count: Size) -> Iterator[tuple[Size, Value]]:
+    """Each of `count` columns with its number, as a vector of float32. Zeros follow, up to a multiple of `_SQUARE`."""
+    for span in _spans(k, count, _SQUARE):
+        stored = [row.stored(0, span).broadcast(_SQUARE) for row in rows]
+        lines = [rows[0].format.decode(joined(stored[line::_SQUARE])) for line in range(_SQUARE)]
+        for offset, vector in enumerate(transpose_groups(lines)):
+            yield span.start + offset, vector
+
+
+def _spans(k: Kernel, count: Size, lanes: int, unroll: int = 1) -> Iterator[Span]:
+    """`spans` that all have so many lanes. The unused lanes of the last are loaded as zeros."""
+    for span in spans(k, count, lanes, unroll=unroll):
+        yield span if span.lanes == lanes else Span(span.start, lanes, span.used or span.lanes)
