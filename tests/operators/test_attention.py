@@ -23,12 +23,17 @@ SHAPES = [(2, 4, 2, 50, 77), (1, 2, 2, 1, 130), (1, 3, 1, 25, 3), (2, 1, 1, 7, 1
 
 def check(backend, rng, mask, causal, heads_last, channels=(20, 37), dtype="float32", tolerance=2e-6):
     order = (0, 2, 1, 3) if heads_last else (0, 1, 2, 3)
+    graph, given = lw.Graph(), MASKS[mask](rng, 1, 1, 1)
+    inputs = [graph.input(name, (None, None, None, channels[name == "v"]), dtype=dtype) for name in "qkv"]
+    inputs += [] if given is None else [graph.input("mask", (None,) * given.ndim, dtype=given.dtype.name)]
+    graph.output("y", ops.attention(*inputs, causal=causal, heads_last=heads_last))
+    runtime = lw.Runtime(graph, backends=[backend], threads=2)
     for batch, heads, key_heads, queries, keys in SHAPES:
         shapes = [(heads, queries, channels[0]), (key_heads, keys, channels[0]), (key_heads, keys, channels[1])]
         q, k, v = (rng.standard_normal((batch, *shape)).astype(dtype) for shape in shapes)
         given = MASKS[mask](rng, batch, queries, keys)
         tensors = [x.transpose(order) for x in (q, k, v)]
-        got = ops.attention(*tensors, given, causal=causal, heads_last=heads_last, backends=[backend], threads=2)
+        got = runtime.run(*tensors, *[given] * (given is not None))["y"]
         # A row that a large finite mask covers whole has scores of that size, in float32 steps of 1e-3.
         coarse = mask == "padding" and (causal or keys < 8)
         np.testing.assert_allclose(

@@ -19,7 +19,7 @@ from lanewise.graph.graph import Value, add_node
 from lanewise.graph.shapes import as_int
 from lanewise.operators import conversion, elementwise, indexing, layout, logic, products, regions
 from lanewise.operators.attention import FARTHEST, Attention
-from lanewise.operators.calls import Result, supplied
+from lanewise.operators.calls import Result
 
 _WEIGHTS = 3
 """The `qk_matmul_output_mode` that asks for the result of the softmax."""
@@ -83,7 +83,7 @@ def attend(operation: Attention, tensors: Sequence[Value], *optional: Value | No
     With `heads_last`, the first is (batch, positions, channels). The transpositions then cancel or cost no copy.
     """
     operands = map(swap_heads, tensors) if operation.heads_last else tensors
-    result, *weights = add_node(tensors[0].graph, operation, [*operands, *supplied(*optional)]).outputs
+    result, *weights = add_node(tensors[0].graph, operation, [*operands, *filter(None, optional)]).outputs
     return [joined_heads(result) if operation.heads_last else result, *weights]
 
 
