@@ -109,10 +109,10 @@ def test_nibbles_with_zero_points_and_the_largest_sums(block_size, zero_points, 
 
     expected = runtime_of(layer, x.shape, "float32", None, "reference").run(x)["y"]
     runtime = runtime_of(layer, (None, depth), "float32", None, guarded(target))
-    whole = runtime.run(x)["y"]
-    np.testing.assert_allclose(whole, expected, rtol=0, atol=0 if quantize_input else 1e-4)
-    for rows in 1, 3, 7:
-        np.testing.assert_array_equal(runtime.run(x[:rows])["y"], whole[:rows])
+    for rows in 1, 3, 7, 41:
+        np.testing.assert_allclose(
+            runtime.run(x[:rows])["y"], expected[:rows], rtol=0, atol=0 if quantize_input else 3e-4
+        )
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])

@@ -15,6 +15,7 @@ from lanewise.backends.native.buffers import Buffer
 from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.groups import cycles_per_vector, is_long
 from lanewise.backends.native.elementwise.nests import Cut
+from lanewise.backends.native.gemm.arithmetic import Arithmetic
 from lanewise.backends.native.gemm.geometry import Geometry
 from lanewise.backends.native.gemm.kernel import MOST_STREAMS, GemmArgs, Panels, Pixels, gemm
 from lanewise.backends.native.gemm.panels import Packed, most_pixels
@@ -47,6 +48,8 @@ _BAND_BYTES = 16 << 10, 384 << 10
 """A band's inputs are as large as the weights, which are read once for each band, within these bounds."""
 _PREFETCHED_BYTES = 32 << 10
 _CACHED_MODEL_BYTES = 512 << 10
+_EXPANDING_ROWS = 16
+"""From so many rows of floats on, a panel of nibbles is converted once and not by each tile."""
 _GATHERED_PIXELS = 8
 """The most pixels of a tile that each need an address register."""
 _SPARE_BYTES = 8
@@ -57,6 +60,19 @@ def add_gemm(
     steps: Steps, geometry: Geometry, packed: Packed, expression: Expression, in_place: Sequence[tuple[Buffer, Buffer]]
 ) -> None:
     """Add the step that convolves `geometry` with `packed`."""
+    has_real_nibbles = packed.weights.arithmetic.has_nibbles and packed.inputs.type is f32
+    for expands in steps.choose(has_real_nibbles and geometry.down.outputs >= _EXPANDING_ROWS):
+        _add_step(steps, geometry, packed, expression, in_place, expands)
+
+
+def _add_step(
+    steps: Steps,
+    geometry: Geometry,
+    packed: Packed,
+    expression: Expression,
+    in_place: Sequence[tuple[Buffer, Buffer]],
+    expands: bool,
+) -> None:
     outputs, _, window_width, channels = packed.shape
     if any(same(size, 0) for size in (geometry.batch, geometry.down.outputs, geometry.across.outputs, outputs)):
         return
@@ -70,14 +86,16 @@ def add_gemm(
     )
     apart = channels if staged else pitch
     line_stride = (larger(across.reach, 0) if staged else across.size) * apart
-    panels, evenly = _panels(steps.target, packed, width, geometry.is_column or steps.by_lines)
+    arithmetic = (packed.weights.expanded if expands else packed.weights).arithmetic
+    panels, evenly = _panels(steps.target, packed, arithmetic, width, geometry.is_column or steps.by_lines)
     lines, most_lines = _band_lines(steps, geometry, packed, panels, line_stride)
     bands = Cut(down.outputs, lines, ceil_divide(down.outputs, lines))
 
     scratch = Scratch()
     partial_sums = scratch.reserve(
-        larger(most_lines * width, MOST_STREAMS) * packed.panel * (depth.blocks > 1), packed.weights.arithmetic.sums
+        larger(most_lines * width, MOST_STREAMS) * packed.panel * (depth.blocks > 1), arithmetic.sums
     )
+    expanded = scratch.reserve(channels * packed.panel) if expands else None
     staged_lines = larger((smaller(most_lines, down.outputs) - 1) * down.stride + down.extent, 0)
     staged_part = scratch.reserve(staged_lines * line_stride + _SPARE_BYTES // inputs.size if staged else 0, inputs)
     _require_room(scratch.nbytes, "the padded input")  # before the tables, whose offsets lie within it
@@ -105,12 +123,13 @@ def add_gemm(
         bands=bands,
         width=width,
         band_pixels=_band_pixels(bands, width),
-        may_have_one_row=geometry.is_column and possibly(down.outputs == 1),
+        may_have_one_row=geometry.is_column and possibly(down.outputs == 1) and not expands,
         rows_vary=geometry.is_column and not is_fixed(down.outputs),
         weights=packed.weights._replace(depth=depth._replace(offsets=offsets)),
         panels=panels,
         staged=staged_part,
         partial_sums=partial_sums,
+        expanded=expanded,
         prefetch=is_fixed(*packed.shape) and surely(packed.size >= _PREFETCHED_BYTES) and not stays_cached,
         expression=expression,
         long_expression=is_long(expression),
@@ -199,14 +218,16 @@ def _band_pixels(bands: Cut, width: Size) -> tuple[int, ...]:
     return bands.block * width, ((bands.size - 1) % bands.block + 1) * width
 
 
-def _panels(target: Target, packed: Packed, width: Size, one_line: bool) -> tuple[tuple[Panels, ...], bool]:
+def _panels(
+    target: Target, packed: Packed, arithmetic: Arithmetic, width: Size, one_line: bool
+) -> tuple[tuple[Panels, ...], bool]:
     """The kinds of panel, and whether their tiles divide a line."""
     if not isinstance(outputs := packed.shape[0], int):
-        tile = most_pixels(packed.panel, packed.weights.arithmetic, target)
+        tile = most_pixels(packed.panel, arithmetic, target)
         return (Panels(ceil_divide(outputs, packed.panel), packed.panel, tile, outputs),), True
     whole, rest = divmod(outputs, packed.panel)
     kinds = [
-        Panels(number, columns, most_pixels(columns, packed.weights.arithmetic, target))
+        Panels(number, columns, most_pixels(columns, arithmetic, target))
         for number, columns in ((whole, packed.panel), (1, rest))
         if number * columns
     ]

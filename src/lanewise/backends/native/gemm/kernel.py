@@ -22,7 +22,7 @@ from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.gemm.staging import Staging, stage
-from lanewise.backends.native.gemm.sums import StoredTile, Tile, Weights, sum_block
+from lanewise.backends.native.gemm.sums import StoredTile, Tile, Weights, expand_nibbles, sum_block
 from lanewise.backends.native.gemm.tiles import Panel, Prefetch
 from lanewise.backends.native.scratch import ScratchPart
 from lanewise.simd.kernel import Kernel
@@ -103,6 +103,8 @@ class GemmArgs(NamedTuple):
     panels: tuple[Panels, ...]
     staged: ScratchPart
     partial_sums: ScratchPart
+    expanded: ScratchPart | None
+    """Room for a panel of nibbles as floats."""
     prefetch: bool
     expression: Expression
     long_expression: bool
@@ -115,6 +117,7 @@ class _Band(NamedTuple):
     first_row: Size
     weights: Pointer
     partial_sums: Pointer
+    expanded: Pointer | None
 
 
 def gemm(k: Kernel, work: Work, p: GemmArgs) -> None:
@@ -136,6 +139,7 @@ def _multiply_bands(k: Kernel, work: Work, p: GemmArgs) -> None:
             first_row=image * p.writes.image_stride + line * p.writes.line_stride,
             weights=p.weights.panels + weights_offset,
             partial_sums=p.partial_sums.of(work),
+            expanded=p.expanded.of(work) if p.expanded else None,
         )
         first, stop = work.first - index * per_band, work.stop - index * per_band
         column: Size = 0
@@ -175,10 +179,14 @@ def _within(k: Kernel, first: Size, stop: Size, count: Size) -> Iterator[Size]:
 def _multiply_panel(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, column: Size) -> None:
     """Multiply a band by the panel that starts at this output channel."""
     remainders = range(panels.tile) if p.rows_vary else p.band_pixels
-    for block, weights in _blocks(k, p.weights, band, column, panels.columns):
-        panel = weights._replace(ahead=_prefetch_of_next(k, p, band, panels, weights))
+    for block, packed in _blocks(k, p.weights, band, column, panels.columns):
+        if band.expanded:
+            expand_nibbles(k, p.weights, packed, band.expanded)
+            args, panel = p._replace(weights=p.weights.expanded), packed._replace(rows=band.expanded)
+        else:
+            args, panel = p, packed._replace(ahead=_prefetch_of_next(k, p, band, panels, packed))
         for first, count in k.tiles(0, band.pixels, panels.tile, among=remainders):
-            _multiply_tile(k, p, band, panels, panel, block, first, count)
+            _multiply_tile(k, args, band, panels, panel, block, first, count)
 
 
 def _blocks(

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from lanewise.backends.native.arguments import Word
-from lanewise.backends.native.gemm.arithmetic import MIDDLE_NIBBLE, Arithmetic, Rescaling
+from lanewise.backends.native.gemm.arithmetic import MIDDLE_NIBBLE, NIBBLES_PER_WORD, Arithmetic, Rescaling
 from lanewise.backends.native.gemm.tiles import Panel, accumulate
 from lanewise.simd.dots import NIBBLE_DEPTH, nibble_sums_type, whole_sums
 from lanewise.simd.kernel import Kernel
@@ -57,6 +57,11 @@ class Weights(NamedTuple):
     def run_rows(self) -> Size:
         length: Size = self.depth.length
         return (length + (self.arithmetic.row - 1)) // self.arithmetic.row
+
+    @property
+    def expanded(self) -> Weights:
+        """How to multiply by what `expand_nibbles` has stored."""
+        return self._replace(arithmetic=Arithmetic(f32), depth=Depth(1, 1, self.depth.runs * self.depth.length))
 
 
 class StoredTile:
@@ -121,22 +126,15 @@ def _add_scaled_run(k: Kernel, weights: Weights, panel: Panel, run: _Run, totals
     """Add one run's sums to the totals, times its scales."""
     arithmetic, length, runs = weights.arithmetic, weights.depth.length, weights.depth.runs
 
-    def by_channel(terms: Pointer) -> list[Value]:
-        start = terms + panel.column * runs + run.number * panel.pitch
-        return [convert(start[panel.locate(vector, runs)], f32) for vector in panel.vectors]
-
-    def zero_points() -> list[Value]:
-        middle = [k.constant(MIDDLE_NIBBLE, f32, vector.lanes) for vector in panel.vectors]
-        return by_channel(weights.run_zeros) if weights.run_zeros else middle
-
     if arithmetic.inputs is i8:
         sums = _sum_nibbles(k, arithmetic, panel, run, length)
     else:
-        taken = zero_points() if arithmetic.has_nibbles else None
+        taken = _zero_points(k, weights, panel, run.number) if arithmetic.has_nibbles else None
         sums = _sum_piece(k, arithmetic, panel, run, 0, length, arithmetic.sums, taken)
     k.keep_order()
     assert weights.run_scales
-    scales, zeros = by_channel(weights.run_scales), zero_points() if weights.input_sums else []
+    scales = _terms_of_run(weights.run_scales, runs, panel, run.number)
+    zeros = _zero_points(k, weights, panel, run.number) if weights.input_sums else []
     for pixel, row in enumerate(sums):
         at = (first_row + pixel) * runs + run.number
         input_sum, input_scale = (terms and terms[at] for terms in (weights.input_sums, weights.input_scales))
@@ -146,6 +144,30 @@ def _add_scaled_run(k: Kernel, weights: Weights, panel: Panel, run: _Run, totals
                 term = fma(zeros[vector], input_sum.broadcast(term.lanes), term)
             term *= scales[vector]
             totals.add(pixel, vector, term if input_scale is None else term * input_scale)
+
+
+def _terms_of_run(terms: Pointer, runs: int, panel: Panel, run: Size) -> list[Value]:
+    start = terms + panel.column * runs + run * panel.pitch
+    return [convert(start[panel.locate(vector, runs)], f32) for vector in panel.vectors]
+
+
+def _zero_points(k: Kernel, weights: Weights, panel: Panel, run: Size) -> list[Value]:
+    if weights.run_zeros:
+        return _terms_of_run(weights.run_zeros, weights.depth.runs, panel, run)
+    return [k.constant(MIDDLE_NIBBLE, f32, vector.lanes) for vector in panel.vectors]
+
+
+def expand_nibbles(k: Kernel, weights: Weights, panel: Panel, floats: Pointer) -> None:
+    """Store the real numbers that a panel's nibbles stand for, as a panel of floats."""
+    assert weights.run_scales
+    for run in k.loop(0, weights.depth.runs):
+        zeros = _zero_points(k, weights, panel, run)
+        scales = _terms_of_run(weights.run_scales, weights.depth.runs, panel, run)
+        for row in k.loop(run * weights.run_rows, (run + 1) * weights.run_rows):
+            for vector, zero, scale in zip(panel.vectors, zeros, scales, strict=True):
+                for step in range(NIBBLES_PER_WORD):
+                    value = weights.arithmetic.load_weights(panel.rows + row * panel.pitch, vector, step, zero)
+                    (floats + (row * NIBBLES_PER_WORD + step) * panel.pitch)[vector] = value * scale
 
 
 def _sum_nibbles(k: Kernel, arithmetic: Arithmetic, panel: Panel, run: _Run, length: int) -> Tile:
