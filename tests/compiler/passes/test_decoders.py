@@ -31,9 +31,7 @@ class Layer:
         self.keys = ops.reshape(graph_range(graph, 0, self.total), (1, 1, 1, -1))
         self.queries = ops.expand_dims(graph_range(graph, self.past, self.total), 1)
         starts = ops.where(ops.equal(graph_range(graph, 0, self.batch), 0), np.int64(3), np.int64(0))
-        self.padding = ops.cast(
-            ops.maximum(ops.subtract(ops.add(self.keys, 1), ops.reshape(starts, (-1, 1, 1, 1))), 0), "bool"
-        )
+        self.padding = ops.greater_equal(self.keys, ops.reshape(starts, (-1, 1, 1, 1)))
 
     def scores(self):
         return ops.matmul(self.q, ops.transpose(self.k, (0, 1, 3, 2)))
@@ -184,6 +182,7 @@ def bias(layer):
 FUSED = {
     "soft cap": lambda x, s: ops.add(capped(ops.multiply(s, 0.5), 2.0), additive(causal(x))),
     "negative soft cap": lambda x, s: capped(s, -3.0),
+    "scale after a bias": lambda x, s: ops.multiply(ops.add(s, bias(x)), 0.5),
     "bias and mask": lambda x, s: ops.add(additive(padded(x, causal(x)), LOWEST), ops.add(s, bias(x))),
     "where and mask": lambda x, s: ops.add(ops.where(causal(x), s, LOWEST), additive(x.padding, LOWEST)),
     "bias and where": lambda x, s: ops.where(ops.logical_not(padded(x, causal(x))), -1e9, ops.add(s, bias(x))),
@@ -193,7 +192,7 @@ SPELLED_OUT = {
     "mild where and mask": lambda x, s: ops.add(ops.where(causal(x), s, -1e9), additive(x.padding, -1e9)),
     "two soft caps": lambda x, s: capped(capped(s, 2.0), 2.0),
     "soft cap after a bias": lambda x, s: ops.tanh(ops.add(s, bias(x))),
-    "scale after a bias": lambda x, s: ops.multiply(ops.add(s, bias(x)), 0.5),
+    "growth after a bias": lambda x, s: ops.multiply(ops.add(s, bias(x)), 2.0),
     "doubled": lambda x, s: ops.add(s, s),
 }
 

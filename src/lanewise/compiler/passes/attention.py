@@ -184,6 +184,7 @@ def _attend(found: _Found, name: str, new: Counterparts, mover: Mover) -> list[V
 def _masked(total: Value | None, mask: Mask, operand: Value) -> Value:
     """What to add to the scores for one more mask, given that for those before it."""
     if mask.fill is None:
+        operand = operand if mask.scale == 1 else elementwise.multiply(operand, mask.scale)
         return elementwise.add(total, operand) if total else operand
     zero, fill = (operand.graph.constant(number, dtype=mask.result.dtype) for number in (0.0, mask.fill))
     result: Value = logic.where(operand, *((fill, total or zero) if mask.hides else (total or zero, fill)))

@@ -78,7 +78,7 @@ class _Terms:
         node, is_bool = mask.producer, mask.dtype == "bool"
         if is_bool and _number(mask) == seen:
             return True
-        if is_bool and seen and is_one(_padded(mask)[2]) and not (node and node.op in (*_COMPARISONS, "logical_and")):
+        if is_bool and seen and is_one(_padded(mask)[2]):
             self.paddings.append(mask)
             return True
         if node is None:
@@ -138,8 +138,8 @@ def _passes_on(node: Node) -> bool:
     """Whether a node's result broadcasts as its operand does."""
     if node.op not in (*RESHAPES, "broadcast_to", "slice") or (x := node.inputs[0]).sizes is None:
         return False
-    if node.op == "slice" and not all(map(is_one, node.attributes.step or ())):
-        return False
+    if node.op == "slice":
+        return same(node.attributes.regions(x.sizes)[0], ((0,) * len(x.sizes), x.sizes, (1,) * len(x.sizes)))
     return node.op == "broadcast_to" or same(_padded(x), _padded(node.outputs[0]))
 
 
@@ -154,8 +154,9 @@ def _first_position(x: Value) -> Size | None:
     while (node := x.producer) and x.dtype in ("int32", "int64") and x.sizes is not None and not x.quantization:
         if node.op == "arange":
             start: Size = node.attributes.start + shift
-            return start if is_one(node.attributes.step) and abs(shift) < _FARTHEST else None
-        if node.op in ("add", "subtract") and (number := scalar(node.inputs[1])) is not None:
+            return start if is_one(node.attributes.step) else None
+        number = scalar(node.inputs[1]) if node.op in ("add", "subtract") else None
+        if number is not None and abs(number) < _FARTHEST:
             shift += int(number) if node.op == "add" else -int(number)
         elif node.op not in RESHAPES or not same(math.prod(x.sizes), math.prod(node.inputs[0].sizes or (0,))):
             break

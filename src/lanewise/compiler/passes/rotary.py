@@ -153,7 +153,9 @@ def _channels(part: Value) -> _Channels | None:
     start, count, step = (entries[-1] for entries in region)
     if not (type(start) is type(count) is type(step) is type(shape[-1]) is int and same(region.shape, part.sizes)):
         return None
-    is_whole = same(region.shape[:-1], shape[:-1]) and all(map(is_one, region.step[:-1]))
+    is_whole = all(
+        same(entries, (0, size, 1)) for entries, size in zip(zip(*region, strict=True), shape[:-1], strict=False)
+    )
     return _Channels(node.inputs[0], range(start, start + count * step, step)) if is_whole else None
 
 

@@ -36,6 +36,8 @@ class Mask(NamedTuple):
     """The score that a `where` gives to the keys that it hides."""
     hides: bool = False
     """The condition's value for those keys."""
+    scale: float = 1.0
+    """The factor of the sum, for a mask that is added before the scores are scaled."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def _back_to_product(value: Value, later: Scores, readers: Readers) -> Scores | 
         return None
     if node.op == "tanh":
         return _back_to_product(node.inputs[0], replace(scores, soft_cap=abs(scores.scale)), readers)
-    for before, mask in _maskings(node, is_last=not scores.masks) if scores.scale == 1 else ():
+    for before, mask in _maskings(node, scores.scale, is_last=not scores.masks):
         gains_axes = len(before.sizes) != len(value.sizes)
         masked = replace(scores, masks=(mask, *scores.masks), is_reshaped=scores.is_reshaped or gains_axes)
         if before is not mask.operand and (found := _back_to_product(before, masked, readers)):
@@ -92,12 +94,12 @@ def _back_to_product(value: Value, later: Scores, readers: Readers) -> Scores | 
     return None
 
 
-def _maskings(node: Node, is_last: bool) -> list[tuple[Value, Mask]]:
-    """Each way to read a node as some scores and their mask."""
+def _maskings(node: Node, scale: float, is_last: bool) -> list[tuple[Value, Mask]]:
+    """Each way to read a node as some scores and their mask, if its result is then multiplied by `scale`."""
     result = node.outputs[0]
-    if node.op == "add":
-        return [(a, Mask(b, result)) for a, b in (node.inputs, node.inputs[::-1]) if a.dtype == b.dtype]
-    if node.op == "where":
+    if node.op == "add" and (scale == 1 or (is_last and 0 < scale < 1)):  # so that no mask overflows
+        return [(a, Mask(b, result, scale=scale)) for a, b in (node.inputs, node.inputs[::-1]) if a.dtype == b.dtype]
+    if node.op == "where" and scale == 1:
         condition, *choices = node.inputs
         for hides, (filler, kept) in ((True, choices), (False, choices[::-1])):
             if (fill := scalar(filler)) is not None and fill <= (_HIDING if is_last else ABSORBING):
