@@ -21,7 +21,7 @@ from lanewise.compiler.passes.scores import RESHAPES
 from lanewise.graph.dims import is_computable, is_one, same
 from lanewise.graph.graph import Graph, Node, Value, sizes_of
 from lanewise.graph.patterns import Op, Readers, matches
-from lanewise.graph.shapes import broadcast
+from lanewise.graph.shapes import as_int, broadcast
 from lanewise.operators import layout, regions
 from lanewise.operators.elementwise import Elementwise
 from lanewise.operators.rotary import rope
@@ -92,7 +92,7 @@ def _partial_rotation(result: Value, readers: Readers, is_doubled: Callable[[Val
         return None
     if not (rotation := _rotation(parts[0], readers, is_doubled)) or not (first := _channels(rotation.x)):
         return None
-    count, total = len(first.indices), result.sizes[-1]
+    count, total = len(first.indices), as_int(rest.source.sizes[-1])
     if first != (rest.source, range(count)) or not same(rest.source.sizes, result.sizes):
         return None
     fits = rest.indices == range(count, total) and same(rotation.x.sizes, parts[0].sizes)
@@ -164,7 +164,7 @@ def _split(a: Value, b: Value, interleaved: bool) -> Value | None:
     first, second = _channels(a), _channels(b)
     if not first or not second or first.source is not second.source:
         return None
-    every = range(first.source.sizes[-1])
+    every = range(as_int(first.source.sizes[-1]))
     wanted = (every[::2], every[1::2]) if interleaved else (every[: len(every) // 2], every[len(every) // 2 :])
     return first.source if len(every) % 2 == 0 and every and (first.indices, second.indices) == wanted else None
 
