@@ -17,7 +17,7 @@ from lanewise.plan.format import STATUS_BITS, STEP_WORDS, Header, Place, Plan, S
 from lanewise.plan.outcomes import BrokenAssumption, Measures, WrongInputs
 from lanewise.plan.outputs import OutputAllocator
 from lanewise.plan.threads import pool
-from lanewise.plan.workspace import Workspace, aligned_bytes
+from lanewise.plan.workspace import Workspace, aligned_bytes, retire
 from lanewise.simd.targets import Target
 
 Array = np.ndarray[Any, Any]
@@ -229,8 +229,7 @@ class Runner:
         self._check_room(outputs, needed)
         room = (self._max_memory or settings.memory_bytes()) - self._held_bytes - outputs
         larger = aligned_bytes(max(needed, min(len(arena) + len(arena) // 8, room)))
-        if has_begun:
-            larger[: len(arena)] = arena[: len(larger)]
+        retire(arena, copy_to=larger[: len(arena) * has_begun])
         return larger
 
     def _output_bytes(self, arrays: Sequence[Array]) -> int:

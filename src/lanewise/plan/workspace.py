@@ -86,3 +86,18 @@ def aligned_bytes(size: int) -> Array:
     except (MemoryError, OSError, OverflowError, ValueError):
         raise OutOfMemoryError(f"cannot allocate {size:,} bytes") from None
     return memory[-memory.ctypes.data % alignment :][:size]
+
+
+def retire(memory: Array, *, copy_to: Array) -> None:
+    """Give the pages of some `aligned_bytes` back to the system, even if references to them remain.
+
+    As much of the contents as fills `copy_to` is copied on the way, and so is never held twice.
+    """
+    pages = getattr(getattr(memory.base, "base", None), "obj", None)
+    for start in range(0, len(memory), _HUGE_PAGE):
+        part, copy = (array[start : start + _HUGE_PAGE] for array in (memory, copy_to))
+        copy[:] = part[: len(copy)]
+        if isinstance(pages, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            with contextlib.suppress(OSError):
+                offset = part.ctypes.data - np.frombuffer(pages, np.uint8).ctypes.data
+                pages.madvise(mmap.MADV_DONTNEED, offset, len(part))
