@@ -35,7 +35,8 @@ class Quantization:
         if plain and 1e-37 < self.scale < 1e38 and abs(self.zero_point) < 1 << 32:  # the usual kind, with no arrays
             return
         try:
-            scale, zero_point = np.array(self.scale, np.float64), np.array(self.zero_point)
+            is_narrow = isinstance(self.scale, np.ndarray) and self.scale.dtype == np.float32
+            scale, zero_point = np.asarray(self.scale, None if is_narrow else np.float64), np.array(self.zero_point)
             with np.errstate(over="ignore"):
                 narrow = scale.astype(np.float32)
         except (TypeError, ValueError):

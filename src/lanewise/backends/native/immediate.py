@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -26,7 +27,12 @@ _MOST_THREADS = 8
 
 
 def pointer_to(array: Array, type: Type | None = None) -> Pointer:
-    return Pointer(type or BY_NAME[array.dtype.name], array)
+    return Pointer(type or _type_of(array.dtype), array)
+
+
+@functools.cache  # NumPy takes microseconds to spell a name
+def _type_of(dtype: np.dtype[Any]) -> Type:
+    return BY_NAME[dtype.name]
 
 
 def run_kernel(generator: Generator, tree: Any, tasks: int) -> int:

@@ -1,4 +1,4 @@
-"""Packing the second operand of a matmul during the run."""
+"""Packing the second operand of a matmul during the run. Constant ones are packed at load, by `repacking`."""
 
 from __future__ import annotations
 

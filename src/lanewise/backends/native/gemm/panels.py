@@ -129,11 +129,9 @@ def narrow_types(matrix: Data, constants: Constants, target: Target) -> list[Typ
     if matrix.dtype != np.float32 or constants.rough_size < _NARROWED_MODEL_BYTES:
         return []
     some = corner(matrix)  # which spares most other models the kernels' tries
-    fitting = {
-        bf16: not (some.view(np.uint32) & 0xFFFF).any(),
-        f16: target.halves and (some.astype("f2") == some).all(),
-    }
-    return [type for type, fits in fitting.items() if fits]
+    with np.errstate(all="ignore"):
+        fits_float16 = target.halves and (some.astype(np.float16) == some).all()
+    return [type for type, fits in ((bf16, not (some.view(np.uint32) & 0xFFFF).any()), (f16, fits_float16)) if fits]
 
 
 def _scale_panels(scales: Array, layout: Layout, constants: Constants, target: Target) -> Pointer:

@@ -109,7 +109,7 @@ def store_integers(
     panels = _store(
         _Job(matrix if nibbles is None else nibbles, (fields, length), type, words, layout, fill), constants
     )
-    return panels and StoredIntegers(panels, *sums)
+    return StoredIntegers(panels, *sums) if panels else None
 
 
 class _Job(NamedTuple):
@@ -127,7 +127,7 @@ class _Job(NamedTuple):
     @property
     def key(self) -> Hashable:
         """Equal for jobs that give the same panels, and for few others."""
-        return self.source.shape, self.encoding, self.type, self.layout, corner(self.source).tobytes()
+        return self.source.shape, self.encoding, self.type, self.words, self.layout, corner(self.source).tobytes()
 
     def run(self, flat: Array, *, compares: bool) -> bool:
         panel, lanes = self.layout

@@ -40,20 +40,19 @@ def stored_constant(
 ) -> Value:
     """A quantized constant. A file's scales may be zero or negative, so those groups are cleared or mirrored."""
     scale = scale.astype(np.float32, copy=False)
-    if (scale < _TINY).any():
-        scale, zero_point = np.broadcast_arrays(scale, zero_point)
-        mirror, sizes = data.dtype.type(sum(dtype.limits)), np.abs(scale)
-        is_negative, is_cleared = scale < 0, sizes < _TINY
-        zero_point = zero_point ^ mirror * is_negative  # the mirror has all of its type's bits set
-        signs = (1 - 2 * is_negative.view(np.int8)) * ~is_cleared
-        if (octets := nibbles_of(data)) is not None and axis == 1 and block and block % 8 == 0:
-            data = from_nibbles(derive_by_rows(_nibbles_with_signs, octets, signs, zero_point, shape=octets.shape))
-        else:
-            data = derive(
-                functools.partial(_with_signs, mirror, axis, block), data, signs, zero_point, shape=data.shape
-            )
-        scale = np.where(is_cleared, max(sizes.max(), _TINY), sizes) if is_cleared.any() else sizes
-    return relabel(call.literal(data, dtype), Quantization(scale, zero_point, axis=axis, block_size=block))
+    if not (scale < _TINY).any():
+        return relabel(call.literal(data, dtype), Quantization(scale, zero_point, axis=axis, block_size=block))
+    scale, zero_point = np.broadcast_arrays(scale, zero_point)
+    mirror, sizes = data.dtype.type(sum(dtype.limits)), np.abs(scale)  # the mirror has all of its type's bits set
+    is_negative, is_cleared = scale < 0, sizes < _TINY
+    sizes = np.where(is_cleared, max(sizes.max(), _TINY), sizes) if is_cleared.any() else sizes
+    quantization = Quantization(sizes, zero_point ^ mirror * is_negative, axis=axis, block_size=block)
+    by_group = (1 - 2 * is_negative.view(np.int8)) * ~is_cleared, np.asarray(quantization.zero_point)
+    if (octets := nibbles_of(data)) is not None and axis == 1 and block and block % 8 == 0:
+        data = from_nibbles(derive_by_rows(_nibbles_with_signs, octets, *by_group, shape=octets.shape))
+    else:
+        data = derive(functools.partial(_with_signs, mirror, axis, block), data, *by_group, shape=data.shape)
+    return relabel(call.literal(data, dtype), quantization)
 
 
 def _nibbles_with_signs(octets: Array, signs: Array, zeros: Array) -> Array:
