@@ -95,6 +95,18 @@ def _dynamic(x, shape, kind, scales, note=""):
     return Case(name, lambda _, x: apply(operation, [x, weights, numbers(shape[:1])], {}), (x,), RESCALED)
 
 
+def _nibbles(rows, block_size, has_zero_points):
+    """The first row and channel have the largest sums."""
+    name = "-".join(["nibbles", f"{rows}x{block_size}", *["offset"] * has_zero_points])
+    rng, shape = np.random.default_rng(zlib.crc32(name.encode())), (83, 3 * block_size)
+    data, x = rng.integers(0, 16, shape, np.uint8), rng.standard_normal((rows, shape[1]), np.float32)
+    data[0], x[0] = 15, -1
+    zero_points = rng.integers(0, 16, (shape[0], 3)) if has_zero_points else 8
+    quantization = lw.Quantization(rng.uniform(0.01, 0.02, (shape[0], 3)), zero_points, axis=1, block_size=block_size)
+    weights = lw.Quantized(data, quantization, dtype="uint4")
+    return Case(name, lambda _, x: ops.fully_connected(x, weights, quantize_input=True), (x,), RESCALED)
+
+
 def _cases():
     others = itertools.cycle(list(_WEIGHTS)[1:])
     cases = [_static(*shapes, kind, extreme=False) for shapes in _SHAPES for kind in ("symmetric", next(others))]
@@ -110,7 +122,7 @@ def _cases():
             _dynamic(-np.ones((3, 67), np.float32), (5, 67), kind, scales, "lowest"),
             _dynamic(with_specials(numbers((7, 37)), 53), (5, 37), kind, scales, "specials"),
         ]
-    return cases
+    return cases + [_nibbles(1, 32, False), _nibbles(7, 128, True), _nibbles(9, 24, True)]
 
 
 BYTE_CASES = _cases()

@@ -11,6 +11,8 @@ one pixel, and so are the pixels of a one-dimensional convolution.
 - A packed panel is the rows of weights (see `arithmetic`) of each run in turn, padded to whole vectors.
 - A *tile* of pixels by one panel is summed in registers. Deep products go through the tiles once for each *block*
   of runs, so that a block's weights stay in cache, and keep their partial sums in the scratch.
+
+`_multiply_panel` does the blocking, `sums` makes a tile's sums, and `_finish_tile` is the epilogue.
 """
 
 from __future__ import annotations
