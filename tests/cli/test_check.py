@@ -28,8 +28,8 @@ def spoil(monkeypatch, operators, error):
         made = runner(self, *arguments)
         right = made.results
 
-        def results(inputs):
-            outputs = right(inputs)
+        def results(*arguments):
+            outputs = right(*arguments)
             outputs[-1][3] += error
             return outputs
 
