@@ -16,6 +16,7 @@ from lanewise.compiler import placement
 from lanewise.export import export
 from lanewise.simd import host, llvm
 from tests.export.graphs import negation
+from tests.runtime.graphs import graph_of
 
 REASON = "forbids this process to make memory executable"
 NO_SUCH_RULE = 77
@@ -40,6 +41,8 @@ def check_everything_but_native_works():
         with pytest.raises(lw.UnsupportedError, match=REASON):
             lw.Runtime(negation((2,)), backends=["native"])
         assert b"model_run" in export(negation((2,)), "model", host.current()).code
+        with pytest.raises(lw.UnsupportedError, match=REASON):
+            export(graph_of(lambda x: ops.fully_connected(x, np.ones((2, 2), "f4")), x=(1, 2)), "model", host.current())
     assert [(warning.category, REASON in str(warning.message)) for warning in caught] == [(lw.FallbackWarning, True)]
 
 

@@ -30,7 +30,7 @@ class Exported(NamedTuple):
 
 
 class _CrossBackend(NativeBackend):
-    """Its code runs elsewhere, so nothing about this process stands in its way."""
+    """Its code runs elsewhere, so only packing weights needs this process to run generated code."""
 
     unavailable_reason = ""
 

@@ -84,7 +84,8 @@ def generators():
 
 
 def test_every_kernel_is_met():
-    met = {"tick", *(name for names in OTHERS for name in names.split())}
+    met = {"pack_elements", "pack_integers", "take_rows"}  # in test_stored_weights.py
+    met |= {"tick", *(name for names in OTHERS for name in names.split())}
 
     class Listing(NativeProgram):
         def runner(self, assembled, resources, held_bytes):

@@ -7,11 +7,16 @@ from numpy.testing import assert_array_equal
 import lanewise as lw
 from lanewise import ops
 from lanewise.backends.native import immediate
+from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.gemm import panels
+from lanewise.backends.native.gemm.repacking import Fields
+from lanewise.backends.native.gemm.storing import Integers, Layout, store_elements, store_integers
 from lanewise.backends.native.ops.indexing import gather
 from lanewise.compiler.compiled import Choices, compile_graph
 from lanewise.graph import lazy
 from lanewise.simd import host
+from lanewise.simd.types import f32
+from tests.buffers import fenced
 from tests.guards import GuardedBackend
 from tests.samples import numbers, weights
 
@@ -92,6 +97,27 @@ def test_only_equal_matrices_are_shared():
     assert bytes_per_weight(model(matrices=[matrix, matrix.copy()])) == 4
     assert bytes_per_weight(model(matrices=[matrix, other])) == 8
     assert_array_equal(results(model([other], [matrix]))["rows 0"], other[INDICES])
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("order", "CF")
+def test_packing_stays_within_the_matrix_and_its_panels(order, side):
+    class Fenced(Constants):
+        def _take(self, count):
+            return fenced(np.full(count, 0xFF, np.uint8), side)
+
+    matrix, layout = (np.arange(29 * 11) % 100).reshape(29, 11), Layout(24, 8)
+    padded = np.pad(matrix, [(0, 3), (0, 1)])
+    floats, octets = (
+        fenced(matrix.astype(type), side) if order == "C" else fenced(matrix.T.astype(type), side).T for type in "fb"
+    )
+    stored = store_elements(floats, [f32], layout, Fenced(0)).base.data.view(np.float32)
+    assert_array_equal(stored, np.concatenate([padded[:24, :11].T.ravel(), padded[24:, :11].T.ravel()]))
+    integers = Integers(octets, *(fenced(np.full((29, 1), number, np.int8), side) for number in (0, 1)))
+    stored = store_integers(integers, Fields(8, (0, 8, 16, 24)), 11, layout, Fenced(0), with_sums=True)
+    words = padded.astype(np.int8).view(np.int32)
+    assert_array_equal(stored.panels.base.data.view("i4"), np.concatenate([words[:24].T.ravel(), words[24:].T.ravel()]))
+    assert_array_equal(stored.sums, matrix.sum(1))
 
 
 def test_an_error_in_any_piece_reaches_the_caller():

@@ -13,9 +13,11 @@ import numpy as np
 
 from lanewise import settings
 from lanewise.backends.native.arguments import Code, Generator, addresses_of, split
+from lanewise.errors import UnsupportedError
 from lanewise.graph.dtypes import Array
 from lanewise.simd import host
 from lanewise.simd.memory import Pointer
+from lanewise.simd.targets import Target
 from lanewise.simd.types import BY_NAME, Type
 
 T = TypeVar("T")
@@ -38,7 +40,7 @@ def _type_of(dtype: np.dtype[Any]) -> Type:
 def run_kernel(generator: Generator, tree: Any, tasks: int) -> int:
     """Gives the status. The tree's pointers are from `pointer_to`, and it has no floats. The GIL is released."""
     leaves: list[Any] = []
-    (address,) = addresses_of([Code(generator, tree, split(tree, leaves))], host.current())
+    (address,) = addresses_of([Code(generator, tree, split(tree, leaves))], _host_target())
     words = [
         word
         for leaf in leaves
@@ -46,6 +48,16 @@ def run_kernel(generator: Generator, tree: Any, tasks: int) -> int:
     ]
     status: int = _KERNEL(address)((ctypes.c_int64 * len(words))(*words), _BASES.ctypes.data, None, 0, tasks)
     return status
+
+
+def _host_target() -> Target:
+    """An export gets here also where the native back end could not run."""
+    if reason := host.unavailable_reason():
+        raise UnsupportedError(f"packing weights runs generated code, but {reason}")
+    try:
+        return host.current()
+    except UnsupportedError:  # `LANEWISE_TARGET` names one that this CPU cannot run
+        return host.runnable()[-1]
 
 
 def all_in_parallel(succeeds: Callable[[T], bool], items: Sequence[T]) -> bool:
