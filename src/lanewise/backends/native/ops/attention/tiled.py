@@ -3,8 +3,9 @@
 The rows lie along the lanes: a block's queries and sums are held transposed, in *panels* of a few vectors of rows. So
 the keys and values need no transposition, as their elements are broadcast, and the softmax never looks across lanes.
 
-The keys come a *chunk* at a time, and are copied as float32 to stay in the cache for all the panels. A panel takes
-only those of a chunk that its rows see, and its scores stay in the L1 cache.
+The keys and values come a *chunk* at a time, which stays in the cache for all the panels. The values are copied as
+float32, and so are keys that the tiles cannot read where they lie. A panel takes only the keys of a chunk that its rows
+see, and its scores stay in the L1 cache.
 
 | In scratch | Layout |
 |---|---|
@@ -23,7 +24,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Word, Work
-from lanewise.backends.native.elementwise.expressions import Operand
+from lanewise.backends.native.elementwise.expressions import Format, Operand
 from lanewise.backends.native.elementwise.transposition import transposed_tile
 from lanewise.backends.native.ops.attention.arguments import AttentionArgs, Heads, Mask, Sizes
 from lanewise.backends.native.ops.attention.blocks import Block, Piece, blocks
@@ -73,7 +74,7 @@ class TiledScratch(NamedTuple):
         panel, lanes = panel_rows(target), target.lanes(f32)
         counts = (
             *((_CHUNK + _STRIP) * panel, panel, rows, rows),
-            *((_CHUNK + _STRIP) * channels, value_channels // _STRIP * _STRIP_PITCH),
+            *(_CHUNK * channels, value_channels // _STRIP * _STRIP_PITCH),
             *(rows * channels, rows * value_channels, lanes * value_channels),
         )
         return cls(channels, value_channels, *map(scratch.reserve, counts))
@@ -106,6 +107,8 @@ class _Tiles:
         self.tops, self.totals = own.tops.of(work), own.totals.of(work)
         self.keys, self.values = own.keys.of(work), own.values.of(work)
         self.queries, self.sums = own.queries.of(work), own.sums.of(work)
+        channels = self.args.sizes.channels
+        self.copies_keys = block.keys.pointer.type is not f32 or not isinstance(channels, int) or channels % _SQUARE > 0
 
     def transpose_queries(self) -> None:
         for row in self.k.loop(0, self.block.count, self.lanes):
@@ -128,7 +131,7 @@ class _Tiles:
             first, stop = self.block.extent(panel, panel + rows)
             first, stop = at_least(first, chunk), at_most(stop, chunk_stop)
             with k.when(first < stop):
-                self._score(panel, rows, first - chunk, stop - first)
+                self._score(panel, rows, self._keys_from(first, chunk), stop - first)
                 for row in k.loop(0, rows, self.lanes):
                     self._adjust_scores(self.scores + row, panel + row, first, stop - first)
                     self.corrections[Span(row, self.lanes)] = self._powers(self.scores + row, panel + row, stop - first)
@@ -150,22 +153,30 @@ class _Tiles:
         k, sizes = self.k, self.args.sizes
         unroll = _SQUARE if isinstance(sizes.channels, int) else 1
         for key in k.loop(0, count):
-            for span in _spans(k, sizes.channels, _STRIP, unroll):
+            for span in _spans(k, sizes.channels, _STRIP, unroll) if self.copies_keys else ():
                 strip = self.block.keys.load(first + key, span)
                 self.keys[Span(key * self.channels + span.start, _STRIP)] = strip
             for span in _spans(k, sizes.value_channels, _STRIP, unroll):
                 strip = self.block.values.load(first + key, span)
                 self.values[Span(span.start // _STRIP * _STRIP_PITCH + key * _STRIP, _STRIP)] = strip
 
-    def _score(self, panel: Size, rows: Value, first: Value, count: Value) -> None:
+    def _keys_from(self, first: Value, chunk: Value) -> Operand:
+        if self.copies_keys:
+            return Operand(self.keys + (first - chunk) * self.channels, Format(f32), self.channels)
+        return self.block.keys.moved(first * self.block.keys.pitch)
+
+    def _score(self, panel: Size, rows: Value, keys: Operand, count: Value) -> None:
+        """The last key stands in for those that would fill the last tile."""
         k, queries = self.k, self.queries + panel * self.channels
         for height, width in self._tile_shapes(rows):
             for key in k.loop(0, count, height):
-                keys = self.keys + (first + key) * self.channels
+                lines = [keys.row(at_most(count - 1, key + line)) for line in range(height)]
                 sums = [[k.variable(k.constant(0, f32, self.lanes)) for _ in range(width)] for _ in range(height)]
                 for start in k.loop(0, self.args.sizes.channels, _SQUARE):
                     for channel in (start + offset for offset in range(_SQUARE)):
-                        self._multiply_add(sums, keys + channel, self.channels, queries + channel * self.panel_rows)
+                        self._multiply_add(
+                            sums, [line + channel for line in lines], queries + channel * self.panel_rows
+                        )
                 self._store_tile(self.scores + key * self.panel_rows, sums)
 
     def _weigh_values(self, panel: Size, rows: Value, first: Value, count: Value) -> None:
@@ -180,7 +191,8 @@ class _Tiles:
                     for line in range(height)
                 ]
                 for key in k.loop(0, count, unroll=_SQUARE):
-                    self._multiply_add(sums, values + key * _STRIP, 1, self.scores + key * self.panel_rows)
+                    scalars = [values + key * _STRIP + line for line in range(height)]
+                    self._multiply_add(sums, scalars, self.scores + key * self.panel_rows)
                 self._store_tile(tile, sums)
 
     def _tile_shapes(self, rows: Value) -> Iterator[tuple[int, int]]:
@@ -189,12 +201,12 @@ class _Tiles:
             with self.k.when(((rows + (self.lanes - 1)) // self.lanes).equals(width)):
                 yield _STRIP if width == 1 or self.k.target.registers >= 32 else _STRIP // 2, width
 
-    def _multiply_add(self, sums: list[list[Variable]], scalars: Pointer, pitch: Size, vectors: Pointer) -> None:
+    def _multiply_add(self, sums: list[list[Variable]], scalars: list[Pointer], vectors: Pointer) -> None:
         """Add an outer product to a tile."""
         self.k.keep_order()
         factors = [vectors[self._at(0, vector)] for vector in range(len(sums[0]))]
-        for line, totals in enumerate(sums):
-            scalar = scalars[line * pitch]
+        for place, totals in zip(scalars, sums, strict=True):
+            scalar = place[0]
             for total, factor in zip(totals, factors, strict=True):
                 total.value = fma(scalar, factor, total.value)
 
