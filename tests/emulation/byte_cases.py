@@ -122,7 +122,7 @@ def _cases():
             _dynamic(-np.ones((3, 67), np.float32), (5, 67), kind, scales, "lowest"),
             _dynamic(with_specials(numbers((7, 37)), 53), (5, 37), kind, scales, "specials"),
         ]
-    return cases + [_nibbles(1, 32, False), _nibbles(7, 128, True), _nibbles(9, 24, True)]
+    return [*cases, _nibbles(1, 32, False), _nibbles(7, 128, True), _nibbles(9, 24, True)]
 
 
 BYTE_CASES = _cases()

@@ -144,8 +144,8 @@ def test_matmul_whose_sums_outgrow_int32():
 def test_a_row_has_the_same_bits_alone_as_among_others(transpose_b, columns):
     """A transposed matrix is summed in another order once it is packed, so this one is too large for that."""
     graph = graph_of(lambda a, b: ops.matmul(a, b, transpose_b=transpose_b), [(None, None)] * 2)
-    runtime, a = lw.Runtime(graph, backends=["native"]), numbers((9, 37))
-    b = numbers((columns, 37) if transpose_b else (37, columns))
+    runtime, a = lw.Runtime(graph, backends=["native"]), numbers((9, 77))
+    b = numbers((columns, 77) if transpose_b else (77, columns))
     np.testing.assert_array_equal(runtime.run({"x0": a[:1], "x1": b})["y"], runtime.run({"x0": a, "x1": b})["y"][:1])
 
 
@@ -154,8 +154,8 @@ def test_a_row_has_the_same_bits_alone_as_among_others(transpose_b, columns):
 def test_a_large_fed_matrix_by_few_rows_or_columns(transpose_b, threads):
     """The sizes are those of the two batches, the depth, the rows and the columns. Some take several strips."""
     b = ("b", "n", "k") if transpose_b else ("b", "k", "n")
-    sizes = [(1, 1, 67, 1, 1001), (2, 1, 70, 8, 301), (1, 2, 35, 31, 2203), (1, 1, 5, 1, 40_001)]
-    sizes += [(1, 1, 67, 1001, 1), (1, 2, 64, 70, 5), (2, 1, 71, 4500, 8), (2, 2, 64, 64, 0)]
+    sizes = [(1, 1, 67, 1, 1001), (2, 1, 70, 8, 301), (1, 2, 251, 31, 1103), (1, 1, 5, 1, 40_001)]
+    sizes += [(1, 1, 67, 1001, 1), (1, 2, 83, 70, 5), (2, 1, 131, 4500, 8), (2, 2, 64, 64, 0)]
     compute = lambda a, b, c: ops.add(ops.matmul(a, b, transpose_b=transpose_b), c)  # noqa: E731
     check(compute, [("a", "m", "k"), b, ("n",)], sizes, threads)
 

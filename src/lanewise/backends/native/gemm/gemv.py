@@ -26,17 +26,18 @@ from lanewise.simd.system import flushing_denormals
 from lanewise.simd.types import f32
 from lanewise.simd.values import Size, Value
 
-_GROUP_VECTORS = 2
+_GROUP_REGISTERS = 2
 _STRIP_SUMS = 32 << 10
 """So many stay in the L2 cache."""
 _STREAMS = 4
+"""The rows of a matrix that are read at once."""
 _TILE_VECTORS = 3
 
 
 class GemvArgs(NamedTuple):
     vectors: Pointer
-    count: Word
-    """Of the vectors for each matrix."""
+    vector_count: Word
+    """For each matrix."""
     matrices: Pointer
     batch_axes: BatchAxes
     depth: Word
@@ -49,17 +50,19 @@ class GemvArgs(NamedTuple):
 
 
 def add_gemv(steps: Steps, args: GemvArgs, batch: dims.Size, in_place: Sequence[tuple[Buffer, Buffer]]) -> None:
-    scratch, lanes, count = Scratch(), steps.target.lanes(f32), args.count
-    sums = scratch.reserve(dims.smaller(dims.round_up(args.outputs, _GROUP_VECTORS * lanes) * count, _STRIP_SUMS), f32)
+    scratch, lanes, count = Scratch(), steps.target.lanes(f32), args.vector_count
+    sums = scratch.reserve(
+        dims.smaller(dims.round_up(args.outputs, _GROUP_REGISTERS * lanes) * count, _STRIP_SUMS), f32
+    )
     steps.add(
         gemv,
         args._replace(
-            count=count if dims.same(count, 1) else passed(count),
+            vector_count=count if dims.same(count, 1) else passed(count),
             depth=passed(args.depth),
             outputs=passed(args.outputs),
             sums=sums,
         ),
-        tasks=batch * dims.ceil_divide(args.outputs, _GROUP_VECTORS * lanes) * dims.smaller(count, 1),
+        tasks=batch * dims.ceil_divide(args.outputs, _GROUP_REGISTERS * lanes) * dims.smaller(count, 1),
         cycles=batch * dims.ceil_divide(args.outputs, lanes) * (args.depth * (count + 2) // 2 + 8 * count),
         scratch_bytes=scratch.nbytes,
         in_place=in_place,
@@ -67,22 +70,22 @@ def add_gemv(steps: Steps, args: GemvArgs, batch: dims.Size, in_place: Sequence[
 
 
 class _Strip(NamedTuple):
-    """The vectors of one matrix, and `count` of its outputs from the `corner` on."""
+    """The vectors of one matrix, and some of its `outputs` from the `corner` on."""
 
     vectors: Pointer
     corner: Pointer
-    count: Size
+    outputs: Size
     sums: Pointer
     """For each group, each vector's sums."""
 
 
 def gemv(k: Kernel, work: Work, g: GemvArgs) -> None:
-    width = _GROUP_VECTORS * k.target.lanes(f32)
-    groups, most = (g.outputs + (width - 1)) // width, _STRIP_SUMS // width // at_least(g.count, 1)
+    width = _GROUP_REGISTERS * k.target.lanes(f32)
+    groups, most = (g.outputs + (width - 1)) // width, _STRIP_SUMS // width // at_least(g.vector_count, 1)
     with flushing_denormals(k, g.expression.flushed == "all"):
         for image in k.loop(work.first // groups, (work.stop + groups - 1) // groups):
             source_image, offset = g.batch_axes.locate(k, image)
-            vectors = g.vectors + source_image * g.count * g.depth
+            vectors = g.vectors + source_image * g.vector_count * g.depth
             start, stop = at_least(work.first - image * groups, 0), at_most(work.stop - image * groups, groups)
             for number in k.loop(0, (stop - start + most - 1) // most):
                 first = (start + number * most) * width
@@ -97,31 +100,31 @@ def gemv(k: Kernel, work: Work, g: GemvArgs) -> None:
 def _sum_by_step(k: Kernel, g: GemvArgs, strip: _Strip) -> None:
     """A few rows of the matrix at a time are read as streams, across the whole strip."""
     lanes = k.target.lanes(f32)
-    width = _GROUP_VECTORS * lanes
-    whole, starts = strip.count // width * width, range(0, width, lanes)
+    width = _GROUP_REGISTERS * lanes
+    whole, starts = strip.outputs // width * width, range(0, width, lanes)
 
     def add_group(first: Size, count: int, output: Size, parts: list[Span]) -> None:
         rows = [strip.corner + (first + step) * g.outputs + output for step in range(count)]
-        sums = strip.sums + output * g.count
+        sums = strip.sums + output * g.vector_count
         _add_steps(k, g, strip.vectors, first, [[row[part] for part in parts] for row in rows], sums)
 
-    for at in k.loop(0, (strip.count + (width - 1)) // width * width * g.count, width):
+    for at in k.loop(0, (strip.outputs + (width - 1)) // width * width * g.vector_count, width):
         strip.sums[Span(at, width)] = 0.0
     for first, count in k.tiles(0, g.depth, _STREAMS):
         for output in k.loop(0, whole, width):
             add_group(first, count, output, [Span(at, lanes) for at in starts])
-        with k.when(whole < strip.count):
-            rest = strip.count - whole
+        with k.when(whole < strip.outputs):
+            rest = strip.outputs - whole
             add_group(first, count, whole, [Span(at, lanes, at_most(at_least(rest - at, 0), lanes)) for at in starts])
 
 
 def _sum_by_output(k: Kernel, g: GemvArgs, strip: _Strip) -> None:
     """Dot products, with a few distant rows of the matrix at a time so that each is part of a long stream."""
-    share = (strip.count + (_STREAMS - 1)) // _STREAMS
+    share = (strip.outputs + (_STREAMS - 1)) // _STREAMS
     for index in k.loop(0, share):
-        outputs = [at_most(index + share * stream, strip.count - 1) for stream in range(_STREAMS)]
+        outputs = [at_most(index + share * stream, strip.outputs - 1) for stream in range(_STREAMS)]
         rows = [strip.corner + output * g.depth for output in outputs]
-        for first, count in k.tiles(0, g.count, _TILE_VECTORS, among=range(_TILE_VECTORS)):
+        for first, count in k.tiles(0, g.vector_count, _TILE_VECTORS, among=range(_TILE_VECTORS)):
             vectors = [strip.vectors + (first + number) * g.depth for number in range(count)]
             for output, sums in zip(outputs, _dot_products(k, rows, vectors, g.depth), strict=True):
                 for number, total in enumerate(sums):
@@ -144,8 +147,8 @@ def _dot_products(k: Kernel, rows: list[Pointer], vectors: list[Pointer], depth:
 
 def _place(k: Kernel, g: GemvArgs, vector: Size, output: Size) -> Size:
     """Where a sum lies among those of its strip."""
-    width = _GROUP_VECTORS * k.target.lanes(f32)
-    place: Size = (output // width * g.count + vector) * width + output % width
+    width = _GROUP_REGISTERS * k.target.lanes(f32)
+    place: Size = (output // width * g.vector_count + vector) * width + output % width
     return place
 
 
@@ -153,10 +156,10 @@ def _add_steps(
     k: Kernel, g: GemvArgs, vectors: Pointer, first: Size, weights: list[list[Value]], sums: Pointer
 ) -> None:
     """Add the elements of each vector from `first` on, times a row of `weights` each, to its sums."""
-    lanes, count = k.target.lanes(f32), g.count
+    lanes, count = k.target.lanes(f32), g.vector_count
     parts = [Span(index * lanes, lanes) for index in range(len(weights[0]))]
     for vector in k.loop(0, count):
-        own, x = sums + vector * (_GROUP_VECTORS * lanes), vectors + vector * g.depth + first
+        own, x = sums + vector * (_GROUP_REGISTERS * lanes), vectors + vector * g.depth + first
         totals = [own[part] for part in parts]
         for index, row in enumerate(weights):
             factor = x[index].broadcast(lanes)
@@ -167,9 +170,9 @@ def _add_steps(
 
 def _finish_strip(k: Kernel, g: GemvArgs, strip: _Strip, image: Size, first: Size) -> None:
     """Hand the sums of the outputs from `first` on to the expression."""
-    count = g.count
+    count = g.vector_count
     for vector in k.loop(0, count):
-        for span in spans(k, strip.count, 1 if g.flipped else k.target.lanes(f32)):
+        for span in spans(k, strip.outputs, 1 if g.flipped else k.target.lanes(f32)):
             total = strip.sums[Span(_place(k, g, vector, span.start), span.lanes)]
             if g.flipped:
                 g.expression.finish(image * g.outputs + first + span.start, Span(vector, 1), total)

@@ -137,7 +137,8 @@ def _add_scaled_run(k: Kernel, weights: Weights, panel: Panel, run: _Run, totals
     zeros = _zero_points(k, weights, panel, run.number) if weights.input_sums else []
     for pixel, row in enumerate(sums):
         at = (first_row + pixel) * runs + run.number
-        input_sum, input_scale = (terms and terms[at] for terms in (weights.input_sums, weights.input_scales))
+        input_sum = weights.input_sums[at] if weights.input_sums else None
+        input_scale = weights.input_scales[at] if weights.input_scales else None
         for vector, total in enumerate(row):
             term = cast(total, f32)
             if input_sum is not None:  # exact, as all are integers below 2**24

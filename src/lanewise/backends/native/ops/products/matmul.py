@@ -25,18 +25,16 @@ from lanewise.backends.native.gemm.terms import by_channel, format_of_product, i
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import lowers, number_refusal
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import Size, ceil_divide, is_fixed, larger, round_up, same, smaller
+from lanewise.graph.dims import Condition, Size, ceil_divide, is_fixed, larger, round_up, same, smaller
 from lanewise.graph.graph import Node, Value
 from lanewise.operators import products as products_operators
 from lanewise.simd.memory import Pointer
 from lanewise.simd.types import BY_NAME, f32, i16, i64
 
-_UNPACKED_ROWS = 2, 32
-"""Packing a matrix takes longer than it saves up to one row for each `_ELEMENTS_PER_ROW` of it, within these bounds."""
-_ELEMENTS_PER_ROW = 2048
-_MOST_FLIPPED_COLUMNS = 8
-"""So few leave most of a panel empty."""
-_LEAST_FLIPPED_ROWS, _LEAST_FLIPPED_DEPTH = 64, 64
+_LEAST_UNPACKED_ROWS, _MOST_UNPACKED_ROWS = 2, 32
+_ELEMENTS_PER_ROW, _DEPTH_PER_ROW = 2048, 8
+"""Between those, a matrix is worth packing unless it has so many elements, and such a depth, for each row."""
+_MOST_FLIPPED_COLUMNS, _LEAST_FLIPPED_ROWS, _DEPTH_PER_COLUMN = 8, 64, 16
 
 
 @lowers(products_operators.MatMul)
@@ -68,17 +66,13 @@ class MatMul(Weighted):
             scales = steps.temporary(shape).pointer
             add_gather(steps, own_scales, scales, shape, broadcast_strides(a.shape[:-1], shape))
         is_float32, transposed = a.pointer.type is b.pointer.type is f32, self.attributes.transpose_b
-        few_rows = rows <= smaller(larger(depth * columns // _ELEMENTS_PER_ROW, _UNPACKED_ROWS[0]), _UNPACKED_ROWS[1])
-        few_columns = (
-            (columns <= _MOST_FLIPPED_COLUMNS) & (depth >= _LEAST_FLIPPED_DEPTH) & (rows >= _LEAST_FLIPPED_ROWS)
-        )
-        for has_few_rows in steps.choose(is_float32 and few_rows):
+        for has_few_rows in steps.choose(is_float32 and _has_few_rows(rows, depth, columns)):
             if has_few_rows:
                 axes = _batch_axes(steps, a, b, batch, depth * columns)
                 args = GemvArgs(a.pointer, rows, b.pointer, axes, depth, columns, transposed, False, expression)
                 add_gemv(steps, args, math.prod(batch), overwritten)
                 continue
-            for has_few_columns in steps.choose(is_float32 and few_columns):
+            for has_few_columns in steps.choose(is_float32 and _has_few_columns(rows, depth, columns)):
                 if has_few_columns:
                     axes = _batch_axes(steps, b, a, batch, rows * depth)
                     vectors = b.pointer if transposed or same(columns, 1) else _transposed(steps, b)
@@ -120,6 +114,17 @@ class MatMul(Weighted):
         rescaling = terms_of(self.node, terms).rescaling(steps.table, multiple)._replace(is_uniform=is_uniform)
         weights = Weights(arithmetic, Depth(1, 1, depth), panels, None, None, rescaling)
         return Packed(weights, (columns, 1, 1, depth), panel, True, self.inputs), size
+
+
+def _has_few_rows(rows: Size, depth: Size, columns: Size) -> Condition:
+    """Whether packing the second operand would take longer than it saves."""
+    most = smaller(smaller(depth * columns // _ELEMENTS_PER_ROW, depth // _DEPTH_PER_ROW), _MOST_UNPACKED_ROWS)
+    return rows <= larger(most, _LEAST_UNPACKED_ROWS)
+
+
+def _has_few_columns(rows: Size, depth: Size, columns: Size) -> Condition:
+    """Whether dot products with the first operand's rows are quicker than a panel that is mostly empty."""
+    return (columns <= smaller(depth // _DEPTH_PER_COLUMN, _MOST_FLIPPED_COLUMNS)) & (rows >= _LEAST_FLIPPED_ROWS)
 
 
 def _transposed(steps: Steps, matrices: Tensor) -> Pointer:
