@@ -177,7 +177,7 @@ def is_streamed(data: Data | None) -> bool:
 
 
 class Piece(NamedTuple):
-    index: tuple[slice, ...]
+    slices: tuple[slice, ...]
     read: Callable[[], Array]
     """Any thread may call it."""
 

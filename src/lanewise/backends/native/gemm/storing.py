@@ -83,7 +83,7 @@ def store_integers(
     sums, lock = np.zeros((2, outputs), np.int64), threading.Lock()
 
     def pack_piece(piece: Piece, place: Callable[[Piece, int], Placement]) -> bool:
-        (rows, inputs), source = piece.index, piece.read()
+        (rows, inputs), source = piece.slices, piece.read()
         width = depth if nibbles is not None else source.shape[1]
         if nibbles is not None:
             source = np.ascontiguousarray(source).view(RAW[count // 2].name)
@@ -133,7 +133,7 @@ class _Job(NamedTuple):
         panel, lanes = self.layout
 
         def place(piece: Piece, first_word: int) -> Placement:
-            rows = piece.index[0]
+            rows = piece.slices[0]
             outputs = rows.stop - rows.start
             sizes = outputs, self.layout.padded(outputs), panel, self.words, first_word, compares
             start = pointer_to(flat, self.type) + rows.start * self.words
@@ -145,7 +145,7 @@ class _Job(NamedTuple):
 def _element_job(matrix: Data, type: Type, layout: Layout) -> _Job:
     def pack_piece(piece: Piece, place: Callable[[Piece, int], Placement]) -> bool:
         source = piece.read()
-        tree = ElementPiece(_strided(source), passed(source.shape[1]), place(piece, piece.index[1].start))
+        tree = ElementPiece(_strided(source), passed(source.shape[1]), place(piece, piece.slices[1].start))
         return not run_kernel(pack_elements, tree, -(-len(source) // layout.panel))
 
     def fill(place: Callable[[Piece, int], Placement]) -> bool:
