@@ -95,12 +95,13 @@ def multiply_tile(k: Kernel, memory: Pointer, size: Size, turns: Size, arithmeti
 
 
 def read_through(k: Kernel, memory: Pointer, size: Size, turns: Size, _: None) -> None:
-    lanes, words = k.target.lanes(i32), memory.to(i32)
+    """Read both halves side by side, as one stream alone does not keep the memory busy."""
+    lanes, words, half = k.target.lanes(i32), memory.to(i32), size // (2 * i32.size)
     sums = [k.variable(k.constant(0, i32, lanes)) for _ in range(8)]
     for _turn in k.loop(0, turns):
-        for start in k.loop(0, size // i32.size, len(sums) * lanes):
+        for start in k.loop(0, half, len(sums) // 2 * lanes):
             for n, total in enumerate(sums):
-                total.value += words[Span(start + n * lanes, lanes)]
+                total.value += words[Span(start + n % 2 * half + n // 2 * lanes, lanes)]
     words[Span(0, lanes)] = functools.reduce(operator.add, (total.value for total in sums))
 
 
