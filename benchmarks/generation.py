@@ -18,6 +18,7 @@ import lanewise as lw
 from benchmarks.report import print_header, print_machine, print_row
 from lanewise.backends.native import peaks
 from lanewise.backends.native.bodies import calls_of
+from lanewise.backends.native.program import NativeProgram
 from lanewise.plan.format import CONSTANTS
 from lanewise.simd.memory import Pointer
 
@@ -28,6 +29,7 @@ def streamed_weight_bytes(runtime: lw.Runtime) -> int:
     """Of the weights as they are packed. A table of which a token only looks up a row does not count."""
     session = runtime._session
     (part,) = session.compiled.parts
+    assert isinstance(part.program, NativeProgram), "the decoder must run natively"
     calls = [call for call in calls_of(part.program.lower(session.declared)[0].body) if call.node.op != "take"]
     buffers = {leaf.base.locate()[0] for call in calls for leaf in call.block if isinstance(leaf, Pointer)}
     return sum(buffer.size for buffer in buffers if buffer.base == CONSTANTS)

@@ -1,5 +1,7 @@
 """KV caches and other state that outputs feed: as variables, and bound in place."""
 
+import contextlib
+import functools
 import pickle
 from unittest import mock
 
@@ -93,6 +95,24 @@ def test_a_run_that_fails_after_writing_changes_nothing(backend, room):
         assert_state(runtime, past)
 
 
+def test_a_failed_run_that_began_twice_changes_nothing():
+    """A plan whose assumption breaks is made anew and starts over, when the first rows are overwritten already."""
+
+    def twice(self, inputs, given=()):
+        with contextlib.suppress(lw.InvalidParameterError):
+            results(self, inputs, given)
+        return results(self, inputs, given)
+
+    results = Runner.results
+    with mock.patch.object(Runner, "results", twice):
+        runtime = lw.Runtime(decoder(6), state=FED_BACK, backends=["native"])
+        runtime.run({"x": rows(3, 2), "pick": 0, "at": [0]})
+        before = runtime.state
+        with pytest.raises(lw.InvalidParameterError):
+            runtime.run({"x": rows(2, 2), "pick": 2, "at": [1]})
+    assert_state(runtime, before)
+
+
 @pytest.mark.parametrize("room", [None, 9])
 def test_the_state_is_saved_pickled_profiled_and_watched(room):
     seen, at = {}, {"at": [2]} if room else {}
@@ -128,6 +148,41 @@ def test_a_recurrent_state_takes_its_batch_from_the_first_run(backend):
     graph.output("y", ops.sum(following, 0))
     runtime = lw.Runtime(graph, state={"h": "hn"}, backends=[backend])
     assert [runtime.run(np.ones((3, 4)))["y"].tolist() for _ in range(2)] == [[[2] * 4] * 3, [[4] * 4] * 3]
+
+
+def test_a_recurrent_state_takes_a_fixed_batch_too():
+    graph = lw.Graph()
+    graph.output("hn", following := ops.add(graph.input("h", (None, 4)), graph.input("x", (1, 4))))
+    graph.output("y", following)
+    runtime = lw.Runtime(graph, state={"h": "hn"}, backends=["reference"])
+    assert [runtime.run(np.ones((1, 4)))["y"].tolist() for _ in range(2)] == [[[1] * 4], [[2] * 4]]
+
+
+def in_a_branch(function, past, x):
+    branch = lw.Graph()
+    branch.output("present", function(branch.input("past", (None, 4)), branch.input("x", (None, 4))))
+    operation = If((lw.TensorType("float32", shape=(None, 4)),), branch, branch)
+    return add_node(x.graph, operation, [ops.greater(ops.sum(x), 0.0), past, x]).outputs[0]
+
+
+def joined(past, x):
+    return ops.concat([past, x], 0)
+
+
+@pytest.mark.parametrize(
+    ("step", "names"),
+    [
+        pytest.param(functools.partial(in_a_branch, joined), ("seen", "new"), id="positions in a branch"),
+        pytest.param(lambda past, x: ops.slice(joined(past, x), [-2], [None]), (None, None), id="a short window"),
+        pytest.param(functools.partial(in_a_branch, ops.add), (None, None), id="a batch in a branch"),
+    ],
+)
+def test_positions_on_the_first_axis_are_told_from_a_batch(step, names):
+    graph = lw.Graph()
+    graph.output("present", step(graph.input("past", (names[0], 4)), graph.input("x", (names[1], 4))))
+    runtime = lw.Runtime(graph, state={"past": "present"}, backends=["reference"])
+    runtime.run(np.ones((1, 4)))
+    assert runtime.state["past"].tolist() == [[1] * 4]
 
 
 def test_another_batch_needs_a_reset():

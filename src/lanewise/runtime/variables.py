@@ -17,6 +17,9 @@ from lanewise.graph.tensors import TensorType
 from lanewise.operators.regions import element_of
 from lanewise.plan.workspace import allocate
 
+_EXAMPLE_BATCH = 1009
+"""A size that a run keeps only if it keeps all, as no window has this length."""
+
 
 class InputAxis(NamedTuple):
     """The size that an input has in the first run."""
@@ -104,12 +107,6 @@ def variables_of(graph: Graph, pairs: Mapping[str, str]) -> dict[str, Variable]:
     }
 
 
-def _grows(size: Size, following: Size) -> bool:
-    """Whether a size's next one is a formula of it that is larger, as far as one example tells."""
-    known: dict[Atom, Any] = dict.fromkeys(symbols_of(following), 2)
-    return symbols_of(size) <= known.keys() and int(substitute(following, known)) > 2
-
-
 def _first_shape(past: Value, present: Value, inputs: Sequence[Value]) -> tuple[int | InputAxis, ...]:
     """An open size is that of an input with the same name for it, or else the batch, or else 0."""
     named = {
@@ -119,17 +116,25 @@ def _first_shape(past: Value, present: Value, inputs: Sequence[Value]) -> tuple[
         if isinstance(size, str)
     }
     shape: list[int | InputAxis] = []
-    has_batch = bool(inputs and inputs[0].shape and not is_fixed(inputs[0].sizes[0]))
-    lacks_batch = has_batch and not any(size in named for size in past.shape)
-    for axis, (declared, size) in enumerate(zip(past.shape, past.sizes, strict=True)):
-        following = present.sizes[axis] if present.sizes else size
+    lacks_batch = bool(inputs and inputs[0].shape) and not any(size in named for size in past.shape)
+    for axis, declared in enumerate(past.shape):
+        following = present.sizes[axis] if present.sizes else None
         if isinstance(declared, int) or declared in named:
             shape.append(declared if isinstance(declared, int) else named[declared])
-        elif _grows(size, following):
-            shape.append(0)
-        elif lacks_batch:
+        elif lacks_batch and _is_batch(past, axis, following, inputs[0]):
             shape.append(InputAxis(0, 0))
             lacks_batch = False
-        else:
+        else:  # some exporters leave the size of a head open in the past only
             shape.append(following if isinstance(following, int) and axis == len(past.shape) - 1 else 0)
     return tuple(shape)
+
+
+def _is_batch(past: Value, axis: int, following: Size | None, first_input: Value) -> bool:
+    """Whether an open size of a variable, which a run turns into `following`, is the first size of the first input."""
+    batch, given = first_input.sizes[0], [size for value in past.graph.inputs.values() for size in value.sizes or ()]
+    if following is None or not symbols_of(following) <= symbols_of(*given):  # as after a branch; only names can tell
+        are_named_apart = isinstance(past.shape[axis], str) and isinstance(first_input.shape[0], str)
+        return not (is_fixed(batch) or are_named_apart)
+    example = batch if isinstance(batch, int) else _EXAMPLE_BATCH
+    known: dict[Atom, Any] = dict.fromkeys(symbols_of(past.sizes[axis], batch), example)
+    return symbols_of(following) <= known.keys() and int(substitute(following, known)) == example
