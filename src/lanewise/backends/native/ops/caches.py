@@ -59,30 +59,56 @@ class WriteRowsArgs(NamedTuple):
     clears: bool
 
 
+def save_rows(k: Kernel, work: Work, args: WriteRowsArgs) -> None:
+    """Log the rows that `write_rows` is about to overwrite. A task is a matrix.
+
+    The log counts only once `write_rows` has set its number of rows, so it is whole wherever a run stops, as it does
+    in a forked child. A run that starts over finds that number set, and keeps the first log.
+    """
+    assert args.log
+    _check_starts(k, args)
+    with k.when(_is_in_place(k, args) & args.log.places[0].equals(0)):
+        for matrix in k.loop(work.first, work.stop):
+            item, size = matrix // args.matrices_per_item, args.new_rows * args.row_bytes
+            args.log.places[item + 1] = start = _start_of(args, item)
+            old = args.cache + (matrix * args.cache_rows + start) * args.row_bytes
+            _copy(k, old, args.log.overwritten + matrix * size, size)
+
+
 def write_rows(k: Kernel, work: Work, args: WriteRowsArgs) -> None:
-    """Each call checks all the starts before it writes, so a bad one harms no part of the cache."""
-    for item in k.loop(0, args.start_count):
-        given = args.starts[item] if args.starts else k.constant(0)
-        k.fail((given < 0 - args.start) | (given > args.length - args.new_rows - args.start), 1)
-    in_place = args.cache.value.equals(args.result.value) & k.as_value(args.cache_rows).equals(args.result_rows)
+    _check_starts(k, args)
+    in_place = _is_in_place(k, args)
+    if args.log:
+        with k.when(in_place):
+            args.log.places[0] = args.new_rows
     for task in k.loop(work.first, work.stop):
         matrix, low = task // args.blocks, task % args.blocks * args.block_rows
         high, item = at_most(low + args.block_rows, args.result_rows), matrix // args.matrices_per_item
-        start = args.start + (args.starts[at_most(item, args.start_count - 1)] if args.starts else 0)
+        start = _start_of(args, item)
         with k.when(~in_place):
             _keep_rows(k, args, matrix, low, high, start)
         for row in k.loop(at_least(low - start, 0), at_most(high - start, args.new_rows)):
             place = args.result + (matrix * args.result_rows + start + row) * args.row_bytes
-            if args.log:
-                with k.when(in_place):
-                    args.log.places[0], args.log.places[item + 1] = args.new_rows, start
-                    saved = args.log.overwritten + (matrix * args.new_rows + row) * args.row_bytes
-                    _copy(k, place, saved, args.row_bytes)
             offset = item * args.item_stride + matrix % args.matrices_per_item * args.matrix_stride
             _copy(k, args.rows + offset + row * args.row_stride, place, args.row_bytes)
 
 
-def _keep_rows(k: Kernel, args: WriteRowsArgs, matrix: Size, low: Size, high: Value, start: Value) -> None:
+def _check_starts(k: Kernel, args: WriteRowsArgs) -> None:
+    """Each call checks all the starts before it writes, so a bad one harms no part of the cache."""
+    for item in k.loop(0, args.start_count):
+        given = args.starts[item] if args.starts else k.constant(0)
+        k.fail((given < 0 - args.start) | (given > args.length - args.new_rows - args.start), 1)
+
+
+def _is_in_place(k: Kernel, args: WriteRowsArgs) -> Value:
+    return args.cache.value.equals(args.result.value) & k.as_value(args.cache_rows).equals(args.result_rows)
+
+
+def _start_of(args: WriteRowsArgs, item: Value) -> Size:
+    return args.start + (args.starts[at_most(item, args.start_count - 1)] if args.starts else 0)
+
+
+def _keep_rows(k: Kernel, args: WriteRowsArgs, matrix: Size, low: Size, high: Value, start: Size) -> None:
     """Copy the rows from `low` to `high` that are kept, and make zeros of the rest. New rows then overwrite some."""
     kept = at_most(args.cache_rows, start) if args.clears else args.cache_rows
     middle = at_least(at_most(high, kept), low)
@@ -137,8 +163,10 @@ class WriteRows(Movement):
         )
         # A cache that keeps its size is most likely updated in place, which is too little work to share.
         moved = select(result.shape[axis] == cache.shape[axis], rows.nbytes, result.nbytes)
-        tasks = caches.items_of(cache.shape, axis) * matrices * blocks
-        steps.add(write_rows, args, tasks=tasks, cycles=moved // 8, failure=caches.OUT_OF_ROOM)
+        all_matrices = caches.items_of(cache.shape, axis) * matrices
+        if log:
+            steps.add(save_rows, args, tasks=all_matrices, cycles=rows.nbytes // 8, failure=caches.OUT_OF_ROOM)
+        steps.add(write_rows, args, tasks=all_matrices * blocks, cycles=moved // 8, failure=caches.OUT_OF_ROOM)
 
 
 def _has_plain_strides(rows: Tensor, axis: int) -> bool:
