@@ -25,9 +25,10 @@ from lanewise.backends.reference import ReferenceProgram
 from lanewise.compiler import passes
 from lanewise.compiler.dispatch import Declaration, Dispatcher, executable_for
 from lanewise.compiler.interpreter import Interpreter, Part, SteeredProgram
+from lanewise.compiler.passes.changes import may_overwrite
 from lanewise.compiler.passes.interface import exposed, find_tensors, node_results
 from lanewise.compiler.passes.rewriting import prune
-from lanewise.compiler.passes.state import may_overwrite, update_in_place
+from lanewise.compiler.passes.state import update_in_place
 from lanewise.compiler.placement import Placement, cut, is_steered_by_python, place, resolve_backends
 from lanewise.errors import FallbackWarning, InvalidParameterError
 from lanewise.graph.dtypes import Array

@@ -29,10 +29,11 @@ class _Arrays(NamedTuple):
     """The state between two runs. A run replaces it in one step."""
 
     updates: Sequence[Update]
+    """Those of the compiled graph that the arrays are arranged for."""
     inputs: list[Array]
     """The variables, and then the buffers."""
     outputs: list[Any]
-    """An array for each output of the state that has one, or else None."""
+    """The arrays that the next run writes the state's outputs to. For None, it allocates one."""
     unsized: frozenset[str] = frozenset()
     """The variables that wait for the first run's inputs to give them their shapes."""
 
@@ -69,6 +70,7 @@ class State:
             self._held, self._started = held, None
 
     def check(self, shapes: Sequence[Any]) -> None:
+        """Raise unless the variables may have these shapes. One that is not complete passes."""
         for name, own, shape in zip(self.variables, self._declared, shapes, strict=True):
             if shape != own and is_complete(shape) and not conforms(shape, own):
                 raise InvalidParameterError(f'the variable "{name}" has the shape {own}, so it cannot become {shape}')
@@ -82,6 +84,7 @@ class State:
         return [copies[id(array)] for array in held.inputs], [copies.get(id(array)) for array in held.outputs]
 
     def input_shapes(self, updates: Sequence[Update], shapes: Sequence[FixedShape]) -> list[FixedShape]:
+        """Those of the variables and of their buffers, as a run would start whose other inputs have these shapes."""
         with self._mutex.lock:
             own = [array.shape for array in self._sized(shapes)]
         return [*own, *(own[update.variable] for update in updates if update.axis is not None)]
@@ -103,22 +106,25 @@ class State:
     ) -> list[Array]:
         """`compute`, an executable's `results`, with the state's inputs and outputs added for it."""
         with self._mutex.lock:
-            if (held := self._settled()).updates is not updates or held.unsized:
+            held = self._settled()
+            if held.updates is not updates or held.unsized:
                 held = self._fitted(updates, [array.shape for array in inputs])
             for update in updates:
                 if update.log is not None:
-                    held.outputs[update.log][0] = 0
+                    held.outputs[update.log][0] = 0  # no rows are logged yet
             self._started = held
             results = compute([*inputs, *held.inputs], [*given, *held.outputs])
-            following = _following(held, results[-len(held.outputs) :], len(self.variables))
+            first = len(results) - len(held.outputs)
+            following = _following(held, results[first:], len(self.variables))
             self.check([array.shape for array in following.inputs[: len(self.variables)]])
-            self._held = following
+            self._held = following  # only now does the run count
             self._started = None
-            return results[: -len(held.outputs)]
+            return results[:first]
 
     def _settled(self) -> _Arrays:
         """The state, with the rows that a failed run overwrote put back."""
-        if self._started is (held := self._held):
+        held = self._held
+        if self._started is held:
             for _, axis, buffer, log in held.updates:
                 if axis is not None and buffer is not None and log is not None:
                     undo(held.outputs[buffer], axis, *held.outputs[log : log + 2])
@@ -126,8 +132,10 @@ class State:
         return held
 
     def _sized(self, shapes: Sequence[FixedShape]) -> list[Array]:
-        pairs, unsized = zip(self.variables.items(), self._settled().inputs, strict=False), self._held.unsized
-        return [variable.start(shapes) if name in unsized else array for (name, variable), array in pairs]
+        """The variables, of which the `unsized` ones take their sizes from other inputs of these shapes."""
+        held = self._settled()
+        pairs = zip(self.variables.items(), held.inputs, strict=False)
+        return [variable.start(shapes) if name in held.unsized else array for (name, variable), array in pairs]
 
     def _fitted(self, updates: Sequence[Update], shapes: Sequence[FixedShape]) -> _Arrays:
         """A copy of the state, for an executable with these updates and other inputs of these shapes."""
@@ -135,32 +143,42 @@ class State:
 
 
 def _arranged(arrays: Sequence[Array], updates: Sequence[Update]) -> _Arrays:
-    """Copies of the variables. Each is its own buffer at first, with no room to spare."""
+    """Copies of the variables, in the order of the graph's ends. Each is its own buffer at first, with no room."""
     inputs, updated = list(map(copy_of, arrays)), {update.variable for update in updates}
     outputs = [None if n in updated else allocate(array.shape, array.dtype) for n, array in enumerate(arrays)]
-    for variable, axis, buffer, log in updates:
-        if axis is not None:
-            inputs.append(own := inputs[variable])
-            if buffer == variable:
-                outputs[variable] = own
-            else:
-                outputs.append(own)
-            if log is not None:
-                outputs += np.zeros(log_shape(own.shape, axis), np.int64), allocate(own.shape, own.dtype)
-    return _Arrays(updates, inputs, [*outputs, None] if updates else outputs)
+    for variable, axis, place, log in updates:
+        if axis is None:
+            continue
+        buffer = inputs[variable]
+        inputs.append(buffer)
+        if place == variable:
+            outputs[variable] = buffer
+        else:
+            outputs.append(buffer)
+        if log is not None:
+            outputs += np.zeros(log_shape(buffer.shape, axis), np.int64), allocate(buffer.shape, buffer.dtype)
+    if updates:
+        outputs.append(None)  # the lengths
+    return _Arrays(updates, inputs, outputs)
 
 
 def _following(held: _Arrays, results: list[Array], count: int) -> _Arrays:
     """The state after a run, given its outputs for the state of `count` variables."""
+    # The two arrays of each variable change places. The loop mends that for those which are updated.
     inputs, outputs = results[:count], [*held.inputs[:count], *held.outputs[count:]]
     lengths = results[-1].tolist() if held.updates else ()
     for (variable, axis, place, log), length in zip(held.updates, lengths, strict=True):
         outputs[variable] = None
         if axis is None or place is None:
-            inputs[variable] = results[variable] if length == REPLACED else held.inputs[variable]
+            if length != REPLACED:
+                inputs[variable] = held.inputs[variable]
             continue
-        inputs.append(buffer := results[variable if length == REPLACED else place])
-        inputs[variable] = buffer if length == REPLACED else buffer[(slice(None),) * axis + (slice(length),)]
+        if length == REPLACED:
+            buffer = results[variable]
+        else:
+            buffer = results[place]
+            inputs[variable] = buffer[(slice(None),) * axis + (slice(length),)]
+        inputs.append(buffer)
         outputs[place] = buffer
         if log is not None and outputs[log + 1].shape != buffer.shape:
             outputs[log + 1] = allocate(buffer.shape, buffer.dtype)

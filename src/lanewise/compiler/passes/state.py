@@ -1,12 +1,18 @@
 """Updating variables in place, so that a KV cache costs a run only its new rows.
 
-The variables are a graph's last inputs and its last outputs (see `interface`). One that is appended to, or written by
-`write_rows`, gets a *buffer*: a further input, with room after the rows in use, which an output gives back updated.
-The runtime passes the same memory for both, unless the buffer has to grow. The variable's own input then only tells the
-plan how many rows are in use, and one last output tells the runtime.
+The variables are a graph's last inputs, the *pasts*, and its last outputs, the *presents* (see `interface`). One that
+is appended to, or written by `write_rows`, gets a *buffer*: a further input, with room after the rows in use, which an
+output gives back updated. The runtime passes the same memory for both, unless the buffer has to grow. The past then
+only tells the plan how many rows are in use. The new graph has these ends, which `runtime/state.py` serves:
 
-A merged decoder decides in a branch whether a cache is appended to, kept or replaced. There the variable's own output
-holds a replacement, or else nothing.
+    inputs    the user's | the pasts | the buffers
+    outputs   the user's | one for each variable | each update's buffer and log | the updates' lengths
+
+| A variable is              | Its own output is          | Its further outputs are  | Its length is           |
+| simply replaced            | its next value             | none                     | absent                  |
+| appended to                | its buffer                 | none                     | the rows in use         |
+| overwritten                | its buffer                 | the two of `caches.undo` | the rows in use         |
+| changed as a branch says   | a replacement, or is empty | its buffer, if any       | the rows, or `REPLACED` |
 """
 
 from __future__ import annotations
@@ -17,10 +23,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lanewise.compiler.passes.changes import Write, as_append, ends_in_branch, find_changes, keeps
 from lanewise.compiler.passes.interface import unused_name
 from lanewise.compiler.passes.rewriting import Counterparts, prune, replay
-from lanewise.graph.dims import Dim, Size, is_computable, is_fixed, same, select, surely
-from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant, sizes_of
+from lanewise.graph.dims import Dim, Size, is_fixed, same, select
+from lanewise.graph.graph import Graph, Node, Value, add_node, adopt_constant
 from lanewise.graph.operation import Operation
 from lanewise.graph.patterns import Readers
 from lanewise.graph.tensors import TensorType
@@ -42,15 +49,9 @@ class Update(NamedTuple):
     axis: int | None
     """That of the rows. With None it has no buffer, and is only kept or replaced."""
     buffer: int | None
+    """The output that gives the buffer back."""
     log: int | None
     """The first of the two outputs for `caches.undo`, if rows in use may be overwritten."""
-
-
-class _Write(NamedTuple):
-    """A node that gives a cache with new rows, as an operation on the cache."""
-
-    node: Node
-    operation: WriteRows
 
 
 class _Results(NamedTuple):
@@ -69,36 +70,29 @@ def update_in_place(source: Graph, count: int) -> tuple[Graph, tuple[Update, ...
     """
     if not count:
         return source, ()
-    pasts, presents = (list(ends.values())[len(ends) - count :] for ends in (source.inputs, source.outputs))
-    readers, writes, forks = Readers(source), dict[Value, _Write](), dict[Value, Value]()
-    axes: dict[Value, int | None] = {}
-    for past, present in zip(pasts, map(_original, presents), strict=True):
-        if write := _write(past, present, readers):
-            writes[past], axes[past] = write, write.operation.axis
-        elif len(found := _axes_in_branches(past, present)) == 1:
-            forks[past], axes[past] = present, found.pop()
-    if not axes:
+    pasts, presents = list(source.inputs.values())[-count:], list(source.outputs.values())[-count:]
+    changes = find_changes(source, pasts, presents)
+    if not changes.axes:
         return source, ()
-    wanted = [
-        *list(source.outputs.values())[:-count],
-        *(y for x, y in zip(pasts, presents, strict=True) if x not in axes),
-    ]
-    rewriter = _Rewriter(source, {past: axis for past, axis in axes.items() if axis is not None})
-    rewriter.add_nodes(writes, forks, wanted)
-    return _with_outputs(rewriter, pasts, presents, axes)
+    replacements = [present for past, present in zip(pasts, presents, strict=True) if past not in changes.axes]
+    rewriter = _Rewriter(source, {past: axis for past, axis in changes.axes.items() if axis is not None})
+    rewriter.add_nodes(changes.writes, changes.branched, [*list(source.outputs.values())[:-count], *replacements])
+    return _with_outputs(rewriter, pasts, presents, changes.axes)
 
 
 def _with_outputs(
     rewriter: _Rewriter, pasts: Sequence[Value], presents: Sequence[Value], axes: Mapping[Value, int | None]
 ) -> tuple[Graph, tuple[Update, ...]]:
+    """Finish the graph with its outputs, in the order that this module's docstring gives."""
     new, results, updates = rewriter.new, rewriter.results, []
     outputs = [results[x].own if x in axes else new[y] for x, y in zip(pasts, presents, strict=True)]
     for variable, past in enumerate(pasts):
         if past in axes:
             own, _, buffer, log = results[past]
+            place = variable if buffer is own else None
             if buffer and buffer is not own:
+                place = len(outputs)
                 outputs.append(buffer)
-            place = None if buffer is None else variable if buffer is own else len(outputs) - 1
             updates.append(Update(variable, axes[past], place, len(outputs) if log else None))
             outputs += log
     outputs.append(_added(new.graph, Concat(0), *(results[past].length for past in axes)))
@@ -118,6 +112,7 @@ class _Rewriter:
         self.new, self._axes = Counterparts(source), axes
         self.results: dict[Value, _Results] = {}
         self._lengths_only = {past: self.new[past] for past in axes}
+        """The inputs themselves. Nothing may read their elements, since the runtime passes views of the buffers."""
         self.buffers = {past: self._buffer(past, axis) for past, axis in axes.items()}
         for past, buffer in self.buffers.items():
             self.new[past] = _first_rows(buffer, axes[past], past.sizes[axes[past]])
@@ -128,23 +123,22 @@ class _Rewriter:
         return graph.input(unused_name(graph, f"buffer of {past.name}"), shape, past.dtype, past.quantization)
 
     def add_nodes(
-        self, writes: Mapping[Value, _Write], forks: Mapping[Value, Value], wanted: Collection[Value]
+        self, writes: Mapping[Value, Write], branched: Mapping[Value, Value], wanted: Collection[Value]
     ) -> None:
-        """`forks` has the results of branches that are variables' next values, and `wanted` the other outputs."""
+        """Copy the source's nodes, with these `Changes` made in buffers. `wanted` are the outputs that stay."""
         new, readers = self.new, Readers(self.new.source)
         written = {write.node: past for past, write in writes.items()}
         for node in readers.nodes:
             if node in written:
                 self._add_write(written[node], writes[written[node]])
-            elif own := {past: result for past, result in forks.items() if result.producer is node}:
-                unused = {result for result in own.values() if not _is_used(result, readers, wanted)}
-                self._add_branches(node, own, unused)
-            elif all(
-                value in new or value.constant is not None for value in node.inputs
-            ):  # not a copy of an unused one
+            elif decided := {past: result for past, result in branched.items() if result.producer is node}:
+                unused = {result for result in decided.values() if not _is_used(result, readers, wanted)}
+                self._add_branches(node, decided, unused)
+            else:
                 new.update(zip(node.outputs, replay(new.graph, node, [new[x] for x in node.inputs]), strict=True))
 
-    def _add_write(self, past: Value, write: _Write) -> None:
+    def _add_write(self, past: Value, write: Write) -> None:
+        """The result keeps the buffer's room if the rows fit, and otherwise has a quarter to spare."""
         (node, operation), buffer, graph = write, self.buffers[past], self.new.graph
         length, room = operation.length_for(past.sizes), buffer.sizes[operation.axis]
         spare = select(length <= room, room - length, length // 4 + _LEAST_SPARE_ROWS)
@@ -153,13 +147,13 @@ class _Rewriter:
         self.new[node.outputs[0]] = _first_rows(buffer, operation.axis, length)
         self.results[past] = _Results(buffer, _number(graph, length), buffer, log)
 
-    def _add_branches(self, node: Node, forks: Mapping[Value, Value], unused: Collection[Value]) -> None:
+    def _add_branches(self, node: Node, branched: Mapping[Value, Value], unused: Collection[Value]) -> None:
         """Each variable gets further results: a replacement, a length and, if it has one, its buffer."""
         kept = [number for number, result in enumerate(node.outputs) if result not in unused]
-        buffers = [self.buffers[past] for past in forks if past in self.buffers]
-        then_branch, else_branch = (self._branch(node, graph, forks, kept) for graph in node.attributes.graphs)
+        buffers = [self.buffers[past] for past in branched if past in self.buffers]
+        then_branch, else_branch = (self._branch(node, graph, branched, kept) for graph in node.attributes.graphs)
         types = [node.attributes.results[number] for number in kept]
-        for past in forks:
+        for past in branched:
             types += past.type.with_shape((None,) * len(past.shape)), TensorType("int64", shape=(1,))
             if past in self.buffers:
                 types.append(
@@ -169,18 +163,19 @@ class _Rewriter:
         symbols = [symbol for number in kept for symbol in old[number]]
         symbols += operation.new_symbols()[len(symbols) :]
         inputs = [
-            *(self._lengths_only[x] if x in forks and x in self.buffers else self.new[x] for x in node.inputs),
+            *(self._lengths_only[x] if x in branched and x in self.buffers else self.new[x] for x in node.inputs),
             *buffers,
         ]
         results = iter(add_node(self.new.graph, operation, inputs, name=node.name, symbols=tuple(symbols)).outputs)
         self.new.update((node.outputs[number], next(results)) for number in kept)
-        for past in forks:
+        for past in branched:
             self.results[past] = _Results(next(results), next(results), next(results) if past in self.buffers else None)
 
-    def _branch(self, node: Node, source: Graph, forks: Mapping[Value, Value], kept: Sequence[int]) -> Graph:
-        ends = {past: _ends_in_branch(node, source, past, result) for past, result in forks.items()}
-        inner = _Rewriter(source, {ends[past][0]: self._axes[past] for past in forks if past in self._axes})
-        appends = {past: _append(past, present) for past, present in ends.values()}
+    def _branch(self, node: Node, source: Graph, branched: Mapping[Value, Value], kept: Sequence[int]) -> Graph:
+        """One branch, with the results that are `kept` and then the further ones."""
+        ends = {past: ends_in_branch(node, source, past, result) for past, result in branched.items()}
+        inner = _Rewriter(source, {ends[past][0]: self._axes[past] for past in branched if past in self._axes})
+        appends = {past: as_append(past, present) for past, present in ends.values()}
         inner.add_nodes({past: write for past, write in appends.items() if write}, {}, ())
         outputs = [inner.new[list(source.outputs.values())[number]] for number in kept]
         for past, present in ends.values():
@@ -196,62 +191,11 @@ class _Rewriter:
         nothing = adopt_constant(graph, empty, past.type.with_shape(empty.shape), "nothing")
         if appended := self.results.get(past):
             return [nothing, appended.length, appended.own]
+        # Writing no rows gives the buffer back, and unlike a copy costs nothing in place.
         unchanged = [] if buffer is None else [_added(graph, WriteRows(axis), buffer, _first_rows(buffer, axis, 0))]
-        if _keeps(past, present):
+        if keeps(past, present):
             return [nothing, _number(graph, past.sizes[axis] if buffer else 0), *unchanged]
         return [self.new[present], _number(graph, REPLACED), *unchanged]
-
-
-def may_overwrite(node: Node, readers: Readers) -> bool:
-    """Whether a node writes rows of a cache that nothing else reads."""
-    return node.op == "write_rows" and readers.only(node.inputs[0]) is node and node.inputs[0] not in node.inputs[1:]
-
-
-def _write(past: Value, present: Value, readers: Readers) -> _Write | None:
-    node = present.producer
-    if not (node and may_overwrite(node, readers)):
-        return _append(past, present)
-    if node.inputs[0] is not past or not same(node.attributes.spare, 0) or node.attributes.logs:
-        return None
-    axis = node.attributes.axis % len(past.shape)
-    length = node.attributes.length_for(sizes_of(past))
-    fits = same(length, past.sizes[axis]) if is_fixed(past.sizes[axis]) else surely(length >= past.sizes[axis])
-    return _Write(node, replace(node.attributes, axis=axis, logs=True)) if fits else None
-
-
-def _append(past: Value, present: Value) -> _Write | None:
-    node = present.producer
-    if not (node and node.op == "concat" and len(node.inputs) == 2 and node.inputs[0] is past and present.sizes):
-        return None
-    axis = node.attributes.axis % len(past.shape)
-    if is_fixed(past.sizes[axis]) or not is_computable(present.sizes[axis]):
-        return None
-    return _Write(node, WriteRows(axis, past.sizes[axis], present.sizes[axis]))
-
-
-def _keeps(past: Value, present: Value) -> bool:
-    """Optimum's merged decoders give a constant with a batch of 0 for a cache that they read and leave as it is."""
-    is_placeholder = present.constant is not None and present.shape[:1] == (0,) and all(present.shape[1:])
-    return present is past or (is_placeholder and len(past.shape) == 4 and bool(Readers(past.graph)[past]))
-
-
-def _axes_in_branches(past: Value, present: Value) -> set[int | None]:
-    """Those along which the branches that give `present` append to `past`, or None if they only keep it."""
-    node = present.producer
-    if not (node and node.op == "if" and len(node.attributes.graphs) == 2 and present.shape):
-        return set()
-    if node.inputs.count(past) != 1 or node.inputs[0] is past:
-        return set()
-    ends = [_ends_in_branch(node, graph, past, present) for graph in node.attributes.graphs]
-    if any(inner.shape is None for inner, _ in ends):
-        return set()
-    axes: set[int | None] = {write.operation.axis for pair in ends if (write := _append(*pair))}
-    return axes or ({None} if any(_keeps(*pair) for pair in ends) else set())
-
-
-def _ends_in_branch(node: Node, branch: Graph, past: Value, present: Value) -> tuple[Value, Value]:
-    given = list(branch.inputs.values())[node.inputs.index(past) - 1]
-    return given, _original(list(branch.outputs.values())[node.outputs.index(present)])
 
 
 def _symbols_by_result(node: Node) -> list[list[Dim]]:
@@ -264,12 +208,6 @@ def _is_used(result: Value, readers: Readers, wanted: Collection[Value]) -> bool
     atoms = {size.atom for size in result.sizes if isinstance(size, Dim)}
     sizes_are_used = any(not atoms.isdisjoint(node.attributes.symbols_used) for node in readers.nodes)
     return sizes_are_used or result in wanted or bool(readers[result])
-
-
-def _original(value: Value) -> Value:
-    while value.producer and value.producer.op == "copy":
-        value = value.producer.inputs[0]
-    return value
 
 
 def _first_rows(buffer: Value, axis: int, count: Size) -> Value:
