@@ -10,6 +10,7 @@ from lanewise.backends.native.backend import NativeProgram
 from lanewise.cli import peers
 from lanewise.compiler import passes
 from lanewise.compiler.passes.rewriting import rewrite
+from lanewise.operators.caches import write_rows
 
 DIGITS = Path(__file__).parents[2] / "examples/digits/digits.tflite"
 
@@ -67,6 +68,16 @@ def test_variables_and_shapes_that_depend_on_data(command, monkeypatch):
     total = graph.variable("total", np.ones(16, np.float32))
     graph.assign(total, following := ops.add(total, graph.input("x", (16,))))
     graph.output("y", ops.cast(ops.nonzero(following)[0], dtype="float32"))
+    Path("model").touch()
+    monkeypatch.setattr("lanewise.formats.read_model", lambda *_: graph)
+    assert command("check", "model")[::2] == (0, "")
+
+
+def test_a_variable_that_is_updated_in_place(command, monkeypatch):
+    graph = lw.Graph()
+    cache = graph.variable("cache", np.ones((1, 6, 8), np.float32))
+    graph.assign(cache, following := write_rows(cache, graph.input("x", (1, 2, 8)), None, axis=1))
+    graph.output("y", ops.sum(following, 1))
     Path("model").touch()
     monkeypatch.setattr("lanewise.formats.read_model", lambda *_: graph)
     assert command("check", "model")[::2] == (0, "")

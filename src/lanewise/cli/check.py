@@ -66,7 +66,7 @@ def _stages(model: options.Model, inputs: Sequence[str], against: str | None) ->
     peer_results = run_peer(against, model, feeds, list(runtime.outputs)) if against else {}
     nodes = [placement.node for placement in runtime.placements]
     optimized = nodes[0].outputs[0].graph
-    trace = Trace(nodes, dict(zip(optimized.inputs.values(), [*feeds.values(), *runtime.state.values()], strict=True)))
+    trace = Trace(nodes, dict(zip(optimized.inputs.values(), runtime._all_inputs(feeds), strict=True)))
     kernels = {"backends": model.backends, "threads": model.threads, "winograd": model.winograd}
 
     def alone(name: str, groups: Sequence[Sequence[Node]]) -> _Stage:
@@ -86,7 +86,9 @@ def _stages(model: options.Model, inputs: Sequence[str], against: str | None) ->
         other.reshape({name: array.shape for name, array in feeds.items()})
         return other.run(feeds)
 
-    yield (singles := alone("nodes", [[p.node] for p in runtime.placements if p.backend.name != "reference"]))
+    # The log of a cache's update means nothing outside a runtime's state, so only the whole model checks that node.
+    natives = [p.node for p in runtime.placements if p.backend.name != "reference"]
+    yield (singles := alone("nodes", [[n] for n in natives if not (n.op == "write_rows" and n.attributes.logs)]))
     order = {node: index for index, node in enumerate(nodes)}
     fusions = [(each.node, *each.fused) for each in runtime.profile(feeds, runs=1) if each.fused and each.node in order]
     yield alone("fusions", [sorted(group, key=order.__getitem__) for group in fusions])

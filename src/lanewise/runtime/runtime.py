@@ -247,6 +247,11 @@ class Runtime:
         session = self._session
         self._setup = bind(buffers, self._inputs, self._outputs, session, sliced=sliced)
 
+    def _all_inputs(self, inputs: Mapping[str, Array]) -> list[Array]:
+        """The inputs of the graph that `placements` shows: these, and then copies of the state's."""
+        shapes = [array.shape for array in inputs.values()]
+        return [*inputs.values(), *self._state.copied(self._session.compiled.updates, shapes)[0]]
+
     def _arrays(self, inputs: Sequence[Any]) -> list[Array]:
         given = inputs[0] if len(inputs) == 1 and type(inputs[0]) is dict else self._by_name(inputs)
         if len(given) != len(self._feeds):
