@@ -116,7 +116,9 @@ class State:
             results = compute([*inputs, *held.inputs], [*given, *held.outputs])
             first = len(results) - len(held.outputs)
             following = _following(held, results[first:], len(self.variables))
-            self.check([array.shape for array in following.inputs[: len(self.variables)]])
+            shapes = [array.shape for array in following.inputs[: len(self.variables)]]
+            if shapes != self._declared:
+                self.check(shapes)
             self._held = following  # only now does the run count
             self._started = None
             return results[:first]
@@ -164,9 +166,11 @@ def _arranged(arrays: Sequence[Array], updates: Sequence[Update]) -> _Arrays:
 
 def _following(held: _Arrays, results: list[Array], count: int) -> _Arrays:
     """The state after a run, given its outputs for the state of `count` variables."""
+    if not held.updates:
+        return _Arrays((), results, held.inputs)
     # The two arrays of each variable change places. The loop mends that for those which are updated.
     inputs, outputs = results[:count], [*held.inputs[:count], *held.outputs[count:]]
-    lengths = results[-1].tolist() if held.updates else ()
+    lengths = results[-1].tolist()
     for (variable, axis, place, log), length in zip(held.updates, lengths, strict=True):
         outputs[variable] = None
         if axis is None or place is None:
