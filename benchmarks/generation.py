@@ -30,7 +30,8 @@ def streamed_weight_bytes(runtime: lw.Runtime) -> int:
     session = runtime._session
     (part,) = session.compiled.parts
     assert isinstance(part.program, NativeProgram), "the decoder must run natively"
-    calls = [call for call in calls_of(part.program.lower(session.declared)[0].body) if call.node.op != "take"]
+    lowered, _ = part.program.lower([shape for shape in session.declared if shape is not None])
+    calls = [call for call in calls_of(lowered.body) if call.node.op != "take"]
     buffers = {leaf.base.locate()[0] for call in calls for leaf in call.block if isinstance(leaf, Pointer)}
     return sum(buffer.size for buffer in buffers if buffer.base == CONSTANTS)
 

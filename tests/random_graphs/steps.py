@@ -10,6 +10,7 @@ import lanewise as lw
 from lanewise import ops
 from lanewise.graph.dims import is_computable
 from lanewise.graph.graph import add_node
+from lanewise.operators.caches import write_rows
 from lanewise.operators.elementwise import Unary
 from lanewise.operators.quantized import DynamicQuantize
 from lanewise.operators.sampling import GridSample
@@ -540,6 +541,18 @@ def joining(b, x):
     parts = [b.pick(*alike) if b.chance(0.7) else b.fed_like(x, tuple) for _ in range(b.pick(0, 1, 1, 1, 2))]
     parts.insert(b.between(0, len(parts)), x)
     return op(parts, axis, quantization=x.quantization)
+
+
+@step(2, ANY, RANKED)
+def cache_update(b, x):
+    axis, spare = b.axis(x) % len(x.shape), b.between(1, 4)
+
+    def longer(shape):
+        return (*shape[:axis], shape[axis] + spare if isinstance(shape[axis], int) else None, *shape[axis + 1 :])
+
+    cache = b.fed_like(x, longer, quantization=x.quantization)
+    start = b.graph.constant(np.array([b.between(0, spare)], np.int64))
+    return write_rows(cache, x, start, axis=axis, clears=b.chance(0.3))
 
 
 @step(4, ANY, RANKED)

@@ -14,6 +14,8 @@ from lanewise.graph.graph import add_node
 from lanewise.operators.caches import write_rows
 from lanewise.operators.control_flow import If
 from lanewise.plan.runner import Runner
+from lanewise.simd import host
+from tests import guards
 
 FED_BACK = {"past.*": "present.*"}
 RNG = np.random.default_rng(0)
@@ -93,6 +95,14 @@ def test_a_run_that_fails_after_writing_changes_nothing(backend, room):
         expected, past = by_hand(graph, past, feed)
         np.testing.assert_allclose(runtime.run(feed)["y"], expected, atol=1e-5)
         assert_state(runtime, past)
+
+
+def test_a_plan_with_a_log_runs_between_guard_pages():
+    runtime = lw.Runtime(decoder(6), state=FED_BACK, backends=[guards.guarded(host.current())])
+    runtime.run({"x": (x := rows(6, 2)), "pick": 0, "at": [0]})
+    with pytest.raises(lw.InvalidParameterError):
+        runtime.run({"x": rows(6, 2), "pick": 2, "at": [0]})
+    assert_state(runtime, {"past.key": x, "past.value": -x})
 
 
 def test_a_failed_run_that_began_twice_changes_nothing():

@@ -105,7 +105,8 @@ def _is_in_place(k: Kernel, args: WriteRowsArgs) -> Value:
 
 
 def _start_of(args: WriteRowsArgs, item: Value) -> Size:
-    return args.start + (args.starts[at_most(item, args.start_count - 1)] if args.starts else 0)
+    start: Size = args.start + (args.starts[at_most(item, args.start_count - 1)] if args.starts else 0)
+    return start
 
 
 def _keep_rows(k: Kernel, args: WriteRowsArgs, matrix: Size, low: Size, high: Value, start: Size) -> None:
