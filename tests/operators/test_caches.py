@@ -5,7 +5,8 @@ import pytest
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.operators.caches import write_rows
+from lanewise.graph.graph import add_node
+from lanewise.operators.caches import WriteRows, write_rows
 from lanewise.simd import host
 from tests.guards import guarded
 
@@ -74,3 +75,13 @@ def test_rows_are_read_through_a_split_and_a_transposition(perm):
     graph.output("result", write_rows(cache, rows, None, axis=2))
     result = lw.Runtime(graph, backends=[guarded(host.current())]).run(np.zeros((3, 3, 4, 3), "float32"), packed)
     np.testing.assert_array_equal(result["result"][:, :, :3], packed[..., 9:].reshape(3, 3, 3, 3).transpose(perm))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_log_of_an_update_that_is_not_in_place_is_zeros(backend):
+    graph = lw.Graph()
+    cache, rows = (graph.input(name, (2, 3, None, 4)) for name in ("cache", "rows"))
+    for number, value in enumerate(add_node(graph, WriteRows(2, 1, logs=True), [cache, rows]).outputs):
+        graph.output(str(number), value)
+    _, *log = lw.Runtime(graph, backends=[backend()]).run(numbered((2, 3, 5, 4)), numbered((2, 3, 2, 4))).values()
+    assert [(array.shape, array.any()) for array in log] == [((3,), False), ((2, 3, 5, 4), False)]

@@ -67,6 +67,11 @@ def save_rows(k: Kernel, work: Work, args: WriteRowsArgs) -> None:
     """
     assert args.log
     _check_starts(k, args)
+    with k.when(~_is_in_place(k, args)):  # results must not hold what the memory did before
+        size = args.cache_rows * args.row_bytes
+        _copy(k, None, args.log.overwritten + work.first * size, (work.stop - work.first) * size)
+        for matrix in k.loop(work.first, work.stop):
+            args.log.places[0] = args.log.places[matrix // args.matrices_per_item + 1] = 0
     with k.when(_is_in_place(k, args) & args.log.places[0].equals(0)):
         for matrix in k.loop(work.first, work.stop):
             item, size = matrix // args.matrices_per_item, args.new_rows * args.row_bytes
