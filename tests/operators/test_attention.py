@@ -6,6 +6,7 @@ import pytest
 import lanewise as lw
 from lanewise import ops
 from lanewise.backends.native.backend import NativeBackend
+from lanewise.graph.graph import add_node
 from lanewise.operators.attention import Attention
 from lanewise.operators.calls import apply
 from lanewise.simd import host, jit
@@ -132,6 +133,18 @@ def test_rows_without_finite_scores(zero_weights, rng):
         mask[0, 0, 0], mask[0, 0, 1, 150], mask[0, 0, 2, 3], mask[0, 0, 3, :-9] = -np.inf, np.nan, np.inf, -np.inf
         v[0, 0, 7, 0] = np.nan
         np.testing.assert_allclose(native(q, k, v, mask), reference(q, k, v, mask), 0, 2e-6)
+
+
+def test_weights_of_many_rows_that_see_parts_of_several_chunks(rng):
+    graph, operation = lw.Graph(), Attention(None, False, False, 170, (150, 90), gives_weights=True)
+    inputs = [graph.input(name, (1, 3 if name == "q" else 1, None, 12)) for name in "qkv"]
+    for name, result in zip(("y", "weights"), add_node(graph, operation, inputs).outputs, strict=True):
+        graph.output(name, result)
+    native, reference = (lw.Runtime(graph, backends=[b], threads=2) for b in (guarded(host.current()), "reference"))
+    for queries, keys in *LONG, (70, 45), (9, 0):
+        arrays = operands(rng, queries, keys)
+        for got, wanted in zip(native.run(*arrays).values(), reference.run(*arrays).values(), strict=True):
+            np.testing.assert_allclose(got, wanted, 0, 2e-6)
 
 
 @pytest.mark.parametrize("queries", [1, 11])

@@ -24,6 +24,8 @@ from lanewise.simd.types import i64
 
 _MOST_TILED_ROWS = 192
 """In a block: enough to pay for copying the keys and values, while their queries and sums stay in the L2 cache."""
+_MOST_HELD_ROWS = 96
+"""In a block whose weights are a result, as its powers should stay in that cache too."""
 _MOST_CUT_ROWS = 96
 """A group with no more rows has its keys cut into pieces."""
 
@@ -68,24 +70,25 @@ class Attention(Lowering):
         )
         per_key = channels + value_channels
         cycles = all_groups * (rows * (keys * (per_key + 30) // (2 * self.lanes) + 50) + keys * per_key // 2)
-        for streams in steps.choose(bool(weights) or rows <= BLOCK_ROWS):
-            scratch, most_rows = Scratch(), BLOCK_ROWS if streams else _MOST_TILED_ROWS
+        most_tiled_rows = _MOST_HELD_ROWS if weights else _MOST_TILED_ROWS
+        for streams in steps.choose(rows <= BLOCK_ROWS):
+            scratch, most_rows = Scratch(), BLOCK_ROWS if streams else most_tiled_rows
             firsts, stops = scratch.reserve(most_rows, i64), scratch.reserve(most_rows, i64)
             own: StreamingScratch | TiledScratch
             if streams:
                 kernel, block_rows = streaming_attention, BLOCK_ROWS
                 own = StreamingScratch.reserved(scratch, sizes, larger(ceil_divide(keys, parts), PIECE_KEYS))
             else:
-                kernel, block_rows = tiled_attention, passed(self._tiled_rows(rows))
-                own = TiledScratch.reserved(scratch, sizes, most_rows, self.target)
+                kernel, block_rows = tiled_attention, passed(self._tiled_rows(rows, most_rows))
+                own = TiledScratch.reserved(scratch, sizes, most_rows, self.target, bool(weights))
             args = arguments(block_rows=block_rows, firsts=firsts, stops=stops, scratch=own)
             tasks = all_groups * ceil_divide(rows, block_rows) * parts
             steps.add(kernel, args, tasks=tasks, cycles=cycles, scratch_bytes=scratch.nbytes)
         steps.add(merge_attention, results, tasks=merged_rows, cycles=merged_rows * parts * (value_channels // 4 + 20))
 
-    def _tiled_rows(self, rows: Size) -> Size:
+    def _tiled_rows(self, rows: Size, most: int) -> Size:
         """The rows of a block: whole panels, and about as many in each."""
-        blocks = larger(ceil_divide(rows, _MOST_TILED_ROWS), 1)
+        blocks = larger(ceil_divide(rows, most), 1)
         return round_up(larger(ceil_divide(rows, blocks), 1), panel_rows(self.target))
 
     def _heads(self, tensor: Tensor) -> Heads:

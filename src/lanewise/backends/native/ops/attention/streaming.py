@@ -2,7 +2,7 @@
 
 A piece's keys and then its values are read once, where they lie, a *chunk* of positions at a time. A chunk stays in the
 L1 cache while each tile of rows uses it, and later chunks are prefetched meanwhile. A score is a dot product along the
-channels. All the scores of a piece are held, so this kernel also serves where the softmax's weights are a result.
+channels. All the scores of a piece are held.
 """
 
 from __future__ import annotations

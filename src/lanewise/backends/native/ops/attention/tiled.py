@@ -30,6 +30,7 @@ from lanewise.backends.native.ops.attention.arguments import AttentionArgs, Head
 from lanewise.backends.native.ops.attention.blocks import Block, Piece, blocks
 from lanewise.backends.native.ops.attention.results import Sums
 from lanewise.backends.native.ops.attention.scores import as_factor, capped, mask_steps, masked
+from lanewise.backends.native.ops.attention.weights import HeldPowers, WeightsScratch
 from lanewise.backends.native.scratch import Scratch, ScratchPart
 from lanewise.graph import dims
 from lanewise.operators.checks import LARGEST_FLOAT
@@ -55,6 +56,7 @@ class TiledScratch(NamedTuple):
     channels: Word
     value_channels: Word
     """Both are rounded up to whole strips."""
+    weights: WeightsScratch | None
     scores: ScratchPart
     corrections: ScratchPart
     """For a panel: what its sums so far are multiplied by, as a chunk has raised the greatest scores."""
@@ -68,8 +70,8 @@ class TiledScratch(NamedTuple):
     """A vector of rows of the sums, transposed back."""
 
     @classmethod
-    def reserved(cls, scratch: Scratch, sizes: Sizes, rows: dims.Size, target: Target) -> TiledScratch:
-        """For blocks of at most so many `rows`, which are whole panels."""
+    def reserved(cls, scratch: Scratch, sizes: Sizes, rows: dims.Size, target: Target, weights: bool) -> TiledScratch:
+        """For blocks of at most so many `rows`, which are whole panels. `weights` is whether those are a result."""
         channels, value_channels = (dims.round_up(size, _STRIP) for size in (sizes.channels, sizes.value_channels))
         panel, lanes = panel_rows(target), target.lanes(f32)
         counts = (
@@ -77,7 +79,8 @@ class TiledScratch(NamedTuple):
             *(_CHUNK * channels, value_channels // _STRIP * _STRIP_PITCH),
             *(rows * channels, rows * value_channels, lanes * value_channels),
         )
-        return cls(channels, value_channels, *map(scratch.reserve, counts))
+        held = WeightsScratch.reserved(scratch, rows, sizes.keys, _CHUNK) if weights else None
+        return cls(channels, value_channels, held, *map(scratch.reserve, counts))
 
 
 def panel_rows(target: Target) -> int:
@@ -90,9 +93,10 @@ def tiled_attention(k: Kernel, work: Work, args: AttentionArgs) -> None:
         tiles.transpose_queries()
         for piece in block.pieces():
             tiles.clear()
+            held = HeldPowers(work, block, piece, args.scratch.weights) if args.weights else None
             for chunk in k.loop(piece.first, piece.stop, _CHUNK):
-                tiles.add_chunk(k.as_value(chunk), at_most(piece.stop, chunk + _CHUNK))
-            tiles.finish(piece)
+                tiles.add_chunk(k.as_value(chunk), at_most(piece.stop, chunk + _CHUNK), held)
+            tiles.finish(piece, held)
 
 
 class _Tiles:
@@ -123,7 +127,7 @@ class _Tiles:
             for channel in self.k.loop(0, self.value_channels, unroll=_SQUARE):
                 column[self._at(channel)] = 0.0
 
-    def add_chunk(self, chunk: Value, chunk_stop: Value) -> None:
+    def add_chunk(self, chunk: Value, chunk_stop: Value, held: HeldPowers | None) -> None:
         k = self.k
         self._copy_chunk(chunk, chunk_stop - chunk)
         for panel in k.loop(0, self.block.count, self.panel_rows):
@@ -135,19 +139,29 @@ class _Tiles:
                 for row in k.loop(0, rows, self.lanes):
                     self._adjust_scores(self.scores + row, panel + row, first, stop - first)
                     self.corrections[Span(row, self.lanes)] = self._powers(self.scores + row, panel + row, stop - first)
+                    if held:
+                        own, powers = Span(panel + row, self.lanes), held.powers + (panel + row) * held.pitch + first
+                        held.tops(chunk)[own] = self.tops[own]
+                        self._transpose_back(self.scores + row, stop - first, powers, held.pitch)
                 self._weigh_values(panel, rows, first - chunk, stop - first)
 
-    def finish(self, piece: Piece) -> None:
+    def finish(self, piece: Piece, held: HeldPowers | None) -> None:
         k, lanes, pitch = self.k, self.lanes, self.value_channels
         for row in k.loop(0, self.block.count, lanes):
-            column = self._column(self.sums, self.value_channels, row)
-            for channel in k.loop(0, self.value_channels, height := min(lanes, _STRIP)):
-                for lane in range(0, lanes, _SQUARE):
-                    corner = column + channel * self.panel_rows + lane
-                    for line, vector in enumerate(transposed_tile(corner, self.panel_rows, height, _SQUARE), lane):
-                        self.rows[Span(line * pitch + channel, height)] = vector
+            self._transpose_back(self._column(self.sums, pitch, row), pitch, self.rows, pitch)
             for own in k.loop(row, at_most(self.block.count, row + lanes)):
-                self.block.finish(piece, own, Sums(self.tops[own], self.totals[own], self.rows + (own - row) * pitch))
+                sums = Sums(self.tops[own], self.totals[own], self.rows + (own - row) * pitch)
+                self.block.finish(piece, own, sums)
+                if held and self.args.weights:
+                    held.store_weights(own, sums, self.block.row_in(self.args.weights, own))
+
+    def _transpose_back(self, column: Pointer, lines: Size, rows: Pointer, pitch: Size) -> None:
+        """Store so many lines of a vector of rows as rows. This may run over the lines by less than a strip."""
+        for line in self.k.loop(0, lines, height := min(self.lanes, _STRIP)):
+            for lane in range(0, self.lanes, _SQUARE):
+                corner = column + line * self.panel_rows + lane
+                for row, vector in enumerate(transposed_tile(corner, self.panel_rows, height, _SQUARE), lane):
+                    rows[Span(row * pitch + line, height)] = vector
 
     def _copy_chunk(self, first: Value, count: Value) -> None:
         k, sizes = self.k, self.args.sizes
