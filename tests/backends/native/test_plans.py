@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+import lanewise as lw
 from lanewise import ops
 from lanewise.backends.native.backend import NativeBackend
 from lanewise.simd import host
@@ -127,3 +128,14 @@ def test_live_tensors_never_overlap(seed, planned):
     graph = graph_of(lambda x: tangle(x, random.Random(seed)), (4, 300))
     runtime, _ = planned(graph)
     assert_agrees(runtime, graph, IEEE)
+
+
+def test_the_columns_of_a_shown_plan_line_up_after_long_kernel_names(monkeypatch, capsys):
+    graph = lw.Graph()
+    x = graph.input("x", (1, 1, 1, 4))
+    graph.output("y", ops.softmax(ops.attention(x, x, x)))
+    monkeypatch.setenv("LANEWISE_DEBUG", "2")
+    lw.Runtime(graph, backends=["native"])
+    lines = [line for line in capsys.readouterr().err.splitlines() if " tasks  " in line]
+    assert len(lines) > 1
+    assert len({line.index(" tasks  ") for line in lines}) == 1

@@ -200,8 +200,9 @@ class NativeExecutable:
             plan.words[variables[_atom(pitch)]] = self._pitches[value]
         self.nbytes = budget.held - resources.weight_bytes + 3 * plan.words.nbytes
         if settings.debug_level() >= 2:
-            lines = map(_described, calls_of(lowered.body))
-            settings.debug("\n".join([_summary(plan), *lines]))
+            calls = list(calls_of(lowered.body))
+            width = max((len(call.kernel) for call in calls), default=0)
+            settings.debug("\n".join([_summary(plan), *(_described(call, width) for call in calls)]))
         return _Loaded(
             program.runner(assembled, resources, budget.held),
             assumptions,
@@ -219,9 +220,9 @@ def _summary(plan: Plan) -> str:
     return f"plan on {threads} thread(s), {f'{tensors:,} bytes' if plan.is_static else 'for sizes that vary'}"
 
 
-def _described(call: Call) -> str:
+def _described(call: Call, width: int) -> str:
     tasks = "varying" if isinstance(call.tasks, Dim) else call.tasks or 0
-    return f"  {call.kernel:16}{tasks:>7} tasks  {call.node}{' (for some sizes only)' * call.is_variant}"
+    return f"  {call.kernel:{width}} {tasks:>7} tasks  {call.node}{' (for some sizes only)' * call.is_variant}"
 
 
 def _atom(symbol: Any) -> Atom:
