@@ -45,6 +45,7 @@ def step(rng, batch, new, past, widths=(64, 32, 32), room=0):
         ("", ""),
         (", local_window_size = 2, scale = 0.5", ""),
         (", softcap = 1.5", ""),
+        (", softcap = -1.5", ""),
         (", do_rotary = 1", ", cos, sin"),
         (", do_rotary = 1, rotary_interleaved = 1", ", cos, sin"),
     ],

@@ -73,8 +73,9 @@ def window_side(keys: int) -> int | None:
 
 
 def soft_cap(call: Call) -> float | None:
+    """A number that is not above 0 is no cap."""
     cap: float = call.attribute("softcap", 0.0)
-    return abs(cap) or None
+    return cap if cap > 0 else None
 
 
 def attend(operation: Attention, tensors: Sequence[Value], *optional: Value | None) -> list[Value]:
