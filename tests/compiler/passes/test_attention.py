@@ -98,3 +98,17 @@ def test_weights_that_are_nan_stay_as_the_graph_has_them(backend, rng, has_guard
     assert [placement.node.op for placement in runtime.placements] == ["attention"]
     wanted = lw.Runtime(graph, backends=["reference"], skip_passes=["recognize_attention"]).run(feeds)["y"]
     np.testing.assert_allclose(runtime.run(feeds)["y"], wanted, 0, 2e-6)
+
+
+@pytest.mark.parametrize(("bias", "shares"), [(np.finfo("f").min, [0, 0.5, 0.5]), (-1e9, [1 / 3] * 3), (-9, [1, 0, 0])])
+def test_a_mild_fill_keeps_its_order_with_an_earlier_mask(bias, shares, rng):
+    """The first query sees only a key of left padding."""
+    graph = lw.Graph()
+    q, k, v, padding = (graph.input(name, (1, 1, 3, 3)) for name in ("q", "k", "v", "padding"))
+    scores = ops.where(np.tri(3, dtype=bool), ops.add(ops.matmul(q, k, transpose_b=True), padding), -1e9)
+    graph.output("y", ops.matmul(ops.softmax(scores), v))
+    runtime = lw.Runtime(graph, backends=["reference"])
+    assert "attention" in [placement.node.op for placement in runtime.placements]
+    q, k, v = rng.standard_normal((3, 1, 1, 3, 3), "f")
+    y = runtime.run(q, k, v, np.tile(np.float32([bias, 0, 0]), (1, 1, 3, 1)))["y"]
+    np.testing.assert_allclose(y[0, 0, 0], shares @ v[0, 0], 0, 2e-6)

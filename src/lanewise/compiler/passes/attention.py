@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from lanewise.compiler.passes.rewriting import Counterparts, replay
-from lanewise.compiler.passes.scores import RESHAPES, Mask, Scores, is_float_matmul, scaled, scores_before
+from lanewise.compiler.passes.scores import ABSORBING, RESHAPES, Mask, Scores, is_float_matmul, scaled, scores_before
 from lanewise.compiler.passes.views import VIEWS, Mover, exact_quotient
 from lanewise.graph.dims import Size, is_computable, is_one, same
 from lanewise.graph.graph import Graph, Node, Value, add_node, sizes_of
@@ -186,7 +186,9 @@ def _masked(total: Value | None, mask: Mask, operand: Value) -> Value:
     if mask.fill is None:
         operand = operand if mask.scale == 1 else elementwise.multiply(operand, mask.scale)
         return elementwise.add(total, operand) if total else operand
-    zero, fill = (operand.graph.constant(number, dtype=mask.result.dtype) for number in (0.0, mask.fill))
+    zero, fill = (operand.graph.constant(x, dtype=mask.result.dtype) for x in (0.0, min(mask.fill, ABSORBING)))
+    if total and mask.fill > ABSORBING:  # keys that earlier masks hide as well must not come out above these
+        total = logic.where(logic.less_equal(total, mask.fill), elementwise.minimum(total, fill), total)
     result: Value = logic.where(operand, *((fill, total or zero) if mask.hides else (total or zero, fill)))
     return result
 

@@ -4,15 +4,13 @@ From the first product on, these are: factors and a soft cap, masks, the softmax
 keep the last axis may come anywhere, as exporters move between (batch, heads) and one axis for both.
 
 All masks become one that is added. A `where` that hides scores thus takes them to be finite, and its fill must be so
-far below them that adding one to it changes nothing.
+far below them that adding one to it changes nothing. The last mask may have a milder fill, which is lowered to that.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
-
-import numpy as np
 
 from lanewise.graph.dims import same
 from lanewise.graph.graph import Node, Value
@@ -103,7 +101,7 @@ def _maskings(node: Node, scale: float, is_last: bool) -> list[tuple[Value, Mask
         condition, *choices = node.inputs
         for hides, (filler, kept) in ((True, choices), (False, choices[::-1])):
             if (fill := scalar(filler)) is not None and fill <= (_HIDING if is_last else ABSORBING):
-                return [(kept, Mask(condition, result, fill if fill <= ABSORBING else float(np.finfo("f").min), hides))]
+                return [(kept, Mask(condition, result, fill, hides))]
     return []
 
 
