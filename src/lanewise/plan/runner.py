@@ -66,7 +66,7 @@ class Runner:
         self._unallocated = [_UNALLOCATED] * len(plan.outputs)
         self._last_outputs: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
         self._usual_outputs = self._last_outputs
-        """A static plan's, or small ones that two runs in a row have had. The walker then need not ask for them."""
+        """A static plan's, or those of two runs in a row that allocated little. The walker then need not ask for them."""
         self._arena_bytes = int(words[Header.FIXED_PART]) if plan.is_static else plan.base_bytes
         if plan.is_static:
             self._usual_outputs = list(zip(self._checked_measures(words).outputs, plan.outputs, strict=True))
@@ -158,15 +158,14 @@ class Runner:
 
     def _serve(self, status: int, frame: Array, arena: Array, arrays: list[Array], *, allocates: bool) -> None:
         """Do what the walker asks, until it is done. Only then is the frame fit for another run."""
-        has_allocated = False
+        fresh_bytes = None
         try:
             if self._is_static:
                 raise self._error(frame, status, arrays)
             while status:
                 reason, at = status & _STATUS_MASK, status >> STATUS_BITS
                 if reason == _NEEDS_OUTPUTS and allocates:
-                    self._allocate_outputs(frame, at, arrays)
-                    has_allocated = True
+                    fresh_bytes = (fresh_bytes or 0) + self._allocate_outputs(frame, at, arrays)
                 elif reason == Status.NEEDS_ARENA:
                     arena = self._larger_arena(frame, at, arena, arrays)
                 elif reason == Status.NEEDS_THREADS:
@@ -181,12 +180,12 @@ class Runner:
                 status = self._run(frame, self._team, arena, *arrays)
         finally:
             self._give_back(arena)
-        if has_allocated:
-            self._remember_outputs(arrays)
+        if fresh_bytes is not None:
+            self._remember_outputs(arrays, fresh_bytes)
 
-    def _remember_outputs(self, arrays: Sequence[Array]) -> None:
+    def _remember_outputs(self, arrays: Sequence[Array], fresh_bytes: int) -> None:
         outputs = [(array.shape, array.dtype) for array in arrays[self.plan.inputs :]]
-        is_usual = outputs == self._last_outputs and self._output_bytes(arrays) <= _SMALL_BYTES and not self._max_memory
+        is_usual = outputs == self._last_outputs and fresh_bytes <= _SMALL_BYTES and not self._max_memory
         self._last_outputs, self._usual_outputs = outputs, outputs if is_usual else []
 
     def _link(self, kernels: Sequence[int], frame: Array) -> None:
@@ -194,16 +193,18 @@ class Runner:
             places = list(self.plan.kernel_words[kernel])
             frame[places] = self._words[places] = address
 
-    def _allocate_outputs(self, frame: Array, at: int, arrays: list[Array]) -> None:
+    def _allocate_outputs(self, frame: Array, at: int, arrays: list[Array]) -> int:
+        """Replace those of a `Step.OUTPUTS` that have other shapes, and give the bytes of the new ones."""
         listed, words = self._listed_outputs.get(at) or self._list_outputs(at)
-        sizes = frame.take(words).tolist()
-        needed = sum([math.prod(sizes[axes]) * dtype.itemsize for _, dtype, axes in listed])
+        sizes = tuple(frame.take(words).tolist())
+        wrong = [(array, dtype, sizes[axes]) for array, dtype, axes in listed if arrays[array].shape != sizes[axes]]
+        needed = sum([math.prod(shape) * dtype.itemsize for _, dtype, shape in wrong])
         if needed > _SMALL_BYTES or self._max_memory:
-            counted = sum(arrays[array].nbytes for array, _, _ in listed)
-            self._check_room(needed + self._output_bytes(arrays) - counted, self._arena_in_use(frame, at))
-        for array, _, axes in listed:
-            if arrays[array] is _UNALLOCATED or list(arrays[array].shape) != sizes[axes]:
-                arrays[array] = self._allocators[array - self.plan.inputs].allocate(sizes[axes])
+            replaced = sum([arrays[array].nbytes for array, _, _ in wrong])
+            self._check_room(needed + self._output_bytes(arrays) - replaced, self._arena_in_use(frame, at))
+        for array, _, shape in wrong:
+            arrays[array] = self._allocators[array - self.plan.inputs].allocate(shape)
+        return needed
 
     def _arena_in_use(self, frame: Array, at: int) -> int:
         has_begun = at > self.plan.measured_at + STEP_WORDS  # before that, the slots are the last run's

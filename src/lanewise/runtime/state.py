@@ -116,8 +116,10 @@ class State:
             results = compute([*inputs, *held.inputs], [*given, *held.outputs])
             first = len(results) - len(held.outputs)
             following = _following(held, results[first:], len(self.variables))
+            # Rows that are written to a buffer leave its other sizes as they are.
             shapes = [array.shape for array in following.inputs[: len(self.variables)]]
-            if shapes != self._declared:
+            are_written = updates and sum(update.buffer == update.variable for update in updates) == len(shapes)
+            if shapes != self._declared and not are_written:
                 self.check(shapes)
             self._held = following  # only now does the run count
             self._started = None

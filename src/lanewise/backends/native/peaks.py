@@ -118,7 +118,7 @@ def _footprints(threads: int) -> list[tuple[str, float, int]]:
     for level, size in sorted(_cache_sizes().items()):
         before, capacity = capacity, size * threads if level < 3 else size + capacity
         levels.append((f"L{level}", capacity, min((before + capacity) // 2, 4 * before or capacity)))
-    return [*levels, ("memory", math.inf, min(4 * capacity, 1 << 29, settings.memory_bytes() // 8))]
+    return [*levels, ("memory", math.inf, min(8 * capacity, 1 << 29, settings.memory_bytes() // 8))]
 
 
 def _cache_sizes() -> dict[int, int]:

@@ -35,7 +35,7 @@ from lanewise.simd.system import flushing_denormals
 from lanewise.simd.types import f32
 from lanewise.simd.values import Size, Value
 
-MOST_STREAMS = 2
+MOST_STREAMS = 3
 """The panels that one row is multiplied by at once."""
 
 
