@@ -102,7 +102,8 @@ def test_a_new_shape_runs_no_python_but_the_call():
         runtime.run(x)
     finally:
         sys.setprofile(None)
-    assert modules == {__name__, "lanewise.runtime.runtime", "lanewise.plan.runner", "lanewise.plan.workspace"}
+    plan = {f"lanewise.plan.{name}" for name in ("runner", "outputs", "workspace")}
+    assert modules == {__name__, "lanewise.runtime.runtime", *plan}
 
 
 def test_sizes_that_turn_out_to_broadcast_get_a_more_general_plan(lowerings):

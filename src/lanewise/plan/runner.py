@@ -66,7 +66,7 @@ class Runner:
         self._unallocated = [_UNALLOCATED] * len(plan.outputs)
         self._last_outputs: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
         self._usual_outputs = self._last_outputs
-        """A static plan's, or those of two runs in a row that allocated little. The walker then need not ask for them."""
+        """A static plan's, or those of two runs in a row that allocated little. The walker need not ask for them."""
         self._arena_bytes = int(words[Header.FIXED_PART]) if plan.is_static else plan.base_bytes
         if plan.is_static:
             self._usual_outputs = list(zip(self._checked_measures(words).outputs, plan.outputs, strict=True))
