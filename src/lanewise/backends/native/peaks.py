@@ -90,7 +90,7 @@ def multiply_tile(k: Kernel, memory: Pointer, size: Size, turns: Size, arithmeti
                 starts = [inputs + ((row + pixel) * _DEPTH + depth) * arithmetic.step for pixel in range(pixels)]
                 for step, x in enumerate(arithmetic.load_inputs(starts, steps, lanes)):
                     for total, w in zip(totals, weights[step * _VECTORS :], strict=False):
-                        total.value = arithmetic.multiply_add(total.value, x, w)
+                        total.value = arithmetic.multiply_add(x, w, total.value)
     panel[Span(0, width)] = functools.reduce(operator.add, (t.value for totals in sums.values() for t in totals))
 
 

@@ -87,7 +87,7 @@ class Arithmetic(NamedTuple):
             pixels = [pixel.to(u8) for pixel in pixels]
         return load_steps(pixels, self.step, steps, lanes)
 
-    def multiply_add(self, total: Value, x: Value, weights: Value) -> Value:
+    def multiply_add(self, x: Value, weights: Value, total: Value) -> Value:
         if self.dot:
             return add_byte_products(total, x, weights, self.dot)
         if self.inputs is f32:

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from lanewise.backends.native.arguments import Word
 from lanewise.backends.native.gemm.arithmetic import MIDDLE_NIBBLE, NIBBLES_PER_WORD, Arithmetic, Rescaling
-from lanewise.backends.native.gemm.tiles import Panel, accumulate
+from lanewise.backends.native.gemm.tiles import Panel, RegisterTile, accumulate
 from lanewise.simd.dots import NIBBLE_DEPTH, nibble_sums_type, whole_sums
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, stack_array
@@ -101,10 +101,10 @@ def sum_block(
     """`initial` plus the products of the `pixels`, the first of which is that row of its matrix, and the panel."""
     arithmetic = weights.arithmetic
     if arithmetic.totals is None:
-        sums = [[k.variable(value) for value in row] for row in initial]
+        sums = RegisterTile(k, initial)
         for run in _runs(k, weights, panel, pixels):
             accumulate(k, arithmetic, panel, sums, run.inputs, run.rows, weights.depth.length)
-        return [[total.value for total in row] for row in sums]
+        return sums.values
     totals = StoredTile(k, initial)
     for run in _runs(k, weights, panel, pixels):
         if arithmetic.totals is i64:
@@ -199,10 +199,10 @@ def _sum_piece(
 ) -> Tile:
     """The sums of `length` of a run's inputs from `start`, in lanes of this type."""
     widths = [vector.lanes * i32.size // type.size for vector in panel.vectors]
-    sums = [[k.variable(k.constant(0, type, lanes)) for lanes in widths] for _ in run.inputs]
+    sums = RegisterTile(k, [[k.constant(0, type, lanes) for lanes in widths] for _ in run.inputs])
     rows = run.rows + start // arithmetic.row * panel.pitch
     accumulate(k, arithmetic, panel, sums, [pixel + start for pixel in run.inputs], rows, length, zeros)
-    return [[total.value for total in row] for row in sums]
+    return sums.values
 
 
 def _add_tile(totals: StoredTile, tile: Tile, type: Type) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import repeat
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from lanewise.backends.native.gemm.arithmetic import Arithmetic
 from lanewise.simd.dots import NIBBLE_DEPTH, interleave_sums, separate_sums
 from lanewise.simd.kernel import Kernel, Variable
 from lanewise.simd.memory import CACHE_LINE, Pointer, Span
+from lanewise.simd.primitives import fma
 from lanewise.simd.targets import Target
 from lanewise.simd.types import f32, i16
 from lanewise.simd.values import Size, Value
@@ -53,11 +54,48 @@ class Panel(NamedTuple):
         return vector._replace(start=self.spacing * rows * panel + within if panel else within)
 
 
+class RegisterTile:
+    """Sums that stay in registers: a few vectors for each of a few lines. Attention and recurrent layers use it too."""
+
+    def __init__(self, k: Kernel, initial: Iterable[Iterable[Value]]) -> None:
+        self.k, self.sums = k, [[k.variable(value) for value in line] for line in initial]
+
+    @classmethod
+    def zeros(cls, k: Kernel, lines: int, vectors: int) -> RegisterTile:
+        return cls(k, [[k.constant(0, f32, k.target.lanes(f32))] * vectors] * lines)
+
+    @property
+    def values(self) -> list[list[Value]]:
+        return [[total.value for total in line] for line in self.sums]
+
+    def add_products(
+        self,
+        factors: Iterable[Value],
+        vectors: Iterable[Value],
+        multiply_add: Callable[[Value, Value, Value], Value] = fma,
+    ) -> None:
+        """Add an outer product: each line's factor times the `vectors`.
+
+        Pass generators of loads. Each then happens just before its use, and LLVM needs no more registers than it has.
+        """
+        self.k.keep_order()
+        loaded = list(vectors)
+        for factor, line in zip(factors, self.sums, strict=True):
+            for total, vector in zip(line, loaded, strict=True):
+                total.value = multiply_add(factor, vector, total.value)
+
+    def store(self, corner: Pointer, pitch: Size) -> None:
+        """Lines are `pitch` apart."""
+        for number, line in enumerate(self.values):
+            for at, total in enumerate(line):
+                corner[Span(number * pitch + at * total.lanes, total.lanes)] = total
+
+
 def accumulate(
     k: Kernel,
     arithmetic: Arithmetic,
     panel: Panel,
-    sums: Sequence[Sequence[Variable]],
+    tile: RegisterTile,
     inputs: Sequence[Pointer],
     rows: Pointer,
     length: Size,
@@ -68,28 +106,35 @@ def accumulate(
     `zeros` has a zero point for each vector, if the weights need one taken from them.
     """
     together = arithmetic.steps_per_load(k.target)
-    chunk = _chunk_length(k.target, arithmetic, len(sums) * len(panel.vectors))
+    chunk = _chunk_length(k.target, arithmetic, len(inputs) * len(panel.vectors))
     if not isinstance(length, int):  # a row at a time; weights that are packed during a run have one step to a row
         chunk, length = arithmetic.row, (length + (arithmetic.row - 1)) // arithmetic.row * arithmetic.row
     packed = list(zip((panel.locate(v, panel.total_rows) for v in panel.vectors), zeros or repeat(None), strict=False))
-    one_row_in_blocks = len(sums) == 1 and arithmetic.inputs is i16 and arithmetic.totals is f32
-    with _grouped(k, arithmetic.pixels, inputs, sums) as groups:
+    one_row_in_blocks = len(inputs) == 1 and arithmetic.inputs is i16 and arithmetic.totals is f32
+    with _grouped(arithmetic.pixels, inputs, tile) as (groups, joint):
         for index, count in _chunks(k, length, chunk, unroll=4 if one_row_in_blocks else 1):
             chunk_rows = rows + index * (chunk // arithmetic.row * panel.pitch)
             if panel.ahead:
                 panel.ahead.advance(-(-count // arithmetic.row))
-            loaded: list[list[Value]] = [[] for _ in groups]
+            streams = [
+                _steps_of([pixel + index * chunk for pixel in group], count, arithmetic, together, panel)
+                for group in groups
+            ]
             for offset in range(0, count, arithmetic.step):
-                k.keep_order()
                 row, step = divmod(offset // arithmetic.step, arithmetic.row // arithmetic.step)
-                weights = [arithmetic.load_weights(chunk_rows + row * panel.pitch, v, step, zero) for v, zero in packed]
-                ahead = together if offset + (together - 1) * arithmetic.step < count else 1
-                for waiting, (pixels, totals) in zip(loaded, groups, strict=True):
-                    starts = [pixel + index * chunk + offset for pixel in pixels]
-                    waiting += () if waiting else arithmetic.load_inputs(starts, ahead, panel.vectors[0].lanes)
-                    x = waiting.pop(0)
-                    for total, weight in zip(totals, weights, strict=True):
-                        total.value = arithmetic.multiply_add(total.value, x, weight)
+                weights = (arithmetic.load_weights(chunk_rows + row * panel.pitch, v, step, zero) for v, zero in packed)
+                joint.add_products(map(next, streams), weights, arithmetic.multiply_add)
+
+
+def _steps_of(
+    pixels: list[Pointer], count: int, arithmetic: Arithmetic, together: int, panel: Panel
+) -> Iterator[Value]:
+    """What each step takes of the first `count` inputs of some pixels. One load serves so many steps `together`."""
+    steps = -(-count // arithmetic.step)
+    whole = steps // together * together
+    for step in (*range(0, whole, together), *range(whole, steps)):
+        starts = [pixel + step * arithmetic.step for pixel in pixels]
+        yield from arithmetic.load_inputs(starts, together if step < whole else 1, panel.vectors[0].lanes)
 
 
 def _chunk_length(target: Target, arithmetic: Arithmetic, sums: int) -> int:
@@ -104,22 +149,22 @@ def _chunk_length(target: Target, arithmetic: Arithmetic, sums: int) -> int:
 
 @contextmanager
 def _grouped(
-    k: Kernel, size: int, pixels: Sequence[Pointer], sums: Sequence[Sequence[Variable]]
-) -> Iterator[list[tuple[Sequence[Pointer], Sequence[Variable]]]]:
-    """The pixels that each step takes together, with their sums. The last pixel fills up the last group."""
+    size: int, pixels: Sequence[Pointer], tile: RegisterTile
+) -> Iterator[tuple[list[list[Pointer]], RegisterTile]]:
+    """The pixels that each step takes together, and a tile of these groups. The last pixel fills up the last."""
     if size == 1:
-        yield [([pixel], row) for pixel, row in zip(pixels, sums, strict=True)]
+        yield [[pixel] for pixel in pixels], tile
         return
-    members = [[min(n, len(sums) - 1) for n in range(first, first + size)] for first in range(0, len(sums), size)]
-    joint = [
-        [k.variable(interleave_sums([sums[n][vector].value for n in group])) for vector in range(len(sums[0]))]
-        for group in members
-    ]
-    yield [([pixels[n] for n in group], totals) for group, totals in zip(members, joint, strict=True)]
-    for group, totals in zip(members, joint, strict=True):
-        for vector, total in enumerate(totals):
-            for n, own in zip(group, separate_sums(total.value, size), strict=True):
-                sums[n][vector].value = own
+    members = [[min(n, len(pixels) - 1) for n in range(first, first + size)] for first in range(0, len(pixels), size)]
+    own = tile.values
+    joint = RegisterTile(
+        tile.k, [map(interleave_sums, zip(*(own[n] for n in group), strict=True)) for group in members]
+    )
+    yield [[pixels[n] for n in group] for group in members], joint
+    for group, line in zip(members, joint.values, strict=True):
+        for vector, total in enumerate(line):
+            for n, separate in zip(group, separate_sums(total, size), strict=True):
+                tile.sums[n][vector].value = separate
 
 
 def _chunks(k: Kernel, length: Size, size: int, unroll: int) -> Iterator[tuple[Size, int]]:

@@ -26,6 +26,7 @@ from typing import NamedTuple
 from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.elementwise.expressions import Format, Operand
 from lanewise.backends.native.elementwise.transposition import transposed_tile
+from lanewise.backends.native.gemm.tiles import RegisterTile
 from lanewise.backends.native.ops.attention.arguments import AttentionArgs, Heads, Mask, Sizes
 from lanewise.backends.native.ops.attention.blocks import Block, Piece, blocks
 from lanewise.backends.native.ops.attention.results import Sums
@@ -35,7 +36,7 @@ from lanewise.backends.native.scratch import Scratch, ScratchPart
 from lanewise.graph import dims
 from lanewise.operators.checks import LARGEST_FLOAT
 from lanewise.simd import maths
-from lanewise.simd.kernel import Kernel, Variable
+from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
 from lanewise.simd.primitives import at_least, at_most, cast, fma, select
 from lanewise.simd.shuffles import fold, joined, part, transpose_groups
@@ -185,13 +186,11 @@ class _Tiles:
         for height, width in self._tile_shapes(rows):
             for key in k.loop(0, count, height):
                 lines = [keys.row(at_most(count - 1, key + line)) for line in range(height)]
-                sums = [[k.variable(k.constant(0, f32, self.lanes)) for _ in range(width)] for _ in range(height)]
+                sums = RegisterTile.zeros(k, height, width)
                 for start in k.loop(0, self.args.sizes.channels, _SQUARE):
                     for channel in (start + offset for offset in range(_SQUARE)):
-                        self._multiply_add(
-                            sums, [line + channel for line in lines], queries + channel * self.panel_rows
-                        )
-                self._store_tile(self.scores + key * self.panel_rows, sums)
+                        sums.add_products((line[channel] for line in lines), self._vectors(queries, channel, width))
+                sums.store(self.scores + key * self.panel_rows, self.panel_rows)
 
     def _weigh_values(self, panel: Size, rows: Value, first: Value, count: Value) -> None:
         k = self.k
@@ -199,15 +198,13 @@ class _Tiles:
             for channel in k.loop(0, self.value_channels, height):
                 values = self.values + channel // _STRIP * _STRIP_PITCH + channel % _STRIP + first * _STRIP
                 tile = self.sums + panel * self.value_channels + channel * self.panel_rows
-                corrections = [self.corrections[self._at(0, vector)] for vector in range(width)]
-                sums = [
-                    [k.variable(tile[self._at(line, vector)] * factor) for vector, factor in enumerate(corrections)]
-                    for line in range(height)
-                ]
+                corrections = list(self._vectors(self.corrections, 0, width))
+                earlier = (self._vectors(tile, line, width) for line in range(height))
+                sums = RegisterTile(k, (map(operator.mul, line, corrections) for line in earlier))
                 for key in k.loop(0, count, unroll=_SQUARE):
-                    scalars = [values + key * _STRIP + line for line in range(height)]
-                    self._multiply_add(sums, scalars, self.scores + key * self.panel_rows)
-                self._store_tile(tile, sums)
+                    scalars = (values[key * _STRIP + line] for line in range(height))
+                    sums.add_products(scalars, self._vectors(self.scores, key, width))
+                sums.store(tile, self.panel_rows)
 
     def _tile_shapes(self, rows: Value) -> Iterator[tuple[int, int]]:
         """The lines and the vectors of a register tile, in a branch for each width that a panel may have."""
@@ -215,19 +212,8 @@ class _Tiles:
             with self.k.when(((rows + (self.lanes - 1)) // self.lanes).equals(width)):
                 yield _STRIP if width == 1 or self.k.target.registers >= 32 else _STRIP // 2, width
 
-    def _multiply_add(self, sums: list[list[Variable]], scalars: list[Pointer], vectors: Pointer) -> None:
-        """Add an outer product to a tile."""
-        self.k.keep_order()
-        factors = [vectors[self._at(0, vector)] for vector in range(len(sums[0]))]
-        for place, totals in zip(scalars, sums, strict=True):
-            scalar = place[0]
-            for total, factor in zip(totals, factors, strict=True):
-                total.value = fma(scalar, factor, total.value)
-
-    def _store_tile(self, corner: Pointer, sums: list[list[Variable]]) -> None:
-        for line, totals in enumerate(sums):
-            for vector, total in enumerate(totals):
-                corner[self._at(line, vector)] = total.value
+    def _vectors(self, panel: Pointer, line: Size, width: int) -> Iterator[Value]:
+        return (panel[self._at(line, vector)] for vector in range(width))
 
     def _adjust_scores(self, scores: Pointer, row: Size, first: Value, count: Value) -> None:
         """Cap and mask a vector of rows' scores, which are those of `count` keys from `first` on."""

@@ -22,7 +22,7 @@ from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.gemm.arithmetic import Arithmetic
-from lanewise.backends.native.gemm.tiles import Panel, Prefetch, accumulate
+from lanewise.backends.native.gemm.tiles import Panel, Prefetch, RegisterTile, accumulate
 from lanewise.backends.native.ops.products.outliers import Patch, RangeCheck
 from lanewise.backends.native.scratch import ScratchPart
 from lanewise.operators.windows import WindowAxis
@@ -178,12 +178,10 @@ def _multiply(k: Kernel, w: WinogradArgs, patches: Pointer, weights: Pointer, pr
     ahead = Prefetch(weights + f.inputs * f.panel, k.variable(0), f.panel * w.rows // at_least(tiles, w.rows) + 1)
     panel = Panel(0, f.panel, vectors, 0, weights, ahead)
     for first, count in k.tiles(0, tiles, w.rows, among=w.band_tiles):
-        sums = [[k.variable(k.constant(0, f32, lanes)) for _ in vectors] for _ in range(count)]
+        sums = RegisterTile.zeros(k, count, len(vectors))
         rows = [patches + (first + row) * f.inputs for row in range(count)]
         accumulate(k, Arithmetic(f32), panel, sums, rows, weights, f.inputs)
-        for row, row_sums in enumerate(sums):
-            for vector, total in zip(vectors, row_sums, strict=True):
-                (products + (first + row) * f.panel)[vector] = total.value
+        sums.store(products + first * f.panel, f.panel)
 
 
 def _recover_taps(k: Kernel, f: Filters, weights: Pointer, taps: Pointer) -> None:
@@ -208,7 +206,7 @@ def _convolve_tile(k: Kernel, w: WinogradArgs, tile: Size, s: WinogradScratch[Po
     vectors = [Span(start, lanes) for start in range(0, f.panel, lanes)]
     _copy_patch(k, w, tile, s.copy)
     for y in k.loop(k.constant(0), f.side):
-        sums = [[k.variable(k.constant(0, f32, lanes)) for _ in vectors] for _ in range(f.side)]
+        sums = RegisterTile.zeros(k, f.side, len(vectors))
         for row in k.loop(0, 3):
             pixels = [s.copy + ((y + row) * size + x) * f.inputs for x in range(f.side)]
             taps = s.taps + row * (3 * f.inputs * f.panel)
@@ -222,9 +220,7 @@ def _convolve_tile(k: Kernel, w: WinogradArgs, tile: Size, s: WinogradScratch[Po
                 taps,
                 k.constant(3 * f.inputs),
             )
-        for x, pixel_sums in enumerate(sums):
-            for vector, total in zip(vectors, pixel_sums, strict=True):
-                (products + (y * size + x) * w.product_stride)[vector] = total.value
+        sums.store(products + y * size * w.product_stride, w.product_stride)
 
 
 def _finish_tile(k: Kernel, w: WinogradArgs, tile: Size, products: Pointer, first_channel: Size, direct: Value) -> None:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.elementwise.expressions import Format, Operand
 from lanewise.backends.native.elementwise.nests import Cut
+from lanewise.backends.native.gemm.tiles import RegisterTile
 from lanewise.operators.product_formats import LEAST_RANGE
 from lanewise.operators.recurrent import NORM_EPSILON
 from lanewise.simd import maths
@@ -197,18 +198,15 @@ class _Task:
         k, layer, lanes = self.k, self.layer, self.k.target.lanes(f32)
         width, weights = PANEL_VECTORS * lanes, matrix.panels + first * matrix.depth
         starts = [panel * width * matrix.depth + at for panel in range(panels) for at in range(0, width, lanes)]
-        sums = [[k.variable(k.constant(0, f32, lanes)) for _ in starts] for _ in range(rows)]
+        tile = RegisterTile.zeros(k, rows, len(starts))
         for unit in k.loop(0, matrix.depth):
-            vectors = [cast(weights[Span(unit * width + start, lanes)], f32) for start in starts]
-            for row, totals in enumerate(sums):
-                x = states[unit + row * layer.pitch]
-                for total, vector in zip(totals, vectors, strict=True):
-                    total.value = fma(x, vector, total.value)
-        for row, totals in enumerate(sums):
-            for column, total in enumerate(totals):
-                if matrix.scales:
+            vectors = (cast(weights[Span(unit * width + start, lanes)], f32) for start in starts)
+            tile.add_products((states[unit + row * layer.pitch] for row in range(rows)), vectors)
+        if matrix.scales:
+            for line in tile.sums:
+                for column, total in enumerate(line):
                     total.value *= matrix.scales[Span(first + column * lanes, lanes)]
-                products[Span(row * layer.pitch + column * lanes, lanes)] = total.value
+        tile.store(products, layer.pitch)
 
 
 class _Step:
