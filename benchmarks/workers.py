@@ -57,7 +57,9 @@ def _measure(seconds: float) -> float:
     return statistics.median(times)
 
 
-def time_in_turns(workers: Mapping[Key, Worker], rounds: int, seconds: float) -> dict[Key, float]:
+def time_in_turns(
+    workers: Mapping[Key, Worker], rounds: int, seconds: float, settling: float = SETTLING_SECONDS
+) -> dict[Key, float]:
     """Each worker's time, over rounds in which they take turns, in the opposite order every other round.
 
     The first has its median. The others have that times the median of their ratios to it within a round, which a
@@ -66,7 +68,7 @@ def time_in_turns(workers: Mapping[Key, Worker], rounds: int, seconds: float) ->
     times: dict[Key, list[float]] = {key: [] for key in workers}
     for turn in range(rounds):
         for key in reversed(list(workers)) if turn % 2 else workers:
-            time.sleep(SETTLING_SECONDS)
+            time.sleep(settling)
             times[key].append(workers[key].measure(seconds))
     first = next(iter(times.values()), [])
     return {

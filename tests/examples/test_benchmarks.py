@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
-from benchmarks import dense, eager, models
+from benchmarks import dense, eager, models, operators
 from benchmarks.engines import LANEWISE, LITERT
 from benchmarks.networks import NETWORKS
 from tests.examples.test_digits import MODEL
@@ -38,6 +38,16 @@ def test_the_dense_layer_is_right_in_4_bit_blocks(package):
     variants = [v for v in dense.VARIANTS if (v.package, v.dtype) == (package, "int4")]
     times = dense.compare(variants, size=64, threads=1, rounds=1, seconds=0)
     assert len(times) == 2 and min(times.values()) > 0
+
+
+def test_an_operator_is_checked_and_timed_at_both_sizes():
+    ((name, usual, large),) = operators.compare(["relu"], threads=1, rounds=1, seconds=0)
+    assert name == "relu" and min(*usual, *large) > 0
+
+
+@pytest.mark.sweep
+def test_every_operator_agrees_with_onnx_runtime_at_both_sizes():
+    assert [name for name, *_ in operators.compare(list(operators.CASES), 1, 1, 0)] == list(operators.CASES)
 
 
 def test_transposes_have_4_to_16_megabytes():
