@@ -56,7 +56,7 @@ def add_pair_products(total: Value, x: Value, weights: Value) -> Value:
             operands = total, bitcast(x, i32), bitcast(weights, i32)
             return instruction(f"x86.avx512.vpdpwssd.{bits}", i32, total.lanes, *operands)
         total += instruction(_X86_PAIRS[x.lanes], i32, total.lanes, x, weights)
-        return total if target.has("avx2") else _pinned(total)
+        return _pinned(total)
     words = bitcast(weights, i32)
     for member, own in enumerate((cast(words, i16), cast(words >> 16, i16))):
         total = _pinned(total + cast(shuffle(x, x, [member] * total.lanes), i32) * cast(own, i32))
