@@ -42,7 +42,7 @@ def graph(request, monkeypatch):
 
     for name, limit in {"_CACHED_BYTES": 100, "_WINDOW_BYTES": 14_000, "_MOST_REPEATED": 1, "_MOST_MOVED": 10}.items():
         monkeypatch.setattr(chains, name, limit)
-    monkeypatch.setattr(winograd, "_cycles", lambda node, side, target: -float(side))
+    monkeypatch.setattr(winograd, "_cycles", lambda node, transform, target: -float(transform.side))
     monkeypatch.setattr(NativeProgram, "lower", checked)
     return graph_of(compute, SHAPE)
 

@@ -32,7 +32,7 @@ TARGETS = [pytest.param(t, id=t.name, marks=[sweep] * (t is not host.runnable()[
 @pytest.fixture(params=[2, 4])
 def side(request, monkeypatch):
     """Make Winograd's method with tiles of this side look the quickest."""
-    monkeypatch.setattr(winograd, "_cycles", lambda node, side, target: -float(side == request.param))
+    monkeypatch.setattr(winograd, "_cycles", lambda node, transform, target: -float(transform.side == request.param))
 
 
 def block(shape, outputs, padding):

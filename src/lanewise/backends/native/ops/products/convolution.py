@@ -34,7 +34,9 @@ class Convolution(Weighted):
     def alternatives(cls, node: Node) -> list[type[Lowering]]:
         from lanewise.backends.native.ops.products.winograd import WinogradConvolution  # slow to import
 
-        return [SparseProduct, WinogradConvolution] if node.outputs[0].dtype.is_float and node.op == "conv2d" else []
+        if node.op != "conv2d":
+            return []
+        return [SparseProduct, WinogradConvolution] if node.outputs[0].dtype.is_float else [WinogradConvolution]
 
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:
         super().__init__(node, constants, target)

@@ -1,4 +1,4 @@
-"""The float 3x3 convolutions for which Winograd's method is quicker, though its weights are 2 or 4 times as large."""
+"""The 3x3 convolutions for which Winograd's method is quicker, though its weights are 2 to 8 times as large."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.elementwise.groups import in_place
 from lanewise.backends.native.elementwise.nests import Cut
@@ -13,24 +14,18 @@ from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.gemm.arithmetic import Arithmetic
 from lanewise.backends.native.gemm.costs import fetching_cycles, typical_sizes
 from lanewise.backends.native.gemm.panels import most_pixels, panel_columns
-from lanewise.backends.native.gemm.terms import by_channel, float_bias, weights_of
+from lanewise.backends.native.gemm.terms import by_channel, byte_inputs, format_of_product, terms_of, weights_of
 from lanewise.backends.native.gemm.weighted import Weighted
-from lanewise.backends.native.ops.products.winograd_kernel import (
-    POINTS,
-    Filters,
-    WinogradArgs,
-    WinogradScratch,
-    divisor,
-    finite_points,
-    winograd,
-)
+from lanewise.backends.native.ops.products.winograd_kernel import Filters, WinogradArgs, WinogradScratch, winograd
+from lanewise.backends.native.ops.products.winograd_transforms import SIDES, Transform
 from lanewise.backends.native.scratch import Scratch
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import Size, ceil_divide, is_fixed, round_up, same, select, smaller
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
+from lanewise.simd.memory import CACHE_LINE, Pointer
 from lanewise.simd.targets import Target
-from lanewise.simd.types import f32, i32
+from lanewise.simd.types import Type, f32, i16, i32
 
 _TRANSFORM_CYCLES = 4.0
 """For one vector at one position, on the way in or out."""
@@ -40,6 +35,10 @@ _BAND_BYTES = 192 << 10, 768 << 10
 _LEAST_CHANNELS = 16
 _LARGEST_SQUARES = 2.0**64
 """The sum of the squared weights. Below it, no patch that passes the range check overflows."""
+_BYTE_DOT_SPEEDS = {"vpmaddubsw": 2.4, "vpdpbusd": 4.0, "smull": 1.3, "sdot": 4.0, "smmla": 8.0}
+"""How many times as fast as float32 a target multiplies bytes."""
+_PAIR_SPEEDS = {"x86": 1.6}
+"""The same for int16, by family, where one instruction multiplies pairs."""
 
 
 class WinogradConvolution(Weighted):
@@ -47,60 +46,58 @@ class WinogradConvolution(Weighted):
 
     @classmethod
     def is_faster(cls, node: Node, target: Target) -> bool:
-        given, (x, weights) = node.attributes, node.inputs[:2]
+        given, weights = node.attributes, node.inputs[1]
         if node.op != "conv2d" or (given.stride, given.dilation, given.groups) != ((1, 1), (1, 1), 1):
             return False
         outputs, height, width, inputs = weights.shape
-        if (height, width) != (3, 3) or not x.dtype == weights.dtype == "float32":
+        if (height, width) != (3, 3) or inputs < _LEAST_CHANNELS or not outputs or weights.constant is None:
             return False
-        if inputs < _LEAST_CHANNELS or not outputs:
-            return False
-        pixels = math.prod(typical_sizes(node.outputs[0]))
-        direct = max(
-            pixels * 9 * inputs * ceil_divide(outputs, target.lanes(f32)) / 2, fetching_cycles(36 * inputs * outputs)
-        )
-        quicker = min(_cycles(node, side, target) for side in POINTS) < direct * _WORTHWHILE
-        with np.errstate(all="ignore"):
-            return (
-                quicker
-                and weights.constant is not None
-                and bool(_channel_squares(weights.data).sum() < _LARGEST_SQUARES)
-            )
+        return _best_transform(node, target) is not None
 
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:
         super().__init__(node, constants, target)
-        weights, side = weights_of(node), min(POINTS, key=lambda side: _cycles(node, side, target))
-        outputs, inputs, panel = len(weights), weights.shape[3], _panel(len(weights), target)
-        bias, evaluation = float_bias(node, outputs, constants.add, panel), _evaluation(side)
-        panels, packed = constants.reserve((ceil_divide(outputs, panel), len(evaluation), inputs * panel), f32)
-        for index, first in enumerate(range(0, outputs, panel)):
-            taps = np.zeros((9, inputs, panel), np.float32)
-            taps[..., : outputs - first] = np.moveaxis(weights[first : first + panel].reshape(-1, 9, inputs), 0, 2)
-            np.matmul(evaluation, taps.reshape(9, -1), out=packed[index])
-        squares = _channel_squares(weights)
-        gains = by_channel(squares / squares.max() if squares.any() else squares + 1, constants.add, self.lanes)
-        assert gains
-        self._filters = Filters(panels, bias, gains, side, inputs, outputs, panel)
+        weights, transform = weights_of(node), _best_transform(node, target)
+        assert transform
+        outputs, panel, arithmetic = len(weights), _panel(len(weights), target), _arithmetic(transform)
+        terms, gains = terms_of(node, outputs), None
+        bias = (np.zeros(outputs) if terms.bias is None else terms.bias).astype(arithmetic.sums.name)
+        if not transform.is_integer:
+            squares = _channel_squares(weights)
+            gains = by_channel(squares / squares.max() if squares.any() else squares + 1, constants.add, self.lanes)
+        stored_bias = by_channel(bias, constants.add, panel)
+        assert stored_bias
+        self._filters = Filters(
+            transform,
+            arithmetic,
+            _pack(weights, transform, panel, constants),
+            stored_bias,
+            terms.rescaling(constants.add, panel),
+            gains,
+            passed(self.inputs.centre) if transform.is_integer else 0,
+            weights.shape[3],
+            outputs,
+            panel,
+        )
 
     def lower(self, steps: Steps, group: Group) -> None:
-        x, f = steps.tensor(self.node.inputs[0]), self._filters
+        x, f, transform = steps.tensor(self.node.inputs[0]), self._filters, self._filters.transform
         down, across = self.attributes.window_axes(x.shape, (f.outputs, 3, 3, f.inputs))
-        tiles = x.shape[0] * ceil_divide(down.outputs, f.side) * ceil_divide(across.outputs, f.side)
+        tiles = x.shape[0] * ceil_divide(down.outputs, transform.side) * ceil_divide(across.outputs, transform.side)
         if same(tiles, 0):
             return
-        positions, panels = (f.side + 2) ** 2, ceil_divide(f.outputs, f.panel)
-        rows = most_pixels(f.panel, Arithmetic(f32), self.target)
+        positions, panels = transform.positions, ceil_divide(f.outputs, f.panel)
+        rows = most_pixels(f.panel, f.arithmetic, self.target)
         band = _band_tiles(f, tiles, rows, steps.threads)
         bands = Cut(tiles, band, ceil_divide(tiles, band))
         counts = (bands.block, (bands.size - 1) % bands.block + 1) if is_fixed(tiles) else ()
-        # A line more than is needed, so that the positions do not all fall in one set of the cache.
-        patch_stride, product_stride = (round_up(band * channels, 2 * 16) + 16 for channels in (f.inputs, f.panel))
+        patch_stride = _position_stride(band * f.depth, f.arithmetic.inputs)
+        product_stride = _position_stride(band * f.panel, f.arithmetic.sums)
         scratch = Scratch()
         parts = WinogradScratch(
-            copy=scratch.reserve(positions * f.inputs),
-            taps=scratch.reserve(9 * f.inputs * f.panel),
-            patches=scratch.reserve(positions * patch_stride),
-            products=scratch.reserve(positions * product_stride),
+            copy=scratch.reserve(positions * f.inputs, x.pointer.type),
+            taps=scratch.reserve(0 if transform.is_integer else 9 * f.position_words),
+            patches=scratch.reserve(positions * patch_stride, f.arithmetic.inputs),
+            products=scratch.reserve(positions * product_stride, f.arithmetic.sums),
             direct=scratch.reserve(band, i32),
         )
         expression = self.expression(steps, group)
@@ -121,7 +118,7 @@ class WinogradConvolution(Weighted):
                 expression,
             ),
             tasks=bands.blocks * panels,
-            cycles=tiles * int(positions * sum(_position_cycles(f.inputs, f.outputs)) / self.lanes),
+            cycles=tiles * int(sum(_tile_cycles(f.inputs, f.outputs, transform, self.target))),
             scratch_bytes=scratch.nbytes,
             in_place=in_place(steps, group),
         )
@@ -129,9 +126,9 @@ class WinogradConvolution(Weighted):
 
 def _band_tiles(f: Filters, tiles: Size, rows: int, threads: int) -> Size:
     """The tiles in each of equal bands, which the threads can share evenly."""
-    positions = (f.side + 2) ** 2
-    band_bytes = min(max(positions * f.inputs * f.outputs, _BAND_BYTES[0]), _BAND_BYTES[1])
-    count = ceil_divide(tiles, max(band_bytes // (positions * f.inputs * f32.size), 2 * rows))
+    patch_bytes = f.transform.positions * f.depth * f.arithmetic.inputs.size
+    band_bytes = min(max(patch_bytes * f.outputs // 4, _BAND_BYTES[0]), _BAND_BYTES[1])
+    count = ceil_divide(tiles, max(band_bytes // patch_bytes, 2 * rows))
     count = select((count > 1) | (ceil_divide(f.outputs, f.panel) % threads != 0), round_up(count, threads), count)
     band = ceil_divide(tiles, count)
     return smaller(select(count > 2, round_up(band, rows), band), tiles)
@@ -147,22 +144,89 @@ def _panel(outputs: int, target: Target) -> int:
     return round_up(ceil_divide(outputs, ceil_divide(outputs, panel_columns(outputs, target)) or 1), target.lanes(f32))
 
 
-def _position_cycles(inputs: int, outputs: int) -> tuple[float, float]:
-    """For the products, and for the transforms, of as many positions as a vector has lanes."""
-    return inputs * outputs / 2, (inputs + outputs) * _TRANSFORM_CYCLES
+def _position_stride(count: Size, type: Type) -> Size:
+    """An odd number of cache lines, so that the positions do not all fall in one set of the cache."""
+    line = CACHE_LINE // type.size
+    return round_up(count, 2 * line) + line
 
 
-def _cycles(node: Node, side: int, target: Target) -> float:
+def _arithmetic(transform: Transform) -> Arithmetic:
+    return Arithmetic(i16, 16) if transform.is_integer else Arithmetic(f32)
+
+
+def _pack(weights: Array, transform: Transform, panel: int, constants: Constants) -> Pointer:
+    """The transformed filters. Those of integers are small enough to be exact in float32."""
+    arithmetic, matrix, (outputs, _, _, inputs) = _arithmetic(transform), transform.filter_matrix(), weights.shape
+    depth, step = round_up(inputs, arithmetic.step), arithmetic.step
+    shape = ceil_divide(outputs, panel), transform.positions, depth * panel
+    panels, packed = constants.reserve(shape, arithmetic.inputs)
+    for index, first in enumerate(range(0, outputs, panel)):
+        taps = np.zeros((panel, 9, depth), np.float32)
+        taps[: outputs - first, :, :inputs] = weights[first : first + panel].reshape(-1, 9, inputs)
+        by_step = np.moveaxis(taps.reshape(panel, 9, -1, step), 0, 2)
+        np.matmul(matrix, by_step.reshape(9, -1), out=packed[index], casting="unsafe")
+    return panels.to(arithmetic.sums)
+
+
+def _best_transform(node: Node, target: Target) -> Transform | None:
+    """The quickest of those that suit the node's numbers, if it beats the direct convolution."""
+    (x, weights), format = node.inputs[:2], format_of_product(node)
+    is_static = format.kind == "static" and not (format.gives_sums or format.block_size)
+    is_integer = is_static and x.dtype.bits == 8 and weights.dtype.bits <= 8
+    if not (is_integer or x.dtype == weights.dtype == "float32"):
+        return None
+    cycles = {each: _cycles(node, each, target) for each in (Transform(side, is_integer) for side in SIDES)}
+    worthwhile = _direct_cycles(node, is_integer, target) * _WORTHWHILE
+    quicker = (each for each in sorted(cycles, key=cycles.__getitem__) if cycles[each] < worthwhile)
+    return next((each for each in quicker if _is_in_range(node, each)), None)
+
+
+def _is_in_range(node: Node, transform: Transform) -> bool:
+    """Whether nothing overflows: for floats, in a patch that passes the range check, and for integers, in any."""
+    weights = weights_of(node)
+    if not transform.is_integer:
+        with np.errstate(all="ignore"):
+            return bool(_channel_squares(weights).sum() < _LARGEST_SQUARES)
+    growth = int(np.abs(transform.filter_matrix()).sum(axis=1).max())
+    if max(int(weights.max()), -int(weights.min())) * growth > i16.limits[1]:
+        return False
+    x, bias = node.inputs[0], terms_of(node, len(weights)).bias
+    assert x.quantization
+    below, above = (abs(limit - int(x.quantization.zero_point)) for limit in x.dtype.limits)
+    positive, whole = (each.sum(axis=(1, 2, 3), dtype=np.int64) for each in (weights.clip(min=0), weights))
+    negative = positive - whole
+    largest = np.maximum(positive * above + negative * below, positive * below + negative * above)
+    with_bias = largest + (0 if bias is None else np.abs(bias.astype(np.int64)))
+    return bool(largest.max() < 2 ** (transform.sum_bits - 1) and with_bias.max() <= i32.limits[1])
+
+
+def _speed(is_integer: bool, target: Target) -> float:
+    """The products of float32 or int16 in a cycle."""
+    pairs = _PAIR_SPEEDS.get(target.family, 0.7) * (
+        1.25 if target.byte_dot and target.byte_dot.name == "vpdpbusd" else 1
+    )
+    return 2 * target.lanes(f32) * (pairs if is_integer else 1)
+
+
+def _direct_cycles(node: Node, is_integer: bool, target: Target) -> float:
+    (outputs, _, _, inputs), speed = node.inputs[1].shape, _speed(is_integer, target)
+    if is_integer and target.byte_dot and byte_inputs(node, target.byte_dot):
+        speed = _speed(False, target) * _BYTE_DOT_SPEEDS[target.byte_dot.name]
+    products = math.prod(typical_sizes(node.outputs[0])) * 9 * inputs * round_up(outputs, target.lanes(f32))
+    return float(max(products / speed, fetching_cycles(9 * inputs * outputs * (1 if is_integer else f32.size))))
+
+
+def _tile_cycles(inputs: int, outputs: int, transform: Transform, target: Target) -> tuple[float, float]:
+    """For the products, and for the transforms."""
+    vectors = inputs / target.lanes(_arithmetic(transform).inputs) + outputs / target.lanes(f32)
+    products = inputs * outputs / _speed(transform.is_integer, target)
+    return transform.positions * products, transform.positions * vectors * _TRANSFORM_CYCLES
+
+
+def _cycles(node: Node, transform: Transform, target: Target) -> float:
     (outputs, _, _, inputs), (batch, height, width) = node.inputs[1].shape, typical_sizes(node.outputs[0])
-    positions, lanes = (side + 2) ** 2, target.lanes(f32)
-    outputs = round_up(outputs, _panel(outputs, target) or 1)
-    each = batch * ceil_divide(height, side) * ceil_divide(width, side) * positions / lanes
-    products, transforms = (each * cycles for cycles in _position_cycles(inputs, outputs))
-    return float(max(products, fetching_cycles(positions * inputs * outputs * f32.size)) + transforms)
-
-
-def _evaluation(side: int) -> Array:
-    """From a filter's nine taps to its values at each pair of points, with the divisors of the interpolation."""
-    rows = [np.array([1, p, p * p]) / divisor(p, side) for p in finite_points(side)]
-    one_way = np.array([*rows, [0, 0, 1]])
-    return np.kron(one_way, one_way).astype(np.float32)
+    outputs = round_up(outputs, _panel(outputs, target))
+    tiles = batch * ceil_divide(height, transform.side) * ceil_divide(width, transform.side)
+    products, transforms = (tiles * cycles for cycles in _tile_cycles(inputs, outputs, transform, target))
+    weight_bytes = transform.positions * inputs * outputs * _arithmetic(transform).inputs.size
+    return float(max(products, fetching_cycles(weight_bytes)) + transforms)
