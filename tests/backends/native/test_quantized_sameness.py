@@ -7,6 +7,8 @@ import pytest
 
 import lanewise as lw
 from lanewise import ops
+from lanewise.simd import host
+from tests.guards import guarded
 
 GIVEN = lw.Quantization(0.037, 3)
 RESULTS = {"same": GIVEN, "halved": lw.Quantization(0.074, -4)}
@@ -64,6 +66,24 @@ def test_short_rows_do_not_depend_on_the_batch(rng, function, scale):
     want = np.concatenate([single.run(row[None])["y"] for row in x])
     np.testing.assert_array_equal(run(function, x), want)
     np.testing.assert_array_equal(run(function, x, varying=True), want)
+
+
+@pytest.mark.parametrize(("dtype", "beta"), [("uint8", 2.0), ("int16", -0.01)])
+def test_softmax_gives_the_same_integers_in_each_layout_and_on_each_target(rng, dtype, beta):
+    along = partial(ops.softmax, beta=beta, quantization=lw.Quantization(0.3 / np.iinfo(dtype).max))
+    x = integers(rng, (3000, 49), dtype)
+    got = run(along, x)
+    assert np.abs(got.astype(int) - run(along, x, backend="reference")).max() <= 1
+    np.testing.assert_array_equal(run(partial(along, axis=0), x.T.copy()).T, got)
+    np.testing.assert_array_equal(run(along, x, varying=True, backend=guarded(host.runnable()[-1])), got)
+
+
+@pytest.mark.parametrize("length", [1 << 16, pytest.param(1 << 19, marks=pytest.mark.sweep)])
+def test_softmax_counts_many_small_powers(length):
+    x = np.full(length, -128, np.int8)
+    x[5] = 127
+    function = partial(ops.softmax, beta=2.06, quantization=lw.Quantization(1 / 255, -128))
+    np.testing.assert_array_equal(run(function, x), run(function, x, backend="reference"))
 
 
 @pytest.mark.parametrize("function", [ops.multiply, ops.squared_difference, ops.maximum, ops.prelu, ops.divide])

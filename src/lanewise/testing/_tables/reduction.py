@@ -88,6 +88,7 @@ CASES = [
     call("softmax", numbers((3, 70), "float16"), SOFTMAX),
     call("softmax", numbers((7, 3), "bfloat16"), SOFTMAX, axis=0),
     call("softmax", numbers((3, 10), "qint8"), SOFTMAX, quantization=lw.Quantization(1 / 256, -128)),
+    call("softmax", numbers((19, 77), "qint8"), SOFTMAX, beta=-3.0, quantization=lw.Quantization(1 / 999, -128)),
     call("softmax", numbers((3, 10), "qint16"), SOFTMAX, quantization=lw.Quantization(1 / 32768)),
 ]
 

@@ -2,7 +2,7 @@
 
 Where `inner` is 1 a task is one row, and the lanes lie along it. Otherwise the lanes lie across, and a task is a
 strip of a few vectors. Rows too short to fill a vector are taken a block at a time, and shuffled so that each lane
-holds one.
+holds one. Softmax has a quicker kernel for most rows, in `softmax`.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from lanewise.backends.native.folds import STRIP_VECTORS, SUM, Fold
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.ops.integer_sums import Requantization, requantization, sum_type, taking_steps
+from lanewise.backends.native.ops.softmax import LONGEST_COARSE_ROW, Powers, add_softmax_rows, steps_of, suits_rows
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import Size, ceil_divide, is_one, larger
 from lanewise.graph.graph import Node
@@ -50,14 +51,14 @@ class ReductionArgs(NamedTuple):
     length: Word
     inner: Word
     factor: Any
-    """What a reduction multiplies its result by, and softmax each distance from its leading element."""
+    """What a reduction multiplies its result by."""
     compute: Type = f32
     short_rows: Word | None = None
     """How many rows there are, if a task is a block of them. Their length is then an int."""
     squared: bool = False
     """Whether a reduction combines the squares of the elements."""
-    least_leads: bool = False
-    """Whether the factor of a softmax is negative."""
+    powers: Powers | None = None
+    """Given for a softmax."""
     requantization: Requantization | None = None
     """Given for the last step of a sum or mean of stored integers."""
     terms: Word = 1
@@ -138,29 +139,26 @@ def softmax(k: Kernel, work: Work, args: ReductionArgs) -> None:
     For log_softmax, `reciprocal` is the logarithm of the reciprocal, and is added. For a quantized result the powers
     are added in float64, so that the order of the sum, which follows from the shape, does not move it by a step.
     """
-    peak = Fold(at_most, math.inf) if args.least_leads else Fold(at_least, -math.inf)
-    logarithmic = args.kind == "log_softmax"
+    assert args.powers
+    powers, peak, logarithmic = args.powers, args.powers.peak, args.kind == "log_softmax"
     keeps = args.result.format.type is f32 and not logarithmic
     load, adding = args.source.load, SUM._replace(type=f64) if args.result.format.scaling else SUM
 
-    def exponent(x: Value, top: Value) -> Value:
-        return x - top if args.factor is None else (x - top) * args.factor
-
     def power(row: Word, span: Span, top: Value) -> Value:
-        value = maths.exp_nonpositive(exponent(load(row, span), top))
+        value = powers.power(load(row, span) - top)
         if keeps:
             args.result.store(row, span, value)
         return value
 
     def term(row: Word, span: Span, top: Value) -> Value:
-        return cast(power(row, span, top), adding.type)
+        return cast(powers.term(power(row, span, top)), adding.type)
 
     def inverse(total: Value) -> Value:
-        return -maths.log(cast(total, f32)) if logarithmic else 1.0 / cast(total, f32)
+        return -maths.log(cast(total, f32)) if logarithmic else powers.reciprocal(total)
 
     def normalize(row: Word, span: Span, top: Value, reciprocal: Value) -> None:
         if logarithmic:
-            args.result.store(row, span, exponent(load(row, span), top) + reciprocal)
+            args.result.store(row, span, powers.exponent(load(row, span) - top) + reciprocal)
         else:
             own = args.result.load(row, span) if keeps else power(row, span, top)
             args.result.store(row, span, own * reciprocal)
@@ -185,9 +183,12 @@ def softmax(k: Kernel, work: Work, args: ReductionArgs) -> None:
     def softmax_block(_: Span, vectors: list[Span]) -> None:
         columns = deinterleave([load(0, span) for span in vectors])
         top = functools.reduce(peak.combine, columns)
-        powers = [maths.exp_nonpositive(exponent(column, top)) for column in columns]
-        reciprocal = inverse(functools.reduce(adding.combine, (cast(x, adding.type) for x in powers)))
-        results = [exponent(x, top) + reciprocal for x in columns] if logarithmic else [x * reciprocal for x in powers]
+        held = [powers.power(column - top) for column in columns]
+        reciprocal = inverse(functools.reduce(adding.combine, (cast(powers.term(x), adding.type) for x in held)))
+        if logarithmic:
+            results = [powers.exponent(column - top) + reciprocal for column in columns]
+        else:
+            results = [power * reciprocal for power in held]
         for span, vector in zip(vectors, interleave(results), strict=True):
             args.result.store(0, span, vector)
 
@@ -286,6 +287,17 @@ class Softmax(Lowering):
         x, result = steps.tensor(self.node.inputs[0]), steps.tensor(self.node.outputs[0])
         axis, beta = check_axis(self.attributes.axis, x.shape), self.attributes.beta
         outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-        factor = None if beta == 1 else beta
-        args = ReductionArgs(self.node.op, operand_of(x, inner), operand_of(result, inner), length, inner, factor, f32)
-        _add(steps, softmax, args._replace(least_leads=beta < 0), outer, length, inner, 20)
+        source, shares, is_softmax = operand_of(x, inner), operand_of(result, inner), self.node.op == "softmax"
+        powers = Powers.of_floats(beta)
+        if is_softmax and x.quantization and result.quantization:
+            source, shares = operand_of(x._replace(quantization=None), inner), steps_of(shares)
+            powers = Powers.of_steps(beta, x, result)
+        for is_coarse in steps.choose(powers.bits == 8 and length <= LONGEST_COARSE_ROW, usual=True):
+            powers = powers._replace(is_coarse=is_coarse)
+            has_rows = is_softmax and is_one(inner) and suits_rows(length, powers, self.lanes)
+            for by_rows in steps.choose(has_rows, usual=True):
+                if by_rows:
+                    add_softmax_rows(steps, source, shares, powers, outer, length)
+                else:
+                    args = ReductionArgs(self.node.op, source, shares, length, inner, None, powers=powers)
+                    _add(steps, softmax, args, outer, length, inner, 20)
