@@ -60,6 +60,30 @@ def test_attention_is_recognized_only_where_it_means_the_same(variation, rng):
         np.testing.assert_allclose(got, wanted, 0, 2e-6)
 
 
+@pytest.mark.parametrize(
+    ("split", "mask_shape", "fires"),
+    [
+        ((4, 2), (1, 4, 1, 5, 5), True),
+        ((4, 2), (4, 2, 1, 5), True),
+        ((4, 2), (1, 1, 2, 5, 5), True),
+        ((4, 2), (5,), True),
+        ((2, 4), (1, 2, 4, 5, 5), False),
+    ],
+)
+@pytest.mark.parametrize("images", [1, 3, "images"])
+def test_a_mask_for_each_window_of_an_image(rng, images, split, mask_shape, fires):
+    graph = lw.Graph()
+    q, k, v = (ops.reshape(graph.input(name, (images, 4, 2, 5, 8)), (-1, 2, 5, 8)) for name in "qkv")
+    scores = ops.add(ops.matmul(q, k, transpose_b=True), rng.standard_normal((1, 2, 5, 5), "f"))
+    scores = ops.add(ops.reshape(scores, (-1, *split, 5, 5)), rng.standard_normal(mask_shape, "f"))
+    graph.output("y", ops.matmul(ops.softmax(ops.reshape(scores, (-1, 2, 5, 5))), v))
+    runtime = lw.Runtime(graph, backends=["reference"])
+    plain = lw.Runtime(graph, backends=["reference"], skip_passes=["recognize_attention"])
+    assert ("attention" in [placement.node.op for placement in runtime.placements]) == fires
+    feeds = rng.uniform(-1, 1, (3, 1 if images == 1 else 3, 4, 2, 5, 8)).astype("f")
+    np.testing.assert_allclose(runtime.run(*feeds)["y"], plain.run(*feeds)["y"], 0, 2e-6, strict=True)
+
+
 def test_an_empty_batch_of_rank_3_becomes_no_heads(backend):
     graph = lw.Graph()
     x = graph.input("x", (None, 5, 3))

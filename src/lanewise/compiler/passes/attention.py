@@ -1,8 +1,8 @@
 """Recognize attention that is spelled out as two products with a softmax between them (see `scores`).
 
 The operator counts the rows of the scores as (batch, heads, queries). A graph may count them otherwise, and in several
-ways: with one axis for batch and heads, or with the heads that share their keys among the queries. Any count does that
-suits all the masks, and gives each head of the keys a whole number of heads.
+ways: with one axis for batch and heads, with two for the batch, or with the heads that share their keys among the
+queries. Any count does that suits all the masks, and gives each head of the keys a whole number of heads.
 """
 
 from __future__ import annotations
@@ -107,8 +107,9 @@ def _find(node: Node, readers: Readers, outputs: Collection[Value]) -> _Found | 
 
 def _go_together(q: Value, k: Value, v: Value, scores: Scores) -> bool:
     """Whether the products share no more than one head of keys and values, and no mask is sure to widen the scores."""
-    ranked = q, k, v, scores.values[0], scores.values[-1], *(mask.result for mask in scores.masks)
-    if any(len(sizes_of(x) or ()) not in (3, 4) for x in ranked):
+    if any(len(sizes_of(x) or ()) not in (3, 4) for x in (q, k, v, scores.values[0], scores.values[-1])):
+        return False
+    if any(len(sizes_of(mask.result) or ()) not in (3, 4, 5) for mask in scores.masks):
         return False
     first, last = scores.values[0].sizes, scores.values[-1].sizes
     if scores.is_reshaped:
@@ -146,6 +147,11 @@ def _mask_shape(mask: Mask, rows: Shape, scores: Scores) -> Shape | None:
     """The shape in which a mask applies to these rows, if there is any."""
     own: Shape = mask.operand.sizes
     masked = mask.result.sizes[:-1]
+    if len(masked) == 4:  # the batch is split in two, as into images and their windows
+        merged = masked[0] * masked[1], *masked[2:]
+        if not (scores.is_reshaped and same(merged, rows) and all(map(is_computable, own))):
+            return None
+        return own[-3:] if all(map(is_one, own[:-3])) else (rows[0], *own[-3:])
     if len(masked) == 3:
         return own if not scores.is_reshaped or same(masked, rows) else None
     if scores.is_reshaped and not same(masked[1], rows[2]):
@@ -175,8 +181,10 @@ def _attend(found: _Found, name: str, new: Counterparts, mover: Mover) -> list[V
         shape = _mask_shape(mask, rows, found.scores)
         assert shape is not None
         operand = new[mask.operand]
-        operand = operand if same(shape, mask.operand.sizes) else mover.reshape(operand, shape, name)
-        total = _masked(total, mask, operand)
+        if len(mask.result.sizes) == 5 and len(shape) == 4:
+            whole = (*mask.result.sizes[:2], *shape[1:])
+            operand = operand if same(whole, mask.operand.sizes) else layout.broadcast_to(operand, whole)
+        total = _masked(total, mask, mover.reshape(operand, shape, name))
     result, *weights = add_node(new.graph, found.operation, [*tensors, *filter(None, [total])], name=name).outputs
     return [layout.transpose(result, _SWAP_HEADS) if found.operation.heads_last else result, *weights]
 
