@@ -49,6 +49,10 @@ class Fold(NamedTuple):
 
     def rows(self, k: Kernel, length: Size, count: int, terms: Callable[[Span], list[Value]]) -> list[Value]:
         """`count` scalars: each of the `terms`, combined along a row."""
+        return [fold(total, self.combine) for total in self.by_lane(k, length, count, terms)]
+
+    def by_lane(self, k: Kernel, length: Size, count: int, terms: Callable[[Span], list[Value]]) -> list[Value]:
+        """`rows`, as vectors whose lanes have yet to be combined."""
         lanes = k.target.lanes(f32 if self.type is f64 else self.type)  # float64 totals have float32 terms
         strips, width = length // (lanes * STRIP_VECTORS), lanes * STRIP_VECTORS
 
@@ -63,7 +67,7 @@ class Fold(NamedTuple):
             for total, term in zip(totals, terms(full), strict=True):
                 kept = term if full.used is None else select(full.mask(k), term, self.identity)
                 total.value = self.combine(total.value, kept)
-        return [fold(total.value, self.combine) for total in totals]
+        return [total.value for total in totals]
 
     def row(self, k: Kernel, length: Size, term: Callable[[Span], Value]) -> Value:
         return self.rows(k, length, 1, lambda span: [term(span)])[0]

@@ -56,10 +56,10 @@ def epilogue(steps: Steps, group: Group) -> Expression:
     return expression_of(steps, group, place)[0]
 
 
-def in_place(steps: Steps, group: Group) -> list[tuple[Buffer, Buffer]]:
-    """The operands that lie element for element as the result does."""
+def in_place(steps: Steps, group: Group, *own: Value) -> list[tuple[Buffer, Buffer]]:
+    """The operands that lie element for element as the result does. The kernel may read some of its `own` so too."""
     result = steps.tensor(group.nodes[-1].outputs[0])
-    tensors = [steps.tensor(value) for value in _operands_of(group) if value not in group.unpadded]
+    tensors = [steps.tensor(value) for value in (*_operands_of(group), *own) if value not in group.unpadded]
     size = result.size * result.pointer.type.size
     return [
         (result.pointer.base, tensor.pointer.base)
