@@ -42,9 +42,12 @@ _SELECTING = {
 }
 """Exact in floats, but for the sign of a zero."""
 _CORRECTLY_ROUNDED = {"add", "subtract", "multiply", "divide", "square", "sqrt"}
-_ULPS = {"gelu": 8, "gelu_tanh": 128} | dict.fromkeys(_CORRECTLY_ROUNDED, 1)
+_ULPS = {"mish": 5, "gelu": 8, "gelu_tanh": 128} | dict.fromkeys(_CORRECTLY_ROUNDED, 1)
 """Of a result. For any other operator it is 4, and as many for each term of a sum."""
-_FLUSHING = {"lstm", "gru", "attention", "softmax", "log_softmax", "sigmoid", "softplus", "gelu", "gelu_tanh"}
+_FLUSHING = {
+    *("lstm", "gru", "attention", "softmax", "log_softmax"),
+    *("sigmoid", "softplus", "gelu", "gelu_tanh", "silu", "mish"),
+}
 """With the products, those that may take a denormal for zero, or whose tails end in zero."""
 
 

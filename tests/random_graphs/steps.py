@@ -66,7 +66,9 @@ def activation(b, x):
 
 @step(8, REAL)
 def function(b, x):
-    op = one_of(b, "cbrt exp sin cos erf floor ceil round sigmoid tanh softplus gelu hardswish sqrt rsqrt log")
+    op = one_of(
+        b, "cbrt exp sin cos erf floor ceil round sigmoid tanh softplus gelu hardswish silu mish sqrt rsqrt log"
+    )
     options = {"approximate": b.pick("none", "tanh")} if op is ops.gelu else {}
     return op(positive(b, x) if op in (ops.sqrt, ops.rsqrt, ops.log) else x, **options, **b.rescaled(x))
 

@@ -210,6 +210,16 @@ def hardswish(x: Operand, **options: Unpack[Options]) -> Result:
     return apply(Unary("hardswish"), [x], options)
 
 
+def silu(x: Operand, **options: Unpack[Options]) -> Result:
+    """x * sigmoid(x), which is also called swish."""
+    return apply(Unary("silu"), [x], options)
+
+
+def mish(x: Operand, **options: Unpack[Options]) -> Result:
+    """x * tanh(softplus(x))."""
+    return apply(Unary("mish"), [x], options)
+
+
 def sigmoid(x: Operand, **options: Unpack[Options]) -> Result:
     """1 / (1 + exp(-x))."""
     return apply(Unary("sigmoid"), [x], options)

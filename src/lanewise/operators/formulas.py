@@ -16,19 +16,14 @@ import numpy as np
 from lanewise.graph.dtypes import Array
 
 
-def _gelu_tanh(m: Any, x: Any) -> Any:
-    """0.5 (1 + tanh u) is sigmoid(2u), which does not cancel for negative x."""
-    scale = 2 * math.sqrt(2 / math.pi)
-    return _gated(m, x, m.sigmoid(x * (x * x * (0.044715 * scale) + scale)))
-
-
 def _hardswish(m: Any, x: Any) -> Any:
-    return _gated(m, x, m.at_most(m.at_least(x + 3.0, 0.0), 6.0) * (1 / 6))
+    bounded = m.at_least(x, -3.0)
+    return bounded * (m.at_most(bounded + 3.0, 6.0) * (1 / 6))
 
 
-def _gated(m: Any, x: Any, gate: Any) -> Any:
+def _gated(x: Array, gate: Array) -> Array:
     """x times a gate that closes to the left, where -inf must give 0 and not NaN."""
-    return m.at_least(x, -1e30) * gate
+    return np.asarray(ArrayMaths.at_least(x, -1e30) * gate)
 
 
 def _unsigned(x: Array) -> Array:
@@ -50,6 +45,8 @@ UNARY: dict[str, Callable[..., Any]] = {
     "relu": lambda m, x: m.at_least(x, 0),
     "hardswish": _hardswish,
     "sigmoid": lambda m, x: m.sigmoid(x),
+    "silu": lambda m, x: m.silu(x),
+    "mish": lambda m, x: m.mish(x),
     "tanh": lambda m, x: m.tanh(x),
     "softplus": lambda m, x: m.softplus(x),
     "erf": lambda m, x: m.erf(x),
@@ -118,7 +115,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda m, x, alpha: m.where(x < 0.0, x * alpha, x),
     "elu": lambda m, x, alpha: m.where(x < 0.0, m.expm1(x) * alpha, x),
     "gelu": lambda m, x: m.gelu(x),
-    "gelu_tanh": _gelu_tanh,
+    "gelu_tanh": lambda m, x: m.gelu_tanh(x),
     "batch_norm": lambda m, x, a, b: x * a + b,
 }
 
@@ -165,7 +162,21 @@ class ArrayMaths:
 
     @staticmethod
     def gelu(x: Array) -> Array:
-        return np.asarray(_gated(ArrayMaths, x, ArrayMaths.normal_cdf(x)))
+        return _gated(x, ArrayMaths.normal_cdf(x))
+
+    @staticmethod
+    def gelu_tanh(x: Array) -> Array:
+        """0.5 (1 + tanh u) is sigmoid(2u), which does not cancel for negative x."""
+        scale = 2 * math.sqrt(2 / math.pi)
+        return _gated(x, ArrayMaths.sigmoid(x * (x * x * (0.044715 * scale) + scale)))
+
+    @staticmethod
+    def silu(x: Array) -> Array:
+        return _gated(x, ArrayMaths.sigmoid(x))
+
+    @staticmethod
+    def mish(x: Array) -> Array:
+        return _gated(x, np.tanh(ArrayMaths.softplus(x)))
 
     @staticmethod
     def erf(x: Array) -> Array:

@@ -68,7 +68,8 @@ _RESULT_RANGES = {
     **_for_each(["average_pool2d", "average_pool3d", "global_average_pool2d"], _union),
     **_for_each(["l2_pool2d", "l2_pool3d"], _magnitudes),
     **_for_each(["resize", "scaled_resize", "grid_sample"], _interpolated),
-    **_for_each(["relu", "clamp", "leaky_relu", "elu", "gelu", "hardswish", "abs", "negative"], _at_the_ends),
+    **_for_each(["relu", "clamp", "leaky_relu", "abs", "negative"], _at_the_ends),
+    **_for_each(["elu", "gelu", "hardswish", "silu", "mish"], _at_the_ends),
     **_for_each(["floor", "ceil", "round", "minimum", "maximum"], _at_the_ends),
     **_for_each(["pad"], _padded),
 }

@@ -3,10 +3,10 @@
 Bounds are in units in the last place (ULP) of the exact result, and hold with and without FMA. NaN gives NaN.
 
 Denormals count, as inputs and as results. The exceptions are the tails of `exp_nonpositive`, `sigmoid`, `softplus`,
-`normal_cdf` and `gelu`, which end in zero near 2**-126: networks often reach them, and denormals can be slow.
+`normal_cdf` and the gated activations, which end in zero near 2**-126: networks reach them, and denormals can be slow.
 
 The exponentials share one reduction, e**x = 2**n * e**r with n whole and |r| <= ln(2) / 2. They compute
-e**(rate * x) for a `rate` that is plus or minus a power of two, which goes exactly into the constants.
+e**(rate * x) for a `rate` that goes into the constants, exactly if it is plus or minus a power of two.
 
 Coefficients are listed from the lowest power up. Each set is a minimax fit of the relative error, rounded to float32
 one coefficient at a time, with the others fitted again after each.
@@ -57,7 +57,7 @@ from lanewise.simd.primitives import (
 from lanewise.simd.primitives import round_even as round
 from lanewise.simd.primitives import select as where
 from lanewise.simd.types import f32, i32
-from lanewise.simd.values import Value
+from lanewise.simd.values import Number, Value
 
 __all__ = [
     "abs",
@@ -86,12 +86,14 @@ __all__ = [
     "floor_divide",
     "fmod",
     "gelu",
+    "gelu_tanh",
     "left_shift",
     "log",
     "log1p",
     "logical_right_shift",
     "maximum",
     "minimum",
+    "mish",
     "normal_cdf",
     "not_equal",
     "popcount",
@@ -101,6 +103,7 @@ __all__ = [
     "round",
     "sigmoid",
     "sign",
+    "silu",
     "sin",
     "sinh",
     "softplus",
@@ -136,9 +139,15 @@ _ERF = (
     *(0.0016756871, -0.00063737057, 0.000118863514, -9.388208e-06),
 )
 """With u = a + a times this, 1 - e**-u is within 4.3e-9 of erf(a), for a from 0 to 4."""
-_TAIL_NUMERATOR = (0.5, 0.43429434, 0.18029429, 0.039648097, 0.003971499)
-_TAIL_DENOMINATOR = (1.0, 1.6664735, 1.1902385, 0.46171102, 0.09939099, 0.0099549135)
-"""Their ratio is within 2.6e-8 of normal_cdf(-a) * e**(a**2 / 2), for a from 0 to 13."""
+_TAIL_RATE = -_LN2 / (2 * _LN2_HEAD)
+"""Nearly -1/2, and such that the reduction is exact in one step."""
+_TAIL_NUMERATOR = (15.190018, 9.968092, 3.0911076, 0.39824232, 2.9578698e-05)
+_TAIL_DENOMINATOR = (30.380035, 44.175854, 26.240395, 7.7214355, 1.0)
+"""Their ratio is within 8.4e-8 of normal_cdf(-a) / e**(_TAIL_RATE * a**2), for a from 0 to 13."""
+_GELU_TANH = (2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)
+"""x times this, of x**2, is the argument of the sigmoid in `gelu_tanh`."""
+_GELU_TANH_CLOSED = -10.06
+"""The x for which that argument is just above -_OVERFLOW."""
 
 
 def exp(x: Value) -> Value:
@@ -184,8 +193,28 @@ def tanh(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     """1 / (1 + e**-x), within 3 ULP."""
-    scale, r = _reduce(at_most(at_least(x, -_OVERFLOW), -_UNDERFLOW), rate=-1)
-    return 1.0 / fma(polynomial(r, _exp_coefficients(-1)), scale, 1.0)
+    return 1.0 / _sigmoid_divisor(at_least(x, -_OVERFLOW))
+
+
+def silu(x: Value) -> Value:
+    """x * sigmoid(x), within 3 ULP."""
+    bounded = at_least(x, -_OVERFLOW)
+    return bounded / _sigmoid_divisor(bounded)
+
+
+def gelu_tanh(x: Value) -> Value:
+    """GELU's tanh form. 0.5 (1 + tanh u) is sigmoid(2u), which does not cancel for negative x."""
+    bounded = at_least(x, _GELU_TANH_CLOSED)
+    return bounded / _sigmoid_divisor(bounded * polynomial(bounded * bounded, _GELU_TANH))
+
+
+def mish(x: Value) -> Value:
+    """x * tanh(softplus(x)), within 5 ULP. The gate is g / (g + 2), where g = (1 + e**x)**2 - 1."""
+    bounded = at_least(x, _UNDERFLOW)
+    scale, r = _reduce(at_most(bounded, 20.0))
+    growth = polynomial(r, _EXP) * scale
+    g = growth * (growth + 2.0)
+    return bounded * (g / (g + 2.0))
 
 
 def softplus(x: Value) -> Value:
@@ -204,26 +233,35 @@ def erf(x: Value) -> Value:
 
 def normal_cdf(x: Value) -> Value:
     """The standard normal distribution function, within 8 ULP, in the negative tail too."""
-    _, factor, scale = _normal_tail(x)
+    factor, scale = _normal_tail(_tail_distance(x))
     tail = factor * scale
     return where(x > 0.0, 1.0 - tail, tail)
 
 
 def gelu(x: Value) -> Value:
     """x * normal_cdf(x), within 8 ULP. On either side it falls short of relu(x) by |x| times the tail."""
-    a, factor, scale = _normal_tail(x)
-    return fma(-a * factor, scale, at_least(x, -0.0))  # the tail by itself could be denormal
+    a = _tail_distance(x)
+    factor, scale = _normal_tail(a, times=a)
+    return fma(-factor, scale, at_least(x, -0.0))  # the tail by itself could be denormal
 
 
-def _normal_tail(x: Value) -> tuple[Value, Value, Value]:
-    """a, which is |x| until the tail vanishes, and normal_cdf(-a) as a factor and a power of two."""
-    rate = -0.5
-    a = at_most(abs(x), math.sqrt(_UNDERFLOW / rate))
-    scale, n = _nearest_power(a * a, rate)
-    head, rest = (-part / rate for part in _LN2_PARTS)
-    r = fma(n, rest, fused_square(a, n * head))  # rounding the square first would cost up to 64 ULP
-    ratio = polynomial(a, _TAIL_NUMERATOR) / polynomial(a, _TAIL_DENOMINATOR)
-    return a, ratio * polynomial(r, _exp_coefficients(rate)), scale
+def _sigmoid_divisor(x: Value) -> Value:
+    """1 + e**-x for an x from -_OVERFLOW up. It is infinite there."""
+    scale, r = _reduce(at_most(x, -_UNDERFLOW), rate=-1)
+    return fma(polynomial(r, _exp_coefficients(-1)), scale, 1.0)
+
+
+def _tail_distance(x: Value) -> Value:
+    """|x|, until the normal distribution's tail vanishes."""
+    return at_most(abs(x), math.sqrt(_UNDERFLOW / _TAIL_RATE))
+
+
+def _normal_tail(a: Value, times: Number = 1.0) -> tuple[Value, Value]:
+    """normal_cdf(-a) * times, as a factor and a power of two."""
+    scale, n = _nearest_power(a * a, _TAIL_RATE)
+    r = fused_square(a, n * (2 * _LN2_HEAD))  # rounding the square first would cost up to 64 ULP
+    numerator, denominator = polynomial(a, _TAIL_NUMERATOR), polynomial(a, _TAIL_DENOMINATOR)
+    return times * numerator / denominator * polynomial(r, _exp_coefficients(_TAIL_RATE)), scale
 
 
 def _exp_coefficients(rate: float) -> list[float]:

@@ -101,6 +101,6 @@ def test_denormal_inputs_take_no_slow_path(name):
     assert not run(layer, np.full(shape, TINY)).any()
 
 
-@pytest.mark.parametrize("function", [ops.sigmoid, ops.gelu, ops.softplus, ops.softmax])
+@pytest.mark.parametrize("function", [ops.sigmoid, ops.gelu, ops.silu, ops.mish, ops.softplus, ops.softmax])
 def test_far_tails_make_none(function):
     assert not run(function, np.float32([0, -90, -100, -1e9]))[1:].any()

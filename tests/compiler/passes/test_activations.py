@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from lanewise.ops import add, clamp, divide, erf, multiply, power, square, tanh
+from lanewise.ops import add, clamp, divide, erf, multiply, power, sigmoid, softplus, square, tanh
 from tests.compiler.passes.checking import names, optimized
 
 SLOPE = math.sqrt(2 / math.pi)
@@ -43,6 +43,15 @@ def relu6(x):
 )
 def test_hardswish(compute):
     assert names(optimized(compute, (3, 8))) == "hardswish"
+
+
+def test_silu_and_mish():
+    assert names(optimized(lambda x: multiply(sigmoid(x), x), (3, 8))) == "silu"
+    assert names(optimized(lambda x: multiply(x, tanh(softplus(x))), (3, 8))) == "mish"
+
+
+def test_the_gate_of_another_tensor_stays():
+    assert names(optimized(lambda x, y: multiply(x, sigmoid(y)), (3, 8), (3, 8))) == "sigmoid multiply"
 
 
 KEPT = {

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 WINOGRAD = "winograd"
 
 COSTLY_FORMULAS = frozenset(
-    {"exp", "log", "elu", "gelu", "gelu_tanh", "sigmoid", "tanh"}
+    {"exp", "log", "elu", "gelu", "gelu_tanh", "sigmoid", "silu", "mish", "tanh"}
     | {"expm1", "softplus", "erf", "sin", "cos", "power", "remainder", "fmod", "log1p", "cbrt"}
     | {"tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "arcsinh", "arccosh", "arctanh"}
 )

@@ -50,7 +50,7 @@ PASSES: dict[str, Pass] = {
         ("masks", "recognize_causal_masks", "attention"),
         ("rotary", "recognize_rope", "concat", "stack"),
         ("norms", "recognize_norms", "sqrt", "rsqrt", "power", "instance_norm"),
-        ("activations", "recognize_activations", "erf", "tanh", "clamp"),
+        ("activations", "recognize_activations", "erf", "tanh", "clamp", "sigmoid"),
         ("dilation", "recognize_dilation", "batch_to_space"),
         ("duplicates", "merge_duplicates"),
         ("transposes", "push_transposes"),

@@ -1,4 +1,4 @@
-"""Recognize the activations that exporters spell out. SiLU needs no operator: its two nodes become one kernel."""
+"""Recognize the activations that exporters spell out."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from lanewise.compiler.passes.rewriting import Replacement, substitute
 from lanewise.graph.dims import same
 from lanewise.graph.graph import Graph, Node, Value
 from lanewise.graph.patterns import Either, Op, Pattern, Readers, match
-from lanewise.operators.elementwise import gelu, hardswish
+from lanewise.operators.elementwise import gelu, hardswish, mish, silu
 
 
 def _scaled(x: Pattern, factor: float) -> Pattern:
@@ -41,6 +41,8 @@ _FORMS: list[tuple[Pattern, Callable[..., Value]]] = [
     (_product("x", Op("add", Op("tanh", _TANH_ARGUMENT), 1), 0.5), functools.partial(gelu, approximate="tanh")),
     (_product("x", _clamped(Op("add", "x", 3), 6), 1 / 6), hardswish),
     (Op("multiply", "x", _clamped(Op("add", _scaled("x", 1 / 6), 0.5), 1)), hardswish),
+    (Op("multiply", "x", Op("sigmoid", "x")), silu),
+    (Op("multiply", "x", Op("tanh", Op("softplus", "x"))), mish),
 ]
 
 

@@ -16,7 +16,7 @@ GATED = Tolerance(ulps=8, absolute=2e-7)
 
 UNARY: list[tuple[str, dict[str, Any], Tolerance]] = [
     *((op, {}, IEEE) for op in ("abs", "negative", "square", "sqrt", "floor", "ceil", "round")),
-    *((op, {}, POLYNOMIAL) for op in ("exp", "log", "sigmoid", "tanh", "hardswish")),
+    *((op, {}, POLYNOMIAL) for op in ("exp", "log", "sigmoid", "tanh", "hardswish", "silu", "mish")),
     ("rsqrt", {}, Tolerance(ulps=2)),
     ("relu", {}, SELECTED),
     ("clamp", {"min": -1.3, "max": 2.1}, SELECTED),
