@@ -21,10 +21,10 @@ from lanewise.backends.native.steps import Steps
 from lanewise.graph import dims
 from lanewise.simd import maths
 from lanewise.simd.kernel import Kernel
-from lanewise.simd.memory import Span
+from lanewise.simd.memory import Span, spans
 from lanewise.simd.primitives import at_least, at_most, bitcast, cast, select
-from lanewise.simd.shuffles import fold, joined, part
-from lanewise.simd.types import f32, f64, i32
+from lanewise.simd.shuffles import fold, joined, part, vector_of
+from lanewise.simd.types import f32, f64, i32, i64
 from lanewise.simd.values import Size, Value
 
 _EXP2 = {
@@ -46,6 +46,9 @@ _LONGEST_FLOAT_ROW = 4096
 """A longer one is added in blocks, for accuracy."""
 _LONGEST_QUANTIZED_ROW = 1 << 18
 """The powers of a longer one are worked out twice rather than held."""
+_BYTE_VALUES = 256
+_MOST_TABLE_LANES = 8
+"""Wider vectors work powers out sooner than they look them up."""
 _BATCH_ELEMENTS, _MOST_BATCH_ROWS = 2048, 16
 
 
@@ -81,6 +84,10 @@ class Powers(NamedTuple):
     @property
     def adding(self) -> Fold:
         return SUM._replace(type=f64) if self.bits else SUM
+
+    @property
+    def lowest_byte_distance(self) -> int:
+        return 0 if self.least_leads else 1 - _BYTE_VALUES
 
     def exponent(self, distance: Value) -> Value:
         return distance if self.factor is None else distance * self.factor
@@ -119,6 +126,8 @@ class SoftmaxRows(NamedTuple):
     tops: ScratchPart
     reciprocals: ScratchPart
     held: ScratchPart
+    table: ScratchPart | None
+    """The power of each distance between two bytes, from the lowest up."""
 
 
 def steps_of(result: Operand) -> Operand:
@@ -138,14 +147,19 @@ def add_softmax_rows(
     lanes = steps.target.lanes(f32)
     scratch, pitch = Scratch(), dims.round_up(length, lanes)
     batch_rows = dims.smaller(dims.ceil_divide(_BATCH_ELEMENTS, dims.larger(pitch, 1)), _MOST_BATCH_ROWS)
-    parts = map(scratch.reserve, (_MOST_BATCH_ROWS, _MOST_BATCH_ROWS, batch_rows * pitch))
-    args = SoftmaxRows(source, result, length, powers, batch_rows, pitch, *parts)
+    table = scratch.reserve(_BYTE_VALUES) if powers.bits == 8 and lanes <= _MOST_TABLE_LANES else None
+    tops, reciprocals, held = map(scratch.reserve, (_MOST_BATCH_ROWS, _MOST_BATCH_ROWS, batch_rows * pitch))
+    args = SoftmaxRows(source, result, length, powers, batch_rows, pitch, tops, reciprocals, held, table)
     steps.add(softmax_rows, args, tasks=rows, cycles=rows * (pitch * 10 // lanes + 20), scratch_bytes=scratch.nbytes)
 
 
 def softmax_rows(k: Kernel, work: Work, args: SoftmaxRows) -> None:
     """A task is one row. Each of the three passes takes a batch of rows, so that their long chains overlap."""
     tops, reciprocals = args.tops.of(work), args.reciprocals.of(work)
+    if args.table:
+        for span in spans(k, _BYTE_VALUES, k.target.lanes(f32)):
+            first = cast(k.as_value(span.start + args.powers.lowest_byte_distance), f32)
+            args.table.of(work)[span] = args.powers.power(k.vector(range(span.lanes), f32) + first)
     for batch in k.loop(0, (work.stop - work.first + args.batch_rows - 1) // args.batch_rows):
         first = work.first + batch * args.batch_rows
         count = at_most(work.stop - first, args.batch_rows)
@@ -177,6 +191,7 @@ class _Row:
         self.k, self.length, self.powers, self.lanes = k, args.length, args.powers, k.target.lanes(f32)
         self.source, self.result = (x.moved((first + row) * args.length) for x in (args.source, args.result))
         self.held = args.held.of(work) + row * args.pitch
+        self.table = args.table and args.table.of(work)
 
     def top(self) -> Value:
         """Integers are compared as they are stored."""
@@ -196,7 +211,7 @@ class _Row:
         k, lanes = self.k, self.lanes
         total = k.variable(k.constant(0, self.powers.adding.type, lanes))
         for strip in self._strips():
-            powers = self.powers.power(joined([self.source.load(0, span) for span in strip.spans(lanes)]) - top)
+            powers = self._powers(strip.spans(lanes), top)
             self.held[Span(strip.start, powers.lanes)] = powers
             vectors = [part(powers, at, lanes) for at in range(0, powers.lanes, lanes)]
             if strip.repeats is not None:
@@ -212,6 +227,13 @@ class _Row:
                 continue
             for index, span in enumerate(strip.spans(self.lanes)):
                 self.result.pointer[span] = part(shares, index * self.lanes, self.lanes)
+
+    def _powers(self, vectors: list[Span], top: Value) -> Value:
+        if not self.table:
+            return self.powers.power(joined([self.source.load(0, span) for span in vectors]) - top)
+        table = self.table + (0 - cast(top, i64) - self.powers.lowest_byte_distance)
+        places = ([span.start + lane for lane in range(span.lanes)] for span in vectors)
+        return joined([vector_of([table[cast(self.source.pointer[at], i64)] for at in own]) for own in places])
 
     def _strips(self) -> Iterator[_Strip]:
         """The last one of a fixed length takes in the vectors that would not fill another."""
