@@ -26,6 +26,8 @@ from lanewise.operators.fixed_point import fixed_point_sum
 from lanewise.simd.types import Type, f32
 
 _MAY_GIVE_NAN = frozenset({"sqrt", "rsqrt", "log", "log1p", "arcsin", "arccos", "arccosh", "arctanh"})
+_NORMS = frozenset({"layer_norm", "rms_norm", "group_norm", "instance_norm"})
+_LARGEST_NORM_WEIGHT = 2.0**32
 LEAST_NORMAL = 2.0**-126
 
 
@@ -135,7 +137,14 @@ def _may_skip_division(node: Node) -> bool:
     if isinstance(node.attributes, Binary):
         return multiplies_by_reciprocal(node.op, [value.type for value in node.inputs], node.outputs[0].type)
     exact = node.op in ("convert", "max_pool2d", "max_pool3d")
-    given = [value.quantization for value in (*node.inputs, *node.outputs)]
+    given = [value.quantization for value in (*node.inputs, *node.outputs) if not _is_tame_weight(node, value)]
     tame = all(each and each.axis is None and each.scale <= LARGEST_TAME_SCALE for each in given)
     divides_by_zero = getattr(node.attributes, "epsilon", 1.0) < LEAST_NORMAL
     return tame and not exact and not divides_by_zero and node.op not in _MAY_GIVE_NAN
+
+
+def _is_tame_weight(node: Node, value: Value) -> bool:
+    """Whether this is a norm's float scale or bias, and too small to overflow."""
+    if node.op not in _NORMS or value is node.inputs[0] or value.constant is None or not value.dtype.is_float:
+        return False
+    return bool((np.abs(value.data.astype(np.float64)) <= _LARGEST_NORM_WEIGHT).all())
