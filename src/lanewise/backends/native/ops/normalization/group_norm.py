@@ -4,33 +4,44 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Word, Work, passed
 from lanewise.backends.native.elementwise.expressions import Expression, Operand
 from lanewise.backends.native.elementwise.groups import cycles_per_vector, epilogue, in_place, operand_of
+from lanewise.backends.native.elementwise.kernel import load_ahead
 from lanewise.backends.native.elementwise.nests import Cut, cut
-from lanewise.backends.native.folds import STRIP_VECTORS, SUM
+from lanewise.backends.native.folds import STRIP_VECTORS, SUM, Fold, Terms
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import lowers
 from lanewise.backends.native.ops.normalization.moments import (
+    FLOAT_SUM,
+    INTEGER_SUM,
     Affine,
     AffineNormalization,
     as_float,
+    byte_powers,
+    centred_powers,
     inverse_deviation,
-    source_and_epsilon,
+    result_lanes,
     squared,
 )
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import ceil_divide
+from lanewise.graph.dims import ceil_divide, surely
 from lanewise.operators import normalization as normalization_operators
 from lanewise.simd.kernel import Kernel
-from lanewise.simd.memory import Span, spans
+from lanewise.simd.memory import CACHE_LINE, Span, spans
+from lanewise.simd.primitives import at_most, fma
 from lanewise.simd.types import f32
 from lanewise.simd.values import Number, Value
 
-_CHUNK_PIXELS = 128
+_CHUNK_PIXELS = 128, 256
+_NARROW_CHANNELS = 32
+"""Pixels of so few channels take the longer chunks, which are less work to combine."""
+_BLOCK_PIXELS = 16
+"""They are normalized by terms that stay in registers."""
 
 
 class ChannelMomentsArgs(NamedTuple):
@@ -43,29 +54,59 @@ class ChannelMomentsArgs(NamedTuple):
 
 
 def channel_moments(k: Kernel, work: Work, chunks: ChannelMomentsArgs) -> None:
-    lanes = k.target.lanes(f32)
-    width = lanes * STRIP_VECTORS
-
-    def measure(task: Word, first: Word, count: Word, strip: list[Span]) -> None:
-        def load(pixel: Word) -> list[Value]:
-            return [chunks.source.load(first + pixel, span) for span in strip]
-
-        def moments(pixel: Word) -> list[Value]:
-            distances = [x - centre for x, centre in zip(load(pixel), centres, strict=True)]
-            return [*distances, *map(squared, distances)]
-
-        widths = [span.lanes for span in strip]
-        centres = [total / as_float(k, count) for total in SUM.block(k, 0, count, widths, load)]
-        for index, value in enumerate([*centres, *SUM.block(k, 0, count, widths * 2, moments)]):
-            chunks.moments.store(task * 3 + index // len(strip), strip[index % len(strip)], value)
-
     for task in k.loop(work.first, work.stop):
         first, count = _chunk(chunks.pixels, task)
-        whole = chunks.channels // width * width
-        for start in k.loop(0, whole, width):
-            measure(task, first, count, [Span(start + at, lanes) for at in range(0, width, lanes)])
-        for span in spans(k, chunks.channels - whole, lanes, start=whole):
-            measure(task, first, count, [span])
+        for strip in _strips(k, chunks.channels):
+            for index, value in enumerate(_measure(k, chunks.source, first, count, strip)):
+                chunks.moments.store(task * 3 + index % 3, strip[index // 3], value)
+
+
+def _strips(k: Kernel, channels: Word) -> Iterator[list[Span]]:
+    """The channels, a few vectors at a time."""
+    lanes = k.target.lanes(f32)
+    whole = channels // (width := lanes * STRIP_VECTORS) * width
+    for start in k.loop(0, whole, width):
+        yield [Span(start + at, lanes) for at in range(0, width, lanes)]
+    if not isinstance(channels, int):
+        yield from ([span] for span in spans(k, channels - whole, lanes, start=whole))
+    elif whole < channels:
+        yield [Span.covering(at, min(channels - at, lanes), lanes) for at in range(whole, channels, lanes)]
+
+
+def _measure(k: Kernel, source: Operand, first: Word, count: Word, strip: list[Span]) -> list[Value]:
+    """For each span in turn: the centre, and the sums of the distances from it and of their squares."""
+
+    def moments(pixel: Word) -> list[Value]:
+        for span in strip[:: max(CACHE_LINE // (k.target.lanes(f32) * source.format.type.size), 1)]:
+            (source.row(pixel + count) + span.start).prefetch(level=2)  # the next chunk, while this one is read again
+        distances = (source.load(pixel, span) - centre for span, centre in zip(strip, centres, strict=True))
+        return [term for distance in distances for term in (distance, squared(distance))]
+
+    def powers(pixel: Word) -> list[Value]:
+        return [term for span in strip for term in byte_powers(source, pixel, span)]
+
+    if source.format.type.size == 1:
+        sums = _sum_pixels(k, INTEGER_SUM, first, count, strip, 2, powers)
+        return [term for at in range(0, len(sums), 2) for term in centred_powers(sums[at], sums[at + 1], count)]
+    totals = _sum_pixels(k, FLOAT_SUM, first, count, strip, 1, lambda pixel: [source.load(pixel, s) for s in strip])
+    centres = [total / as_float(k, count) for total in totals]
+    sums = _sum_pixels(k, FLOAT_SUM, first, count, strip, 2, moments)
+    return [term for terms in zip(centres, sums[::2], sums[1::2], strict=True) for term in terms]
+
+
+def _sum_pixels(
+    k: Kernel, fold: Fold, first: Word, count: Word, strip: list[Span], number: int, terms: Terms
+) -> list[Value]:
+    """The sums of a `number` of terms for each span. A narrow strip adds pairs of pixels first, to hide latency."""
+
+    def of_pair(pair: Word) -> list[Value]:
+        return list(map(operator.add, terms(first + pair * 2), terms(first + pair * 2 + 1)))
+
+    widths = [span.lanes for span in strip for _ in range(number)]
+    if len(strip) > STRIP_VECTORS // 2:
+        return fold.block(k, first, first + count, widths, terms)
+    paired, last = fold.block(k, 0, count // 2, widths, of_pair), first + count
+    return list(map(operator.add, paired, fold.block(k, last - count % 2, last, widths, terms)))
 
 
 class GroupMomentsArgs(NamedTuple):
@@ -124,13 +165,17 @@ class NormalizeChannelsArgs(NamedTuple):
 
 
 def normalize_channels(k: Kernel, work: Work, layer: NormalizeChannelsArgs) -> None:
+    load_ahead(layer.expression)
     for task in k.loop(work.first, work.stop):
         (first, count), image = _chunk(layer.pixels, task), task // layer.pixels.blocks
-        for pixel in k.loop(first, first + count):
-            for span in spans(k, layer.channels, k.target.lanes(f32)):
+        for start in k.loop(first, first + count, _BLOCK_PIXELS):
+            for span in spans(k, layer.channels, result_lanes(k, layer.expression, layer.channels)):
                 centre, rest, factor = (layer.terms.load(image * 3 + row, span) for row in range(3))
-                x = (layer.source.load(pixel, span) - centre - rest) * factor
-                layer.expression.finish(pixel, span, layer.affine.apply(0, span, x))
+                scale, bias = (term and term.load(0, span) for term in layer.affine)
+                factor = factor if scale is None else factor * scale
+                for pixel in k.loop(start, at_most(start + _BLOCK_PIXELS, first + count)):
+                    x = layer.source.load(pixel, span) - centre - rest
+                    layer.expression.finish(pixel, span, x * factor if bias is None else fma(x, factor, bias))
 
 
 def _chunk(pixels: Cut, task: Word) -> tuple[Word, Word]:
@@ -141,12 +186,16 @@ def _chunk(pixels: Cut, task: Word) -> tuple[Word, Word]:
 
 @lowers(normalization_operators.GroupNorm)
 class GroupNorm(AffineNormalization):
+    def takes_pitches(self, steps: Steps) -> bool:
+        return True
+
     def lower(self, steps: Steps, group: Group) -> None:
-        x, epsilon = source_and_epsilon(self, steps)
-        images, area, channels, source = x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1], operand_of(x)
-        pixels, groups = cut(area, _CHUNK_PIXELS), self.attributes.groups or channels
+        x, (source, epsilon) = steps.tensor(self.node.inputs[0]), self.centred_source(steps)
+        images, area, channels = x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]
+        chunk = _CHUNK_PIXELS[surely(channels <= _NARROW_CHANNELS)]
+        pixels, groups = cut(area, chunk), self.attributes.groups or channels
         width = channels // groups if self.attributes.groups else 1
-        chunks, vectors = images * ceil_divide(area, _CHUNK_PIXELS), x.size // self.lanes
+        chunks, vectors = images * ceil_divide(area, chunk), x.size // self.lanes
         moments, terms = (operand_of(steps.temporary((count * 3, channels))) for count in (chunks, images))
 
         measuring = ChannelMomentsArgs(source, moments, pixels, channels)
@@ -157,4 +206,6 @@ class GroupNorm(AffineNormalization):
         expression = epilogue(steps, group)
         layer = NormalizeChannelsArgs(source, terms, self.affine(steps), expression, pixels, channels)
         cycles = vectors * (3 + cycles_per_vector(expression))
-        steps.add(normalize_channels, layer, tasks=chunks, cycles=cycles, in_place=in_place(steps, group))
+        steps.add(
+            normalize_channels, layer, tasks=chunks, cycles=cycles, in_place=in_place(steps, group, self.node.inputs[0])
+        )

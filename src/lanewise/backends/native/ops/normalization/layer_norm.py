@@ -1,21 +1,35 @@
-"""Layer and RMS normalization."""
+"""Layer and RMS normalization.
+
+A *line* is what one mean is taken over. Short ones are measured several at a time, so that their sums across lanes,
+their divisions and their square roots share vectors.
+"""
 
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.elementwise.expressions import Expression, Operand
 from lanewise.backends.native.elementwise.groups import cycles_per_vector, epilogue, in_place, operand_of
-from lanewise.backends.native.folds import SUM
+from lanewise.backends.native.elementwise.kernel import load_ahead
+from lanewise.backends.native.folds import Fold
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import lowers
 from lanewise.backends.native.ops.normalization.moments import (
+    FLOAT_SUM,
+    INTEGER_SUM,
+    MOST_BYTES,
     Affine,
     AffineNormalization,
     as_float,
+    byte_powers,
+    centred_powers,
     inverse_deviation,
+    result_lanes,
     source_and_epsilon,
     squared,
 )
@@ -23,9 +37,15 @@ from lanewise.backends.native.steps import Steps
 from lanewise.graph.shapes import check_axis
 from lanewise.operators import normalization as normalization_operators
 from lanewise.simd.kernel import Kernel
-from lanewise.simd.memory import Span, spans
+from lanewise.simd.memory import Span, spans, stack_array
+from lanewise.simd.primitives import at_least, at_most, select
+from lanewise.simd.shuffles import joined, part, transpose_groups
 from lanewise.simd.types import f32
 from lanewise.simd.values import Number, Value
+
+_MOST_LINES = 8
+_BLOCK_ELEMENTS = 4096
+"""Of the lines that are measured together, which stay in the first cache until they are normalized."""
 
 
 class LayerNormArgs(NamedTuple):
@@ -41,38 +61,89 @@ class LayerNormArgs(NamedTuple):
 
 
 def layer_norm(k: Kernel, work: Work, args: LayerNormArgs) -> None:
+    length, lanes = args.rows * args.channels, result_lanes(k, args.expression, args.channels)
+    block = at_most(at_least(_BLOCK_ELEMENTS // at_least(length, 1), 1), _MOST_LINES)
+    terms = stack_array(k, f32, 3 * _MOST_LINES)
+    for number in k.loop(0, (work.stop - work.first + (block - 1)) // block):
+        first = work.first + number * block
+        lines = at_most(work.stop - first, block)
+        measured = _measure(k, args, first, lines)
+        for index, term in enumerate(measured):
+            terms[Span(index * _MOST_LINES, _MOST_LINES)] = term
+        load_ahead(args.expression)
+        for line in k.loop(0, lines):
+            *means, factor = (terms[line + index * _MOST_LINES] for index in range(len(measured)))
+            for row in k.loop(0, args.rows):
+                at = (first + line) * args.rows + row
+                for span in spans(k, args.channels, lanes):
+                    x = reduce(operator.sub, means, args.source.load(at, span))
+                    args.expression.finish(at, span, args.affine.apply(row, span, x * factor))
+
+
+def _measure(k: Kernel, args: LayerNormArgs, first: Word, lines: Word) -> list[Value]:
+    """With a lane for each of some lines: the centre and the rest if the norm is centred, and then the factor."""
     source, length = args.source, args.rows * args.channels
-    count = as_float(k, length)
+    count, centres = as_float(k, length), stack_array(k, f32, _MOST_LINES)
 
-    def normalize(first: Word) -> None:
-        def moments(span: Span) -> list[Value]:
-            distance = source.load(first, span) - centre
-            return [distance, distance * distance]
+    def totals(fold: Fold, number: int, terms: Callable[[Word, Span], list[Value]]) -> list[Value]:
+        return _line_totals(k, fold, lines, length, number, terms)
 
-        if args.centred:
-            centre = SUM.row(k, length, lambda span: source.load(first, span)) / count
-            rest, square = (total / count for total in SUM.rows(k, length, 2, moments))
-            factor = inverse_deviation(square - rest * rest, args.epsilon)
-        else:
-            total = SUM.row(k, length, lambda span: squared(source.load(first, span)))
-            factor = inverse_deviation(total / count, args.epsilon)
-        for row in k.loop(0, args.rows):
-            for span in spans(k, args.channels, k.target.lanes(f32)):
-                x = source.load(first + row, span)
-                x = x - centre - rest if args.centred else x
-                args.expression.finish(first + row, span, args.affine.apply(row, span, x * factor))
+    def load(line: Word, span: Span) -> Value:
+        return source.load((first + line) * args.rows, span)
 
-    for line in k.loop(work.first, work.stop):
-        normalize(line * args.rows)
+    def moments(line: Word, span: Span) -> list[Value]:
+        distance = load(line, span) - centres[line]
+        return [distance, squared(distance)]
+
+    if not args.centred:
+        (squares,) = totals(FLOAT_SUM, 1, lambda line, span: [squared(load(line, span))])
+        return [inverse_deviation(squares / count, args.epsilon)]
+    if source.format.type.size == 1 and isinstance(length, int) and length <= MOST_BYTES:
+        total, squares = totals(
+            INTEGER_SUM, 2, lambda line, span: byte_powers(source, (first + line) * args.rows, span)
+        )
+        centre, total, squares = centred_powers(total, squares, length)
+    else:
+        centres[Span(0, _MOST_LINES)] = centre = totals(FLOAT_SUM, 1, lambda *at: [load(*at)])[0] / count
+        total, squares = totals(FLOAT_SUM, 2, moments)
+    rest = total / count
+    return [centre, rest, inverse_deviation(squares / count - rest * rest, args.epsilon)]
+
+
+def _line_totals(
+    k: Kernel, fold: Fold, lines: Word, length: Word, count: int, terms: Callable[[Word, Span], list[Value]]
+) -> list[Value]:
+    """The sums of `count` terms, with a lane for each line. The first line fills the lanes that have none."""
+    lanes = k.target.lanes(f32)
+    partial_sums = [stack_array(k, fold.type, _MOST_LINES * lanes) for _ in range(count)]
+    for line in k.loop(0, lines):
+        for stored, total in zip(partial_sums, fold.by_lane(k, length, count, partial(terms, line)), strict=True):
+            stored[Span(line * lanes, lanes)] = total
+    places = [Span(select(lines > line, line * lanes, 0), lanes) for line in range(_MOST_LINES)]
+    vectors = ([stored[place] for place in places] for stored in partial_sums)
+    return [joined([_sums_of_four(own[at : at + 4]) for at in range(0, _MOST_LINES, 4)]) for own in vectors]
+
+
+def _sums_of_four(vectors: list[Value]) -> Value:
+    """The sum of each one's lanes."""
+    a, b, c, d = transpose_groups(vectors)
+    total = (a + b) + (c + d)
+    while (half := total.lanes // 2) >= 4:
+        total = part(total, 0, half) + part(total, half, half)
+    return total
 
 
 @lowers(normalization_operators.LayerNorm)
 class LayerNorm(AffineNormalization):
+    def takes_pitches(self, steps: Steps) -> bool:
+        return self.attributes.axis in (-1, len(steps.shapes[self.node.inputs[0]]) - 1)
+
     def lower(self, steps: Steps, group: Group) -> None:
         (x, epsilon), attributes = source_and_epsilon(self, steps), self.attributes
+        source, epsilon = self.centred_source(steps) if attributes.centred else (operand_of(x), epsilon)
         axis, expression = check_axis(attributes.axis, x.shape), epilogue(steps, group)
         sizes = math.prod(x.shape[axis:-1]), x.shape[-1]
-        args = LayerNormArgs(operand_of(x), self.affine(steps), expression, *sizes, epsilon, attributes.centred)
+        args = LayerNormArgs(source, self.affine(steps), expression, *sizes, epsilon, attributes.centred)
         tasks = math.prod(x.shape[:axis])
-        cycles = x.size * (3 + cycles_per_vector(expression)) // self.lanes + tasks * 80
-        steps.add(layer_norm, args, tasks=tasks, cycles=cycles, in_place=in_place(steps, group))
+        cycles = x.size * (3 + cycles_per_vector(expression)) // self.lanes + tasks * 20
+        steps.add(layer_norm, args, tasks=tasks, cycles=cycles, in_place=in_place(steps, group, self.node.inputs[0]))

@@ -19,6 +19,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.elementwise.expressions import Expression
+from lanewise.backends.native.elementwise.kernel import load_ahead
 from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.gemm.arithmetic import Arithmetic, Rescaling
 from lanewise.backends.native.gemm.tiles import Panel, Prefetch, RegisterTile, accumulate
@@ -126,6 +127,7 @@ def winograd(k: Kernel, work: Work, w: WinogradArgs) -> None:
                 if is_float:
                     with k.when(any_direct.value.differs(0)):
                         _convolve_directly(k, w, weights, first, count, s)
+            load_ahead(w.expression)
             for tile in k.loop(0, count):
                 is_direct = s.direct[tile].differs(0) if is_float else None
                 _finish_tile(k, w, first + tile, s.products + tile * f.panel, panel * f.panel, is_direct)
