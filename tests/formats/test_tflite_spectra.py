@@ -46,11 +46,17 @@ def test_slices_of_a_spectrum():
     np.testing.assert_allclose(m.run()[0], np.fft.rfft2(m.feeds[0])[1:, :, 1:4].imag.transpose(2, 0, 1), atol=1e-4)
 
 
-@pytest.mark.parametrize("lengths", [(3, 8), (0, 8), (1, 1 << 30)])
-def test_other_lengths_are_refused(lengths):
+def test_lengths_need_not_be_powers_of_two():
+    m, y = transform((5, 300), (3, 360))
+    m.operator("IMAG", [y])
+    np.testing.assert_allclose(m.run()[0], np.fft.rfft2(m.feeds[0], (3, 360)).imag, atol=1e-4)
+
+
+@pytest.mark.parametrize(("lengths", "error"), [((0, 8), lw.UnsupportedError), ((1, 2**31 - 1), lw.OutOfMemoryError)])
+def test_impossible_lengths_are_refused(lengths, error):
     m, y = transform((4, 8), lengths)
     m.operator("REAL", [y])
-    with pytest.raises(lw.UnsupportedError, match="powers of two"):
+    with pytest.raises(error):
         lw.read(m.content())
 
 

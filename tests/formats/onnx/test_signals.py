@@ -34,9 +34,60 @@ def test_dft_crops_and_pads_and_inverts(length, rng):
     np.testing.assert_allclose(z, np.fft.irfft(wanted, length, 1), atol=1e-5)
 
 
-def test_a_transform_too_long_for_a_table_is_refused():
-    with pytest.raises(lw.UnsupportedError, match="100,000 points"):
-        load(parse("(float[1, 100000, 1] x) => (float[] y) { y = DFT(x) }"))
+def transformed(x, length, backend, attributes=""):
+    """The DFT of the rows of x, which has both parts or one."""
+    text = f"(float[N, {x.shape[1]}, {x.shape[2]}] x) => (float[] y) {{ y = DFT{attributes}(x, n) }}"
+    return as_complex(load(parse(text, n=np.array(length)), backend).run(x)["y"])
+
+
+def as_complex(x):
+    return x.astype(np.float64) @ [1, 1j][: x.shape[-1]]
+
+
+def assert_near(got, wanted):
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-6 * abs(wanted).max())
+
+
+SWEPT_LENGTHS = [64, 77, 125, 128, 143, 162, 257, 400, 441, 1009, 2 * 3 * 5 * 7 * 11 * 13, 1 << 16, 100_003]
+
+
+@pytest.mark.parametrize("length", [360, *(pytest.param(each, marks=pytest.mark.sweep) for each in SWEPT_LENGTHS)])
+def test_dft_of_any_length(length, backend, rng):
+    x = normal(rng, 3, length, 2)
+    assert_near(transformed(x, length, backend), np.fft.fft(as_complex(x)))
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("native", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(("size", "length"), [(700, 512), (9000, 10_000), (1500, 1009), (1000, 1018)])
+def test_long_transforms_crop_and_pad_and_invert(size, length, backend, rng):
+    real, both = normal(rng, 2, size, 1), normal(rng, 2, size, 2)
+    assert_near(transformed(real, length, backend, "<onesided = 1>"), np.fft.rfft(as_complex(real), length))
+    assert_near(
+        transformed(both, length, backend, "<onesided = 1, inverse = 1>"), np.fft.irfft(as_complex(both), length)
+    )
+    for x in real, both:
+        assert_near(transformed(x, length, backend, "<inverse = 1>"), np.fft.ifft(as_complex(x), length))
+
+
+@pytest.mark.parametrize(("length", "parts"), [(360, 1), pytest.param(1009, 2, marks=pytest.mark.sweep)])
+def test_stft_of_long_frames_and_a_fed_window(length, parts, backend, rng):
+    text = (
+        f"(float[N, L, {parts}] x, float[{length}] w) => (float[] y) {{ y = STFT<onesided = {2 - parts}>(x, hop, w) }}"
+    )
+    model, x, window = parse(text, hop=np.array(77)), normal(rng, 2, 1500, parts), normal(rng, length)
+    assert "deferred" not in operators(model)
+    frames = np.lib.stride_tricks.sliding_window_view(as_complex(x), length, 1)[:, ::77] * window
+    runtime = load(model, backend)
+    assert_near(
+        as_complex(runtime.run(x, window)["y"]), np.fft.fft(frames)[..., : length if parts == 2 else length // 2 + 1]
+    )
+    with pytest.raises(lw.InvalidParameterError, match="does not fit"):
+        runtime.run(x[:, : length - 1], window)
+
+
+def test_a_transform_too_long_for_memory_is_refused():
+    with pytest.raises(lw.OutOfMemoryError):
+        load(parse("(float[1, 8, 1] x) => (float[] y) { y = DFT(x, n) }", n=np.array(1 << 40)))
 
 
 def test_random_numbers_are_new_for_each_node_and_run():

@@ -1,6 +1,8 @@
-"""Fourier transforms, each one product by a table. The last axis of a signal has its real and imaginary parts."""
+"""Fourier transforms: a product by a table if they are short, or else an FFT. A signal's last axis has its parts."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,24 +12,39 @@ from lanewise.formats.onnx.table import converter, same_rank
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
 from lanewise.limits import check_room
-from lanewise.operators import elementwise, layout, products, reduction, regions
-from lanewise.operators.calls import Result
+from lanewise.operators import elementwise, layout, products, reduction, regions, spectra
+from lanewise.operators.calls import Result, apply
 
-_LONGEST = 8192
+
+def _part_count(call: Call, length: int) -> int:
+    """1 for a real signal, and 2 for a complex one. PyTorch leaves out the last axis of STFT's real signal."""
+    parts = 1 if call.op_type == "STFT" and call.rank(0) == 2 else call.fixed_size(0, -1)
+    if parts not in (1, 2) or length < 1 or not call.dtype(0).is_float:
+        raise ModelFormatError(f"cannot transform {length} points of {call.input(0).type}")
+    return parts
 
 
 def _table(call: Call, length: int, bins: int, points: int, *, inverse: bool = False) -> Array:
     """How much each part of each point adds to each part of each bin: (bins, 2, points, the input's parts)."""
-    parts = 1 if call.op_type == "STFT" and call.rank(0) == 2 else call.fixed_size(0, -1)
-    if parts not in (1, 2) or length < 1 or not call.dtype(0).is_float:
-        raise ModelFormatError(f"cannot transform {length} points of {call.input(0).type}")
-    if length > _LONGEST:
-        call.refuse(f"a transform of {length:,} points, which is more than {_LONGEST:,},")
-    check_room(64 * bins * points, "the table of the transform")
+    check_room(64 * max(bins * points, length), "the table of the transform")
     turns = np.exp(np.arange(length) * ((2j if inverse else -2j) * np.pi / length))
     cosines, sines = (np.where(abs(part) < 1e-12, 0, part) for part in (turns.real, turns.imag))
     by_turn = np.array([[cosines, -sines], [sines, cosines]], "float64" if call.dtype(0) == "float64" else "float32")
-    return by_turn[:, :parts, np.outer(np.arange(bins), np.arange(points)) % length].transpose(2, 0, 3, 1)
+    steps = np.outer(np.arange(bins), np.arange(points)) % length
+    return by_turn[:, : _part_count(call, length), steps].transpose(2, 0, 3, 1)
+
+
+def _separated(x: Value, parts: int) -> list[Value]:
+    """The parts that the last axis holds."""
+    rank = len(x.sizes)
+    planes = layout.transpose(x, (rank - 1, *range(rank - 1)))
+    return [layout.squeeze(regions.slice(planes, (part,), (part + 1,)), 0) for part in range(parts)]
+
+
+def _joined(parts: Sequence[Value]) -> Result:
+    """Undo `_separated`."""
+    planes = regions.concat([layout.expand_dims(part, 0) for part in parts], 0)
+    return layout.transpose(planes, (*range(1, len(planes.sizes)), 0))
 
 
 @converter("DFT", rank=same_rank)
@@ -40,38 +57,46 @@ def _dft(call: Call) -> Result:
         raise ModelFormatError("the last axis holds the parts of a number, and cannot be transformed")
     size, to_real = call.fixed_size(0, axis), inverse and one_sided
     length = call.fixed_integer(1) if call.has(1) else 2 * (size - 1) if to_real else size
-    half = length // 2 + 1
+    half, parts, result_parts = length // 2 + 1, _part_count(call, length), 1 if to_real else 2
     bins, points = half if one_sided and not inverse else length, min(size, half if to_real else length)
-    table = _table(call, length, bins, points, inverse=inverse)
-    if to_real:  # a point stands for its mirror image too, unless it is its own
-        table = table[:, :1] * (1 + (2 * np.arange(points) % length > 0)).astype(table.dtype)[:, None]
     others, kept = [other for other in range(rank - 1) if other != axis], (None,) * (rank - 2)
-    x = layout.transpose(call.input(0), order := (*others, axis, rank - 1))
-    x = layout.reshape(regions.slice(x, (*kept, 0), (*kept, points)), (*kept, points * table.shape[3]))
-    weights = (table / length if inverse else table).reshape(bins * table.shape[1], points * table.shape[3])
-    y = layout.reshape(products.fully_connected(x, call.literal(weights)), (*kept, *table.shape[:2]))
+    x = regions.slice(layout.transpose(call.input(0), order := (*others, axis, rank - 1)), (*kept, 0), (*kept, points))
+    check_room(32 * points, "the factors of the transform")
+    factors = np.full(points, 1 / length if inverse else 1.0)
+    if to_real:  # a point stands for its mirror image too, unless it is its own
+        factors *= 1 + (2 * np.arange(points) % length > 0)
+    if spectra.is_table_faster(length, bins * result_parts * points * parts):
+        table = _table(call, length, bins, points, inverse=inverse)[:, :result_parts]
+        weights = (table * factors[:, None]).astype(table.dtype).reshape(bins * result_parts, points * parts)
+        y = products.fully_connected(layout.reshape(x, (*kept, points * parts)), call.literal(weights))
+        y = layout.reshape(y, (*kept, bins, result_parts))
+    elif inverse:
+        scaled = [elementwise.multiply(part, call.literal(factors, x.dtype)) for part in _separated(x, parts)]
+        y = _joined(spectra.unscaled_inverse_fft(scaled, length, bins)[:result_parts])
+    else:
+        y = _joined(spectra.fft(_separated(x, parts), length, bins))
     return layout.transpose(y, np.argsort(order).tolist())
 
 
 @converter("STFT", rank=lambda _: 4)
 def _stft(call: Call) -> Result:
-    """A convolution, whose weights are the table times the window. PyTorch leaves out a real signal's last axis."""
-    x, window = call.input(0), call.constant(2) if call.has(2) else None
-    if call.has(3):
-        length = call.fixed_integer(3)
-    elif window is None:
-        length = call.fixed_size(0, 1)
-    else:
-        length = window.size
-    if window is not None and window.shape != (length,):
-        raise ModelFormatError(f"a window of the shape {window.shape} does not fit frames of {length}")
-    bins = length // 2 + 1 if call.attribute("onesided", 1) else length
-    table = _table(call, length, bins, length)
-    table = table if window is None else table * window.astype(table.dtype)[:, None]
-    image = layout.expand_dims(x, (1, 3) if call.rank(0) == 2 else 1)
-    weights = call.literal(table.reshape(2 * bins, 1, length, -1))
-    y = layout.squeeze(products.conv2d(image, weights, stride=(1, call.fixed_integer(1))), 1)
-    return _off_the_real_axis(layout.reshape(y, (None, None, bins, 2)))
+    """Short frames are a convolution, whose weights are the table times the window."""
+    window = call.fixed_sizes(2) if call.has(2) else None
+    length = call.fixed_integer(3) if call.has(3) else window[0] if window else call.fixed_size(0, 1)
+    if window not in (None, (length,)):
+        raise ModelFormatError(f"a window of the shape {window} does not fit frames of {length}")
+    bins, parts = length // 2 + 1 if call.attribute("onesided", 1) else length, _part_count(call, length)
+    x, hop = layout.expand_dims(call.input(0), 2) if call.rank(0) == 2 else call.input(0), call.fixed_integer(1)
+    if spectra.is_table_faster(length, 2 * bins * length * parts):
+        table = _table(call, length, bins, length)
+        table = table * call.constant(2).astype(table.dtype)[:, None] if window else table
+        weights = call.literal(table.reshape(2 * bins, 1, length, -1))
+        y = layout.squeeze(products.conv2d(layout.expand_dims(x, 1), weights, stride=(1, hop)), 1)
+        return _off_the_real_axis(layout.reshape(y, (None, None, bins, 2)))
+    frames = [apply(spectra.Frames(length, hop), [part], {}) for part in _separated(x, parts)]
+    if window:
+        frames = [elementwise.multiply(part, call.input(2)) for part in frames]
+    return _off_the_real_axis(_joined(spectra.fft(frames, length, bins)))
 
 
 def _off_the_real_axis(frames: Value) -> Result:
