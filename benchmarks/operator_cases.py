@@ -96,6 +96,12 @@ CASES = {
     "conv-transposed-long": Case(
         "ConvTranspose<strides = [256]>", lambda n: [fed(1, 514, 100 * n), stored(514, 1, 1024)]
     ),
+    "conv-transposed-rgb": Case(
+        f"ConvTranspose<strides = [2, 2], {_PADDED}>", lambda n: [*_image(n), stored(64, 3, 4, 4)]
+    ),
+    "conv-transposed-depthwise": Case(
+        "ConvTranspose<strides = [2], group = 64>", lambda n: [fed(1, 64, 2000 * n), stored(64, 1, 12)]
+    ),
     "max-pool": Case(f"MaxPool<{_POOL}>", _image),
     "max-pool-indices": Case(f"MaxPool<{_POOL}>", _image, outputs=2),
     "average-pool": Case(f"AveragePool<{_POOL}>", _image),

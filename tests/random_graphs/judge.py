@@ -171,6 +171,10 @@ def _output_error(node, inputs, types, results):
         # The weight of a pixel has an absolute error, even where it is nearly 0 and the other pixels are padding.
         unpadded = replace(operation, padding="border") if getattr(operation, "padding", "") == "zeros" else operation
         return 5e-7 * _sizes(unpadded.evaluate(_largest_nearby(inputs[0]), *inputs[1:]))
+    if node.op == "fft":
+        return 3e-7 * np.sqrt(sum((_sizes(part) ** 2).sum(-1, keepdims=True) for part in inputs))
+    if node.op == "col2im":
+        return _ULP * operation.evaluate(_sizes(inputs[0]))
     if node.op == "attention":
         return 5e-7 * _sizes(operation.evaluate(*inputs[:2], _sizes(inputs[2]), *inputs[3:])[0])
     if node.op in ("lstm", "gru"):

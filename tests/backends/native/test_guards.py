@@ -15,12 +15,14 @@ from lanewise.backends.native.backend import NativeBackend
 from lanewise.backends.native.program import NativeProgram
 from lanewise.graph.graph import add_node
 from lanewise.operators.assertions import require
+from lanewise.operators.columns import Col2Im
 from lanewise.operators.control_flow import read_numbers
 from lanewise.operators.detection import PaddedSuppression
 from lanewise.operators.quantized import DynamicQuantize
 from lanewise.operators.sampling import GridSample
 from lanewise.operators.selection import NonMaxSuppression, Unique
 from lanewise.operators.sources import Arange
+from lanewise.operators.spectra import FFT
 from tests import guards
 from tests.backends.native.networks import convolved, graph_of
 from tests.operators.cases import CASES
@@ -48,6 +50,8 @@ OTHERS = {
     "deinterleave": (ops.transpose, (1031, 3)),
     "interleave": (ops.transpose, (3, 1031)),
     "grid_sample": (lambda x, grid: add_node(x.graph, SAMPLING, [x, grid]).outputs, (1, 5, 7, 3), (1, 3, 5, 2)),
+    "fft": (applying(FFT(30, 16)), (3, 30)),
+    "col2im": (applying(Col2Im((6, 21), (1, 2), (2, 1), (1, 1))), (2, 2, 3, 5, 11)),
     "quantize_rows": (lambda x: ops.fully_connected(x, BYTES, quantize_input=True), (3, 19)),
     "quantize_blocks": (lambda x: ops.fully_connected(x, BLOCKS, quantize_input=True), (3, 18)),
     "find_ranges quantize_whole": (lambda x: add_node(x.graph, DynamicQuantize(), [x]).outputs, (3, 19)),

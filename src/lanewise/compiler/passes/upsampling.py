@@ -1,19 +1,33 @@
-"""A transposed convolution whose windows do not overlap is a 1x1 convolution and a `depth_to_space`.
+"""Transposed convolutions with too few output channels in a group to fill a vector.
 
-That is quicker where it has too few output channels to fill a vector, since all of a window's are computed at once.
+| Kind | Becomes |
+|---|---|
+| Windows that do not overlap | A 1x1 convolution, which computes all of a window at once, and a `depth_to_space` |
+| Many groups of one channel | A depthwise convolution for each *phase*, or offset within the stride |
+| Others | A 1x1 convolution, or a multiplication for groups of one channel, and `col2im`, which adds the windows up |
 """
 
 from __future__ import annotations
 
+import operator
+
 import numpy as np
 
 from lanewise.compiler.passes.rewriting import Replacement, substitute
-from lanewise.graph.graph import Graph, Node, Value
+from lanewise.graph.dims import ceil_divide, possibly, same
+from lanewise.graph.dtypes import Array
+from lanewise.graph.graph import Graph, Node, Value, sizes_of
 from lanewise.graph.patterns import Readers
-from lanewise.operators.layout import depth_to_space
-from lanewise.operators.products import conv2d
+from lanewise.operators.columns import col2im
+from lanewise.operators.elementwise import add, multiply
+from lanewise.operators.layout import depth_to_space, reshape, transpose
+from lanewise.operators.products import conv2d, depthwise_conv2d
+from lanewise.operators.regions import concat, pad
 
 _MOST_CHANNELS = 8
+_MOST_PHASES = 16
+_MOST_OVERLAPPED_CHANNELS, _INPUTS_PER_OUTPUT = 4, 8
+"""With fewer inputs, moving the products takes longer than making them in nearly empty vectors."""
 
 
 def widen_upsampling(source: Graph) -> Graph:
@@ -21,22 +35,94 @@ def widen_upsampling(source: Graph) -> Graph:
 
 
 def _find(node: Node, _: Readers) -> Replacement | None:
-    if node.op != "conv_transpose2d" or any(value.dtype != "float32" for value in node.inputs):
+    if node.op != "conv_transpose2d" or node.inputs[0].dtype != "float32" or node.attributes.is_symbolic:
         return None
-    given, (weights, *bias) = node.attributes, [value.data for value in node.inputs[1:]]
-    if weights is None or any(part is None for part in bias) or given.is_symbolic:
+    if node.attributes.quantize_input or any(v.constant is None or not v.dtype.is_float for v in node.inputs[1:]):
         return None
-    outputs, block, width, inputs = weights.shape
+    return _side_by_side(node) or _by_phases(node) or _overlapping(node)
+
+
+def _constants(node: Node) -> list[Array]:
+    """The weights, and the bias if there is one."""
+    return [value.data.astype(np.float32) for value in node.inputs[1:]]
+
+
+def _side_by_side(node: Node) -> Replacement | None:
+    given = node.attributes
+    outputs, block, width, inputs = node.inputs[1].shape
     plain = (given.stride, given.dilation, given.groups, given.output_padding) == ((block, block), (1, 1), 1, (0, 0))
     unpadded = given.padding in ("same", "valid", ((0, 0), (0, 0)))
     if not (plain and unpadded and 1 < block == width and 0 < outputs <= _MOST_CHANNELS):
         return None
 
     def build(x: Value) -> Value:
+        weights, *bias = _constants(node)
         stacked = np.moveaxis(weights, 0, 2).reshape(block * block * outputs, 1, 1, inputs)
-        repeated = [np.tile(np.asarray(part), block * block) for part in bias]
+        repeated = [np.tile(part, block * block) for part in bias]
         wide = conv2d(x, stacked, *repeated, padding="same", name=node.name)  # "valid" refuses an empty image
         result: Value = depth_to_space(wide, block, name=f"{node.name}/spread")
+        return result
+
+    return Replacement(node.inputs[:1], build)
+
+
+def _is_depthwise(node: Node) -> bool:
+    outputs, _, _, inputs = node.inputs[1].shape
+    sizes = sizes_of(node.inputs[0]) if inputs == 1 and outputs == node.attributes.groups else None
+    return sizes is not None and same(sizes[3], outputs)
+
+
+def _by_phases(node: Node) -> Replacement | None:
+    given, (channels, *window, _) = node.attributes, node.inputs[1].shape
+    (down_stride, across_stride), is_covered = given.stride, all(map(operator.ge, window, given.stride))
+    is_plain = is_covered and given.dilation == (1, 1) and down_stride * across_stride <= _MOST_PHASES
+    if not (is_plain and channels >= _MOST_CHANNELS and _is_depthwise(node)):
+        return None
+    after = [ceil_divide(window[axis] + given.output_padding[axis], given.stride[axis]) - 1 for axis in (0, 1)]
+    for axis in 0, 1:
+        if possibly(node.inputs[0].sizes[1 + axis] == 0):  # a window must fit even so
+            after[axis] = max(after[axis], 1)
+
+    def build(x: Value) -> Value:
+        weights, *bias = _constants(node)
+
+        def phase(row: int, column: int) -> Value:
+            taps = np.moveaxis(weights[:, row::down_stride, column::across_stride][:, ::-1, ::-1], (3, 0), (0, 3))
+            padding = [(count - 1, more) for count, more in zip(taps.shape[1:3], after, strict=True)]
+            result: Value = depthwise_conv2d(x, taps, *bias, padding=padding)
+            return result
+
+        lines = [concat([phase(row, column) for column in range(across_stride)], 3) for row in range(down_stride)]
+        batch, rows, columns, _ = lines[0].sizes
+        full = reshape(concat(lines, 2), (batch, rows * down_stride, columns * across_stride, channels))
+        axes = zip(given.window_axes(x.sizes, weights.shape), full.sizes[1:3], strict=True)
+        margins = [(-along.before, along.before + along.size - size) for along, size in axes]
+        result: Value = pad(full, [0, *margins, 0], name=node.name)
+        return result
+
+    return Replacement(node.inputs[:1], build)
+
+
+def _overlapping(node: Node) -> Replacement | None:
+    given, (outputs, height, width, inputs) = node.attributes, node.inputs[1].shape
+    is_depthwise = _is_depthwise(node)
+    is_narrow = (
+        given.groups == 1 and 0 < outputs <= _MOST_OVERLAPPED_CHANNELS and inputs >= _INPUTS_PER_OUTPUT * outputs
+    )
+    if not (is_depthwise or is_narrow) or sizes_of(node.inputs[0]) is None:
+        return None
+
+    def build(x: Value) -> Value:
+        (weights, *bias), (batch, rows, columns, _) = _constants(node), x.sizes
+        if is_depthwise:
+            planes = reshape(transpose(x, (0, 3, 1, 2)), (batch, outputs, 1, rows * columns))
+            taps = multiply(planes, weights.reshape(outputs, height * width, 1))
+        else:
+            taps = transpose(conv2d(x, weights.reshape(-1, 1, 1, inputs), padding="same", name=node.name), (0, 3, 1, 2))
+        down, across = given.window_axes(x.sizes, weights.shape)
+        sums = col2im(reshape(taps, (batch * outputs, height, width, rows, columns)), (down, across))
+        image = transpose(reshape(sums, (batch, outputs, down.size, across.size)), (0, 2, 3, 1))
+        result: Value = add(image, *bias) if bias else image
         return result
 
     return Replacement(node.inputs[:1], build)

@@ -33,8 +33,9 @@ from lanewise.operators import (
     volumes,
 )
 from lanewise.operators.calls import Result, apply
-from lanewise.operators.filling import one_hot
+from lanewise.operators.columns import col2im
 from lanewise.operators.quantized import relabel
+from lanewise.operators.windows import WindowAxis
 
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 _POOLS: dict[str, dict[int, Callable[..., Result]]] = {
@@ -185,20 +186,17 @@ def _conv_transpose(call: Call) -> Result:
 
 @converter("Col2Im", rank=lambda call: 2 + call.fixed_size(1, 0))
 def _columns_to_image(call: Call) -> Result:
-    """A transposed convolution of each channel, whose weights put each tap in its place."""
     window, (batch, rows, _) = call.fixed_integers(2), call.sizes(0)
     sizes = call.integers(1, count=len(window))
     if len(window) > 2:
         call.refuse(f"a window of {len(window)} dimensions")
     travels, taps = _two_or_more(_stated_travels(call, window, len(sizes))), math.prod(window)
-    pairs = list(zip((1, *sizes)[-2:], travels, strict=True))
-    counts = [(size + t.before + t.after - t.extent) // t.stride + 1 for size, t in pairs]
-    columns = layout.reshape(call.input(0), (batch * (rows // taps), taps, *counts))
-    weights = layout.reshape(one_hot(call.arange(0, taps), taps, dtype=call.dtype(0)), (1, *(1, *window)[-2:], taps))
-    unpadded = _options([travel._replace(before=0, after=0) for travel in travels])
-    full = products.conv_transpose2d(channels_last(columns), weights, **unpadded)
-    margins = [(-t.before, size + t.before - own) for (size, t), own in zip(pairs, full.sizes[1:3], strict=True)]
-    return layout.reshape(regions.pad(full, [0, *margins, 0]), (batch, rows // taps, *sizes))
+    axes = [
+        WindowAxis(size, t.taps, t.stride, t.dilation, t.before, (size + t.before + t.after - t.extent) // t.stride + 1)
+        for size, t in zip((1, *sizes)[-2:], travels, strict=True)
+    ]
+    shape = batch * (rows // taps), *(axis.taps for axis in axes), *(axis.outputs for axis in axes)
+    return layout.reshape(col2im(layout.reshape(call.input(0), shape), axes), (batch, rows // taps, *sizes))
 
 
 def _rounded(call: Call, travels: list[Travel]) -> list[Travel]:
