@@ -19,7 +19,7 @@ from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.primitives import bitcast, cast, instruction
 from lanewise.simd.shuffles import joined, part, shuffle
 from lanewise.simd.targets import ByteDot, Target
-from lanewise.simd.types import Type, f32, i8, i16, i32, i64, u16
+from lanewise.simd.types import Type, f32, i8, i16, i32, i64, u8, u16
 from lanewise.simd.values import Value
 
 _X86_BYTE_PAIRS = {16: "x86.ssse3.pmadd.ub.sw.128", 32: "x86.avx2.pmadd.ub.sw", 64: "x86.avx512.pmaddubs.w.512"}
@@ -73,13 +73,14 @@ def _pinned(total: Value) -> Value:
 
 
 def add_byte_products(total: Value, x: Value, weights: Value, dot: ByteDot) -> Value:
-    """One step, with `x` from `load_steps` and int8 `weights` from `byte_layout`."""
+    """One step, with `x` from `load_steps` and `weights` from `byte_layout`."""
     target = total.k.target
     if dot.name == "vpdpbusd" and target.has("avx2"):
         operands = total, bitcast(x, i32), bitcast(weights, i32)
         return instruction(f"x86.avx512.vpdpbusd.{total.lanes * 32}", i32, total.lanes, *operands)
     if dot.name == "vpmaddubsw" and target.has("avx2"):
-        pairs = instruction(_X86_BYTE_PAIRS[x.lanes], i16, x.lanes // 2, x, weights)
+        unsigned_first = (x, weights) if dot.inputs is u8 else (weights, x)
+        pairs = instruction(_X86_BYTE_PAIRS[x.lanes], i16, x.lanes // 2, *unsigned_first)
         return add_pair_products(total, pairs, pairs.k.constant(1, i16, pairs.lanes))
     if dot.name == "sdot" and target.has("dotprod"):
         return _pinned(instruction("aarch64.neon.sdot.v4i32.v16i8", i32, 4, total, weights, x))
@@ -99,6 +100,14 @@ def add_byte_products(total: Value, x: Value, weights: Value, dot: ByteDot) -> V
         for n in range(dot.depth)
     )
     return functools.reduce(operator.add, products, total)
+
+
+def pair_sums(x: Value) -> Value:
+    """The int16 sums of each two neighbouring unsigned bytes."""
+    if x.k.target.has("ssse3"):
+        return instruction(_X86_BYTE_PAIRS[x.lanes], i16, x.lanes // 2, x, x.k.constant(1, i8, x.lanes))
+    pairs = bitcast(x, u16)
+    return bitcast((pairs & 255) + (pairs >> 8), i16)
 
 
 def nibble_sums_type(target: Target) -> Type:
@@ -123,7 +132,7 @@ def add_nibble_products(total: Value, x: Value, weights: Value) -> Value:
 
 
 def whole_sums(total: Value) -> Value:
-    """The sums of `add_nibble_products` as int32."""
+    """int32 sums, of which each is made of two neighbours if they are int16."""
     if total.type is i32:
         return total
     if total.k.target.has("sse2"):
@@ -159,6 +168,11 @@ def separate_sums(total: Value, pixels: int) -> list[Value]:
     if pixels == 1:
         return [total]
     return [shuffle(total, total, [lane for lane in range(total.lanes) if lane // 2 % 2 == pixel]) for pixel in (0, 1)]
+
+
+def unsigned_byte(x: Value, index: int) -> Value:
+    """The low (0) or the high (1) byte of each int16 lane, without a sign."""
+    return bitcast(bitcast(x, u16) >> 8, i16) if index else x & 255
 
 
 def signed_field(x: Value, index: int, bits: int) -> Value:

@@ -59,6 +59,7 @@ _PRIMITIVES: dict[str, Callable[[Kernel, Pointer], Value]] = {
     "masked loads": lambda k, data: data.to(i32)[Span(0, k.target.lanes(i32), k.constant(3))],
     "products of pairs": _pair_dot,
     "products of bytes": _byte_dot,
+    "sums of bytes": lambda k, data: dots.pair_sums(data[Span(0, k.target.vector_bytes)]),
     "products of nibbles": _nibble_dot,
 }
 

@@ -27,7 +27,7 @@ HOST_FAMILY = interpreter_family(EXTENSION_SUFFIXES[0], platform.machine())
 
 
 class ByteDot(NamedTuple):
-    """A way to add products of bytes to int32 lanes (see `dots`). The weights are int8."""
+    """A way to add products of bytes to int32 lanes (see `dots`). The weights are int8 unless their range is unsigned."""
 
     name: str
     inputs: Type
@@ -41,6 +41,11 @@ class ByteDot(NamedTuple):
     """The registers that a step needs for itself."""
     by_lane: bool = True
     """Whether `Target.by_lane` holds for it too."""
+
+    @property
+    def swapped(self) -> ByteDot | None:
+        """Where weights are limited as the signed side: the form that limits signed inputs, and takes any weights."""
+        return self._replace(inputs=i8, weights=u8.limits) if self.inputs is u8 and self.weights != i8.limits else None
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from lanewise.simd.dots import (
     load_steps,
     nibbles,
     signed_field,
+    unsigned_byte,
 )
 from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.numbers import convert
@@ -33,6 +34,8 @@ from lanewise.simd.values import Size, Value
 NIBBLES_PER_WORD = 8
 MIDDLE_NIBBLE = 8
 """The zero point of symmetric nibbles."""
+CLIP = 64
+"""No two signed inputs of this size saturate a product by unsigned bytes (see `clipping`)."""
 
 
 class Arithmetic(NamedTuple):
@@ -45,6 +48,8 @@ class Arithmetic(NamedTuple):
     dot: ByteDot | None = None
     """Given if the inputs and the weights are bytes."""
     has_nibbles: bool = False
+    is_unsigned: bool = False
+    """Whether the weights are unsigned bytes, whose zero point is left to `clipping`."""
 
     @property
     def sums(self) -> Type:
@@ -75,7 +80,9 @@ class Arithmetic(NamedTuple):
         if self.has_nibbles:
             return nibbles(row[span], step) if zero is None else _real_nibble(row[span], step, zero)
         if self.dot:
-            return bitcast(row[span], i8)
+            return bitcast(row[span], u8 if self.is_unsigned else i8)
+        if self.is_unsigned:
+            return unsigned_byte(bitcast(row[span], i16), step)
         if self.bits is None:
             return convert(row[span], f32)
         if self.inputs is i16:

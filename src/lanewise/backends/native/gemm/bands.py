@@ -16,6 +16,7 @@ from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.groups import cycles_per_vector, is_long
 from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.gemm.arithmetic import Arithmetic
+from lanewise.backends.native.gemm.clipping import Clipping, reserve_parts, run_pitch
 from lanewise.backends.native.gemm.geometry import Geometry
 from lanewise.backends.native.gemm.kernel import MOST_STREAMS, GemmArgs, Panels, Pixels, gemm
 from lanewise.backends.native.gemm.panels import Packed, most_pixels
@@ -84,20 +85,23 @@ def _add_step(
     staged = (
         geometry.padded or not _is_ready(source, packed) or (not same(pitch, channels) and surely(window_width > 1))
     )
+    clips = packed.inputs.weight_zero is not None
     apart = channels if staged else pitch
     line_stride = (larger(across.reach, 0) if staged else across.size) * apart
     arithmetic = (packed.weights.expanded if expands else packed.weights).arithmetic
-    panels, evenly = _panels(steps.target, packed, arithmetic, width, geometry.is_column or steps.by_lines)
+    panels, evenly = _panels(steps.target, packed, arithmetic, width, geometry.is_column or steps.by_lines or clips)
     lines, most_lines = _band_lines(steps, geometry, packed, panels, line_stride)
     bands = Cut(down.outputs, lines, ceil_divide(down.outputs, lines))
 
     scratch = Scratch()
     partial_sums = scratch.reserve(
-        larger(most_lines * width, MOST_STREAMS) * packed.panel * (depth.blocks > 1), arithmetic.sums
+        larger(most_lines * width, MOST_STREAMS) * packed.panel * (depth.blocks > 1 or clips), arithmetic.sums
     )
     expanded = scratch.reserve(channels * packed.panel) if expands else None
     staged_lines = larger((smaller(most_lines, down.outputs) - 1) * down.stride + down.extent, 0)
     staged_part = scratch.reserve(staged_lines * line_stride + _SPARE_BYTES // inputs.size if staged else 0, inputs)
+    row = _clipped_row(packed, steps.target)
+    clipping_parts = reserve_parts(scratch, most_lines * width, row) if clips else ()
     _require_room(scratch.nbytes, "the padded input")  # before the tables, whose offsets lie within it
 
     source_line = across.size * pitch
@@ -113,6 +117,12 @@ def _add_step(
             writes = writes._replace(starts=_starts(steps, lines, width, *geometry.landing[1:]), evenly=evenly)
 
     offsets = _run_offsets(steps, packed, down.dilation * line_stride, column_step)
+    clipping = None
+    if (weight_zero := packed.inputs.weight_zero) is not None:
+        clipping = Clipping(
+            passed(packed.inputs.pivot), passed(weight_zero), row // depth.runs, offsets, *clipping_parts
+        )
+        offsets = offsets and steps.table(range(0, row, row // depth.runs))
     stays_cached = steps.by_lines or steps.constants.rough_size < _CACHED_MODEL_BYTES
     args = GemmArgs(
         source=source + larger(-across.before, 0) * pitch,
@@ -123,13 +133,14 @@ def _add_step(
         bands=bands,
         width=width,
         band_pixels=_band_pixels(bands, width),
-        may_have_one_row=geometry.is_column and possibly(down.outputs == 1) and not expands,
+        may_have_one_row=geometry.is_column and possibly(down.outputs == 1) and not (expands or clips),
         rows_vary=geometry.is_column and not is_fixed(down.outputs),
         weights=packed.weights._replace(depth=depth._replace(offsets=offsets)),
         panels=panels,
         staged=staged_part,
         partial_sums=partial_sums,
         expanded=expanded,
+        clipping=clipping,
         prefetch=is_fixed(*packed.shape) and surely(packed.size >= _PREFETCHED_BYTES) and not stays_cached,
         expression=expression,
         long_expression=is_long(expression),
@@ -155,7 +166,15 @@ def _require_room(size: Size, what: str) -> None:
 def _is_ready(source: Pointer, packed: Packed) -> bool:
     """Whether the steps can read the source as it is, and stay within its runs."""
     inputs, whole_steps = packed.inputs, surely(packed.weights.depth.length % packed.weights.arithmetic.step == 0)
+    if inputs.weight_zero is not None:
+        return True
     return source.type is inputs.type and (inputs.type is f32 or (inputs.type.size == 1 and whole_steps))
+
+
+def _clipped_row(packed: Packed, target: Target) -> int:
+    """The bytes of each pixel in the matrix that `clipping` makes, if it does."""
+    depth = packed.weights.depth
+    return 0 if packed.inputs.weight_zero is None else depth.runs * run_pitch(depth.length, target)
 
 
 def _staging(geometry: Geometry, packed: Packed) -> Staging:
@@ -255,6 +274,8 @@ def _band_lines(
         return lines, lines
     line_bytes = larger(larger(line_stride * (down.stride * packed.inputs.type.size), width * packed.panel), 1)
     band_bytes = smaller(larger(packed.size, _BAND_BYTES[0]), _BAND_BYTES[1])
+    if row := _clipped_row(packed, steps.target):
+        line_bytes = larger(width * (row + packed.panel * 4), 1)
     fitting = larger(band_bytes // line_bytes, larger(down.extent // down.stride, 1))
     unit = tile // math.gcd(tile, width) if isinstance(width, int) else 1
 

@@ -23,9 +23,10 @@ from typing import NamedTuple
 from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.nests import Cut
+from lanewise.backends.native.gemm.clipping import ClippedBand, Clipping
 from lanewise.backends.native.gemm.staging import Staging, stage
-from lanewise.backends.native.gemm.sums import StoredTile, Tile, Weights, expand_nibbles, sum_block
-from lanewise.backends.native.gemm.tiles import Panel, Prefetch
+from lanewise.backends.native.gemm.sums import StoredTile, Tile, Weights, add_block, expand_nibbles
+from lanewise.backends.native.gemm.tiles import Panel, Prefetch, RegisterTile
 from lanewise.backends.native.scratch import ScratchPart
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span
@@ -107,6 +108,7 @@ class GemmArgs(NamedTuple):
     partial_sums: ScratchPart
     expanded: ScratchPart | None
     """Room for a panel of nibbles as floats."""
+    clipping: Clipping | None
     prefetch: bool
     expression: Expression
     long_expression: bool
@@ -115,11 +117,16 @@ class GemmArgs(NamedTuple):
 
 class _Band(NamedTuple):
     inputs: Pointer
+    reads: Pixels
     pixels: Size
     first_row: Size
     weights: Pointer
     partial_sums: Pointer
     expanded: Pointer | None
+    clipped: ClippedBand | None = None
+
+    def inputs_of(self, first: Size, count: int) -> list[Pointer]:
+        return [self.inputs + start for start in self.reads.of_tile(first, count)]
 
 
 def gemm(k: Kernel, work: Work, p: GemmArgs) -> None:
@@ -128,21 +135,9 @@ def gemm(k: Kernel, work: Work, p: GemmArgs) -> None:
 
 
 def _multiply_bands(k: Kernel, work: Work, p: GemmArgs) -> None:
-    per_band, staged = sum(panels.number for panels in p.panels), p.staged.of(work)
+    per_band = sum(panels.number for panels in p.panels)
     for index in k.loop(work.first // per_band, (work.stop + (per_band - 1)) // per_band):
-        image, (line, lines) = index // p.bands.blocks, p.bands.part(index % p.bands.blocks)
-        source_image, weights_offset = p.batch_axes.locate(k, image) if p.batch_axes else (image, 0)
-        source = p.source + source_image * p.reads.image_stride
-        if p.staging:
-            stage(k, p.staging, source, p.reads.line_stride, line, lines, staged)
-        band = _Band(
-            inputs=staged if p.staging else source + line * p.reads.line_stride,
-            pixels=lines * p.width,
-            first_row=image * p.writes.image_stride + line * p.writes.line_stride,
-            weights=p.weights.panels + weights_offset,
-            partial_sums=p.partial_sums.of(work),
-            expanded=p.expanded.of(work) if p.expanded else None,
-        )
+        band = _prepare_band(k, work, p, index)
         first, stop = work.first - index * per_band, work.stop - index * per_band
         column: Size = 0
         for panels in p.panels:
@@ -150,6 +145,28 @@ def _multiply_bands(k: Kernel, work: Work, p: GemmArgs) -> None:
             for panel in _within(k, rest, stop, panels.number):
                 _multiply_panel(k, p, band, panels, column + panel * panels.columns)
             first, stop, column = first - panels.number, stop - panels.number, column + panels.number * panels.columns
+
+
+def _prepare_band(k: Kernel, work: Work, p: GemmArgs, index: Size) -> _Band:
+    """Locate a band, and bring its inputs into the form that the tiles read."""
+    image, (line, lines) = index // p.bands.blocks, p.bands.part(index % p.bands.blocks)
+    source_image, weights_offset = p.batch_axes.locate(k, image) if p.batch_axes else (image, 0)
+    source, staged = p.source + source_image * p.reads.image_stride, p.staged.of(work)
+    if p.staging:
+        stage(k, p.staging, source, p.reads.line_stride, line, lines, staged)
+    band = _Band(
+        inputs=staged if p.staging else source + line * p.reads.line_stride,
+        reads=p.reads,
+        pixels=lines * p.width,
+        first_row=image * p.writes.image_stride + line * p.writes.line_stride,
+        weights=p.weights.panels + weights_offset,
+        partial_sums=p.partial_sums.of(work),
+        expanded=p.expanded.of(work) if p.expanded else None,
+    )
+    if not p.clipping:
+        return band
+    clipped = ClippedBand(k, work, p.clipping, p.weights, band.pixels, lambda pixel: band.inputs_of(pixel, 1)[0])
+    return band._replace(inputs=clipped.matrix, reads=Pixels(0, 0, clipped.pitch), clipped=clipped)
 
 
 def _multiply_lone_row(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, first: Size, stop: Size) -> Size:
@@ -187,6 +204,8 @@ def _multiply_panel(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, column:
             args, panel = p._replace(weights=p.weights.expanded), packed._replace(rows=band.expanded)
         else:
             args, panel = p, packed._replace(ahead=_prefetch_of_next(k, p, band, panels, packed))
+        if band.clipped:
+            band.clipped.start_sums(panel, band.partial_sums, panels.tile)
         for first, count in k.tiles(0, band.pixels, panels.tile, among=remainders):
             _multiply_tile(k, args, band, panels, panel, block, first, count)
 
@@ -222,10 +241,13 @@ def _multiply_tile(
     """Multiply `count` pixels from `first` by one block. The last block gives results, and the others partial sums."""
     last = p.weights.depth.blocks - 1
     partial = [band.partial_sums + (first + pixel) * panel.pitch for pixel in range(count)]
-    pixels = [band.inputs + start for start in p.reads.of_tile(first, count)]
-    initial = _initial(k, p.weights, panel, block, partial)
-    with flushing_denormals(k, p.expression.flushed == "sums"):
-        tile = sum_block(k, p.weights, panel, initial, pixels, band.first_row + first)
+    if band.clipped:
+        sums = RegisterTile(k, ([row[vector] for vector in panel.vectors] for row in partial))
+    else:
+        sums = RegisterTile(k, _initial(k, p.weights, panel, block, partial))
+    with flushing_denormals(k, p.expression.flushed == "sums"), k.when(not band.clipped or band.clipped.is_clipped):
+        add_block(k, p.weights, panel, sums, band.inputs_of(first, count), band.first_row + first)
+    tile = sums.values
     if last:
         with k.when(block < last):
             for sums, row in zip(partial, tile, strict=True):

@@ -21,7 +21,7 @@ from lanewise.graph.lazy import Data, corner, elements
 from lanewise.graph.shapes import Shape
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import Target
-from lanewise.simd.types import BY_NAME, Type, bf16, f16, f32, i16, i32, i64, u8
+from lanewise.simd.types import BY_NAME, Type, bf16, f16, f32, i8, i16, i32, i64, u8
 
 WIDENED_WEIGHTS = 768 << 10
 """Up to so many 8-bit weights are stored as int16 where they serve an image or a sequence. That saves unpacking them
@@ -85,6 +85,15 @@ def pack(
         depth = cut_depth(matrix.shape[1], run, layout.panel, arithmetic)
         types = [*(narrow_types(matrix, constants, target) if narrows else ()), BY_NAME[matrix.dtype.name]]
         panels = _panels(matrix, types, layout, constants)
+    elif inputs.weight_zero is not None:
+        assert target.byte_dot
+        arithmetic = Arithmetic(i8, 8, dot=target.byte_dot.swapped, is_unsigned=True)
+        depth, lift = Depth(1, matrix.shape[1] // run, run), 128 - inputs.weight_zero  # unsigned fields have 128 added
+        integers = _signed(matrix, np.asarray(zero_points) + lift, 8, has_blocks=False)
+        stored = store_integers(integers, _fields(arithmetic), run, layout, constants, with_sums=True)
+        assert stored
+        panels, bias = stored.panels, _with_zero_point(terms, inputs, stored.sums + lift * matrix.shape[1])
+        terms = terms._replace(bias=bias.astype(np.int32))
     else:
         integers = _signed(matrix, np.asarray(zero_points), least_bits, has_blocks=terms.block_scales is not None)
         choices = _arithmetics(inputs, least_bits, terms, target)
@@ -187,7 +196,7 @@ def _integer_panels(
 
 def _with_zero_point(terms: Terms, inputs: Inputs, sums: Array) -> Array:
     """The bias, less what the input's zero point adds to the products."""
-    return np.asarray((0 if terms.bias is None else terms.bias) - inputs.zero * sums)
+    return np.asarray((0 if terms.bias is None else terms.bias) - (inputs.zero - inputs.pivot) * sums)
 
 
 def _fields(arithmetic: Arithmetic) -> Fields:
@@ -195,7 +204,8 @@ def _fields(arithmetic: Arithmetic) -> Fields:
     assert arithmetic.bits
     bits, indices = arithmetic.bits, range(arithmetic.row)
     if arithmetic.dot or arithmetic.has_nibbles:
-        return Fields(bits, tuple(index * bits for index in indices), arithmetic.dot, arithmetic.has_nibbles)
+        is_unsigned = arithmetic.has_nibbles or arithmetic.is_unsigned
+        return Fields(bits, tuple(index * bits for index in indices), arithmetic.dot, is_unsigned)
     places = (divmod(index, arithmetic.step) for index in indices)
     return Fields(bits, tuple(member * 16 + step * bits for step, member in places))
 

@@ -95,24 +95,23 @@ class _Run(NamedTuple):
     rows: Pointer
 
 
-def sum_block(
-    k: Kernel, weights: Weights, panel: Panel, initial: Tile, pixels: Sequence[Pointer], first_row: Size
-) -> Tile:
-    """`initial` plus the products of the `pixels`, the first of which is that row of its matrix, and the panel."""
+def add_block(
+    k: Kernel, weights: Weights, panel: Panel, sums: RegisterTile, pixels: Sequence[Pointer], first_row: Size
+) -> None:
+    """Add the products of the `pixels`, the first of which is that row of its matrix, and the panel."""
     arithmetic = weights.arithmetic
     if arithmetic.totals is None:
-        sums = RegisterTile(k, initial)
         for run in _runs(k, weights, panel, pixels):
             accumulate(k, arithmetic, panel, sums, run.inputs, run.rows, weights.depth.length)
-        return sums.values
-    totals = StoredTile(k, initial)
+        return
+    totals = StoredTile(k, sums.values)
     for run in _runs(k, weights, panel, pixels):
         if arithmetic.totals is i64:
             for start, length in _pieces(k, weights.depth.length):
                 _add_tile(totals, _sum_piece(k, arithmetic, panel, run, start, length, i32), i64)
         else:
             _add_scaled_run(k, weights, panel, run, totals, first_row)
-    return totals.load()
+    sums.assign(totals.load())
 
 
 def _runs(k: Kernel, weights: Weights, panel: Panel, pixels: Sequence[Pointer]) -> Iterator[_Run]:

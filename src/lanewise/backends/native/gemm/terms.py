@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from lanewise.backends.native.gemm.arithmetic import NIBBLES_PER_WORD, Rescaling
+from lanewise.backends.native.gemm.arithmetic import CLIP, NIBBLES_PER_WORD, Rescaling
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
 from lanewise.graph.lazy import Data, pieces, reshaped, sample, transposed
@@ -16,7 +17,7 @@ from lanewise.graph.operation import to_real
 from lanewise.operators.product_formats import ProductFormat, centred
 from lanewise.simd.memory import Pointer
 from lanewise.simd.targets import ByteDot
-from lanewise.simd.types import BY_NAME, Type, f32, i16
+from lanewise.simd.types import BY_NAME, Type, f32, i16, u8
 
 Store: TypeAlias = Callable[[Array, Type], Pointer]
 """Keeps an array for kernels to read."""
@@ -27,6 +28,8 @@ _DEEPEST_BYTES = 1 << 15
 _LONGEST_NIBBLE_BLOCK = 1 << 13
 """So many products of a nibble and a byte are exact in float32."""
 _SAMPLE = 256
+_LEAST_CLIPPED_CHANNELS, _LEAST_CLIPPED_ROWS = 24, 8
+"""Smaller products would not repay the pass that `clipping` makes over their inputs."""
 
 
 class Inputs(NamedTuple):
@@ -38,6 +41,13 @@ class Inputs(NamedTuple):
     largest: int = 0
     zeros_by_row: bool = False
     """Whether each row has a zero point of its own, which the run finds."""
+    weight_zero: int | None = None
+    """Given if the inputs are clipped (see `clipping`): the zero point of the weights as unsigned bytes."""
+
+    @property
+    def pivot(self) -> int:
+        """What clipping takes from each input."""
+        return 0 if self.weight_zero is None else min(max(self.zero, CLIP), 255 - CLIP)
 
 
 class Terms(NamedTuple):
@@ -97,13 +107,32 @@ def byte_inputs(node: Node, dot: ByteDot | None) -> Inputs | None:
     low, high = weights.dtype.limits
     parts = itertools.chain([sample(weights.constant, _SAMPLE)], (piece for _, piece in pieces(weights.constant)))
     if (low < least or high > most) and any(int(part.min()) < least or int(part.max()) > most for part in parts):
-        return None
+        return _clipped_inputs(node) if dot.swapped else None
     if format.x.quantization is None:  # a convolution's border would need each image's zero point
         return Inputs(dot.inputs, largest=255, zeros_by_row=True) if node.op in ("fully_connected", "matmul") else None
     centre = format.x.dtype.limits[0] - dot.inputs.limits[0]
     return (
         Inputs(dot.inputs, centre, format.x.quantization.zero_point - centre, 255) if format.x.dtype.bits == 8 else None
     )
+
+
+def _clipped_inputs(node: Node) -> Inputs | None:
+    """The input of a static product as unsigned bytes for `clipping`, if that can take it and is quicker."""
+    format, weights, shape = format_of_product(node), node.inputs[1], node.outputs[0].shape
+    if not (format.x.quantization and weights.quantization and format.x.dtype.bits == 8):
+        return None
+    if node.op not in ("fully_connected", "matmul", "conv2d"):
+        return None
+    outputs, zero_points = weights.shape[format.channel_axis], np.unique(weights.quantization.zero_point)
+    depth, bias = math.prod(weights.shape) // outputs, terms_of(node, outputs).bias
+    channels = (weights.shape[3], outputs // node.attributes.groups) if node.op == "conv2d" else (depth, outputs)
+    rows = math.prod(size if isinstance(size, int) else _LEAST_CLIPPED_ROWS for size in (shape or (None, 1))[:-1])
+    is_large = min(channels) >= _LEAST_CLIPPED_CHANNELS and rows >= _LEAST_CLIPPED_ROWS
+    fits_int32 = depth * 255**2 + (0 if bias is None else np.abs(bias.astype(np.float64)).max()) < 2**31
+    if not (is_large and fits_int32 and len(zero_points) == 1):
+        return None
+    centre, weight_zero = format.x.dtype.limits[0], int(zero_points[0]) - weights.dtype.limits[0]
+    return Inputs(u8, centre, format.x.quantization.zero_point - centre, 255, weight_zero=weight_zero)
 
 
 def has_nibbles(node: Node) -> bool:

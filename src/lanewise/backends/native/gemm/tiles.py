@@ -68,6 +68,11 @@ class RegisterTile:
     def values(self) -> list[list[Value]]:
         return [[total.value for total in line] for line in self.sums]
 
+    def assign(self, values: Iterable[Iterable[Value]]) -> None:
+        for line, given in zip(self.sums, values, strict=True):
+            for total, value in zip(line, given, strict=True):
+                total.value = value
+
     def add_products(
         self,
         factors: Iterable[Value],
