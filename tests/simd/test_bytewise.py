@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from lanewise.simd.bytewise import look_up, narrow, table_layout
+from lanewise.simd.bytewise import look_up, narrow, packs, saturate, table_layout
 from lanewise.simd.memory import Span
 from lanewise.simd.numbers import round_and_offset
+from lanewise.simd.primitives import cast
 from lanewise.simd.types import f32, i8, i32, u8
 from tests.simd.harness import build, elementwise
 
@@ -27,6 +28,23 @@ def test_narrowing_gives_the_same_integers_at_every_width(lanes, target, rng):
         for formula, x, source in ((rounded, real, f32), (narrowed, whole, i32)):
             result = elementwise(target, formula, (source,), type, lanes=lanes)(x)
             np.testing.assert_array_equal(result, np.rint(x.clip(low, high)) + offset)
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 24, 32, 128])
+@pytest.mark.parametrize(("source", "type", "offset"), [(f32, i8, -100), (i32, u8, 200)])
+def test_saturating_is_narrowing_to_the_whole_type(source, type, offset, lanes, target, rng):
+    x = rng.permutation([*np.arange(-700, 700) / 2, 32700, -32700, 2**30, -(2**30)]).astype(source.name)
+    low, high = (limit - offset for limit in type.limits)
+
+    def formula(x):
+        return (
+            saturate(x, offset, type)
+            if packs(x)
+            else round_and_offset(cast(x, f32), low, high, x.k.constant(offset, i32), type)
+        )
+
+    result = elementwise(target, formula, (source,), type, lanes=lanes)(x)
+    np.testing.assert_array_equal(result, np.rint(x.clip(low, high)) + offset)
 
 
 @pytest.mark.parametrize("lanes", [1, 4, 16, None])

@@ -6,11 +6,13 @@ them four lanes at a time, which one permutation puts right, and a table is sear
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.simd.memory import Pointer, Span
-from lanewise.simd.primitives import at_least, at_most, bitcast, cast, instruction, select
+from lanewise.simd.primitives import at_least, at_most, bitcast, cast, instruction, intrinsic, select
 from lanewise.simd.shuffles import GROUP_BYTES, joined, part, shuffle, widened
 from lanewise.simd.targets import Target
 from lanewise.simd.types import Type, i8, i16, i32, i64, u8
@@ -36,24 +38,39 @@ def narrow(x: Value, low: Number, high: Number, offset: Number, type: Type) -> V
 
     A float is rounded to even and must not be NaN. Several vectors joined into one take fewer instructions each.
     """
-    k, lanes = x.k, x.k.target.lanes(i32)
     if not packs(x):
         return cast(at_most(at_least(x, _whole(low, i32)), _whole(high, i32)) + _whole(offset, i32), type)
+    is_float = x.type.kind == "f"
+
+    def finish(words: Value) -> Value:
+        words = words if is_float else at_most(words, _whole(high, i16))
+        return at_least(words, _whole(low, i16)) + _whole(offset, i16)
+
+    # A float beyond int32 becomes its least value, which suits only the low side.
+    return _packed(x, lambda vector: _round(at_most(vector, high)) if is_float else vector, finish, type)
+
+
+def saturate(x: Value, offset: Number, type: Type) -> Value:
+    """`narrow` to all of the type, for an x that `packs` and lies within int32. The packs do the clamping."""
+    whole = _round if x.type.kind == "f" else lambda vector: vector
+    return _packed(x, whole, lambda words: intrinsic("sadd.sat", words, _whole(offset, i16)), type)
+
+
+def _packed(x: Value, whole: Callable[[Value], Value], finish: Callable[[Value], Value], type: Type) -> Value:
+    """Saturate x to bytes. `whole` makes int32 of each vector, and `finish` changes the int16 on the way."""
+    k, lanes = x.k, x.k.target.lanes(i32)
     if x.lanes > 4 * lanes or x.lanes.bit_count() > 1:
         first = min(4 * lanes, 1 << x.lanes.bit_length() - 1)
         parts = part(x, 0, first), part(x, first, x.lanes - first)
-        head, rest = (narrow(widened(y, max(y.lanes, 2 * lanes)), low, high, offset, type) for y in parts)
+        head, rest = (_packed(widened(y, max(y.lanes, 2 * lanes)), whole, finish, type) for y in parts)
         both = max(head.lanes, rest.lanes)
         return shuffle(widened(head, both), widened(rest, both), [*range(first), *range(both, both + x.lanes - first)])
 
-    vectors = _split(x, lanes)
-    if is_float := x.type.kind == "f":  # a float beyond int32 becomes its least value, which suits only the low side
-        vectors = [_round(at_most(vector, high)) for vector in vectors]
+    vectors = [whole(vector) for vector in _split(x, lanes)]
     if len(vectors) == 1:
         vectors = _split(vectors[0], GROUP_BYTES // 4)
-    words = [_pack(vectors[first : first + 2], i16) for first in range(0, len(vectors), 2)]
-    words = words if is_float else [at_most(vector, _whole(high, i16)) for vector in words]
-    quads = bitcast(_pack([at_least(vector, _whole(low, i16)) + _whole(offset, i16) for vector in words], type), i32)
+    words = [finish(_pack(vectors[first : first + 2], i16)) for first in range(0, len(vectors), 2)]
+    quads = bitcast(_pack(words, type), i32)
     order = [4 * group + vector for vector in range(4) for group in range(quads.lanes // 4)]
     return part(bitcast(shuffle(quads, k.constant(0, i32, quads.lanes), order), type), 0, x.lanes)
 

@@ -96,3 +96,24 @@ def test_a_table_gives_the_integers_of_the_direct_kernel(function, scale, result
             run(lambda x, b=b: function(x, b, quantization=lw.Quantization(result)), x) for b in (scalar, vector)
         )
         np.testing.assert_array_equal(by_table, direct)
+
+
+@pytest.mark.parametrize("result", [0.05, 1e-5, 1e-12])
+@pytest.mark.parametrize("channels", [17, 105])
+def test_a_scale_for_each_channel_saturates_however_far_out(rng, channels, result):
+    x, scales = integers(rng, (2, 200, channels), "int8"), integers(rng, (2, 1, channels), "int8")
+
+    def scaled(x):
+        y = ops.multiply(x, lw.Quantized(scales, lw.Quantization(0.01, -5)), quantization=lw.Quantization(result, 7))
+        return ops.tanh(y, quantization=lw.Quantization(result, -3)) if channels == 17 else y
+
+    for target in host.runnable()[0], host.runnable()[-1]:
+        np.testing.assert_array_equal(run(scaled, x, backend=guarded(target)), run(scaled, x, backend="reference"))
+
+
+@pytest.mark.parametrize("result", [1.0, 1e-4, 1e-12])
+def test_a_product_saturates_however_far_out(rng, result):
+    weights = lw.Quantized(integers(rng, (32, 16), "int8"), lw.Quantization(0.01))
+    function = partial(ops.fully_connected, weights=weights, quantization=lw.Quantization(result, 7))
+    x = integers(rng, (12, 16), "int8")
+    np.testing.assert_array_equal(run(function, x), run(function, x, backend="reference"))

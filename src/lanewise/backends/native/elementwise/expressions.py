@@ -9,13 +9,15 @@ index the values so far: the kernel's own if it has one, the expression's operan
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from lanewise.backends.native.arguments import Word
 from lanewise.operators.formulas import FORMULAS
 from lanewise.simd import maths
-from lanewise.simd.bytewise import look_up, narrow
+from lanewise.simd.bytewise import look_up, narrow, packs, saturate
+from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.numbers import convert, round_and_offset, truncate
 from lanewise.simd.primitives import at_least, at_most, bitcast, cast, round_away, select
@@ -34,6 +36,8 @@ class Scaling(NamedTuple):
     high: Number
     reciprocal: Number | None = None
     """Of the scale, where numbers are never NaN and one that lies halfway may go to either step."""
+    only_saturates: bool = False
+    """Whether the limits are those of an 8-bit type and all steps lie within int32, so that no clamp is needed."""
 
     def steps(self, number: Value) -> Value:
         if self.scale is None:
@@ -41,6 +45,18 @@ class Scaling(NamedTuple):
         if self.reciprocal is not None:
             return number * self.reciprocal
         return select(number.differs(number), 0.0, number) / self.scale
+
+    def within(self, largest: float, type: Type) -> Scaling:
+        """The same, for a result of this type whose steps have at most the `largest` size before they are clamped."""
+        is_whole_byte = type.bits == 8 and self.high - self.low == 255
+        return self._replace(only_saturates=bool(is_whole_byte and largest <= 2**30))
+
+    def store(self, steps: Value, type: Type) -> Value:
+        """The stored integers for steps, which are float32 or, for an 8-bit type, int32."""
+        offset = cast(steps.k.as_value(self.zero_point, f32), i32)
+        if self.only_saturates and packs(steps):
+            return saturate(steps, offset, type)
+        return (round_and_offset if steps.type is f32 else narrow)(steps, self.low, self.high, offset, type)
 
 
 class Format(NamedTuple):
@@ -62,10 +78,7 @@ class Format(NamedTuple):
             number = self.scaling.steps(number)
         if self.half_away:
             number = round_away(number)
-        if not self.scaling:
-            return convert(number, self.type)
-        offset = cast(number.k.as_value(self.scaling.zero_point, f32), i32)
-        return round_and_offset(number, self.scaling.low, self.scaling.high, offset, self.type)
+        return self.scaling.store(number, self.type) if self.scaling else convert(number, self.type)
 
 
 class Operand(NamedTuple):
@@ -92,6 +105,9 @@ class Operand(NamedTuple):
                 return self.pointer.base.k.constant(0, self.format.type, span.lanes)  # type: ignore[no-any-return]
             span = span._replace(used=None if used == span.lanes else used)
         return self.row(row)[span if self.step else 0]
+
+    def encoded(self, row: Size, span: Span) -> Encoded:
+        return Encoded(self.stored(row, span), self.format)
 
     def load(self, row: Size, span: Span, compute: Type = f32) -> Value:
         return self.format.decode(self.stored(row, span), compute).broadcast(span.lanes)
@@ -159,7 +175,7 @@ class Sum(NamedTuple):
         for (stored, _), multiplier in zip(given, self.multipliers, strict=True):
             total += cast(stored, i32) * cast(multiplier, i32)
         assert limits
-        return narrow(total >> cast(self.shift, i32), limits.low, limits.high, limits.zero_point, self.result.type)
+        return limits.store(total >> cast(self.shift, i32), self.result.type)
 
 
 class Lookup(NamedTuple):
@@ -209,11 +225,30 @@ class Expression(NamedTuple):
             self.result.store(row, span, self.operands[0].load(row, span, self.compute) if own is None else own)
             return
         values = [] if own is None else [Encoded(own, Format(own.type))]
-        values += [Encoded(operand.stored(row, span), operand.format) for operand in self.operands]
+        values += [operand.encoded(row, span) for operand in self.operands]
+        self.result.row(row)[span] = self._result(span.lanes, values)
+
+    def finish_rows(self, k: Kernel, first: Size, stop: Size, span: Span) -> None:
+        """`finish` one span in each row, with instructions. What all rows share is loaded, and decoded, once."""
+        shared = [operand.encoded(0, span) if operand.pitch == 0 else None for operand in self.operands]
+        self.hoist(k, span.lanes, shared)
+        for row in k.loop(first, stop):
+            values = [known or operand.encoded(row, span) for known, operand in zip(shared, self.operands, strict=True)]
+            self.result.row(row)[span] = self._result(span.lanes, values)
+
+    def hoist(self, k: Kernel, lanes: int, shared: Sequence[Encoded | None] = ()) -> None:
+        """Compute here what depends on arguments and `shared` operands alone, which LLVM would leave inside a loop.
+
+        The instructions are applied to zeros. The loop reuses what it has in common with that, and the rest is dead.
+        """
+        zeros = [Encoded(k.constant(0, each.format.type, lanes), each.format) for each in self.operands]
+        self._result(lanes, [known or zero for known, zero in itertools.zip_longest(shared, zeros)])
+
+    def _result(self, lanes: int, values: list[Encoded]) -> Value:
         for instruction in self.instructions:
-            stored = instruction.apply(span.lanes, *(values[index] for index in instruction.operands))
+            stored = instruction.apply(lanes, *(values[index] for index in instruction.operands))
             values.append(Encoded(stored, instruction.result))
-        self.result.row(row)[span] = values[-1].stored
+        return values[-1].stored
 
     def finish_row(self, row: Size, spans: Sequence[Span], own: Sequence[Value]) -> None:
         """`finish` for spans that lie end to end. Whole vectors become bytes together, in fewer instructions."""

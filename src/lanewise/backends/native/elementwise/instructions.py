@@ -7,6 +7,7 @@ to bytes, or a quantized node with the clamps that follow it folded into its lim
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -128,8 +129,20 @@ def _result_format(node: Node, clamps: list[Node]) -> Format:
     if scaling and value.quantization:
         low, high = (float(limit - value.quantization.zero_point) for limit in quantized_limits(value, clamps))
         reciprocal = 1 / float(np.float32(value.quantization.scale)) if _may_skip_division(node) else None
-        scaling = scaling._replace(low=low, high=high, reciprocal=reciprocal)
+        scaling = scaling._replace(low=low, high=high, reciprocal=reciprocal).within(_most_steps(node), type)
     return Format(type, scaling, half_away=rounds and node.attributes.rounding == "half_away")
+
+
+def _most_steps(node: Node) -> float:
+    """A bound on the size of a quantized result, in its steps, before it is clamped."""
+    result, operands = node.outputs[0], [value.type for value in node.inputs]
+    if terms := fixed_point_sum(node.op, operands, result.type):
+        return 2.0 ** (31 - terms.shift)
+    if node.op != "multiply" or not multiplies_by_reciprocal(node.op, operands, result.type):
+        return math.inf
+    a, b, step = (float(value.quantization.scale) for value in (*node.inputs, result) if value.quantization)
+    largest = a * b * math.prod(2.0**type.dtype.bits for type in operands)
+    return largest / step if largest <= LARGEST_TAME_SCALE else math.inf
 
 
 def _may_skip_division(node: Node) -> bool:

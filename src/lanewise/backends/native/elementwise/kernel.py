@@ -47,21 +47,28 @@ class Mapping(NamedTuple):
     expression: Expression
     pace: Pace
     chunk: Chunk | None
+    by_columns: bool
+    """Whether to go down each span of a block's columns, with the operands that all rows share in registers."""
 
 
 def elementwise(k: Kernel, work: Work, mapping: Mapping) -> None:
     tensors = (*mapping.expression.operands, mapping.expression.result)
     load_ahead(mapping.expression)
+    if mapping.expression.instructions and mapping.pace.wide > mapping.pace.lanes:
+        mapping.expression.hoist(k, mapping.pace.wide)
     for block in blocks(k, work, mapping.nest, len(tensors)):
         *operands, result = (tensor.moved(offset) for tensor, offset in zip(tensors, block.offsets, strict=True))
         expression = mapping.expression._replace(operands=tuple(operands), result=result)
         if mapping.chunk:
             _run_together(k, work.scratch, block, expression, mapping.pace, mapping.chunk)
-            continue
-        for row in k.loop(block.first_row, block.first_row + block.rows):
-            along = expression.along(row)
+        elif mapping.by_columns:
             for span in mapping.pace.spans(k, block.columns, block.first_column):
-                along.finish(0, span)
+                expression.finish_rows(k, block.first_row, block.first_row + block.rows, span)
+        else:
+            for row in k.loop(block.first_row, block.first_row + block.rows):
+                along = expression.along(row)
+                for span in mapping.pace.spans(k, block.columns, block.first_column):
+                    along.finish(0, span)
 
 
 def load_ahead(tree: Any) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import Buffer
-from lanewise.backends.native.elementwise.expressions import Expression, Operand
+from lanewise.backends.native.elementwise.expressions import Expression, Lookup, Operand
 from lanewise.backends.native.elementwise.groups import cycles_per_vector, pace_of
-from lanewise.backends.native.elementwise.kernel import Chunk, Mapping, elementwise
+from lanewise.backends.native.elementwise.kernel import Chunk, Mapping, Pace, elementwise
 from lanewise.backends.native.elementwise.nests import Axis, cut, merged_axes, nest_of, whole
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import (
@@ -34,6 +34,8 @@ _TASK_BYTES = 16 << 10
 _LONGEST_BAKED_ROW = 256
 _LEAST_CHUNK = 512
 _MOST_CHOSEN_STEPS = 3
+_LEAST_SHARING_ROWS = 8
+_LONGEST_SHARED_ROW = _TASK_BYTES // _LEAST_SHARING_ROWS
 
 
 def add_elementwise(
@@ -89,33 +91,46 @@ def _add_mapping(
     per_task = _TASK_BYTES // item
     short = isinstance(columns.size, int) and columns.size <= _LONGEST_BAKED_ROW
     pace = pace_of(expression, steps.target)
-    chunk, scratch_bytes = _chunk(tensors, rows, columns, pace.wide) if short and expression.instructions else (None, 0)
+    chunk, scratch_bytes = _chunk(expression, rows, columns, pace) if short and expression.instructions else (None, 0)
     row_cut = cut(rows.size, round_up(larger(floor_divide(per_task, columns.size), 1), chunk.rows if chunk else 1))
     nest, tasks = nest_of(steps, row_cut, whole(columns.size) if short else cut(columns.size, per_task), outer)
+    by_columns = not chunk and bool(expression.instructions) and _rows_share_bytes(tensors, rows, columns)
     *operands, result = (
-        tensor._replace(pitch=pitch if chunk else passed(pitch), step=int(is_one(step)))
+        tensor._replace(
+            pitch=pitch if chunk or (by_columns and same(pitch, 0)) else passed(pitch), step=int(is_one(step))
+        )
         for tensor, pitch, step in zip(tensors, rows.strides, columns.strides, strict=True)
     )
     vectors = math.prod(axis.size for axis in (rows, *outer)) * ceil_divide(columns.size, pace.lanes)
     cycles = vectors * cycles_per_vector(expression) * steps.target.vector_bytes // 64
-    mapping = Mapping(nest, expression._replace(operands=tuple(operands), result=result), pace, chunk)
+    mapping = Mapping(nest, expression._replace(operands=tuple(operands), result=result), pace, chunk, by_columns)
     steps.add(elementwise, mapping, tasks=tasks, cycles=cycles, scratch_bytes=scratch_bytes, in_place=in_place)
 
 
-def _chunk(tensors: Sequence[Operand], rows: Axis, columns: Axis, lanes: int) -> tuple[Chunk | None, int]:
+def _rows_share_bytes(tensors: Sequence[Operand], rows: Axis, columns: Axis) -> bool:
+    """Whether many rows have a quantized operand in common, such as a scale for each channel."""
+    shared = (same(pitch, 0) and is_one(step) for pitch, step in zip(rows.strides, columns.strides, strict=True))
+    decodes = any(tensor.format.scaling and is_shared for tensor, is_shared in zip(tensors, shared, strict=True))
+    return decodes and possibly(rows.size >= _LEAST_SHARING_ROWS) and possibly(columns.size <= _LONGEST_SHARED_ROW)
+
+
+def _chunk(expression: Expression, rows: Axis, columns: Axis, pace: Pace) -> tuple[Chunk | None, int]:
     """How to run rows together if they would leave many lanes empty, and the scratch that it takes."""
-    dense, still = (columns.size, 1), (0, 0)
+    dense, still, lanes = (columns.size, 1), (0, 0), pace.wide
     *layouts, result = zip(rows.strides, columns.strides, strict=True)
     few = isinstance(rows.size, int) and rows.size < lanes
     if isinstance(columns.size, Dim) or not is_fixed(*rows.strides):
         return None, 0
     copied_per_row = any(layout != dense and layout[0] != 0 for layout in layouts)
-    sparse = as_int(round_up(columns.size, lanes)) > columns.size * (2 if copied_per_row else 1.4)
+    # A table costs as much for the few lanes of a narrow span as for a wide one.
+    narrow = pace.lanes if any(isinstance(each, Lookup) for each in expression.instructions) else lanes
+    spans = columns.size // lanes + math.ceil(columns.size % lanes / narrow)
+    sparse = spans * lanes > columns.size * (2 if copied_per_row else 1.4)
     if few or not (sparse and result == dense):
         return None, 0
     count = as_int(round_up(ceil_divide(_LEAST_CHUNK, columns.size), lanes // math.gcd(columns.size, lanes)))
     offsets, end = list[int | None](), 0
-    for tensor, layout in zip(tensors, layouts, strict=False):
+    for tensor, layout in zip(expression.operands, layouts, strict=True):
         offsets.append(None if layout in (dense, still) else end)
         if offsets[-1] is not None:  # whole vectors are written, and the last one overhangs
             end += as_int(round_up(count * columns.size * tensor.format.type.size, CACHE_LINE)) + CACHE_LINE

@@ -191,6 +191,19 @@ def terms_of(node: Node, channels: int) -> Terms:
     return Terms(None if format.block_size else whole, multiplier, after, block_scales)
 
 
+def most_steps(node: Node) -> float:
+    """A bound on the size of a static product's result, in its steps, before it is clamped."""
+    format, weights = format_of_product(node), node.inputs[1].constant
+    if format.block_size or weights is None or not weights.size or any(x.constant is None for x in node.inputs[2:]):
+        return math.inf
+    channels = weights.shape[format.channel_axis]
+    bias, scales, after, _ = terms_of(node, channels)
+    if scales is None or after is not None:
+        return math.inf
+    total = weights.size // channels << format.x.dtype.bits + format.weights.dtype.bits
+    return (total + (0 if bias is None else float(np.abs(bias.astype(np.float64)).max()))) * float(scales.max())
+
+
 def largest_sum(weights: Array, inputs: Inputs) -> Array:
     """For each row of integer weights, a bound on the size of its sum at any step."""
     sums = np.zeros(len(weights), np.int64)

@@ -11,7 +11,7 @@ from lanewise.backends.native.elementwise.instructions import only_clamps, quant
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.gemm.denormals import flushed_part, is_worth_switching
 from lanewise.backends.native.gemm.quantizing import input_in_blocks, quantized_input
-from lanewise.backends.native.gemm.terms import byte_inputs, format_of_product, inputs_of
+from lanewise.backends.native.gemm.terms import byte_inputs, format_of_product, inputs_of, most_steps
 from lanewise.backends.native.lowering import Lowering, number_refusal
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node, Value
@@ -83,5 +83,6 @@ class Weighted(Lowering):
             return epilogue(steps, group)._replace(flushed=flushed_part(group, self._switches_modes))
         assert result.quantization is not None
         zero, (low, high) = result.quantization.zero_point, quantized_limits(self.node.outputs[0], group.nodes[1:])
-        stored = Format(result.pointer.type, Scaling(None, float(zero), float(low - zero), float(high - zero)))
+        scaling = Scaling(None, float(zero), float(low - zero), float(high - zero))
+        stored = Format(result.pointer.type, scaling.within(most_steps(self.node), result.pointer.type))
         return Expression((), (), Operand(result.pointer, stored, result.row_pitch))

@@ -133,7 +133,7 @@ class SoftmaxRows(NamedTuple):
 def steps_of(result: Operand) -> Operand:
     """A quantized result that is given numbers in its own steps. Its limits are baked in, as few are in use."""
     assert result.format.scaling
-    _, zero_point, low, high, _ = result.format.scaling
+    _, zero_point, low, high, *_ = result.format.scaling
     return result._replace(format=result.format._replace(scaling=Scaling(None, *map(int, (zero_point, low, high)))))
 
 
