@@ -76,6 +76,16 @@ def test_pytorchs_group_norm_stays_channels_last():
     assert names(optimized(compute, ("n", "h", 4, 6), sizes=SIZES)) == "group_norm"
 
 
+def test_a_group_norm_between_quantized_tensors_stays_channels_last():
+    def between(x):
+        rows = ops.transpose(ops.reshape(ops.transpose(x, (0, 3, 1, 2)), (None, 3, -1)), (0, 2, 1))
+        normal = ops.instance_norm(ops.convert(rows, "float32"), weights(3), weights(3, seed=4))
+        stored = ops.convert(ops.transpose(normal, (0, 2, 1)), x.dtype, quantization=x.quantization)
+        return ops.transpose(ops.reshape(stored, (2, 6, 3, 4)), (0, 2, 3, 1))
+
+    assert names(optimized(between, (2, 3, 4, 6), kind="quint8")) == "convert group_norm convert"
+
+
 def test_groups_of_a_stated_size_still_refuse_other_images():
     graph = graph_of(lambda x: grouped(x, 3, 8), (1, 6, "length"))
     runtime = lw.Runtime(graph, backends=["reference"])

@@ -9,7 +9,7 @@ import numpy as np
 
 from lanewise.compiler.passes.rewriting import Replacement, replay, substitute
 from lanewise.graph.dims import same
-from lanewise.graph.graph import Graph, Node, Value, sizes_of
+from lanewise.graph.graph import Graph, Node, Value, add_node, sizes_of
 from lanewise.graph.patterns import Constant, Either, Match, Op, Pattern, Readers, match, matches, scalar
 from lanewise.operators import checks, elementwise
 from lanewise.operators.layout import transpose
@@ -57,8 +57,13 @@ def _swapped(x: Pattern) -> Pattern:
     return Op("transpose", x, where=lambda transpose: transpose.perm == (0, 2, 1))
 
 
-_GROUPS = _swapped(Op("reshape", "x", name="groups"))
-_GROUP_NORM = Op("reshape", _swapped(Op("instance_norm", _GROUPS, Constant("scale"), Constant("bias"), name="norm")))
+def _perhaps_converted(x: Pattern, name: str) -> Pattern:
+    return Either(x, Op("convert", x, name=name))
+
+
+_GROUPS = _perhaps_converted(_swapped(Op("reshape", "x", name="groups")), "real")
+_INSTANCE_NORM = Op("instance_norm", _GROUPS, Constant("scale"), Constant("bias"), name="norm")
+_GROUP_NORM = Op("reshape", _perhaps_converted(_swapped(_INSTANCE_NORM), "stored"))
 
 
 def recognize_norms(graph: Graph) -> Graph:
@@ -67,11 +72,11 @@ def recognize_norms(graph: Graph) -> Graph:
 
 def _find(node: Node, readers: Readers) -> Replacement | None:
     result = node.outputs[0]
-    if not result.dtype.is_float or result.sizes is None:
+    if result.sizes is None:
         return None
     if node.op == "reshape":
         return _group_norm(node, found) if (found := match(_GROUP_NORM, result, readers)) else None
-    if node.op in ("divide", "multiply", "add"):
+    if node.op in ("divide", "multiply", "add") and result.dtype.is_float:
         for pattern, norm in _FORMS:
             for found in matches(pattern, result, readers):
                 if replacement := _layer_norm(node, found, norm):
@@ -102,25 +107,31 @@ def _layer_norm(node: Node, found: Match, norm: Callable[..., Value]) -> Replace
 
 
 def _group_norm(node: Node, found: Match) -> Replacement | None:
-    """PyTorch's: an instance norm of (batch, groups, the rest)."""
+    """PyTorch's: an instance norm of (batch, groups, the rest), perhaps between conversions."""
     x, (batch, groups, _), weights = found["x"], found["groups"].sizes, (found["scale"], found["bias"])
     shape = sizes_of(x)
     if shape is None or len(shape) < 2 or not same(shape, node.outputs[0].sizes) or not same(batch, shape[0]):
         return None
     if type(groups) is not int or type(shape[1]) is not int or not groups or shape[1] % groups:
         return None
-    if any(value.quantization for value in weights):
+    if any(value.quantization for value in weights) or not found["norm"].dtype.is_float:
+        return None
+    if any(value.quantization and value.quantization.axis is not None for value in found.values.values()):
         return None
     (grouping,) = (other for other in found.nodes if found["groups"] in other.outputs)
     scale, bias = (np.repeat(np.asarray(value.data), shape[1] // groups) for value in weights)
 
+    def converted(x: Value, name: str) -> Value:
+        return replay(x.graph, old.producer, [x])[0] if (old := found.get(name)) and old.producer else x
+
     def norm(x: Value) -> Value:
-        y: Value = group_norm(x, scale, bias, groups=groups, epsilon=found.attributes("norm").epsilon, name=node.name)
-        return y
+        epsilon = found.attributes("norm").epsilon
+        y: Value = group_norm(converted(x, "real"), scale, bias, groups=groups, epsilon=epsilon, name=node.name)
+        return converted(y, "stored")
 
     def build(x: Value) -> Value:
         if not same(math.prod(shape), math.prod(found["groups"].sizes)):  # the reshapes stay, for their rules
-            (x,) = replay(x.graph, node, replay(x.graph, grouping, [x]))
+            (x,) = add_node(x.graph, node.attributes, replay(x.graph, grouping, [x]), name=node.name).outputs
         return _with_axis_last(x, 1, norm, node.name)
 
     return Replacement([x], build)
