@@ -76,6 +76,9 @@ class Readers:
     def __getitem__(self, value: Value) -> Sequence[Node]:
         return self._readers.get(value, ())
 
+    def is_output(self, value: Value) -> bool:
+        return value in self._outputs
+
     def only(self, value: Value) -> Node | None:
         """The one node that reads a value, unless the value is also an output."""
         return self[value][0] if len(self[value]) == 1 and value not in self._outputs else None

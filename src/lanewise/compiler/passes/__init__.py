@@ -55,8 +55,14 @@ PASSES: dict[str, Pass] = {
         ("duplicates", "merge_duplicates"),
         ("transposes", "push_transposes"),
         ("shuffles", "stack_shuffled_parts", "concat"),
-        ("affine", "fold_affine"),
         ("padding", "fold_padding", "pad"),
+        ("joins", "split_wide_groups", "conv2d"),
+        ("joins", "finish_parts", "concat"),
+        ("joins", "nest_joins", "concat"),
+        ("affine", "fold_affine"),
+        ("branches", "merge_branches", "conv2d", "depthwise_conv2d"),
+        ("shrinking", "pool_before_products", "average_pool2d"),
+        ("shrinking", "slice_before_products", "slice"),
         ("upsampling", "widen_upsampling", "conv_transpose2d"),
     )
 }

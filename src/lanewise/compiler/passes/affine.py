@@ -65,7 +65,7 @@ def _fold(head: Node, readers: Readers) -> tuple[Node, Replacement] | None:
     if (layer := _layer(head)) is None:
         return None
     last, scale, shift = head, np.ones(layer.channels), np.zeros(layer.channels)
-    while (node := readers.only(last.outputs[0])) and (step := _step(node, last.outputs[0], layer.channels)):
+    while (node := readers.only(last.outputs[0])) and (step := affine_step(node, last.outputs[0], layer.channels)):
         times, plus = step
         if (not layer.takes_scale and (times != 1).any()) or (head.op == "rms_norm" and plus.any()):
             break
@@ -103,7 +103,7 @@ def _is_tiny(numbers: Array, node: Node) -> bool:
     return bool(tiny.any() and (node.op != "batch_norm" or tiny.all()))
 
 
-def _step(node: Node, y: Value, channels: int) -> tuple[Array, Array] | None:
+def affine_step(node: Node, y: Value, channels: int) -> tuple[Array, Array] | None:
     """What a node multiplies y by, and what it then adds."""
     if node.op not in ("add", "subtract", "multiply", "divide", "batch_norm"):
         return None
