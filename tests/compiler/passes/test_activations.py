@@ -3,8 +3,9 @@ import math
 import numpy as np
 import pytest
 
+from lanewise.compiler.passes import optimize
 from lanewise.ops import add, clamp, divide, erf, multiply, power, sigmoid, softplus, square, tanh
-from tests.compiler.passes.checking import names, optimized
+from tests.compiler.passes.checking import graph_of, names, optimized
 
 SLOPE = math.sqrt(2 / math.pi)
 GATES = {
@@ -27,6 +28,12 @@ def test_gelu(form, product):
     gate, approximate = GATES[form]
     (node,) = optimized(lambda x: product(x, add(gate(x), 1)), (3, 8))
     assert (node.op, node.attributes.approximate) == ("gelu", approximate)
+
+
+@pytest.mark.parametrize(("root", "is_gelu"), [(float(np.float16(math.sqrt(2))), True), (1.414, False)])
+def test_gelu_with_a_constant_rounded_to_float16(root, is_gelu):
+    nodes = optimize(graph_of(lambda x: PRODUCTS[0](x, add(erf(divide(x, root)), 1)), (3, 8))).nodes
+    assert (names(nodes) == "gelu") == is_gelu
 
 
 def relu6(x):

@@ -6,6 +6,8 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from lanewise.compiler.passes.rewriting import Replacement, substitute
 from lanewise.graph.dims import same
 from lanewise.graph.graph import Graph, Node, Value
@@ -14,7 +16,9 @@ from lanewise.operators.elementwise import gelu, hardswish, mish, silu
 
 
 def _scaled(x: Pattern, factor: float) -> Pattern:
-    return Either(Op("multiply", x, factor), Op("divide", x, 1 / factor))
+    """A model that was converted to float16 has its constants rounded too."""
+    forms = ("multiply", factor), ("divide", 1 / factor)
+    return Either(*(Op(op, x, each) for op, number in forms for each in {number, float(np.float16(number))}))
 
 
 def _product(a: Pattern, b: Pattern, factor: float) -> Pattern:
