@@ -47,6 +47,8 @@ from lanewise.simd.types import f32, i64
 
 _BAND_BYTES = 16 << 10, 384 << 10
 """A band's inputs are as large as the weights, which are read once for each band, within these bounds."""
+_LEAST_BAND_PIXELS = 48
+"""With fewer, a deep product would wait for its weights. It is quicker to read its inputs from the third cache."""
 _PREFETCHED_BYTES = 32 << 10
 _CACHED_MODEL_BYTES = 512 << 10
 _EXPANDING_ROWS = 16
@@ -276,7 +278,8 @@ def _band_lines(
     band_bytes = smaller(larger(packed.size, _BAND_BYTES[0]), _BAND_BYTES[1])
     if row := _clipped_row(packed, steps.target):
         line_bytes = larger(width * (row + packed.panel * 4), 1)
-    fitting = larger(band_bytes // line_bytes, larger(down.extent // down.stride, 1))
+    least = larger(down.extent // down.stride, ceil_divide(_LEAST_BAND_PIXELS, larger(width, 1)))
+    fitting = larger(band_bytes // line_bytes, least)
     unit = tile // math.gcd(tile, width) if isinstance(width, int) else 1
 
     def in_whole_tiles(lines: Size) -> Size:
