@@ -117,7 +117,7 @@ def main() -> None:
         for name, layer in LAYERS.items():
             loop = max(innermost_loops(assembly(layer, TARGETS[core.target])), key=products)
             count, time = products(loop), cycles(loop, core, mca)
-            peak = core.peaks[layer.dtype if layer.outputs else "float32"]
+            peak = core.peaks["float32" if "fmla" in loop else layer.dtype]
             print(f"| {core.name} | `{core.target}` | {name} | {count} | {time:.1f} | {count / time:.1f} | {peak} |")
 
 

@@ -31,7 +31,9 @@ INSTRUCTIONS = {
     "aarch64": ("fmla", r"sm(ull|lal)2?(?=\tv\d+\.8h)", "smlal2?"),
     "portable": ("mulps", "pmaddwd", "pmaddwd"),
 }
-"""For float32, int8 and int16. Depthwise convolution multiplies all three as floats."""
+"""For float32, int8 and int16."""
+INT8_DEPTHWISE = {"aarch64-i8mm": "sdot", "aarch64": "fmla"}
+"""Where it differs from the product's."""
 
 _SPILL = re.compile(r"\t\w+\t%[xyz]mm\d+, -?\d*\(%rsp\)|\tst(?:u?r|p)\t[qd]\d+, .*\[sp\b")
 
@@ -49,7 +51,9 @@ def rows():
 def test_inner_loops(target, layer, sizes):
     if target.name == "portable" and target.family != "x86":
         pytest.skip("the portable target's instructions are known only on x86")
-    intended = INSTRUCTIONS[target.name][("float32", "int8", "int16").index(layer.dtype) if layer.outputs else 0]
+    intended = INSTRUCTIONS[target.name][("float32", "int8", "int16").index(layer.dtype)]
+    if layer.dtype == "int8" and not layer.outputs:
+        intended = INT8_DEPTHWISE.get(target.name, intended)
     loops = [loop for loop in innermost_loops(assembly(layer, target, open_sizes=sizes == "open")) if products(loop)]
     hot = [loop for loop in loops if re.search(rf"\t{intended}\t", loop)]
     assert hot

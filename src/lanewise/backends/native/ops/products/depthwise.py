@@ -1,6 +1,7 @@
 """Depthwise convolution, in every number format.
 
-Integers are multiplied as float32, which is exact while the sums stay below 2**24 and takes half the instructions.
+Most 8-bit layers have the kernel of `depthwise_bytes`, and all others that of `ops.windows`. There integers are
+multiplied as float32, which is exact while the sums stay below 2**24 and takes half the instructions.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.gemm.terms import largest_sum, terms_of, weights_of
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import lowers
+from lanewise.backends.native.ops.products.depthwise_bytes import Packed, Words, add_depthwise_bytes, pack, words_for
 from lanewise.backends.native.ops.windows import Taps, add_window
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import Size, same
@@ -46,17 +48,30 @@ class Depthwise(Weighted):
         weights = np.moveaxis(weights_of(node), self.format.channel_axis, 0)
         channels = len(weights)
         taps, terms = weights.reshape(channels, weights.size // max(channels, 1)), terms_of(node, channels)
-        type, bias, before = f32, np.zeros(channels) if terms.bias is None else terms.bias, None
-        if self.format.kind != "real":
-            type, bias, before = _exact_sums(largest_sum(taps, self.inputs), bias)
-        padded = channels + -channels % self.lanes
-        limits.check_room(taps.shape[1] * padded * type.size, "the packed weights")
-        rows = np.zeros((1 + taps.shape[1], padded), type.name)
-        rows[0, :channels], rows[1:, :channels] = bias, taps.T
+        bias = np.zeros(channels) if terms.bias is None else terms.bias
+        is_real = self.format.kind == "real"
+        type, start, before = (f32, bias, None) if is_real else _exact_sums(largest_sum(taps, self.inputs), bias)
+        limits.check_room(taps.shape[1] * (channels + -channels % self.lanes) * type.size, "the packed weights")
+        words = self._words(weights, type)
+        if words and words.sums is i32:
+            start, before = bias, None
         rescaling = terms.rescaling(constants.add, self.lanes, before)
-        packed = constants.add(rows.reshape(len(rows), rows.shape[1] // self.lanes, self.lanes).swapaxes(0, 1), type)
-        zero_point = passed(self.inputs.centre + self.inputs.zero) if self.format.kind == "static" else None
-        self._taps = Taps(packed, zero_point, rescaling)
+        self._packed: Taps | Packed
+        if words:
+            self._packed = pack(
+                weights.reshape(channels, words.taps, -1), start, words, self.format.x, rescaling, constants
+            )
+        else:
+            zero_point = passed(self.inputs.centre + self.inputs.zero) if self.format.kind == "static" else None
+            self._packed = Taps(constants.add(_by_vector(start, taps, type, self.lanes), type), zero_point, rescaling)
+
+    def _words(self, weights: Array, sums: Type) -> Words | None:
+        """How `depthwise_bytes` multiplies, if it takes this layer. `sums` is from `_exact_sums`."""
+        stride, dilation, window = self.attributes.stride, self.attributes.dilation, self.node.inputs[1].sizes[1:-1]
+        if self.format.kind != "static" or self.format.x.dtype.bits != 8 or len(window) != 2:
+            return None
+        words = words_for(weights.reshape(len(weights), *window), stride, dilation, self.target)
+        return words if words and sums in (f32, words.sums) else None
 
     def row_window(self, steps: Steps) -> WindowAxis | None:
         x, weights, result = (steps.shapes[value] for value in (*self.node.inputs[:2], *self.node.outputs))
@@ -70,13 +85,24 @@ class Depthwise(Weighted):
         if same(channels, 0):
             return
         travel = self.attributes.window_axes(x.shape, steps.shapes[self.node.inputs[1]])
-        taps, expression = self._taps, self.expression(steps, group)
+        taps, expression = self._packed, self.expression(steps, group)
         if scales:
             taps = taps._replace(rescaling=taps.rescaling._replace(row_scales=scales, rows_per_scale=math.prod(size)))
         for has_multiplier in steps.choose(x.shape[-1] != channels):
             source = _repeated(steps, x, channels) if has_multiplier else x
             source = source._replace(shape=(*x.shape[:-1], channels), quantization=None)
-            add_window(steps, group, "depthwise", source, travel, expression, taps)
+            if isinstance(taps, Taps):
+                add_window(steps, group, "depthwise", source, travel, expression, taps)
+            else:
+                add_depthwise_bytes(steps, source, travel[0], travel[1], taps, expression)
+
+
+def _by_vector(bias: Array, taps: Array, type: Type, lanes: int) -> Array:
+    """The weights as `ops.windows` reads them."""
+    channels, count = taps.shape
+    rows = np.zeros((1 + count, channels + -channels % lanes), type.name)
+    rows[0, :channels], rows[1:, :channels] = bias, taps.T
+    return rows.reshape(len(rows), rows.shape[1] // lanes, lanes).swapaxes(0, 1)
 
 
 def _repeated(steps: Steps, x: Tensor, channels: Size) -> Tensor:

@@ -1,0 +1,279 @@
+"""The kernel for depthwise convolution of 8-bit images, by dot products down the window.
+
+A *band* of output lines is computed for one *block* of channels at a time. Its input is first *staged* in the scratch,
+with its border, so that each number is converted once and the products never look at an edge. A staged 32-bit *word*
+holds one channel of `depth` lines, which one instruction multiplies and adds (see `simd.lane_dots`).
+
+A window may start at any line of a word, which is its *phase*. Each phase has its own weights, with zeros for the lines
+outside the window. The packed weights of a block are its biases, and then its words by phase, row and column.
+
+Where the window is dilated, a band has evenly spaced lines of the output, so that the staged lines have no gaps.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from lanewise.backends.native.arguments import Word, Work, passed
+from lanewise.backends.native.buffers import Constants, Tensor
+from lanewise.backends.native.elementwise.expressions import Expression, Operand
+from lanewise.backends.native.elementwise.groups import cycles_per_vector, operand_of
+from lanewise.backends.native.gemm.arithmetic import Rescaling
+from lanewise.backends.native.steps import Steps
+from lanewise.graph.dims import ceil_divide, larger, smaller
+from lanewise.graph.dtypes import Array
+from lanewise.graph.tensors import TensorType
+from lanewise.operators.windows import Pair, WindowAxis
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.lane_dots import add_lane_products, as_lanes, lane_inputs, lane_weights
+from lanewise.simd.memory import Pointer, Span, spans, stack_array
+from lanewise.simd.primitives import at_least, at_most, cast, select
+from lanewise.simd.shuffles import part, widened
+from lanewise.simd.targets import Target
+from lanewise.simd.types import Type, f32, i32
+from lanewise.simd.values import Size, Value
+
+_BLOCK = 16
+_STAGED_BYTES = 24 << 10
+_LEAST_BAND = 4
+_TASKS_PER_THREAD = 2
+_WIDEST = 32
+"""A larger window may lie mostly in the padding, which `ops.windows` skips."""
+_LEAST_USES = 4
+"""The products that each input must be in for staging to pay, unless it stays a byte."""
+_MOST_TAPS = 3
+"""Of a row, in registers at once."""
+
+
+class Words(NamedTuple):
+    """How a window of `taps` lines, which moves by `step` staged lines, lies in words of inputs of this `type`."""
+
+    type: Type
+    taps: int
+    step: int
+
+    @property
+    def depth(self) -> int:
+        return i32.size // self.type.size
+
+    @property
+    def sums(self) -> Type:
+        return f32 if self.type is f32 else i32
+
+    @property
+    def phases(self) -> range:
+        return range(0, self.depth, math.gcd(self.step, self.depth))
+
+    def rows(self, phase: Word) -> Word:
+        """The words that a window reaches down."""
+        return (phase + (self.taps + self.depth - 1)) // self.depth
+
+    @property
+    def most_rows(self) -> int:
+        return int(self.rows(self.phases[-1]))
+
+    def covering(self, lines: Word) -> Word:
+        """The rows of words that the windows of so many lines read."""
+        return self.rows((lines - 1) * self.step)
+
+
+def words_for(weights: Array, stride: Pair, dilation: Pair, target: Target) -> Words | None:
+    """How the kernel would multiply by these weights of (channels, height, width), if it is the quicker for them."""
+    _, height, width = weights.shape
+    if not weights.size or height == 1 or stride[0] > height or stride[1] > width or width * dilation[1] > _WIDEST:
+        return None
+    type = lane_inputs(target, has_byte_weights=bool(weights.min() >= -128 and weights.max() <= 127))
+    if height > _WIDEST or (type.size > 1 and height * width < _LEAST_USES * math.prod(stride)):
+        return None
+    return Words(type, height, stride[0] // math.gcd(stride[0], dilation[0]))
+
+
+class Packed(NamedTuple):
+    words: Words
+    weights: Pointer
+    zero_point: Word
+    centre: Word | None
+    """What is taken from each input as it is staged. The biases make up for the rest of the zero point."""
+    rescaling: Rescaling
+
+
+def pack(
+    weights: Array, bias: Array, words: Words, x: TensorType, rescaling: Rescaling, constants: Constants
+) -> Packed:
+    """Sums of int32 may wrap on the way. Those of floats must stay exact, so their inputs are centred."""
+    assert x.quantization
+    zero_point = int(x.quantization.zero_point)
+    centre = zero_point if words.type is f32 else x.dtype.limits[0] - words.type.limits[0] if words.depth == 4 else 0
+    (channels, height, width), blocks = weights.shape, -(-len(weights) // _BLOCK)
+    shifted = np.zeros((blocks * _BLOCK, len(words.phases), words.most_rows * words.depth, width), np.int16)
+    for index, phase in enumerate(words.phases):
+        shifted[:channels, index, phase : phase + height] = weights
+    by_word = shifted.reshape(blocks, _BLOCK, -1, words.depth, width).transpose(0, 2, 4, 1, 3)
+    factors = np.ascontiguousarray(by_word, lane_weights(words.type).name).reshape(blocks, -1).view(words.sums.name)
+    biases = np.zeros(blocks * _BLOCK, words.sums.name)
+    biases[:channels] = bias - (zero_point - centre) * weights.sum(axis=(1, 2), dtype=np.int64)
+    stored = constants.add(np.concatenate([biases.reshape(blocks, _BLOCK), factors], axis=1), words.sums)
+    return Packed(words, stored, passed(zero_point), passed(centre) if centre or words.type is f32 else None, rescaling)
+
+
+class DepthwiseArgs(NamedTuple):
+    source: Operand
+    channels: Word
+    down: WindowAxis
+    across: WindowAxis
+    columns: Word
+    """Of a staged row."""
+    packed: Packed
+    task_lines: Word
+    band: Word
+    expression: Expression
+
+
+class _Band(NamedTuple):
+    image: Size
+    first: Size
+    lines: Size
+
+
+def add_depthwise_bytes(
+    steps: Steps, x: Tensor, down: WindowAxis, across: WindowAxis, packed: Packed, expression: Expression
+) -> None:
+    """A task is some lines of an image, or one in a chain."""
+    words, (batch, *_, channels), columns = packed.words, x.shape, larger(across.reach, 1)
+    row_bytes = columns * _BLOCK * i32.size
+    fitting = (_STAGED_BYTES // row_bytes * words.depth - words.taps) // words.step + 1
+    band = larger(fitting, _LEAST_BAND)
+    task_lines = 1 if steps.by_lines else larger(ceil_divide(down.outputs, _TASKS_PER_THREAD * steps.threads), 1)
+    vectors = batch * down.outputs * across.outputs * ceil_divide(channels, steps.target.lanes(i32))
+    steps.add(
+        depthwise_bytes,
+        DepthwiseArgs(
+            operand_of(x), channels, down, across, columns, packed, passed(task_lines), passed(band), expression
+        ),
+        tasks=batch * ceil_divide(down.outputs, task_lines) * smaller(across.outputs, 1),
+        cycles=vectors * (words.most_rows * across.taps // 2 + cycles_per_vector(expression)),
+        scratch_bytes=words.covering(band) * row_bytes,
+    )
+
+
+def depthwise_bytes(k: Kernel, work: Work, p: DepthwiseArgs) -> None:
+    staged = work.scratch.to(p.packed.words.type)
+    padding = stack_array(k, p.source.pointer.type, _BLOCK)
+    padding[Span(0, _BLOCK)] = cast(p.packed.zero_point, padding.type)
+    for band in _bands(k, work, p):
+        for block in spans(k, p.channels, _BLOCK):
+            _stage(k, p, band, block, padding, staged)
+            for line in k.loop(0, band.lines):
+                _convolve_line(k, p, band, line, block, staged)
+
+
+def _line_step(down: WindowAxis) -> int:
+    """From one output line of a band to the next."""
+    return int(down.dilation // math.gcd(down.dilation, down.stride))
+
+
+def _bands(k: Kernel, work: Work, p: DepthwiseArgs) -> Iterator[_Band]:
+    tasks, apart = (p.task_lines + p.down.outputs - 1) // p.task_lines, _line_step(p.down)
+    for image in k.loop(work.first // tasks, (work.stop + tasks - 1) // tasks):
+        top = at_least(work.first - image * tasks, 0) * p.task_lines
+        bottom = at_most((work.stop - image * tasks) * p.task_lines, p.down.outputs)
+        for first in k.loop(top, at_most(top + apart, bottom)) if apart > 1 else [top]:
+            lines = (bottom - first + (apart - 1)) // apart
+            count = (lines + p.band - 1) // p.band
+            for index in k.loop(0, count):
+                start, stop = lines * index // count, lines * (index + 1) // count
+                yield _Band(image, first + start * apart, stop - start)
+
+
+def _stage(k: Kernel, p: DepthwiseArgs, band: _Band, block: Span, padding: Pointer, staged: Pointer) -> None:
+    """Lines that lie outside the image, or that no window of the band reads, are read from `padding`."""
+    words, down, across = p.packed.words, p.down, p.across
+    left = at_most(at_least(across.before, 0), p.columns)
+    right = at_most(at_least(across.before + across.size, left), p.columns)
+    whole = max(block.lanes, k.target.lanes(i32))
+
+    def as_words(lines: list[Value]) -> Value:
+        inputs = as_lanes([widened(line, whole) for line in lines], words.type)
+        return inputs if p.packed.centre is None else inputs - cast(p.packed.centre, words.type)
+
+    border = as_words([padding[Span(0, whole)]] * words.depth)
+    for row in k.loop(0, words.covering(band.lines)):
+        starts, pitches = [], []
+        for line in (row * words.depth + index for index in range(words.depth)):
+            y = k.as_value(band.first * down.stride - down.before + line * down.dilation)
+            is_read = (y >= 0) & (y < down.size) & (line < (band.lines - 1) * words.step + words.taps)
+            start = p.source.row((band.image * down.size + y) * across.size + (left - across.before)) + block.start
+            starts.append(Pointer(padding.type, select(is_read, start.value, padding.value)))
+            pitches.append(select(is_read, p.source.pitch, 0))
+        to = staged + row * p.columns * (_BLOCK * words.depth)
+        for first, stop in (0, left), (right, p.columns):
+            for column in k.loop(first, stop):
+                to[Span(column * (_BLOCK * words.depth), border.lanes)] = border
+        for x in k.loop(0, right - left, unroll=2):
+            lines = [start[block._replace(start=pitch * x)] for start, pitch in zip(starts, pitches, strict=True)]
+            to[Span((left + x) * (_BLOCK * words.depth), border.lanes)] = as_words(lines)
+
+
+def _convolve_line(k: Kernel, p: DepthwiseArgs, band: _Band, line: Size, block: Span, staged: Pointer) -> None:
+    words, across, lanes = p.packed.words, p.across, k.target.lanes(i32)
+    top, phase = line * words.step // words.depth, line * words.step % words.depth
+    phase_words = words.most_rows * across.taps
+    biases = p.packed.weights + block.start * (1 + len(words.phases) * phase_words)
+    weights = (biases + (1 + phase // words.phases.step * phase_words) * _BLOCK).to(lane_weights(words.type))
+    rows = words.most_rows if words.rows(0) == words.most_rows else words.rows(phase)
+    first_pixel = (band.image * p.down.outputs + band.first + line * _line_step(p.down)) * across.outputs
+    vectors = _vectors(block, lanes)
+    for x, count in k.tiles(0, across.outputs, _tile_pixels(k.target, len(vectors), across.outputs)):
+        inputs = staged + (top * p.columns + x * across.stride) * (_BLOCK * words.depth)
+        initial = [biases[Span(index * lanes, lanes)] for index in range(len(vectors))]
+        tile = _sum_tile(k, p, inputs, weights, rows, [initial] * count)
+        for pixel, sums in enumerate(tile):
+            row = first_pixel + x + pixel
+            rescaled = [
+                p.packed.rescaling.apply(part(total, 0, span.lanes), row, span)
+                for span, total in zip(vectors, sums, strict=True)
+            ]
+            p.expression.finish_row(row, vectors, rescaled)
+
+
+def _tile_pixels(target: Target, vectors: int, width: Size) -> int:
+    """As many as there are registers for, spread evenly over a fixed width."""
+    most = min((target.registers // 2 + 2) // vectors, 12)
+    return math.ceil(width / math.ceil(width / most)) if isinstance(width, int) else most
+
+
+def _vectors(block: Span, lanes: int) -> list[Span]:
+    count = block.lanes if block.used is None else block.used
+    assert isinstance(count, int)
+    return [Span.covering(block.start + at, min(count - at, lanes), lanes) for at in range(0, count, lanes)]
+
+
+def _sum_tile(
+    k: Kernel, p: DepthwiseArgs, inputs: Pointer, weights: Pointer, rows: Size, initial: list[list[Value]]
+) -> list[list[Value]]:
+    """The sums of some neighbouring pixels. Each loaded input serves all the taps in registers that see it."""
+    across, depth = p.across, p.packed.words.depth
+    column, lanes = _BLOCK * depth, k.target.lanes(i32) * depth
+    tile = [[k.variable(total) for total in pixel] for pixel in initial]
+    passes = math.ceil(across.taps / _MOST_TAPS)
+    for row in k.loop(0, rows):
+        for first_tap, taps in k.tiles(0, across.taps, math.ceil(across.taps / passes)):
+            row_inputs = inputs + (row * p.columns + first_tap * across.dilation) * column
+            row_weights = weights + (row * across.taps + first_tap) * column
+            for vector, totals in enumerate(zip(*tile, strict=True)):
+                users = defaultdict(list)
+                for tap in range(taps):
+                    factor = row_weights[Span(tap * column + vector * lanes, lanes)]
+                    for pixel, total in enumerate(totals):
+                        users[pixel * across.stride + tap * across.dilation].append((total, factor))
+                for offset in sorted(users):
+                    x = row_inputs[Span(offset * column + vector * lanes, lanes)]
+                    for total, factor in users[offset]:
+                        total.value = add_lane_products(total.value, x, factor)
+                k.keep_order()
+    return [[total.value for total in pixel] for pixel in tile]
