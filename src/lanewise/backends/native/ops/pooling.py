@@ -13,6 +13,7 @@ from lanewise.backends.native.elementwise.groups import epilogue, operand_of
 from lanewise.backends.native.elementwise.instructions import only_clamps
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import Lowering, lowers
+from lanewise.backends.native.ops import pool_indices  # noqa: F401  (it registers its lowering)
 from lanewise.backends.native.ops.integer_sums import requantization, sum_type, taking_steps
 from lanewise.backends.native.ops.reduction import add_reduction
 from lanewise.backends.native.ops.windows import add_window

@@ -160,22 +160,22 @@ def _compute_lines(k: Kernel, work: Work, w: Window) -> None:
         planes: tuple[Size, Size] = 0, 1
         if w.deep:
             volume, z = image // w.deep.outputs, image % w.deep.outputs
-            image, planes = volume * w.deep.size + z * w.deep.stride - w.deep.before, _taps_inside(w.deep, z)
+            image, planes = volume * w.deep.size + z * w.deep.stride - w.deep.before, taps_inside(w.deep, z)
         top = image * w.down.size + y * w.down.stride - w.down.before
-        rows = _Rows(planes, _taps_inside(w.down, y))
+        rows = _Rows(planes, taps_inside(w.down, y))
         for tile in _tiles(k, w.across, start, stop, w.tile):
             for span in spans(k, w.channels, k.target.lanes(f32 if w.taps else w.type)):
                 with flushing_denormals(k, w.expression.flushed == "sums"):
                     totals = _sum_tile(k, w, top, rows, tile, span)
                 for pixel, total in enumerate(totals):
                     x = tile.first + pixel
-                    columns = _taps_inside(w.across, x) if tile.at_edge else (0, w.across.taps)
+                    columns = taps_inside(w.across, x) if tile.at_edge else (0, w.across.taps)
                     row = line * w.across.outputs + x
                     own = w.taps.rescaling.apply(total, row, span) if w.taps else _pooled(k, w, total, rows, columns)
                     w.expression.finish(row, span, own)
 
 
-def _taps_inside(along: WindowAxis, output: Size) -> tuple[Size, Size]:
+def taps_inside(along: WindowAxis, output: Size) -> tuple[Size, Size]:
     """The first tap of an output that is not in the padding, and the end of them."""
     start, spare = output * along.stride - along.before, along.dilation - 1
     stop = at_most((at_least(along.size - start, 0) + spare) // along.dilation, along.taps)
@@ -216,7 +216,7 @@ def _sum_tile(k: Kernel, w: Window, top: Size, rows: _Rows, tile: _Tile, span: S
     totals = [k.variable(initial) for _ in range(tile.pixels)]
     left = tile.first * across.stride - across.before
     unrolled = _unrolls(across) and (not tile.at_edge or isinstance(left, int))
-    columns = _taps_inside(across, tile.first) if tile.at_edge and not unrolled else (0, 1 if unrolled else across.taps)
+    columns = taps_inside(across, tile.first) if tile.at_edge and not unrolled else (0, 1 if unrolled else across.taps)
     by_rows = not w.taps and w.kind != "max" and not (isinstance(w.size, int) and w.size <= _LONGEST_SUM)
     for row, below in rows.walk(k, w):
         sums = [k.variable(initial) for _ in totals] if by_rows else totals
