@@ -147,6 +147,14 @@ def test_weights_of_many_rows_that_see_parts_of_several_chunks(rng):
             np.testing.assert_allclose(got, wanted, 0, 2e-6)
 
 
+@pytest.mark.parametrize("queries", [1, 4])
+def test_decoding_takes_each_key_once_however_many_there_are(queries, rng):
+    run = with_open_lengths(Attention(None, False, False), "native")
+    for keys in (*range(1, 70), *range(252, 260)):
+        q, k, v = operands(rng, queries, keys)
+        np.testing.assert_allclose(run(q, k, v), attend(q, k, v, None, False), 0, 2e-6)
+
+
 @pytest.mark.parametrize("queries", [1, 11])
 def test_a_long_cache_gives_the_same_bits_for_any_threads_and_any_room(queries, rng):
     operation = Attention(None, True, False, -1, (5000, None), has_lengths=True, has_offsets=True)

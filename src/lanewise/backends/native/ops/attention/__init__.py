@@ -16,7 +16,7 @@ from lanewise.backends.native.ops.attention.streaming import BLOCK_ROWS, Streami
 from lanewise.backends.native.ops.attention.tiled import TiledScratch, panel_rows, tiled_attention
 from lanewise.backends.native.scratch import Scratch
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import Size, ceil_divide, floor_divide, is_one, larger, round_up, select, smaller
+from lanewise.graph.dims import Size, ceil_divide, floor_divide, is_one, larger, round_up, same, select, smaller
 from lanewise.graph.graph import Node, Value
 from lanewise.graph.shapes import Shape
 from lanewise.operators import attention as attention_operators
@@ -61,6 +61,7 @@ class Attention(Lowering):
             queries=self._heads(q),
             keys=self._heads(k),
             values=self._heads(v),
+            has_dense_rows=all(same(self.attributes.ordered(x.strides)[2], x.shape[3]) for x in (k, v)),
             mask=_mask(mask, keys, group_size) if mask else None,
             reach=self._reach(lengths, offsets),
             scale=self.attributes.scale_for(channels),

@@ -86,6 +86,8 @@ class AttentionArgs(NamedTuple):
     queries: Heads
     keys: Heads
     values: Heads
+    has_dense_rows: bool
+    """Whether the positions of a head of the keys and values are sure to lie end to end."""
     mask: Mask | None
     reach: Reach
     scale: Any

@@ -1,8 +1,9 @@
 """Attention for a few rows, as in decoding, where memory sets the pace.
 
-A piece's keys and then its values are read once, where they lie, a *chunk* of positions at a time. A chunk stays in the
-L1 cache while each tile of rows uses it, and later chunks are prefetched meanwhile. A score is a dot product along the
-channels. All the scores of a piece are held.
+A piece's keys and then its values are read once, where they lie. The CPU's prefetcher keeps more lines in flight for
+several sequences of addresses than for one, so the piece is cut into four *runs*, and a *step* takes one position from
+each. A *chunk* of steps stays in the L1 cache while each tile of rows uses it.
+A score is a dot product along the channels. All the scores of a piece are held.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Word, Work, passed
 from lanewise.backends.native.elementwise.expressions import Operand
+from lanewise.backends.native.elementwise.transposition import transposed_tile
 from lanewise.backends.native.ops.attention.arguments import AttentionArgs, Sizes
 from lanewise.backends.native.ops.attention.blocks import Block, Piece, blocks
 from lanewise.backends.native.ops.attention.results import Sums, reciprocal
@@ -30,11 +32,9 @@ from lanewise.simd.types import f32
 from lanewise.simd.values import Size, Value
 
 BLOCK_ROWS = 12
-_KEY_CHUNK = 8
-_VALUE_CHUNK = 16
-_SQUARE = 4
-_PREFETCH_POSITIONS = 16
-_NARROW_CHANNELS = 64
+_CHUNK_BYTES = 8
+"""For each channel of a run: two steps of float32, or four of 16 bits."""
+_SQUARE = _RUNS = 4
 
 
 class StreamingScratch(NamedTuple):
@@ -47,11 +47,11 @@ class StreamingScratch(NamedTuple):
 
     @classmethod
     def reserved(cls, scratch: Scratch, sizes: Sizes, keys: dims.Size) -> StreamingScratch:
-        """For pieces of at most so many `keys`. Scores are stored in whole vectors, which may run over."""
+        """For pieces of at most so many `keys`. Scores have a spare row, and room for whole vectors of steps."""
         line = CACHE_LINE // f32.size
-        pitch = dims.round_up(keys, line) + line
-        widths = 1, 1, sizes.channels, sizes.value_channels, pitch
-        return cls(passed(pitch), *(scratch.reserve(BLOCK_ROWS * width) for width in widths))
+        pitch = dims.round_up(keys, _RUNS * line) + line
+        counts = [BLOCK_ROWS * width for width in (1, 1, sizes.channels, sizes.value_channels)]
+        return cls(passed(pitch), *map(scratch.reserve, [*counts, (BLOCK_ROWS + 1) * pitch]))
 
 
 def streaming_attention(k: Kernel, work: Work, args: AttentionArgs) -> None:
@@ -76,6 +76,8 @@ class _Stream:
     def __init__(self, k: Kernel, work: Work, block: Block, piece: Piece) -> None:
         self.k, self.block, self.args, self.lanes = k, block, block.args, k.target.lanes(f32)
         self.first, self.count = piece.first, piece.stop - piece.first
+        self.steps = (self.count + (_RUNS - 1)) // _RUNS
+        self.chunk_steps = _CHUNK_BYTES // block.keys.pointer.type.size
         self.keys, self.values = (matrix.moved(piece.first * matrix.pitch) for matrix in (block.keys, block.values))
         own: StreamingScratch = block.args.scratch
         self.tops, self.totals = own.tops.of(work), own.totals.of(work)
@@ -91,10 +93,12 @@ class _Stream:
         return _row(self._scores, row, self.args.scratch.score_pitch)
 
     def score(self) -> None:
-        for chunk in self.k.loop(0, self.count, _KEY_CHUNK):
+        for chunk in self.k.loop(0, self.steps, self.chunk_steps):
             for rows, width in self._tiles():
-                for first in self.k.loop(chunk, chunk + _KEY_CHUNK, width):
-                    self._score_tile(rows, first, width)
+                for step in self.k.loop(0, self.chunk_steps, width // _RUNS):
+                    self._score_tile(rows, chunk + step, width)
+        for row in self.k.loop(0, self.block.count):
+            self._order_scores(row)
 
     def softmax(self, row: Size) -> None:
         """Replace a row's scores by their powers, or by zeros where it does not see the key."""
@@ -118,10 +122,10 @@ class _Stream:
         channels = self.args.sizes.value_channels
         for span in spans(self.k, self.block.count * channels, self.lanes):
             self._sums[span] = 0.0
-        for first in self.k.loop(0, self.count, _VALUE_CHUNK):
+        for chunk in self.k.loop(0, self.steps, self.chunk_steps):
             for rows, width in self._tiles():
                 for strip in _strips(self.k, channels, width):
-                    self._weigh_tile(rows, first, strip)
+                    self._weigh_tile(rows, chunk, strip)
 
     def _tiles(self) -> Iterator[tuple[list[Size], int]]:
         """The rows of each register tile, and how many vectors of sums each of them has room for."""
@@ -129,15 +133,14 @@ class _Stream:
         for first, height in self.k.tiles(0, self.block.count, most):
             yield [first + row for row in range(height)], _SQUARE if height > 1 else 2 * _SQUARE
 
-    def _score_tile(self, rows: list[Size], first: Size, width: int) -> None:
-        """The scores of `width` keys from `first` on. The piece's last key stands in for any later ones."""
-        k, lanes, channels = self.k, self.lanes, self.args.sizes.channels
-        keys = [at_most(first + index, self.count - 1) for index in range(width)]
+    def _score_tile(self, rows: list[Size], step: Size, width: int) -> None:
+        """The scores of `width` keys, from this step on. The piece's last key stands in for any later ones."""
+        k, lanes = self.k, self.lanes
+        keys = [at_most(self.steps * (at % _RUNS) + step + at // _RUNS, self.count - 1) for at in range(width)]
         sums = [[k.variable(k.constant(0, f32, lanes)) for _ in keys] for _ in rows]
-        ahead = self._ahead(self.keys, first, self.values)
-        for strip in _strips(k, channels, 2):
-            if self._needs_hints(rows, channels):
-                _prefetch(ahead, channels, strip[0].start * width, len(strip) * lanes * width)
+        for strip in _strips(k, self.args.sizes.channels, max(CACHE_LINE // self.keys.pointer.type.size // lanes, 2)):
+            for key in keys:
+                self._prefetch_next_chunk(self.keys, key, strip)
             for span in strip:
                 k.keep_order()
                 queries = [self.query(row)[span] for row in rows]
@@ -145,7 +148,21 @@ class _Stream:
                     _multiply_add(sums, index, queries, self.keys.load(key, span))
         for row, totals in zip(rows, sums, strict=True):
             for at in range(0, width, _SQUARE):
-                self.scores(row)[Span(first + at, _SQUARE)] = _lane_sums([x.value for x in totals[at : at + _SQUARE]])
+                scores = _lane_sums([total.value for total in totals[at : at + _SQUARE]])
+                self._scores_by_step(row)[Span(step * _RUNS + at, _SQUARE)] = scores
+
+    def _scores_by_step(self, row: Size) -> Pointer:
+        """They lie one row further on than the ordered ones, which overwrite them only once they are read."""
+        return self.scores(row + 1)
+
+    def _order_scores(self, row: Size) -> None:
+        """The last steps go first, as their vectors may run over into the next run."""
+        lanes, vectors = self.lanes, (self.steps + (self.lanes - 1)) // self.lanes
+        for vector in self.k.loop(0, vectors):
+            step = (vectors - 1 - vector) * lanes
+            tile = transposed_tile(self._scores_by_step(row) + step * _RUNS, _RUNS, lanes, _RUNS)
+            for run, scores in enumerate(tile):
+                self.scores(row)[Span(self.steps * run + step, lanes)] = scores
 
     def _adjust_scores(self, row: Size, first: Value, stop: Value) -> Value:
         """Cap and mask a range of a row's scores, and fill its last vector with -inf. Gives the row's top."""
@@ -171,30 +188,35 @@ class _Stream:
             for span in spans(k, count, self.lanes, start=start):
                 weights.store(0, span, factor * 0.0)
 
-    def _weigh_tile(self, rows: list[Size], first: Size, strip: list[Span]) -> None:
-        """Add a strip of the chunk of values from `first` on, times their powers, to the rows' sums."""
-        k, width, channels = self.k, len(strip) * self.lanes, self.args.sizes.value_channels
+    def _weigh_tile(self, rows: list[Size], chunk: Size, strip: list[Span]) -> None:
+        """Add a strip of a chunk's values, times their powers, to the rows' sums."""
+        k = self.k
         sums = [[k.variable(self.sums(row)[span]) for span in strip] for row in rows]
-        ahead = self._ahead(self.values, first, self.keys.moved(self.count * self.keys.pitch))
-        for key in k.loop(first, at_most(first + _VALUE_CHUNK, self.count)):
-            if self._needs_hints(rows, channels):
-                _prefetch(ahead, channels, strip[0].start * _VALUE_CHUNK + (key - first) * width, width)
-            powers = [self.scores(row)[key] for row in rows]
-            for index, span in enumerate(strip):
-                _multiply_add(sums, index, powers, self.values.load(key, span))
+        for step in k.loop(chunk, at_most(self.steps, chunk + self.chunk_steps)):
+            for key in self._keys_of(step):
+                self._prefetch_next_chunk(self.values, key, strip)
+                powers = [self.scores(row)[key] for row in rows]
+                for index, span in enumerate(strip):
+                    _multiply_add(sums, index, powers, self.values.load(key, span))
         for row, totals in zip(rows, sums, strict=True):
             for span, total in zip(strip, totals, strict=True):
                 self.sums(row)[span] = total.value
 
-    def _needs_hints(self, rows: list[Size], channels: Size) -> bool:
-        """A tile of one row reads narrow heads nearly in the order of addresses, and is quicker with no prefetches."""
-        return len(rows) > 1 or not isinstance(channels, int) or channels > _NARROW_CHANNELS
+    def _keys_of(self, step: Size) -> Iterator[Value]:
+        """A loop over a step's positions. The last runs may have none."""
+        key = self.k.variable(step)
+        with self.k.repeat() as again:
+            yield key.value
+            key.value += self.steps
+            again.value = key.value < self.count
 
-    def _ahead(self, matrix: Operand, first: Size, following: Operand) -> Operand:
-        """The rows to prefetch beside those from `first` on. Past the piece's end, they are those of `following`."""
-        position = first + _PREFETCH_POSITIONS
-        own, later = matrix.row(position), following.row(at_least(position - self.count, 0))
-        return matrix._replace(pointer=Pointer(own.type, select(position < self.count, own.value, later.value)))
+    def _prefetch_next_chunk(self, matrix: Operand, key: Size, strip: list[Span]) -> None:
+        """Dense rows of float32 come sooner if the CPU's own prefetcher is left to fetch them."""
+        if self.args.has_dense_rows and matrix.pointer.type is f32:
+            return
+        ahead = matrix.row(key) + matrix.pitch * self.chunk_steps
+        for span in strip[:: CACHE_LINE // ahead.type.size // self.lanes]:
+            (ahead + span.start).prefetch()
 
 
 def _row(matrix: Pointer, row: Size, pitch: Size) -> Pointer:
@@ -229,12 +251,3 @@ def _multiply_add(sums: list[list[Variable]], column: int, factors: list[Value],
     """Add a vector, times each row's factor, to one column of a tile."""
     for totals, factor in zip(sums, factors, strict=True):
         totals[column].value = fma(factor, vector, totals[column].value)
-
-
-def _prefetch(ahead: Operand, channels: Size, done: Size, count: int) -> None:
-    """Ask for `count` more elements of a later chunk, now that `done` elements of this one are used.
-
-    Tiles read strips, but this goes in the order of addresses, which the CPU's own prefetcher then follows.
-    """
-    for offset in range(0, count, CACHE_LINE // ahead.pointer.type.size):
-        (ahead.row((done + offset) // channels) + (done + offset) % channels).prefetch()
