@@ -174,6 +174,8 @@ def normalize_channels(k: Kernel, work: Work, layer: NormalizeChannelsArgs) -> N
                 scale, bias = (term and term.load(0, span) for term in layer.affine)
                 factor = factor if scale is None else factor * scale
                 for pixel in k.loop(start, at_most(start + _BLOCK_PIXELS, first + count)):
+                    for operand in layer.source, layer.expression.result:
+                        (operand.row(pixel + _BLOCK_PIXELS) + span.start).prefetch()
                     x = layer.source.load(pixel, span) - centre - rest
                     layer.expression.finish(pixel, span, x * factor if bias is None else fma(x, factor, bias))
 

@@ -20,7 +20,7 @@ from lanewise.backends.native.ops.products.winograd_kernel import Filters, Winog
 from lanewise.backends.native.ops.products.winograd_transforms import SIDES, Transform
 from lanewise.backends.native.scratch import Scratch
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import Size, ceil_divide, is_fixed, round_up, same, select, smaller
+from lanewise.graph.dims import Size, ceil_divide, is_fixed, possibly, round_up, same, select, smaller
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
 from lanewise.simd.memory import CACHE_LINE, Pointer
@@ -30,9 +30,13 @@ from lanewise.simd.types import Type, f32, i16, i32
 _TRANSFORM_CYCLES = 4.0
 """For one vector at one position, on the way in or out."""
 _WORTHWHILE = 0.85
+_CACHED_BYTES, _SHORT_BAND_BYTES = 192 << 10, 32 << 10
+"""So many bytes of weights stay in the second cache. Reading them again costs little, so their bands are short."""
 _BAND_BYTES = 192 << 10, 768 << 10
-"""A band's patches are a quarter as large as the weights, which are read once for each band, within these bounds."""
+"""Otherwise a band's patches are a quarter as large as the weights, which are read once for each band, within these bounds."""
 _LEAST_CHANNELS = 16
+_NARROW_CHANNELS = 128
+"""Of the input and the output together. Up to here, the transforms of floats would wait for memory."""
 _LARGEST_SQUARES = 2.0**64
 """The sum of the squared weights. Below it, no patch that passes the range check overflows."""
 _BYTE_DOT_SPEEDS = {"vpmaddubsw": 2.4, "vpdpbusd": 4.0, "smull": 1.3, "sdot": 4.0, "smmla": 8.0}
@@ -77,6 +81,7 @@ class WinogradConvolution(Weighted):
             weights.shape[3],
             outputs,
             panel,
+            are_cached=_weight_bytes(weights.shape[3], outputs, transform) <= _CACHED_BYTES,
         )
 
     def lower(self, steps: Steps, group: Group) -> None:
@@ -101,6 +106,8 @@ class WinogradConvolution(Weighted):
             direct=scratch.reserve(band, i32),
         )
         expression = self.expression(steps, group)
+        is_narrow = not transform.is_integer and f.inputs + f.outputs <= _NARROW_CHANNELS
+        prefetches = is_narrow and possibly(x.nbytes > _CACHED_BYTES)
         steps.add(
             winograd,
             WinogradArgs(
@@ -116,6 +123,7 @@ class WinogradConvolution(Weighted):
                 product_stride,
                 parts,
                 expression,
+                prefetches,
             ),
             tasks=bands.blocks * panels,
             cycles=tiles * int(sum(_tile_cycles(f.inputs, f.outputs, transform, self.target))),
@@ -128,6 +136,7 @@ def _band_tiles(f: Filters, tiles: Size, rows: int, threads: int) -> Size:
     """The tiles in each of equal bands, which the threads can share evenly."""
     patch_bytes = f.transform.positions * f.depth * f.arithmetic.inputs.size
     band_bytes = min(max(patch_bytes * f.outputs // 4, _BAND_BYTES[0]), _BAND_BYTES[1])
+    band_bytes = _SHORT_BAND_BYTES if f.are_cached else band_bytes
     count = ceil_divide(tiles, max(band_bytes // patch_bytes, 2 * rows))
     count = select((count > 1) | (ceil_divide(f.outputs, f.panel) % threads != 0), round_up(count, threads), count)
     band = ceil_divide(tiles, count)
@@ -152,6 +161,10 @@ def _position_stride(count: Size, type: Type) -> Size:
 
 def _arithmetic(transform: Transform) -> Arithmetic:
     return Arithmetic(i16, 16) if transform.is_integer else Arithmetic(f32)
+
+
+def _weight_bytes(inputs: int, outputs: int, transform: Transform) -> int:
+    return transform.positions * inputs * outputs * _arithmetic(transform).inputs.size
 
 
 def _pack(weights: Array, transform: Transform, panel: int, constants: Constants) -> Pointer:
@@ -228,5 +241,5 @@ def _cycles(node: Node, transform: Transform, target: Target) -> float:
     outputs = round_up(outputs, _panel(outputs, target))
     tiles = batch * ceil_divide(height, transform.side) * ceil_divide(width, transform.side)
     products, transforms = (tiles * cycles for cycles in _tile_cycles(inputs, outputs, transform, target))
-    weight_bytes = transform.positions * inputs * outputs * _arithmetic(transform).inputs.size
-    return float(max(products, fetching_cycles(weight_bytes)) + transforms)
+    uncached = max(_weight_bytes(inputs, outputs, transform) - _CACHED_BYTES, 0)
+    return float(max(products, fetching_cycles(uncached)) + transforms)

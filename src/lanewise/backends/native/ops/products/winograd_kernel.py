@@ -28,7 +28,7 @@ from lanewise.backends.native.ops.products.winograd_transforms import Transform
 from lanewise.backends.native.scratch import ScratchPart
 from lanewise.operators.windows import WindowAxis
 from lanewise.simd.kernel import Kernel
-from lanewise.simd.memory import Pointer, Span, spans, stack_array
+from lanewise.simd.memory import CACHE_LINE, Pointer, Span, spans, stack_array
 from lanewise.simd.primitives import at_least, at_most, cast
 from lanewise.simd.system import flushing_denormals
 from lanewise.simd.types import f32, i16, i32
@@ -50,6 +50,8 @@ class Filters(NamedTuple):
     outputs: int
     panel: int
     """Every panel is whole; the last may have channels of zeros."""
+    are_cached: bool
+    """Whether they are too few to need prefetching."""
 
     @property
     def depth(self) -> int:
@@ -95,6 +97,8 @@ class WinogradArgs(NamedTuple):
     """From one position to the next in the scratch."""
     scratch: WinogradScratch[ScratchPart]
     expression: Expression
+    prefetches: bool
+    """Whether the pixels are fetched into the second cache during the products."""
 
     def corner(self, tile: Size) -> tuple[Size, Size, Size]:
         """The image, and the first line and column of the outputs."""
@@ -123,6 +127,9 @@ def winograd(k: Kernel, work: Work, w: WinogradArgs) -> None:
             with flushing():
                 for position in k.loop(0, positions):
                     patches, products = s.patches + position * w.patch_stride, s.products + position * w.product_stride
+                    if w.prefetches:
+                        for line in k.loop(panel * positions + position, count * f.transform.side, panels * positions):
+                            _prefetch_line(k, w, first + line // f.transform.side, line % f.transform.side)
                     _multiply(k, w, patches, weights + position * f.position_words, products, count)
                 if is_float:
                     with k.when(any_direct.value.differs(0)):
@@ -138,6 +145,18 @@ def _locate_patch(k: Kernel, w: WinogradArgs, tile: Size) -> tuple[Pointer, Valu
     image, line, column = w.corner(tile)
     top, left = k.as_value(line - w.down.before), k.as_value(column - w.across.before)
     return w.source + ((image * w.down.size + top) * w.across.size + left) * w.pitch, top, left
+
+
+def _prefetch_line(k: Kernel, w: WinogradArgs, tile: Size, y: Size) -> None:
+    """Ask for one line of a tile's results, and for the inputs that are new in that line a band later."""
+    f, side, result = w.filters, w.filters.transform.side, w.expression.result
+    (image, line, column), (corner, _, _) = w.corner(tile), _locate_patch(k, w, tile + w.bands.block)
+    inputs = corner + ((y + 2) * w.across.size + 2) * w.pitch
+    results = result.row((image * w.down.outputs + line + y) * w.across.outputs + column)
+    for start, pitch, channels in (inputs, w.pitch, f.inputs), (results, result.pitch, f.outputs):
+        for x in range(side):
+            for at in range(0, channels, CACHE_LINE // start.type.size):
+                (start + x * pitch + at).prefetch(level=2)
 
 
 def _copy_patch(k: Kernel, w: WinogradArgs, tile: Size, to: Pointer) -> None:
@@ -188,7 +207,7 @@ def _multiply(k: Kernel, w: WinogradArgs, patches: Pointer, weights: Pointer, pr
     f, lanes = w.filters, k.target.lanes(f32)
     vectors = [Span(start, lanes) for start in range(0, f.panel, lanes)]
     ahead = Prefetch(weights + f.position_words, k.variable(0), f.panel * w.rows // at_least(tiles, w.rows) + 1)
-    panel = Panel(0, f.panel, vectors, 0, weights, ahead)
+    panel = Panel(0, f.panel, vectors, 0, weights, None if f.are_cached else ahead)
     for first, count in k.tiles(0, tiles, w.rows, among=w.band_tiles):
         sums = RegisterTile(k, [[k.constant(0, products.type, lanes)] * len(vectors)] * count)
         rows = [patches + (first + row) * f.depth for row in range(count)]
