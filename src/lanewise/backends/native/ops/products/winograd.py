@@ -33,13 +33,13 @@ _WORTHWHILE = 0.85
 _CACHED_BYTES, _SHORT_BAND_BYTES = 192 << 10, 32 << 10
 """So many bytes of weights stay in the second cache. Reading them again costs little, so their bands are short."""
 _BAND_BYTES = 192 << 10, 768 << 10
-"""Otherwise a band's patches are a quarter as large as the weights, which are read once for each band, within these bounds."""
+"""Otherwise a band's patches are a quarter as large as the weights, which each band reads, within these bounds."""
 _LEAST_CHANNELS = 16
 _NARROW_CHANNELS = 128
 """Of the input and the output together. Up to here, the transforms of floats would wait for memory."""
 _LARGEST_SQUARES = 2.0**64
 """The sum of the squared weights. Below it, no patch that passes the range check overflows."""
-_BYTE_DOT_SPEEDS = {"vpmaddubsw": 2.4, "vpdpbusd": 4.0, "smull": 1.3, "sdot": 4.0, "smmla": 8.0}
+_BYTE_DOT_SPEEDS = {"vpmaddubsw": 1.9, "vpdpbusd": 4.0, "smull": 1.3, "sdot": 4.0, "smmla": 8.0}
 """How many times as fast as float32 a target multiplies bytes."""
 _PAIR_SPEEDS = {"x86": 1.6}
 """The same for int16, by family, where one instruction multiplies pairs."""
