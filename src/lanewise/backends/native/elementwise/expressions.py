@@ -21,7 +21,7 @@ from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.numbers import convert, round_and_offset, truncate
 from lanewise.simd.primitives import at_least, at_most, bitcast, cast, round_away, select
-from lanewise.simd.shuffles import joined
+from lanewise.simd.shuffles import joined, part
 from lanewise.simd.types import Type, condition, f32, i32
 from lanewise.simd.values import Number, Size, Value
 
@@ -259,6 +259,21 @@ class Expression(NamedTuple):
             self.finish(row, Span(first.start, count * first.lanes), joined(own[:count]))
         for span, value in zip(spans[count:], own[count:], strict=True):
             self.finish(row, span, value)
+
+    def finish_column(self, rows: Sequence[Size], span: Span, own: Sequence[Value]) -> None:
+        """`finish` for one span of several rows. Formulas on floats take them as one vector, so their steps overlap."""
+        on_floats = all(isinstance(each, Formula) and each.result.type is f32 for each in self.instructions)
+        if not (self.instructions and on_floats and span.lanes > 1):
+            for row, value in zip(rows, own, strict=True):
+                self.finish(row, span, value)
+            return
+        values = [Encoded(joined(own), Format(own[0].type))]
+        for operand in self.operands:
+            stored = joined([operand.stored(row, span).broadcast(span.lanes) for row in rows])
+            values.append(Encoded(stored, operand.format))
+        result = self._result(len(rows) * span.lanes, values)
+        for index, row in enumerate(rows):
+            self.result.row(row)[span] = part(result, index * span.lanes, span.lanes)
 
     def along(self, row: Size) -> Expression:
         """The expression for one row, whose addresses are then worked out before the loop over its columns."""

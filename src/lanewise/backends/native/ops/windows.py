@@ -167,12 +167,17 @@ def _compute_lines(k: Kernel, work: Work, w: Window) -> None:
             for span in spans(k, w.channels, k.target.lanes(f32 if w.taps else w.type)):
                 with flushing_denormals(k, w.expression.flushed == "sums"):
                     totals = _sum_tile(k, w, top, rows, tile, span)
-                for pixel, total in enumerate(totals):
-                    x = tile.first + pixel
-                    columns = taps_inside(w.across, x) if tile.at_edge else (0, w.across.taps)
-                    row = line * w.across.outputs + x
-                    own = w.taps.rescaling.apply(total, row, span) if w.taps else _pooled(k, w, total, rows, columns)
-                    w.expression.finish(row, span, own)
+                _finish_tile(k, w, line, rows, tile, span, totals)
+
+
+def _finish_tile(k: Kernel, w: Window, line: Size, rows: _Rows, tile: _Tile, span: Span, totals: list[Value]) -> None:
+    pixels, own = [], []
+    for index, total in enumerate(totals):
+        x = tile.first + index
+        columns = taps_inside(w.across, x) if tile.at_edge else (0, w.across.taps)
+        pixels.append(line * w.across.outputs + x)
+        own.append(w.taps.rescaling.apply(total, pixels[-1], span) if w.taps else _pooled(k, w, total, rows, columns))
+    w.expression.finish_column(pixels, span, own)
 
 
 def taps_inside(along: WindowAxis, output: Size) -> tuple[Size, Size]:
