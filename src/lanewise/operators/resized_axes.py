@@ -29,7 +29,8 @@ class Maths(NamedTuple):
 
     def clamp(self, x: Any, most: Any) -> Any:
         """From 0 to `most`."""
-        return self.select(x > most, most, self.select(x > 0.0, x, 0.0))
+        positive = self.select(x > 0.0, x, 0.0)
+        return self.select(positive > most, most, positive)
 
 
 # A scalar becomes an array, since NumPy 1 widens a float32 scalar that meets a Python number.
@@ -115,14 +116,13 @@ class ResizedAxis(NamedTuple):
         at = m.float64(at - 0.5 * is_centred)
         return m.round_even(at * 2048) / 2048 if self.arithmetic == "8-bit" else at
 
-    def sample(self, m: Maths, index: Any) -> tuple[Any, Any, Any]:
-        """The two old positions around a new one, and the weight of the second."""
-        at = self.position(m, index)
+    def sample(self, m: Maths, at: Any) -> tuple[Any, Any, Any]:
+        """The two old pixels around a `position`, and the weight of the second."""
         if self.mode == "nearest":
             at = ROUNDINGS[self.rounding](m, at, self.ratio(m))
         at = m.clamp(at, m.float64(self.old) - 1)
         first = m.floor(at)
-        return first, m.select(at > first, first + 1, first), at - first
+        return first, m.ceil(at), at - first
 
     def tap(self, m: Maths, position: Any, offset: Any) -> tuple[Any, Any]:
         """The old position that is `offset` past the one at or before `position`, and its weight before `share`."""

@@ -216,7 +216,7 @@ def _indices(axis: ResizedAxis, taps_each: Size) -> Array:
 
 def samples(axis: ResizedAxis) -> tuple[Array, Array, Array]:
     """For each new position along an axis of known sizes: the two old ones around it, and the weight of the second."""
-    first, second, weight = axis.sample(ARRAYS, _indices(axis, 1))
+    first, second, weight = axis.sample(ARRAYS, axis.position(ARRAYS, _indices(axis, 1)))
     return first.astype(np.int64), second.astype(np.int64), weight
 
 

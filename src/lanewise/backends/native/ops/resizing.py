@@ -56,7 +56,7 @@ class SampleFilling(NamedTuple):
 
 def _new_positions(k: Kernel, work: Work) -> Iterator[tuple[Span, Value]]:
     """The tasks of a kernel that fills tables are the new positions. This gives a vector of them at a time."""
-    for span in spans(k, work.stop - work.first, k.target.lanes(f64), start=work.first):
+    for span in spans(k, work.stop - work.first, k.target.lanes(f32), start=work.first):
         yield span, k.vector(range(span.lanes), f64) + cast(k.as_value(span.start), f64)
 
 
@@ -66,8 +66,12 @@ def _as_index(position: Value) -> Value:
 
 
 def fill_samples(k: Kernel, work: Work, f: SampleFilling) -> None:
+    """In two loops, as one would be a chain of latencies too long for the CPU to overlap with the next."""
+    positions = f.samples.first.to(f64)
     for span, index in _new_positions(k, work):
-        first, second, weight = f.axis.sample(_VALUES, index)
+        positions[span] = f.axis.position(_VALUES, index)
+    for span, _ in _new_positions(k, work):
+        first, second, weight = f.axis.sample(_VALUES, positions[span])
         f.samples.first[span] = _as_index(first)
         if f.axis.mode != "nearest":  # which reads no other table
             f.samples.second[span], f.samples.weight[span] = _as_index(second), cast(weight, f32)
