@@ -51,6 +51,7 @@ CASES = [
     _take("take_along_axis", (4,), "float32", (1,), 0),
     _take("take_along_axis", (0, 3), "float32", (1, 2), 1),
     call("top_k", _ties((3, 200), "float32"), BITS, "ties", k=37),
+    call("top_k", _ties((2, 500), "float32"), BITS, "ties", k=7),
     call("top_k", _late_nans((2, 60, 3), "float32"), BITS, "specials", k=60, axis=1),
     call("top_k", numbers((40, 2), "quint8"), BITS, k=1, axis=0, largest=False),
     call("top_k", numbers((2, 3)), BITS, k=0),
@@ -78,7 +79,8 @@ SWEEP_CASES = [
     *(_take("take", (2, 5, 37), kind, (3,), 1, "int8") for kind in (*WIDTHS, "bool")),
     *(_take("take_along_axis", (2, 5, 3), kind, (2, 4, 3), 1, "int32") for kind in (*WIDTHS, "bool")),
     *(
-        call("top_k", bits((2, 300), kind), BITS, k=200, largest=largest)
+        call("top_k", bits((2, 300), kind), BITS, k=k, largest=largest)
+        for k in (5, 200)
         for kind in (*FLOATS, "float64", *INTEGERS)
         for largest in (True, False)
     ),

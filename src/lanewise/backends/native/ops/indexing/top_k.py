@@ -1,30 +1,36 @@
-"""The best few of a line, in order. A task is one line.
+"""The best elements of a line, in order. A task is one line, and its elements are compared by `Ranking.keys`.
 
-The thread's scratch holds a binary heap of (key, index) entries with the worst at its root, so most elements cost one
-comparison. A key is an int64 that is greater for a better element, whatever the element's type.
+| Kept | Method |
+|---|---|
+| A few | A binary heap with the worst at its root. Most vectors of a dense line cost one comparison with that |
+| Many | A radix sort of the whole line, from the lowest byte up. It is stable, so ties stay in order |
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Word, Work, passed
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import lowers
-from lanewise.backends.native.ops.heap import Entry, Heap
+from lanewise.backends.native.ops.heap import Entry, Heap, reserve_heap
 from lanewise.backends.native.ops.indexing.argmax import Order
 from lanewise.backends.native.ops.layout import Movement
+from lanewise.backends.native.scratch import Scratch, ScratchPart
 from lanewise.backends.native.steps import Steps
 from lanewise.graph import dims
 from lanewise.operators import indexing
 from lanewise.simd.kernel import Kernel
-from lanewise.simd.memory import Pointer
-from lanewise.simd.primitives import cast, select
-from lanewise.simd.types import BY_NAME, i64
-from lanewise.simd.values import Value
+from lanewise.simd.memory import Pointer, Span, spans, stack_array
+from lanewise.simd.primitives import any_lane, at_most, bitcast, cast
+from lanewise.simd.types import BY_NAME, condition, i64, u32
+from lanewise.simd.values import Size, Value
 
-_ENTRY_BYTES = 16
+_DIGITS = 256
+_LEAST_SORTED_SHARE, _LEAST_SORTED_PER_BYTE = 32, 8
+"""A sort is quicker if one element in so many is kept, and so many for each byte of a key."""
 _USUAL_LENGTH_BITS = 10
 """Stands for the logarithm of a length that varies, in the estimate of the cost."""
 
@@ -40,35 +46,92 @@ class Ranking(NamedTuple):
     inner: Word
     kept: Word
 
+    def keys(self, bits: Value) -> Value:
+        """Greater for a better element. NaN is the largest number, so it comes last where the least win."""
+        keys = self.order._replace(least_wins=False).keys(bits)
+        return ~keys if self.order.least_wins else keys
+
+    def lines(self, k: Kernel, work: Work) -> Iterator[tuple[Pointer, Size]]:
+        """Each task's line, and where its results start."""
+        for task in k.loop(work.first, work.stop):
+            outer, column = task // self.inner, task % self.inner
+            yield self.source + (outer * self.length * self.inner + column), outer * self.kept * self.inner + column
+
+    def write(self, line: Pointer, first: Size, rank: Size, position: Value) -> None:
+        at = first + rank * self.inner
+        self.values[at], self.indices[at] = line[position * self.inner], position
+
+
+class RankingArgs(NamedTuple):
+    ranking: Ranking
+    entries: ScratchPart
+    """The heap. For a sort, a line of positions for each of two buffers."""
+    keys: ScratchPart | None = None
+    """Those of the two buffers."""
+
 
 def _is_worse(a: Entry, b: Entry) -> Value:
     return (a.key < b.key) | (a.key.equals(b.key) & (a.position > b.position))
 
 
-def top_k(k: Kernel, work: Work, r: Ranking) -> None:
-    for task in k.loop(work.first, work.stop):
-        outer, column = task // r.inner, task % r.inner
-        line, first = r.source + (outer * r.length * r.inner + column), outer * r.kept * r.inner + column
-        heap = Heap(k, work.scratch.to(i64), _is_worse)
+def top_k(k: Kernel, work: Work, a: RankingArgs) -> None:
+    r, lanes = a.ranking, k.target.lanes(a.ranking.source.type)
+    for line, first in r.lines(k, work):
+        heap = Heap(k, a.entries.of(work), _is_worse)
         for at in k.loop(0, r.kept):
-            heap.append(Entry(_key(r.order, line[at * r.inner]), k.as_value(at)))
+            heap.append(Entry(cast(r.keys(line[at * r.inner]), i64), k.as_value(at)))
         heap.heapify()
-        for later in k.loop(r.kept, r.length):
-            key = _key(r.order, line[later * r.inner])
-            with k.when(key > heap[0].key):
-                heap.replace_root(Entry(key, k.as_value(later)))
+        for start in k.loop(r.kept, r.length, lanes):
+            may_enter = k.variable(k.constant(True, condition))
+            with k.when(r.inner.equals(1) & (start + lanes <= r.length)):
+                may_enter.value = any_lane(r.keys(line[Span(start, lanes)]) > cast(heap[0].key, line.type))
+            with k.when(may_enter.value):
+                for later in k.loop(start, at_most(start + lanes, r.length)):
+                    key = cast(r.keys(line[later * r.inner]), i64)
+                    with k.when(key > heap[0].key):
+                        heap.replace_root(Entry(key, k.as_value(later)))
         for done in k.loop(0, r.kept):
-            rank, worst = r.kept - 1 - done, heap.pop().position
-            r.values[first + rank * r.inner], r.indices[first + rank * r.inner] = line[worst * r.inner], worst
+            r.write(line, first, r.kept - 1 - done, heap.pop().position)
 
 
-def _key(order: Order, bits: Value) -> Value:
-    least, unsigned, infinity = order
-    key = cast(bits, i64) ^ -(1 << 63) if unsigned else cast(cast(bits, BY_NAME[f"int{bits.type.bits}"]), i64)
-    if infinity is not None:
-        size = key & (1 << bits.type.bits - 1) - 1
-        key = select(size > infinity, infinity + 1, select(key < 0, -size, size))
-    return ~key if least else key
+def sort(k: Kernel, work: Work, a: RankingArgs) -> None:
+    assert a.keys
+    r, positions, keys, places = a.ranking, a.entries.of(work), a.keys.of(work), range(a.keys.type.size)
+    counts = stack_array(k, u32, len(places) * _DIGITS)
+    for line, first in r.lines(k, work):
+        for span in spans(k, len(places) * _DIGITS, k.target.lanes(u32)):
+            counts[span] = 0
+        for at in k.loop(0, r.length):
+            key = bitcast(r.keys(line[at * r.inner]) ^ line.type.limits[1], keys.type)  # least for the best
+            keys[at], positions[at] = key, cast(k.as_value(at), u32)
+            for place in places:
+                (counts + place * _DIGITS)[_digit(key, place)] += 1
+        buffer = k.variable(0)
+        for byte in k.loop(0, len(places)):
+            own = counts + byte * _DIGITS
+            with k.when(cast(own[_digit(keys[buffer.value], byte)], i64) < r.length):  # or all have one digit
+                _distribute(k, keys, positions, own, byte, buffer.value, r.length)
+                buffer.value = r.length - buffer.value
+        for rank in k.loop(0, r.kept):
+            r.write(line, first, rank, cast(positions[buffer.value + rank], i64))
+
+
+def _digit(key: Value, place: Size) -> Value:
+    return cast(key, i64) >> place * 8 & _DIGITS - 1
+
+
+def _distribute(
+    k: Kernel, keys: Pointer, positions: Pointer, counts: Pointer, place: Size, start: Value, length: Size
+) -> None:
+    """Move the entries from the buffer at `start` to the other, in the order of one digit, whose `counts` are given."""
+    total = k.variable(k.constant(0, u32))
+    for digit in k.loop(0, _DIGITS, unroll=4):
+        counts[digit], total.value = total.value, total.value + counts[digit]
+    moved_keys, moved_positions = keys + (length - start), positions + (length - start)
+    for at in k.loop(start, start + length):
+        count = counts + _digit(key := keys[at], place)
+        count[0] = (slot := count[0]) + 1
+        moved_keys[cast(slot, i64)], moved_positions[cast(slot, i64)] = key, positions[at]
 
 
 @lowers(indexing.TopK)
@@ -76,11 +139,20 @@ class TopK(Movement):
     def lower(self, steps: Steps, group: Group) -> None:
         x, values, indices = map(steps.tensor, (*self.node.inputs, *self.node.outputs))
         axis, dtype, count = self.attributes.axis % len(x.shape), self.node.inputs[0].dtype, self.attributes.k
-        length, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
+        length, inner, type = x.shape[axis], math.prod(x.shape[axis + 1 :]), BY_NAME[f"int{dtype.itemsize * 8}"]
+        pointers = x.pointer.to(type), values.pointer.to(type), indices.pointer
         order = Order.of(dtype, least_wins=not self.attributes.largest)
-        tree = Ranking(order, x.raw, values.raw, indices.pointer, passed(length), passed(inner), passed(count))
+        ranking = Ranking(order, *pointers, passed(length), passed(inner), passed(count))
         lines = math.prod(x.shape[:axis]) * inner * dims.smaller(count, 1)
-        cycles = x.size * 3 + values.size * 30 * (
-            length.bit_length() if isinstance(length, int) else _USUAL_LENGTH_BITS
-        )
-        steps.add(top_k, tree, tasks=lines, cycles=cycles, scratch_bytes=count * _ENTRY_BYTES * dims.smaller(lines, 1))
+        keeps_many = (count >= length // _LEAST_SORTED_SHARE) & (count >= _LEAST_SORTED_PER_BYTE * type.size)
+        for sorts in steps.choose(keeps_many & (length <= u32.limits[1])):
+            scratch, entries = Scratch(), (2 * length if sorts else count) * dims.smaller(lines, 1)
+            if sorts:
+                args = RankingArgs(ranking, scratch.reserve(entries, u32), scratch.reserve(entries, x.raw.type))
+                cycles = x.size * (6 + 4 * type.size)
+            else:
+                args = RankingArgs(ranking, reserve_heap(scratch, entries))
+                cycles = x.size + values.size * 30 * (
+                    length.bit_length() if isinstance(length, int) else _USUAL_LENGTH_BITS
+                )
+            steps.add(sort if sorts else top_k, args, tasks=lines, cycles=cycles, scratch_bytes=scratch.nbytes)
