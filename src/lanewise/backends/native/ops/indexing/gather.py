@@ -29,8 +29,8 @@ from lanewise.graph.shapes import Shape, as_int, dense_strides
 from lanewise.operators import indexing
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span
-from lanewise.simd.primitives import cast, maximum, minimum, select
-from lanewise.simd.types import i64
+from lanewise.simd.primitives import bitcast, cast, maximum, minimum
+from lanewise.simd.types import i64, u64
 from lanewise.simd.values import Size, Value
 
 _TASK_CYCLES = 2048
@@ -67,9 +67,11 @@ class Transfer(NamedTuple):
 
 def checked_index(k: Kernel, given: Value, size: Size) -> Value:
     index = cast(given, i64)
-    index = select(index < 0, index + size, index)
-    k.fail((index < 0) | (index >= size), 1)
-    return index
+    limit, checked = bitcast(k.as_value(size), u64), k.variable(index)
+    with k.when(bitcast(index, u64) >= limit):  # as is a negative one
+        checked.value = index + size
+        k.fail(bitcast(checked.value, u64) >= limit, 1)
+    return checked.value
 
 
 class Lookups(NamedTuple):
@@ -129,9 +131,11 @@ def move_elements(k: Kernel, work: Work, e: Elements) -> None:
     for block in blocks(k, work, e.nest, 3):
         for row in k.loop(block.first_row, block.first_row + block.rows):
             starts = [offset + row * pitch for offset, pitch in zip(block.offsets, e.pitches, strict=True)]
-            for column in k.loop(block.first_column, block.first_column + block.columns):
-                line, index, dense = (start + column * step for start, step in zip(starts, e.steps, strict=True))
-                e.transfer.move(k, line + checked_index(k, e.indices[index], e.length) * e.stride, dense, 1)
+            transfer = e.transfer._replace(indexed=e.transfer.indexed + starts[0], dense=e.transfer.dense + starts[2])
+            indices = e.indices + starts[1]
+            for column in k.loop(block.first_column, block.first_column + block.columns, unroll=4):
+                line, index, dense = (0 if step == 0 else column * step for step in e.steps)
+                transfer.move(k, checked_index(k, indices[index], e.length) * e.stride + line, dense, 1)
 
 
 class Indexing(Lowering):
@@ -223,9 +227,10 @@ def _add_elements(
     nest, tasks = nest_of(
         steps, cut(rows.size, larger(floor_divide(block, columns.size), 1)), cut(columns.size, block), outer
     )
-    pitches, strides = (tuple(map(passed, along.strides)) for along in (rows, columns))
+    pitches = tuple(map(passed, rows.strides))
     transfer, length = _transfer(x, dense, update), passed(x.shape[axis])
-    tree = Elements(transfer, indices.pointer, nest, pitches, strides, length, passed(stride))
+    *strides, stride = (step if same(step, 0) or same(step, 1) else passed(step) for step in (*columns.strides, stride))
+    tree = Elements(transfer, indices.pointer, nest, pitches, tuple(strides), length, stride)
     steps.add(
         move_elements, tree, tasks=tasks, cycles=_IN_ORDER if update else dense.size * 4, failure=out_of_range(x.shape)
     )
