@@ -1,4 +1,4 @@
-"""Packing the second operand of a matmul during the run. Constant ones are packed at load, by `repacking`."""
+"""Packing weights that only the run has. Constant ones are packed at load, by `repacking`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.numbers import convert
 from lanewise.simd.primitives import at_least, at_most, cast
+from lanewise.simd.shuffles import GROUP_BYTES, joined, transpose_groups
 from lanewise.simd.types import f32, i32
 from lanewise.simd.values import Size, Value
 
@@ -60,3 +61,20 @@ def _panels(k: Kernel, columns: Size, panel: int, lanes: int) -> Iterator[tuple[
     with k.when(rest > 0):
         starts = range(0, rest if isinstance(rest, int) else panel, lanes)
         yield first, [Span(first + at, lanes, at_most(at_least(rest - at, 0), lanes)) for at in starts]
+
+
+def pack_columns(
+    k: Kernel, source: Pointer, pitch: Size, outputs: Size, length: Size, panel: Pointer, width: int
+) -> None:
+    """Make `length` rows of a float32 panel from runs that lie `pitch` apart, one for each output.
+
+    Where the panel is wider than the `outputs`, the last is repeated.
+    """
+    lanes, group = k.target.lanes(f32), GROUP_BYTES // f32.size
+    for at in k.loop(0, width, lanes):
+        runs = [source + at_most(at + lane, outputs - 1) * pitch for lane in range(lanes)]
+        for first, count in k.tiles(0, length, group):
+            loaded = [run[Span(first, group, None if count == group else count)] for run in runs]
+            rows = transpose_groups([joined(loaded[line::group]) for line in range(group)])
+            for step, row in enumerate(rows[:count]):
+                panel[Span((first + step) * width + at, lanes)] = row

@@ -10,6 +10,7 @@ import numpy as np
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.elementwise.copies import add_gather
+from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.groups import in_place
 from lanewise.backends.native.elementwise.nests import broadcast_strides, merged_axes
 from lanewise.backends.native.fusion import Group
@@ -24,8 +25,9 @@ from lanewise.backends.native.gemm.sums import Depth, Weights
 from lanewise.backends.native.gemm.terms import by_channel, format_of_product, inputs_of, keeps_integers, terms_of
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import lowers, number_refusal
+from lanewise.backends.native.ops.products.fed_matrices import add_fed_product
 from lanewise.backends.native.steps import Steps
-from lanewise.graph.dims import Condition, Size, ceil_divide, is_fixed, larger, round_up, same, smaller
+from lanewise.graph.dims import Condition, Size, ceil_divide, is_fixed, larger, round_up, same, select, smaller
 from lanewise.graph.graph import Node, Value
 from lanewise.operators import products as products_operators
 from lanewise.simd.memory import Pointer
@@ -35,6 +37,10 @@ _LEAST_UNPACKED_ROWS, _MOST_UNPACKED_ROWS = 2, 32
 _ELEMENTS_PER_ROW, _DEPTH_PER_ROW = 2048, 8
 """Between those, a matrix is worth packing unless it has so many elements, and such a depth, for each row."""
 _MOST_FLIPPED_COLUMNS, _LEAST_FLIPPED_ROWS, _DEPTH_PER_COLUMN = 8, 64, 16
+_LEAST_BLOCKED_ELEMENTS, _LEAST_BLOCKED_SIDE = 128 << 10, 64
+_ROWS_BELOW_BLOCKS = 9
+"""The most that are quicker unpacked than by blocks, if the matrix is not transposed."""
+_FEW_ROWS, _DEEP = 256, 512
 
 
 @lowers(products_operators.MatMul)
@@ -66,7 +72,9 @@ class MatMul(Weighted):
             scales = steps.temporary(shape).pointer
             add_gather(steps, own_scales, scales, shape, broadcast_strides(a.shape[:-1], shape))
         is_float32, transposed = a.pointer.type is b.pointer.type is f32, self.attributes.transpose_b
-        for has_few_rows in steps.choose(is_float32 and _has_few_rows(rows, depth, columns)):
+        is_large = _is_large(rows, depth, columns) & (math.prod(b.shape[:-2]) >= math.prod(batch))
+        most_rows = select(not transposed and is_large, _ROWS_BELOW_BLOCKS, _MOST_UNPACKED_ROWS)
+        for has_few_rows in steps.choose(is_float32 and _has_few_rows(rows, depth, columns) & (rows <= most_rows)):
             if has_few_rows:
                 axes = _batch_axes(steps, a, b, batch, depth * columns)
                 args = GemvArgs(a.pointer, rows, b.pointer, axes, depth, columns, transposed, False, expression)
@@ -79,11 +87,30 @@ class MatMul(Weighted):
                     args = GemvArgs(vectors, columns, a.pointer, axes, depth, rows, True, True, expression)
                     add_gemv(steps, args, math.prod(batch), overwritten)
                     continue
-                for arithmetic in self._arithmetic(steps, depth):
-                    packed, matrix_size = self._pack(steps, b, depth, columns, arithmetic)
-                    geometry = Geometry.of_matrices(a.pointer, depth, rows, math.prod(batch))
-                    geometry = geometry._replace(batch_axes=_batch_axes(steps, a, b, batch, matrix_size))
-                    add_gemm(steps, geometry, with_row_scales(packed, scales), expression, overwritten)
+                for packs_by_blocks in steps.choose(is_float32 and is_large):
+                    if packs_by_blocks:
+                        axes, sizes = (
+                            _batch_axes(steps, a, b, batch, depth * columns),
+                            (math.prod(batch), rows, depth, columns),
+                        )
+                        add_fed_product(steps, a.pointer, b.pointer, axes, sizes, transposed, expression, overwritten)
+                    else:
+                        self._add_packed(steps, group, a, scales, expression)
+
+    def _add_packed(
+        self, steps: Steps, group: Group, a: Tensor, scales: Pointer | None, expression: Expression
+    ) -> None:
+        """A step that packs the whole of the second operand, and one of the GEMM kernel."""
+        b, depth, (*batch, rows, columns) = (
+            steps.tensor(self.node.inputs[1]),
+            a.shape[-1],
+            steps.shapes[self.node.outputs[0]],
+        )
+        for arithmetic in self._arithmetic(steps, depth):
+            packed, matrix_size = self._pack(steps, b, depth, columns, arithmetic)
+            geometry = Geometry.of_matrices(a.pointer, depth, rows, math.prod(batch))
+            geometry = geometry._replace(batch_axes=_batch_axes(steps, a, b, batch, matrix_size))
+            add_gemm(steps, geometry, with_row_scales(packed, scales), expression, in_place(steps, group))
 
     def _arithmetic(self, steps: Steps, depth: Size) -> Iterator[Arithmetic]:
         """The cases. Integers need wider totals if their sums are long."""
@@ -118,13 +145,21 @@ class MatMul(Weighted):
 
 def _has_few_rows(rows: Size, depth: Size, columns: Size) -> Condition:
     """Whether packing the second operand would take longer than it saves."""
-    most = smaller(smaller(depth * columns // _ELEMENTS_PER_ROW, depth // _DEPTH_PER_ROW), _MOST_UNPACKED_ROWS)
+    most = smaller(depth * columns // _ELEMENTS_PER_ROW, depth // _DEPTH_PER_ROW)
     return rows <= larger(most, _LEAST_UNPACKED_ROWS)
 
 
 def _has_few_columns(rows: Size, depth: Size, columns: Size) -> Condition:
     """Whether dot products with the first operand's rows are quicker than a panel that is mostly empty."""
     return (columns <= smaller(depth // _DEPTH_PER_COLUMN, _MOST_FLIPPED_COLUMNS)) & (rows >= _LEAST_FLIPPED_ROWS)
+
+
+def _is_large(rows: Size, depth: Size, columns: Size) -> Condition:
+    """Whether packing the second operand a block at a time is quicker than packing it whole."""
+    is_read_once = (rows <= _FEW_ROWS) | (depth >= _DEEP)
+    return (
+        (depth * columns >= _LEAST_BLOCKED_ELEMENTS) & (smaller(depth, columns) >= _LEAST_BLOCKED_SIDE) & is_read_once
+    )
 
 
 def _transposed(steps: Steps, matrices: Tensor) -> Pointer:
