@@ -216,9 +216,8 @@ def _may_be_winograd(node):
     if node.op != "conv2d" or (given.stride, given.dilation, given.groups) != ((1, 1), (1, 1), 1):
         return False
     x, weights = node.inputs[:2]
-    is_fed = weights.data is None and weights.producer is None
     is_float32 = x.dtype == weights.dtype == "float32"
-    return is_float32 and not is_fed and weights.shape[1:3] == (3, 3) and weights.shape[3] >= 16
+    return is_float32 and weights.shape[1:3] == (3, 3) and weights.shape[3] >= 16
 
 
 def _may_be_fused(node):

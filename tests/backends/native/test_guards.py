@@ -52,6 +52,8 @@ OTHERS = {
     "grid_sample": (lambda x, grid: add_node(x.graph, SAMPLING, [x, grid]).outputs, (1, 5, 7, 3), (1, 3, 5, 2)),
     "fft": (applying(FFT(30, 16)), (3, 30)),
     "col2im": (applying(Col2Im((6, 21), (1, 2), (2, 1), (1, 1))), (2, 2, 3, 5, 11)),
+    "multiply_fed": (ops.matmul, (13, 403), (403, 331)),
+    "pack_filters pad_bias transform_filters find_gains": (ops.conv2d, (1, 17, 18, 35), (37, 3, 3, 35), (37,)),
     "quantize_rows": (lambda x: ops.fully_connected(x, BYTES, quantize_input=True), (3, 19)),
     "quantize_blocks": (lambda x: ops.fully_connected(x, BLOCKS, quantize_input=True), (3, 18)),
     "find_ranges quantize_whole": (lambda x: add_node(x.graph, DynamicQuantize(), [x]).outputs, (3, 19)),

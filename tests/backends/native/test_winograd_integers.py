@@ -73,7 +73,7 @@ def test_the_extremes_of_each_range(weight, inputs, bias, tile, monkeypatch):
     x = np.repeat(images[..., None] * 255, inputs, axis=3).astype(np.uint8)
     stored = lw.Quantized(filters, lw.Quantization(1.0))
     graph = layer(x.shape, "uint8", 0, stored, np.full(4, bias, np.int32), weight * inputs * 10.0 + bias / 128, "valid")
-    transform = winograd._best_transform(graph.nodes[0], ALL_TARGETS["avx2"])
+    transform = winograd.best_transform(graph.nodes[0], ALL_TARGETS["avx2"])
     assert (transform and transform.side) == tile
     assert kernel_of_exact_run(graph, x, NativeBackend()) == ("winograd" if tile else "gemm")
 

@@ -286,3 +286,26 @@ def test_a_batch_norm_may_standardize_by_the_batch(backend, rng):
         y, mean, variance = BatchNormalization<training_mode = 1, momentum = 0.75>(x, a, b, c, d) }"""
     model = parse(text, **{name: np.abs(normal(rng, 3)) for name in "abcd"})
     assert_agrees(model, [normal(rng, 1, 3, 9)], [normal(rng, 4, 3, 2)], backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("native", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    ("node", "image", "filters"),
+    [
+        ("Conv<group = 2, pads = [1, 0, 1, 2]>", (2, 6, 5, 7), (4, 3, 3, 2)),
+        ("Conv<strides = [2]>", (1, 3, 9), (4, 3, 3)),
+        ("ConvTranspose<group = 2, strides = [2, 2]>", (1, 6, 3, 4), (6, 2, 3, 3)),
+    ],
+)
+def test_a_convolution_by_fed_weights_is_converted_at_load(node, image, filters, backend, rng):
+    text = f"(float{list(image)} x, float{list(filters)} w, float[4] b) => (float[] y) {{ y = {node}(x, w, b) }}"
+    model = parse(text)
+    assert "deferred" not in operators(model)
+    assert_agrees(model, *([normal(rng, *each) for each in (image, filters, (4,))] for _ in range(2)), backend=backend)
+
+
+def test_fed_weights_between_quantizing_nodes_have_a_kernel(rng):
+    text = """(int8[1, 3, 4, 4] x, int8[2, 3, 1, 1] w) => (int8[] y) <float s = {0.125}, int8 z = {0}> {
+        a = DequantizeLinear(x, s, z) b = DequantizeLinear(w, s, z) c = Conv(a, b) y = QuantizeLinear(c, s, z) }"""
+    feeds = [rng.integers(-9, 10, shape, np.int8) for shape in [(1, 3, 4, 4), (2, 3, 1, 1)]]
+    assert_agrees(parse(text), feeds, backend="native")

@@ -129,13 +129,38 @@ def _with_one_row(weights: Value) -> Result:
     return replace(weights, constant=data, type=weights.type.with_shape(data.shape), sizes=data.shape)
 
 
+def _filters(call: Call, *, is_depthwise: bool) -> Value:
+    """A convolution's weights. Fed ones that no kernel takes make the node a deferred one."""
+    if (
+        call.is_constant(1)
+        or is_depthwise
+        or call.dtype(0) != "float32"
+        or call.rank(1) > 4
+        or 0 in call.fixed_sizes(1)
+    ):
+        return call.weights(1)
+    return widened(call.scope, call.input(1))
+
+
+def _stored_bias(call: Call) -> Value | None:
+    return call.input(2) if call.has(2) and call.is_constant(2) else None
+
+
+def _finished(call: Call, image: Value) -> Result:
+    """A convolution's result with its channels first, and with a bias that is fed."""
+    if call.has(2) and not call.is_constant(2):
+        image = elementwise.add(image, call.shaped(2, image.sizes[-1]))
+    return channels_first(image, call.rank(0))
+
+
 @converter("Conv", rank=same_rank, keeps=(1,))
 def _conv(call: Call) -> Result:
     options = geometry(call, call.fixed_sizes(1)[2:])
-    x, weights, bias = call.input(0), call.weights(1), call.weights(2) if call.has(2) else None
+    x, groups = call.input(0), call.attribute("group", 1)
+    weights, bias = _filters(call, is_depthwise=groups > 1 and call.fixed_size(1, 1) == 1), _stored_bias(call)
     if weights.sizes[2:] == (3, 3) and options["stride"] == options["dilation"] == (1, 1):
         weights = widened(call.scope, weights)  # Winograd convolution is for float32 weights
-    groups, image, weights = call.attribute("group", 1), channels_last(x), _with_one_row(weights)
+    image, weights = channels_last(x), _with_one_row(weights)
     if len(weights.sizes) == 5:
         result = volumes.conv3d(image, permuted(weights, (0, 2, 3, 4, 1)), bias, groups=groups, **options)
     elif groups > 1 and weights.sizes[1] == 1 and possibly(image.sizes[3] == groups):
@@ -143,7 +168,7 @@ def _conv(call: Call) -> Result:
         result = products.depthwise_conv2d(image, permuted(weights, (1, 2, 3, 0)), bias, **options)
     else:
         result = products.conv2d(image, permuted(weights, (0, 2, 3, 1)), bias, groups=groups, **options)
-    return channels_first(result, call.rank(0))
+    return _finished(call, result)
 
 
 @converter("ConvTranspose", rank=same_rank, keeps=(1,))
@@ -164,7 +189,7 @@ def _conv_transpose(call: Call) -> Result:
         before = cropped // 2 if mode == "SAME_UPPER" else cropped - cropped // 2
         travels[axis] = travel._replace(before=before, after=cropped - before)
         extra[axis] += cropped - total if wanted else 0  # as in ONNX Runtime, SAME adds nothing to a wide stride
-    weights = _with_one_row(call.weights(1))
+    weights, bias = _with_one_row(_filters(call, is_depthwise=inputs == groups > 1)), _stored_bias(call)
     rank = len(weights.sizes)
     if groups == 1:
         weights = permuted(weights, (*range(1, rank), 0))
@@ -173,15 +198,14 @@ def _conv_transpose(call: Call) -> Result:
         weights = layout.reshape(
             permuted(grouped, (0, *range(2, rank + 1), 1)), (groups * outputs, *weights.sizes[2:], -1)
         )
-    bias, options = call.weights(2) if call.has(2) else None, _options(travels)
-    image = channels_last(call.input(0))
+    image, options = channels_last(call.input(0)), _options(travels)
     if len(window) == 3:
         call.sizes(0)  # they become attributes
         result = volumes.conv_transpose3d(image, weights, bias, groups=groups, output_padding=tuple(extra), **options)
     else:
         options["output_padding"] = [0, *extra][-2:]
         result = products.conv_transpose2d(image, weights, bias, groups=groups, **options)
-    return channels_first(result, call.rank(0))
+    return _finished(call, result)
 
 
 @converter("Col2Im", rank=lambda call: 2 + call.fixed_size(1, 0))

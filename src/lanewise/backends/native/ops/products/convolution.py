@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
+
+import numpy as np
 
 from lanewise.backends.native.buffers import Constants
 from lanewise.backends.native.elementwise.groups import in_place
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.gemm.bands import add_gemm
 from lanewise.backends.native.gemm.geometry import Geometry, is_padded, overhangs
-from lanewise.backends.native.gemm.panels import WIDENED_WEIGHTS, pack, with_row_scales
+from lanewise.backends.native.gemm.panels import WIDENED_WEIGHTS, Packed, pack, with_row_scales
 from lanewise.backends.native.gemm.terms import terms_of, weights_of
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import Lowering, lowers
@@ -18,10 +21,15 @@ from lanewise.backends.native.ops.products.sparse import SparseProduct
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import Size, ceil_divide
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Node
+from lanewise.graph.graph import Node, Value
+from lanewise.graph.shapes import is_complete
 from lanewise.operators import products as products_operators
 from lanewise.operators.windows import WindowAxis
 from lanewise.simd.targets import Target
+
+
+def _is_fed(node: Node) -> bool:
+    return any(value.constant is None for value in node.inputs[1:])
 
 
 @lowers(products_operators.Conv2D)
@@ -31,17 +39,32 @@ class Convolution(Weighted):
     multiplies_bytes = True
 
     @classmethod
+    def refusal(cls, node: Node) -> str:
+        if not _is_fed(node):
+            return super().refusal(node)
+        shape = node.inputs[1].shape
+        if any(value.dtype != "float32" for value in node.inputs) or not (is_complete(shape) and all(shape)):
+            return "the weights and the bias must be constants, or float32 of a fixed shape"
+        return ""
+
+    @classmethod
     def alternatives(cls, node: Node) -> list[type[Lowering]]:
         from lanewise.backends.native.ops.products.winograd import WinogradConvolution  # slow to import
 
         if node.op != "conv2d":
             return []
+        if _is_fed(node):
+            from lanewise.backends.native.ops.products.fed_convolution import FedWinograd
+
+            return [FedWinograd]
         return [SparseProduct, WinogradConvolution] if node.outputs[0].dtype.is_float else [WinogradConvolution]
 
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:
         super().__init__(node, constants, target)
+        self._shape, self._is_fed = node.inputs[1].shape, _is_fed(node)
+        if self._is_fed:
+            return
         weights = weights_of(node)
-        self._shape = weights.shape
         terms, outputs = terms_of(node, len(weights)), len(weights) // self.attributes.groups
         bits = 16 if weights.size <= WIDENED_WEIGHTS else self.format.weights.dtype.bits
         joined = self.attributes.dilation[1] == 1
@@ -53,8 +76,15 @@ class Convolution(Weighted):
             for channels in (slice(index * outputs, (index + 1) * outputs) for index in range(self.attributes.groups))
         ]
 
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.node.inputs if self._is_fed else super().operands
+
+    def takes_pitches(self, steps: Steps) -> bool:
+        return not self._is_fed and super().takes_pitches(steps)
+
     def row_window(self, steps: Steps) -> WindowAxis | None:
-        if self.node.op != "conv2d" or len(self._parts) > 1 or self.format.kind == "dynamic":
+        if self.node.op != "conv2d" or self._is_fed or len(self._parts) > 1 or self.format.kind == "dynamic":
             return None
         down: WindowAxis = self.bound(steps.shapes).attributes.window_axes(
             steps.shapes[self.node.inputs[0]], self._shape
@@ -78,11 +108,21 @@ class Convolution(Weighted):
         (x, scales), expression, channels = self.source(steps), self.expression(steps, group), self._shape[3]
         down, across = self.attributes.window_axes(x.shape, self._shape)
         pixels = math.prod(steps.shapes[self.node.outputs[0]][1:3])
-        for index, part in enumerate(self._parts):
+        for index, part in enumerate(self._fed_parts(steps) if self._is_fed else self._parts):
             whole = Geometry(x.pointer + index * channels, x.row_pitch, x.shape[0], down, across)
             for packed, (geometry, first) in zip(part, self.geometries(whole, steps.by_lines), strict=True):
                 own = expression.moved(first, index * packed.shape[0])
                 add_gemm(steps, geometry, with_row_scales(packed, scales, pixels), own, in_place(steps, group))
+
+    def _fed_parts(self, steps: Steps) -> Iterator[Iterator[Packed]]:
+        """The steps that pack each part come just before its use, so it is still in the cache."""
+        from lanewise.backends.native.ops.products.fed_convolution import pack_during_run
+
+        (outputs, height, width, _), groups = self._shape, self.attributes.groups
+        windows = self.windows(np.arange(height * width).reshape(1, height, width, 1))
+        for first in range(0, outputs, outputs // groups):
+            channels = range(first, first + outputs // groups)
+            yield (pack_during_run(steps, self, taps[0, ..., 0], channels) for taps in windows)
 
 
 @lowers(products_operators.ConvTranspose2D)

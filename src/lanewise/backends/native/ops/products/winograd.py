@@ -37,7 +37,7 @@ _BAND_BYTES = 192 << 10, 768 << 10
 _LEAST_CHANNELS = 16
 _NARROW_CHANNELS = 128
 """Of the input and the output together. Up to here, the transforms of floats would wait for memory."""
-_LARGEST_SQUARES = 2.0**64
+LARGEST_SQUARES = 2.0**64
 """The sum of the squared weights. Below it, no patch that passes the range check overflows."""
 _BYTE_DOT_SPEEDS = {"vpmaddubsw": 1.9, "vpdpbusd": 4.0, "smull": 1.3, "sdot": 4.0, "smmla": 8.0}
 """How many times as fast as float32 a target multiplies bytes."""
@@ -54,15 +54,15 @@ class WinogradConvolution(Weighted):
         if node.op != "conv2d" or (given.stride, given.dilation, given.groups) != ((1, 1), (1, 1), 1):
             return False
         outputs, height, width, inputs = weights.shape
-        if (height, width) != (3, 3) or inputs < _LEAST_CHANNELS or not outputs or weights.constant is None:
+        if (height, width) != (3, 3) or inputs < _LEAST_CHANNELS or not outputs:
             return False
-        return _best_transform(node, target) is not None
+        return best_transform(node, target) is not None
 
     def __init__(self, node: Node, constants: Constants, target: Target) -> None:
         super().__init__(node, constants, target)
-        weights, transform = weights_of(node), _best_transform(node, target)
+        weights, transform = weights_of(node), best_transform(node, target)
         assert transform
-        outputs, panel, arithmetic = len(weights), _panel(len(weights), target), _arithmetic(transform)
+        outputs, panel, arithmetic = len(weights), equal_panel(len(weights), target), _arithmetic(transform)
         terms, gains = terms_of(node, outputs), None
         bias = (np.zeros(outputs) if terms.bias is None else terms.bias).astype(arithmetic.sums.name)
         if not transform.is_integer:
@@ -84,8 +84,12 @@ class WinogradConvolution(Weighted):
             are_cached=_weight_bytes(weights.shape[3], outputs, transform) <= _CACHED_BYTES,
         )
 
+    def filters(self, steps: Steps) -> Filters:
+        return self._filters
+
     def lower(self, steps: Steps, group: Group) -> None:
-        x, f, transform = steps.tensor(self.node.inputs[0]), self._filters, self._filters.transform
+        x, f = steps.tensor(self.node.inputs[0]), self.filters(steps)
+        transform = f.transform
         down, across = self.attributes.window_axes(x.shape, (f.outputs, 3, 3, f.inputs))
         tiles = x.shape[0] * ceil_divide(down.outputs, transform.side) * ceil_divide(across.outputs, transform.side)
         if same(tiles, 0):
@@ -148,7 +152,7 @@ def _channel_squares(weights: Array) -> Array:
     return np.asarray(np.einsum("oyxc,oyxc->c", weights, weights))
 
 
-def _panel(outputs: int, target: Target) -> int:
+def equal_panel(outputs: int, target: Target) -> int:
     """Equal panels, with few channels over."""
     return round_up(ceil_divide(outputs, ceil_divide(outputs, panel_columns(outputs, target)) or 1), target.lanes(f32))
 
@@ -181,7 +185,7 @@ def _pack(weights: Array, transform: Transform, panel: int, constants: Constants
     return panels.to(arithmetic.sums)
 
 
-def _best_transform(node: Node, target: Target) -> Transform | None:
+def best_transform(node: Node, target: Target) -> Transform | None:
     """The quickest of those that suit the node's numbers, if it beats the direct convolution."""
     (x, weights), format = node.inputs[:2], format_of_product(node)
     is_static = format.kind == "static" and not (format.gives_sums or format.block_size)
@@ -196,10 +200,12 @@ def _best_transform(node: Node, target: Target) -> Transform | None:
 
 def _is_in_range(node: Node, transform: Transform) -> bool:
     """Whether nothing overflows: for floats, in a patch that passes the range check, and for integers, in any."""
+    if node.inputs[1].constant is None:  # the run checks those
+        return True
     weights = weights_of(node)
     if not transform.is_integer:
         with np.errstate(all="ignore"):
-            return bool(_channel_squares(weights).sum() < _LARGEST_SQUARES)
+            return bool(_channel_squares(weights).sum() < LARGEST_SQUARES)
     growth = int(np.abs(transform.filter_matrix()).sum(axis=1).max())
     if max(int(weights.max()), -int(weights.min())) * growth > i16.limits[1]:
         return False
@@ -238,7 +244,7 @@ def _tile_cycles(inputs: int, outputs: int, transform: Transform, target: Target
 
 def _cycles(node: Node, transform: Transform, target: Target) -> float:
     (outputs, _, _, inputs), (batch, height, width) = node.inputs[1].shape, typical_sizes(node.outputs[0])
-    outputs = round_up(outputs, _panel(outputs, target))
+    outputs = round_up(outputs, equal_panel(outputs, target))
     tiles = batch * ceil_divide(height, transform.side) * ceil_divide(width, transform.side)
     products, transforms = (tiles * cycles for cycles in _tile_cycles(inputs, outputs, transform, target))
     uncached = max(_weight_bytes(inputs, outputs, transform) - _CACHED_BYTES, 0)

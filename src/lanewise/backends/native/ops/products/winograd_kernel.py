@@ -52,6 +52,8 @@ class Filters(NamedTuple):
     """Every panel is whole; the last may have channels of zeros."""
     are_cached: bool
     """Whether they are too few to need prefetching."""
+    taps: Pointer | None = None
+    """The panels before their transform, if they are kept."""
 
     @property
     def depth(self) -> int:
@@ -133,7 +135,7 @@ def winograd(k: Kernel, work: Work, w: WinogradArgs) -> None:
                     _multiply(k, w, patches, weights + position * f.position_words, products, count)
                 if is_float:
                     with k.when(any_direct.value.differs(0)):
-                        _convolve_directly(k, w, weights, first, count, s)
+                        _convolve_directly(k, w, panel, first, count, s)
             load_ahead(w.expression)
             for tile in k.loop(0, count):
                 is_direct = s.direct[tile].differs(0) if is_float else None
@@ -216,10 +218,14 @@ def _multiply(k: Kernel, w: WinogradArgs, patches: Pointer, weights: Pointer, pr
 
 
 def _convolve_directly(
-    k: Kernel, w: WinogradArgs, weights: Pointer, first: Size, count: Size, s: WinogradScratch[Pointer]
+    k: Kernel, w: WinogradArgs, panel: Size, first: Size, count: Size, s: WinogradScratch[Pointer]
 ) -> None:
     """Replace one panel's products for the band's extreme patches."""
-    _recover_taps(k, w.filters, weights, s.taps)
+    f = w.filters
+    if f.taps:
+        s = s._replace(taps=f.taps + panel * (9 * f.position_words))
+    else:
+        _recover_taps(k, f, f.panels + panel * (f.transform.positions * f.position_words), s.taps)
     for tile in k.loop(0, count):
         with k.when(s.direct[tile].differs(0)):
             _convolve_tile(k, w, first + tile, s, s.products + tile * w.filters.panel)

@@ -71,11 +71,14 @@ class Transform(NamedTuple):
     def _divisor(self, point: float) -> float:
         return math.prod(point - other for other in self._finite_points if other != point)
 
+    def axis_matrix(self) -> Array:
+        """From three taps along one axis to their packed value at each point."""
+        rows = [np.array([1, p, p * p]) * self._scale / self._divisor(p) for p in self._finite_points]
+        return np.array([*rows, [0, 0, self._scale / self._infinity_factor]])
+
     def filter_matrix(self) -> Array:
         """From a filter's nine taps to its packed value at each position."""
-        rows = [np.array([1, p, p * p]) * self._scale / self._divisor(p) for p in self._finite_points]
-        one_way = np.array([*rows, [0, 0, self._scale / self._infinity_factor]])
-        return np.kron(one_way, one_way).astype(np.float32)
+        return np.kron(self.axis_matrix(), self.axis_matrix()).astype(np.float32)
 
     def taps(self, values: Sequence[Value]) -> list[Value]:
         """A float filter, from its packed values at 0, the first pair of opposites and infinity."""
