@@ -172,7 +172,8 @@ def test_only_a_weak_window_makes_a_patch_extreme(size):
         check = RangeCheck(k, patch := Patch(pixels, size * 16, 16, size, 16, size - 2, size - 2), gains)
         for span in spans(k, 16, k.target.lanes(f32)):
             with check.reading(span) as measure:
-                measure([patch.load(y, x, span) for y in range(size) for x in range(size)])
+                for x in range(size):
+                    measure(x, [patch.load(y, x, span) for y in range(size)])
         verdict[0] = cast(check.is_extreme(), i32)
 
     function = build(host.runnable()[0], body, [f32, f32, i32])

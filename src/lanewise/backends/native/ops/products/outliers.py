@@ -49,33 +49,43 @@ class Patch(NamedTuple):
 class RangeCheck:
     """Measures a patch while the input transform reads it.
 
-    Every window holds one of the four central pixels, so most patches pass on those alone, and are not read again.
+    Inside its rim, a patch is *blocks* of 2x2 pixels, and every window holds a whole one. So most patches pass on
+    their weakest block alone, and are not read again.
     """
 
     def __init__(self, k: Kernel, patch: Patch, gains: Pointer) -> None:
         self._k, self._patch, self._gains = k, patch, gains
-        middle = patch.size // 2 - 1, patch.size // 2
-        self._centres = [(at_most(patch.lines, y), at_most(patch.columns, x)) for y in middle for x in middle]
-        self._whole, *self._central = (self._zeros() for _ in range(1 + len(self._centres)))
+        self._starts = range(1, patch.size - 1, 2)
+        self._whole = self._zeros()
+        self._blocks = {(y, x): self._zeros() for y in self._starts for x in self._starts}
 
     @contextmanager
-    def reading(self, span: Span) -> Iterator[Callable[[Sequence[Value]], None]]:
-        """A body that passes every pixel's vector of these channels to the yielded function, a few at a time."""
-        squares = self._k.variable(self._k.constant(0, f32, span.lanes))
+    def reading(self, span: Span) -> Iterator[Callable[[Size, Sequence[Value]], None]]:
+        """A body that passes each column's number and its pixels' vectors of these channels to the yielded function."""
+        k, lanes = self._k, span.lanes
+        squares = k.variable(k.constant(0, f32, lanes))
+        pairs = {y: stack_array(k, f32, self._patch.size * lanes) for y in self._starts}
 
-        def measure(values: Sequence[Value]) -> None:
-            squares.value += functools.reduce(lambda total, x: fma(x, x, total), values[1:], values[0] * values[0])
+        def measure(x: Size, column: Sequence[Value]) -> None:
+            total = fma(column[0], column[0], column[-1] * column[-1])
+            for y, stored in pairs.items():
+                stored[Span(x * lanes, lanes)] = pair = fma(column[y], column[y], column[y + 1] * column[y + 1])
+                total += pair
+            squares.value += total
 
         yield measure
         self._add(self._whole, squares.value, span)
-        for energy, (y, x) in zip(self._central, self._centres, strict=True):
-            value = self._patch.load(y, x, span)
-            self._add(energy, value * value, span)
+        for (y, x), energy in self._blocks.items():
+            self._add(energy, pairs[y][Span(x * lanes, lanes)] + pairs[y][Span((x + 1) * lanes, lanes)], span)
 
     def is_extreme(self) -> Value:
-        whole, *central = (fold(energy.value, operator.add) for energy in (self._whole, *self._central))
+        whole = fold(self._whole.value, operator.add)
+        blocks = (
+            select((self._patch.lines >= y) & (self._patch.columns >= x), fold(energy.value, operator.add), whole)
+            for (y, x), energy in self._blocks.items()
+        )
         faint = whole < _LEAST_ENERGY
-        extreme = self._k.variable(faint | self._exceeds(whole, functools.reduce(at_most, central)))
+        extreme = self._k.variable(faint | self._exceeds(whole, functools.reduce(at_most, blocks)))
         with self._k.when(extreme.value):
             extreme.value = self._check_windows(select(faint, self._k.constant(_MAGNIFIER, f32), 1.0))
         return extreme.value

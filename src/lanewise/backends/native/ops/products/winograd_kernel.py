@@ -195,7 +195,7 @@ def _transform_patch(k: Kernel, w: WinogradArgs, patch: Patch, patches: Pointer,
             for x in k.loop(0, size):
                 loaded = [cast(patch.load(y, x, span), patches.type) for y in range(size)]
                 if measure:
-                    measure(loaded)
+                    measure(x, loaded)
                 for position, value in enumerate(transform.evaluate(loaded, zero_point)):
                     (halfway + x * lanes)[Span(position * size * lanes, span.lanes)] = value
         for y in k.loop(0, size):
