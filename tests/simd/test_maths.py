@@ -91,7 +91,7 @@ CASES = {
     "normal_cdf": Case(normal_cdf, 8, (0.0, 0.5, 0.5, 1.0), underflow=LEAST_NORMAL),
     # The gate underflows while its product with x, which is above -16, is still normal.
     "gelu": Case(lambda x: x * normal_cdf(x), 8, GATED, underflow=16 * LEAST_NORMAL),
-    "silu": Case(lambda x: x / (1 + np.exp(-x)), 3, GATED, underflow=64 * LEAST_NORMAL),
+    "silu": Case(lambda x: x / (1 + np.exp(-x)), 4, GATED, underflow=64 * LEAST_NORMAL),
     "mish": Case(lambda x: x * np.tanh(np.logaddexp(x, 0)), 5, GATED, underflow=64 * LEAST_NORMAL),
     # The sigmoid multiplies the relative error of its argument by the argument, which reaches -87.
     "gelu_tanh": Case(gelu_tanh, 256, GATED, underflow=16 * LEAST_NORMAL, ranges=((-1, INF, 4), (-3, INF, 20))),

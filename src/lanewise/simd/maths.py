@@ -130,6 +130,8 @@ _VANISHING = -104.0
 
 _EXP = (1.0, 1.0, 0.49999997, 0.16666546, 0.041667435, 0.008366259, 0.0013870646)
 """e**r for |r| <= ln(2) / 2. Less its first term, it is within 1.4e-8 of e**r - 1."""
+_COTH = (0.16666618, -0.00276596)
+"""With c = 2 + r**2 times this of r**2, (c + r) / (c - r) is within 6e-10 of e**r for |r| <= ln(2) / 2."""
 _LOG = (-0.4999999, 0.33333948, -0.25001782, 0.19962151, -0.16570109, 0.14916925, -0.1430936, 0.087394305)
 """f + f**2 times this is within 3.1e-8 of log(1 + f), for 1 + f from sqrt(1/2) to sqrt(2)."""
 _LOG1P = (-0.49999648, 0.3332133, -0.24857216, 0.19153835, -0.13754143, 0.07920812, -0.030067762, 0.005365264)
@@ -193,19 +195,19 @@ def tanh(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     """1 / (1 + e**-x), within 3 ULP."""
-    return 1.0 / _sigmoid_divisor(at_least(x, -_OVERFLOW))
+    return _sigmoid(at_least(x, -_OVERFLOW))
 
 
 def silu(x: Value) -> Value:
-    """x * sigmoid(x), within 3 ULP."""
+    """x * sigmoid(x), within 4 ULP."""
     bounded = at_least(x, -_OVERFLOW)
-    return bounded / _sigmoid_divisor(bounded)
+    return bounded * _sigmoid(bounded)
 
 
 def gelu_tanh(x: Value) -> Value:
     """GELU's tanh form. 0.5 (1 + tanh u) is sigmoid(2u), which does not cancel for negative x."""
     bounded = at_least(x, _GELU_TANH_CLOSED)
-    return bounded / _sigmoid_divisor(bounded * polynomial(bounded * bounded, _GELU_TANH))
+    return bounded * _sigmoid(bounded * polynomial(bounded * bounded, _GELU_TANH))
 
 
 def mish(x: Value) -> Value:
@@ -245,10 +247,11 @@ def gelu(x: Value) -> Value:
     return fma(-factor, scale, at_least(x, -0.0))  # the tail by itself could be denormal
 
 
-def _sigmoid_divisor(x: Value) -> Value:
-    """1 + e**-x for an x from -_OVERFLOW up. It is infinite there."""
+def _sigmoid(x: Value) -> Value:
+    """For an x from -_OVERFLOW up, where it is zero."""
     scale, r = _reduce(at_most(x, -_UNDERFLOW), rate=-1)
-    return fma(polynomial(r, _exp_coefficients(-1)), scale, 1.0)
+    above, below = _exp_fraction(r, -1)
+    return below / fma(above, scale, below)
 
 
 def _tail_distance(x: Value) -> Value:
@@ -261,7 +264,22 @@ def _normal_tail(a: Value, times: Number = 1.0) -> tuple[Value, Value]:
     scale, n = _nearest_power(a * a, _TAIL_RATE)
     r = fused_square(a, n * (2 * _LN2_HEAD))  # rounding the square first would cost up to 64 ULP
     numerator, denominator = polynomial(a, _TAIL_NUMERATOR), polynomial(a, _TAIL_DENOMINATOR)
-    return times * numerator / denominator * polynomial(r, _exp_coefficients(_TAIL_RATE)), scale
+    above, below = _exp_fraction(r, _TAIL_RATE)
+    if not a.k.target.fma:  # only this order then stays within the bound
+        return times * numerator / denominator * above, scale
+    return times * numerator * above / (denominator * below), scale
+
+
+def _exp_fraction(r: Value, rate: float) -> tuple[Value, Number]:
+    """e**(rate * r) for a reduced r and a negative rate, for a formula that divides anyway.
+
+    The fraction takes fewer steps than the polynomial, but without FMA it adds too much rounding.
+    """
+    if not r.k.target.fma:
+        return polynomial(r, _exp_coefficients(rate)), 1.0
+    square, even = r * r, (-rate * _COTH[0], -(rate**3) * _COTH[1])
+    below = fma(square, polynomial(square, even), r - 2 / rate)
+    return fma(r, -2.0, below), below  # most of the rounding of `below` is in both, and cancels
 
 
 def _exp_coefficients(rate: float) -> list[float]:
