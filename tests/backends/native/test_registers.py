@@ -12,7 +12,7 @@ from benchmarks.inner_loops import Layer, assembly, innermost_loops, products
 from lanewise.simd.targets import TARGETS
 
 _PRODUCTS = [(56, 24, 144, 1), (7, 960, 160, 1), (30, 40, 72, 1), (14, 64, 64, 3), (28, 32, 24, 3)]
-_DEPTHWISE = [(28, 96, None, 3), (14, 48, None, 5)]
+_DEPTHWISE = [(28, 96, None, 3), (14, 48, None, 5), (14, 128, None, 7)]
 LAYERS = [
     *(Layer(dtype, *sizes) for dtype in ("float32", "int8", "int16") for sizes in _PRODUCTS),
     *(Layer(dtype, *sizes) for dtype in ("float32", "int8") for sizes in _DEPTHWISE),

@@ -86,6 +86,7 @@ CASES = [
     _depthwise((1, 10, 13, 24), (1, 3, 3, 24), stride=2, padding="same"),
     _depthwise((1, 9, 8, 40), (1, 5, 5, 40), stride=2, padding=2, bias=False),
     _depthwise((1, 8, 9, 17), (1, 7, 7, 17), padding="same"),
+    _depthwise((1, 4, 23, 64), (1, 3, 5, 64), stride=2, padding="same"),
     _depthwise((2, 11, 13, 17), (1, 2, 4, 17), **UNEVEN),
     _depthwise((1, 3, 2, 8), (1, 2, 3, 8), padding=((5, 4), (6, 7))),
     _depthwise((1, 1, 1, 8), (1, 3, 3, 8), padding="same"),

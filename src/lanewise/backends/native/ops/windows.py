@@ -2,13 +2,15 @@
 
 A task is one line of output or, where the width varies, a strip of one, so that threads can share a single long line.
 Padding is never stored: the loops leave out the taps that fall in it. A tile is some neighbouring pixels of one vector
-of channels, so that each loaded input serves all the taps that see it.
+of channels, so that each loaded input serves all the taps that see it. Where the pixels lie so far apart that they would
+evict each other from the L1 cache, it has a whole cache line of each instead.
 
 Packed depthwise weights hold, for each vector of channels, its biases and then its taps in reading order.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,8 +26,8 @@ from lanewise.backends.native.ops.integer_sums import Requantization
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import ceil_divide, is_fixed, smaller
 from lanewise.operators.windows import WindowAxis
-from lanewise.simd.kernel import Kernel
-from lanewise.simd.memory import Pointer, Span, spans
+from lanewise.simd.kernel import Kernel, Variable
+from lanewise.simd.memory import CACHE_LINE, Pointer, Span, spans
 from lanewise.simd.primitives import at_least, at_most, cast, fma, maximum, select, sqrt
 from lanewise.simd.system import flushing_denormals
 from lanewise.simd.targets import Target
@@ -35,6 +37,8 @@ from lanewise.simd.values import Size, Value
 _UNROLLED_TAPS = 7
 _UNROLLED_EDGE_TILES = 4
 _STRIP_TILES = 4
+_ALIASING_BYTES = 512
+"""Pixels that are a multiple of this apart fall in an eighth of the L1 cache's sets, or fewer."""
 _LONGEST_SUM = 4096
 """A pool that may have more taps sums each row of its window apart, or the later pixels would be rounded away."""
 
@@ -56,6 +60,9 @@ class Window(NamedTuple):
     across: WindowAxis
     taps: Taps | None
     tile: int
+    """Its pixels."""
+    vectors: int
+    """Of channels in a tile."""
     expression: Expression
     type: Type = f32
     """That of the sums, or the maxima."""
@@ -78,6 +85,15 @@ class _Tile(NamedTuple):
     first: Size
     pixels: int
     at_edge: bool
+
+
+class _Run(NamedTuple):
+    """One tap of a window's `row`, or all of them, and the `line` of the input that they read."""
+
+    line: Size
+    row: Size
+    first_tap: Size
+    is_whole_row: bool
 
 
 class _Rows(NamedTuple):
@@ -109,12 +125,12 @@ def add_window(
     """The step for a group that starts with a window. The other arguments are the fields of `Window`."""
     deep, down, across = travel[0] if len(travel) == 3 else None, travel[-2], travel[-1]
     *outer, width, channels = steps.shapes[group.nodes[0].outputs[0]]
-    tile = _tile_pixels(steps.target, across, taps)
-    strips = None if is_fixed(across.outputs) else ceil_divide(width, _STRIP_TILES * tile)
     source, type = operand_of(x), taps.weights.type if taps else type
-    tree = Window(
-        kind, source, channels, down, across, taps, tile, expression, type, requantization, stored_zero, deep, strips
-    )
+    wide = _tile_vectors(steps.target, source, channels, across) if type is f32 else 1
+    tile = _tile_pixels(steps.target, across, taps, wide)
+    strips = None if is_fixed(across.outputs) else ceil_divide(width, _STRIP_TILES * tile)
+    tree = Window(kind, source, channels, down, across, taps, tile, wide, expression, type, requantization, stored_zero)
+    tree = tree._replace(deep=deep, strips=strips)
     lines, vectors = math.prod(outer), width * ceil_divide(channels, steps.target.lanes(f32))
     steps.add(
         window,
@@ -125,7 +141,15 @@ def add_window(
     )
 
 
-def _tile_pixels(target: Target, across: WindowAxis, taps: Taps | None) -> int:
+def _tile_vectors(target: Target, source: Operand, channels: Word, across: WindowAxis) -> int:
+    """Narrower vectors than half a cache line would take too many registers."""
+    if source.pointer.type is not f32 or not is_fixed(source.pitch, channels, across.stride):
+        return 1
+    aliases = source.pitch * across.stride * f32.size % _ALIASING_BYTES == 0
+    return 2 if aliases and 2 * target.vector_bytes == CACHE_LINE and channels * f32.size % CACHE_LINE == 0 else 1
+
+
+def _tile_pixels(target: Target, across: WindowAxis, taps: Taps | None, vectors: int) -> int:
     """As many as there are registers for, spread evenly over a line of a fixed width."""
     if not is_fixed(across.stride):  # which pixels share an input is not known
         return 1
@@ -134,6 +158,7 @@ def _tile_pixels(target: Target, across: WindowAxis, taps: Taps | None) -> int:
         centres = taps.zero_point is not None
         spare = 3 + centres if target.fma else 4 + 3 * centres
         most = min(target.registers - min(across.taps, _UNROLLED_TAPS) - spare, 12)
+        most = most if vectors == 1 else (target.registers // 2 + 2) // vectors
     if not is_fixed(*across):
         return min(most, 8)
     return math.ceil(across.outputs / math.ceil(across.outputs / most)) if across.outputs else 1
@@ -164,10 +189,13 @@ def _compute_lines(k: Kernel, work: Work, w: Window) -> None:
         top = image * w.down.size + y * w.down.stride - w.down.before
         rows = _Rows(planes, taps_inside(w.down, y))
         for tile in _tiles(k, w.across, start, stop, w.tile):
-            for span in spans(k, w.channels, k.target.lanes(f32 if w.taps else w.type)):
+            lanes = k.target.lanes(f32 if w.taps else w.type)
+            for whole in spans(k, w.channels, lanes * w.vectors):
+                parts = [Span(whole.start + n * lanes, lanes) for n in range(w.vectors)] if w.vectors > 1 else [whole]
                 with flushing_denormals(k, w.expression.flushed == "sums"):
-                    totals = _sum_tile(k, w, top, rows, tile, span)
-                _finish_tile(k, w, line, rows, tile, span, totals)
+                    sums = _sum_tile(k, w, top, rows, tile, parts)
+                for span, totals in zip(parts, sums, strict=True):
+                    _finish_tile(k, w, line, rows, tile, span, totals)
 
 
 def _finish_tile(k: Kernel, w: Window, line: Size, rows: _Rows, tile: _Tile, span: Span, totals: list[Value]) -> None:
@@ -211,44 +239,57 @@ def _tiles(k: Kernel, across: WindowAxis, start: Size, stop: Size, size: int) ->
         yield _Tile(select(index < left, index, index - left + right), 1, True)
 
 
-def _sum_tile(k: Kernel, w: Window, top: Size, rows: _Rows, tile: _Tile, span: Span) -> list[Value]:
-    across, lanes = w.across, k.target.lanes(f32)
-    weights = w.taps.weights + span.start * (1 + w.size) if w.taps else None
-    least = -math.inf if w.stored_zero is None else w.type.limits[0]
-    initial = (
-        weights[Span(0, span.lanes)] if weights else k.constant(least if w.kind == "max" else 0, w.type, span.lanes)
-    )
-    totals = [k.variable(initial) for _ in range(tile.pixels)]
-    left = tile.first * across.stride - across.before
-    unrolled = _unrolls(across) and (not tile.at_edge or isinstance(left, int))
+def _sum_tile(k: Kernel, w: Window, top: Size, rows: _Rows, tile: _Tile, parts: list[Span]) -> list[list[Value]]:
+    """For each vector of channels, the total of each pixel."""
+    across = w.across
+    initial = [_initial(k, w, span) for span in parts]
+    totals = [[k.variable(start) for _ in range(tile.pixels)] for start in initial]
+    unrolled = _unrolls(across) and (not tile.at_edge or isinstance(tile.first * across.stride - across.before, int))
     columns = taps_inside(across, tile.first) if tile.at_edge and not unrolled else (0, 1 if unrolled else across.taps)
     by_rows = not w.taps and w.kind != "max" and not (isinstance(w.size, int) and w.size <= _LONGEST_SUM)
     for row, below in rows.walk(k, w):
-        sums = [k.variable(initial) for _ in totals] if by_rows else totals
+        sums = [[k.variable(start) for _ in range(tile.pixels)] for start in initial] if by_rows else totals
         for first_tap in k.loop(*columns):
-            taps = range(across.taps if unrolled else 1)
-            row_weights = weights + (1 + row * across.taps + first_tap) * lanes if weights else None
-            factors = [row_weights[Span(tap * lanes, span.lanes)] for tap in taps] if row_weights else []
-            users = defaultdict(list)
-            for pixel, total in enumerate(sums):
-                for tap in taps:
-                    users[(pixel and pixel * across.stride) + tap * across.dilation].append((total, tap))
-            corner = (top + below) * across.size + left + first_tap * across.dilation
-            for offset in sorted(users):
-                if unrolled and tile.at_edge and not 0 <= left + offset < across.size:
-                    continue
-                x = _load(k, w, corner + offset, span)
-                for total, tap in users[offset]:
-                    if factors:
-                        total.value = fma(x, factors[tap], total.value)
-                    elif w.kind.startswith("l2"):
-                        total.value = fma(x, x, total.value)
-                    else:
-                        total.value = maximum(total.value, x) if w.kind == "max" else total.value + x
+            for span, own in zip(parts, sums, strict=True):
+                _add_taps(k, w, _Run(top + below, row, first_tap, unrolled), tile, span, own)
+                if len(parts) > 1:
+                    k.keep_order()
         if by_rows:
-            for total, of_row in zip(totals, sums, strict=True):
+            for total, of_row in zip(itertools.chain(*totals), itertools.chain(*sums), strict=True):
                 total.value += of_row.value
-    return [total.value for total in totals]
+    return [[total.value for total in own] for own in totals]
+
+
+def _initial(k: Kernel, w: Window, span: Span) -> Value:
+    if w.taps:
+        return w.taps.weights[Span(span.start * (1 + w.size), span.lanes)]
+    least = -math.inf if w.stored_zero is None else w.type.limits[0]
+    return k.constant(least if w.kind == "max" else 0, w.type, span.lanes)
+
+
+def _add_taps(k: Kernel, w: Window, run: _Run, tile: _Tile, span: Span, sums: list[Variable]) -> None:
+    across, lanes = w.across, k.target.lanes(f32)
+    taps, left = range(across.taps if run.is_whole_row else 1), tile.first * across.stride - across.before
+    factors = []
+    if w.taps:
+        weights = w.taps.weights + span.start * (1 + w.size) + (1 + run.row * across.taps + run.first_tap) * lanes
+        factors = [weights[Span(tap * lanes, span.lanes)] for tap in taps]
+    users = defaultdict(list)
+    for pixel, total in enumerate(sums):
+        for tap in taps:
+            users[(pixel and pixel * across.stride) + tap * across.dilation].append((total, tap))
+    corner = run.line * across.size + left + run.first_tap * across.dilation
+    for offset in sorted(users):
+        if run.is_whole_row and tile.at_edge and not 0 <= left + offset < across.size:
+            continue
+        x = _load(k, w, corner + offset, span)
+        for total, tap in users[offset]:
+            if factors:
+                total.value = fma(x, factors[tap], total.value)
+            elif w.kind.startswith("l2"):
+                total.value = fma(x, x, total.value)
+            else:
+                total.value = maximum(total.value, x) if w.kind == "max" else total.value + x
 
 
 def _load(k: Kernel, w: Window, pixel: Size, span: Span) -> Value:
