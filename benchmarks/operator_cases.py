@@ -69,7 +69,7 @@ def _tokens(n: int) -> list[Noise]:
 
 _PADDED = "pads = [1, 1, 1, 1]"
 _POOL = f"kernel_shape = [3, 3], strides = [2, 2], {_PADDED}"
-_DOUBLED = np.float32([1, 1, 2, 2])
+_DOUBLED = np.array([1, 1, 2, 2], np.float32)
 _HANN = np.hanning(4096).astype(np.float32)
 
 CASES = {

@@ -4,7 +4,7 @@ NAMES are patterns such as 'conv*', and choose among the operators. The engines 
 process of its own, and their outputs must agree. The last column is Lanewise's time for a unit of work at the large
 size over that at the usual one: far above 1 is a cliff, unless the tensors have only outgrown a cache.
 
-An image comes and goes with its channels first, so its time includes two transpositions that a whole model does once.
+An image comes and goes with its channels first, so its time includes transpositions that a whole model does only once.
 """
 
 from __future__ import annotations

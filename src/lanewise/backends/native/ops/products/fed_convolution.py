@@ -128,7 +128,7 @@ def transform_filters(k: Kernel, work: Work, f: FilterTransform) -> None:
 
     def weighted(terms: list[Value], factors: list[float]) -> Value:
         first, *others = ((term, factor) for term, factor in zip(terms, factors, strict=True) if factor)
-        return functools.reduce(lambda total, pair: fma(*pair, total), others, first[0] * first[1])
+        return functools.reduce(lambda total, pair: fma(pair[0], pair[1], total), others, first[0] * first[1])
 
     for panel in k.loop(work.first, work.stop):
         taps, positions = f.taps + panel * 9 * f.position_size, f.panels + panel * size**2 * f.position_size

@@ -61,7 +61,8 @@ class FedArgs(NamedTuple):
         return _SIDE * self.panel + _LINE
 
     def corner(self, matrix: Pointer, step: Size, output: Size) -> Pointer:
-        return matrix + (output * self.depth + step if self.by_output else step * self.outputs + output)
+        offset: Size = output * self.depth + step if self.by_output else step * self.outputs + output
+        return matrix + offset
 
 
 def add_fed_product(
