@@ -290,7 +290,7 @@ class Softmax(Lowering):
         source, shares, is_softmax = operand_of(x, inner), operand_of(result, inner), self.node.op == "softmax"
         powers = Powers.of_floats(beta)
         if is_softmax and x.quantization and result.quantization:
-            source, shares = operand_of(x._replace(quantization=None), inner), steps_of(shares)
+            source, shares = operand_of(x._replace(quantization=None), inner), steps_of(result, inner)
             powers = Powers.of_steps(beta, x, result)
         for is_coarse in steps.choose(powers.bits == 8 and length <= LONGEST_COARSE_ROW, usual=True):
             powers = powers._replace(is_coarse=is_coarse)

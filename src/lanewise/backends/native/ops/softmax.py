@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.buffers import Tensor
-from lanewise.backends.native.elementwise.expressions import Operand, Scaling
+from lanewise.backends.native.elementwise.expressions import Format, Operand, Scaling
 from lanewise.backends.native.folds import STRIP_VECTORS, SUM, Fold
 from lanewise.backends.native.scratch import Scratch, ScratchPart
 from lanewise.backends.native.steps import Steps
@@ -130,11 +130,13 @@ class SoftmaxRows(NamedTuple):
     """The power of each distance between two bytes, from the lowest up."""
 
 
-def steps_of(result: Operand) -> Operand:
-    """A quantized result that is given numbers in its own steps. Its limits are baked in, as few are in use."""
-    assert result.format.scaling
-    _, zero_point, low, high, *_ = result.format.scaling
-    return result._replace(format=result.format._replace(scaling=Scaling(None, *map(int, (zero_point, low, high)))))
+def steps_of(result: Tensor, pitch: dims.Size) -> Operand:
+    """A quantized result that is given shares in its own steps. Its limits are baked in, as few are in use."""
+    assert result.quantization
+    type, zero_point = result.pointer.type, int(result.quantization.zero_point)
+    low, high = (int(limit) - zero_point for limit in type.limits)
+    scaling = Scaling(None, zero_point, low, high).within(1 / float(result.quantization.scale), type)
+    return Operand(result.pointer, Format(type, scaling), pitch)
 
 
 def suits_rows(length: dims.Size, powers: Powers, lanes: int) -> dims.Condition:
