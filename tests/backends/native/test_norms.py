@@ -26,4 +26,6 @@ def test_norms_read_and_write_the_parts_of_a_join_in_place(norm):
 
     graph = graph_of(compute, shape := (2, 17, 19, 16))
     assert_agrees(lw.Runtime(graph, backends=[guarded(host.runnable()[0])]), graph)
-    assert "concat" not in [row.node.op for row in lw.Runtime(graph).profile(numbers(shape), runs=1) if row.seconds]
+    assert "concat" not in [
+        row.node.op for row in lw.Runtime(graph).profile(numbers(shape), runs=1) if row.kernel != "view"
+    ]

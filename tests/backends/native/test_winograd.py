@@ -8,13 +8,14 @@ import lanewise as lw
 from lanewise import ops
 from lanewise.backends.native.backend import NativeBackend
 from lanewise.backends.native.ops.products import winograd
-from lanewise.backends.native.ops.products.outliers import Patch, RangeCheck
+from lanewise.backends.native.ops.products.outliers import Patch, PatchPart, RangeCheck
 from lanewise.simd import host
 from lanewise.simd.memory import spans
 from lanewise.simd.primitives import cast
 from lanewise.simd.types import f32, i32
-from tests.backends.native.networks import convolved, graph_of
+from tests.backends.native.networks import assert_agrees, convolved, graph_of
 from tests.buffers import fenced
+from tests.guards import guarded
 from tests.samples import numbers, weights
 from tests.simd.harness import build
 
@@ -166,14 +167,35 @@ def test_a_direct_tile_has_its_bias_and_fused_operators(side):
     np.testing.assert_allclose(native, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(2, 13, 14), pytest.param((None, None, None), marks=sweep)], ids=str)
+def test_a_join_is_read_from_its_parts(shape):
+    filters, a, b = weights(16, 3, 3, 48), numbers((2, 13, 14, 16)), numbers((2, 13, 14, 32)).copy()
+    b[0, 5, 6, 3] = -9999
+    graph = graph_of(lambda *x: ops.conv2d(ops.concat(x, axis=3), filters, padding="same"), (*shape, 16), (*shape, 32))
+    joined = layer(shape=(*shape, 48), filters=filters).run(np.concatenate([a, b], axis=3))["y0"]
+    np.testing.assert_array_equal(lw.Runtime(graph, backends=[guarded(host.runnable()[0])]).run(a, b)["y0"], joined)
+    assert [row.kernel for row in lw.Runtime(graph).profile(a, b, runs=1) if row.kernel != "view"] == ["winograd"]
+
+
+@sweep
+def test_a_join_that_is_needed_whole_is_made():
+    def compute(a, b):
+        x = ops.concat([a, b], axis=3)
+        return ops.add(convolved(x, 32, 3), x), convolved(other := ops.concat([b, a], axis=3), 32, 3), other
+
+    graph = graph_of(compute, (1, 16, 16, 16), (1, 16, 16, 16))
+    assert_agrees(lw.Runtime(graph, backends=[guarded(host.runnable()[0])]), graph)
+
+
 @pytest.mark.parametrize("size", [4, 6])
 def test_only_a_weak_window_makes_a_patch_extreme(size):
     def body(k, pixels, gains, verdict):
-        check = RangeCheck(k, patch := Patch(pixels, size * 16, 16, size, 16, size - 2, size - 2), gains)
+        part = PatchPart(pixels, size * 16, 16, 0, 16)
+        check = RangeCheck(k, Patch([part], size, size - 2, size - 2), gains)
         for span in spans(k, 16, k.target.lanes(f32)):
-            with check.reading(span) as measure:
+            with check.reading(part, span) as measure:
                 for x in range(size):
-                    measure(x, [patch.load(y, x, span) for y in range(size)])
+                    measure(x, [part.load(y, x, span) for y in range(size)])
         verdict[0] = cast(check.is_extreme(), i32)
 
     function = build(host.runnable()[0], body, [f32, f32, i32])

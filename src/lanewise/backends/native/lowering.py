@@ -82,6 +82,10 @@ class Lowering:
         """Whether the operands and results may be slices of wider rows."""
         return False
 
+    def takes_parts(self, value: Value) -> bool:
+        """Whether it can read this operand from the parts of a join of channels, which is then never made."""
+        return False
+
     def takes_strides(self, value: Value) -> bool:
         """Whether this operand may have any strides, of which the last is 1. See `strides`."""
         return False

@@ -1,11 +1,13 @@
 """Tensors whose rows are a slice of wider ones: a caller's, and the parts of channels that are joined or split.
 
 A lowering that `takes_pitches` reads and writes them where they lie. For any other they are copied.
+One that `takes_parts` needs no join at all. That is quicker still, as narrow slices waste the cache's prefetching.
 """
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -20,6 +22,8 @@ from lanewise.graph.graph import Node, Value
 
 _LEAST_CHANNELS = 8
 """Narrower rows are quicker dense, where elementwise kernels run them together."""
+_PART_MULTIPLE = 16
+"""Parts are then whole vectors of floats on every target."""
 
 
 def plan_pitches(
@@ -28,8 +32,10 @@ def plan_pitches(
     """Find the tensors that need not be dense, and have the parts of each join of channels computed in their places."""
     if not any(group.nodes[0].op in ("concat", "split", "slice") for group in groups):
         return
-    dense, written = set[Value](), set[Value]()
+    dense, written, readers = set[Value](), set[Value](), defaultdict[Value, list[Group]](list)
     for group in groups:
+        for value in group.inputs:
+            readers[value].append(group)
         if lowerings[group.nodes[0]].takes_pitches(steps):
             written.update(group.nodes[-1].outputs if group.nodes[0].op not in ("split", "slice") else ())
         else:
@@ -42,11 +48,33 @@ def plan_pitches(
     for node in (group.nodes[0] for group in reversed(groups) if group.nodes[0].op == "concat"):
         shape, first = steps.shapes[node.outputs[0]], 0
         if node.attributes.axis in (-1, len(shape) - 1) and is_fixed(shape[-1]):
+            if _may_stay_apart(steps, node, readers[node.outputs[0]], lowerings, is_needed_later):
+                steps.parts[node.outputs[0]] = tuple(node.inputs)
+                continue
             for part in node.inputs:
                 if part in written and part in steps.sliceable and part not in steps.pitched:
                     whole = steps.tensor(node.outputs[0])
                     steps.place(part, whole.pointer + first, whole.row_pitch)
                 first += steps.shapes[part][-1]
+
+
+def _may_stay_apart(
+    steps: Steps,
+    join: Node,
+    readers: Sequence[Group],
+    lowerings: Mapping[Node, Lowering],
+    is_needed_later: Callable[[Value], bool],
+) -> bool:
+    """Whether this is a join of two wide parts, whose readers all take the parts."""
+    (whole,), widths = join.outputs, [steps.shapes[part][-1] for part in join.inputs]
+    if len(widths) != 2 or not is_fixed(*widths) or not all(width and width % _PART_MULTIPLE == 0 for width in widths):
+        return False
+    if is_needed_later(whole) or steps.has_tensor(whole):
+        return False
+    return all((part.dtype, part.quantization) == (whole.dtype, whole.quantization) for part in join.inputs) and all(
+        lowerings[head].takes_parts(whole) and not any(whole in node.inputs for node in fused)
+        for head, *fused in (group.nodes for group in readers)
+    )
 
 
 @contextmanager

@@ -87,6 +87,8 @@ class Steps:
         self.pitched: set[Value] = set()
         self.sliceable: set[Value] = set()
         """Those that all their readers would take as slices of wider rows."""
+        self.parts: dict[Value, tuple[Value, ...]] = {}
+        """For each join of channels that is never made, what its reader takes in its place."""
         self.may_be_strided: set[Value] = set()
         """Those that all their readers would take with any strides."""
         self._identity = object()

@@ -94,6 +94,8 @@ class Concat(Movement):
         return self.node.op == "concat"
 
     def lower(self, steps: Steps, group: Group) -> None:
+        if self.node.outputs[0] in steps.parts:
+            return
         parts, result = [steps.tensor(value) for value in self.node.inputs], steps.tensor(self.node.outputs[0])
         shape = parts[0].shape
         if (

@@ -181,6 +181,9 @@ class FedWinograd(WinogradConvolution):
     def takes_pitches(self, steps: Steps) -> bool:
         return False
 
+    def takes_parts(self, value: GraphValue) -> bool:
+        return False
+
     def filters(self, steps: Steps) -> Filters:
         node, transform = self.node, best_transform(self.node, self.target)
         assert transform

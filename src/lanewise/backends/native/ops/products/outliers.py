@@ -31,19 +31,26 @@ _LEAST_ENERGY, _MAGNIFIER = 2.0**-60, 2.0**80
 """A weaker patch is magnified before it is judged, or its squares would underflow."""
 
 
-class Patch(NamedTuple):
-    """`size` by `size` pixels, under `lines` by `columns` outputs. A tile at an edge has fewer outputs."""
+class PatchPart(NamedTuple):
+    """Some `channels` of a patch, from the `first` on."""
 
     start: Pointer
     line_stride: Size
     pitch: Size
-    size: int
+    first: int
     channels: int
-    lines: Size
-    columns: Size
 
     def load(self, y: Size, x: Size, span: Span) -> Value:
         return (self.start + x * self.pitch + span.start + self.line_stride * y)[span._replace(start=0)]
+
+
+class Patch(NamedTuple):
+    """`size` by `size` pixels, under `lines` by `columns` outputs. A tile at an edge has fewer outputs."""
+
+    parts: Sequence[PatchPart]
+    size: int
+    lines: Size
+    columns: Size
 
 
 class RangeCheck:
@@ -60,7 +67,7 @@ class RangeCheck:
         self._blocks = {(y, x): self._zeros() for y in self._starts for x in self._starts}
 
     @contextmanager
-    def reading(self, span: Span) -> Iterator[Callable[[Size, Sequence[Value]], None]]:
+    def reading(self, part: PatchPart, span: Span) -> Iterator[Callable[[Size, Sequence[Value]], None]]:
         """A body that passes each column's number and its pixels' vectors of these channels to the yielded function."""
         k, lanes = self._k, span.lanes
         squares = k.variable(k.constant(0, f32, lanes))
@@ -74,9 +81,9 @@ class RangeCheck:
             squares.value += total
 
         yield measure
-        self._add(self._whole, squares.value, span)
+        self._add(self._whole, squares.value, part, span)
         for (y, x), energy in self._blocks.items():
-            self._add(energy, pairs[y][Span(x * lanes, lanes)] + pairs[y][Span((x + 1) * lanes, lanes)], span)
+            self._add(energy, pairs[y][Span(x * lanes, lanes)] + pairs[y][Span((x + 1) * lanes, lanes)], part, span)
 
     def is_extreme(self) -> Value:
         whole = fold(self._whole.value, operator.add)
@@ -96,9 +103,10 @@ class RangeCheck:
         for y in k.loop(0, patch.size):
             for x in k.loop(0, patch.size):
                 energy = self._zeros()
-                for span in spans(k, patch.channels, energy.value.lanes):
-                    value = patch.load(y, x, span) * scale
-                    self._add(energy, value * value, span)
+                for part in patch.parts:
+                    for span in spans(k, part.channels, energy.value.lanes):
+                        value = part.load(y, x, span) * scale
+                        self._add(energy, value * value, part, span)
                 energies[y * patch.size + x] = own = fold(energy.value, operator.add)
                 whole.value += own
         weakest = k.variable(whole.value)
@@ -111,9 +119,9 @@ class RangeCheck:
     def _exceeds(self, whole: Value, window: Value) -> Value:
         return ~(whole < math.inf) | (whole > window * (_WIDEST_RATIO**2 * self._patch.size**2 / 9))
 
-    def _add(self, energy: Variable, squares: Value, span: Span) -> None:
+    def _add(self, energy: Variable, squares: Value, part: PatchPart, span: Span) -> None:
         lanes = energy.value.lanes
-        energy.value = fma(widened(squares, lanes), self._gains[Span(span.start, lanes)], energy.value)
+        energy.value = fma(widened(squares, lanes), self._gains[Span(part.first + span.start, lanes)], energy.value)
 
     def _zeros(self) -> Variable:
         return self._k.variable(self._k.constant(0, f32, self._k.target.lanes(f32)))

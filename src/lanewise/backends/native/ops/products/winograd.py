@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import numpy as np
@@ -16,13 +17,19 @@ from lanewise.backends.native.gemm.costs import fetching_cycles, typical_sizes
 from lanewise.backends.native.gemm.panels import most_pixels, panel_columns
 from lanewise.backends.native.gemm.terms import by_channel, byte_inputs, format_of_product, terms_of, weights_of
 from lanewise.backends.native.gemm.weighted import Weighted
-from lanewise.backends.native.ops.products.winograd_kernel import Filters, WinogradArgs, WinogradScratch, winograd
+from lanewise.backends.native.ops.products.winograd_kernel import (
+    Filters,
+    Source,
+    WinogradArgs,
+    WinogradScratch,
+    winograd,
+)
 from lanewise.backends.native.ops.products.winograd_transforms import SIDES, Transform
 from lanewise.backends.native.scratch import Scratch
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import Size, ceil_divide, is_fixed, possibly, round_up, same, select, smaller
 from lanewise.graph.dtypes import Array
-from lanewise.graph.graph import Node
+from lanewise.graph.graph import Node, Value
 from lanewise.simd.memory import CACHE_LINE, Pointer
 from lanewise.simd.targets import Target
 from lanewise.simd.types import Type, f32, i16, i32
@@ -84,14 +91,17 @@ class WinogradConvolution(Weighted):
             are_cached=_weight_bytes(weights.shape[3], outputs, transform) <= _CACHED_BYTES,
         )
 
+    def takes_parts(self, value: Value) -> bool:
+        return value is self.node.inputs[0]
+
     def filters(self, steps: Steps) -> Filters:
         return self._filters
 
     def lower(self, steps: Steps, group: Group) -> None:
-        x, f = steps.tensor(self.node.inputs[0]), self.filters(steps)
-        transform = f.transform
-        down, across = self.attributes.window_axes(x.shape, (f.outputs, 3, 3, f.inputs))
-        tiles = x.shape[0] * ceil_divide(down.outputs, transform.side) * ceil_divide(across.outputs, transform.side)
+        x, f = self.node.inputs[0], self.filters(steps)
+        shape, transform, sources = steps.shapes[x], f.transform, _sources(steps, x, f.inputs)
+        down, across = self.attributes.window_axes(shape, (f.outputs, 3, 3, f.inputs))
+        tiles = shape[0] * ceil_divide(down.outputs, transform.side) * ceil_divide(across.outputs, transform.side)
         if same(tiles, 0):
             return
         positions, panels = transform.positions, ceil_divide(f.outputs, f.panel)
@@ -103,7 +113,7 @@ class WinogradConvolution(Weighted):
         product_stride = _position_stride(band * f.panel, f.arithmetic.sums)
         scratch = Scratch()
         parts = WinogradScratch(
-            copy=scratch.reserve(positions * f.inputs, x.pointer.type),
+            copy=scratch.reserve(positions * f.inputs, sources[0].pointer.type),
             taps=scratch.reserve(0 if transform.is_integer else 9 * f.position_words),
             patches=scratch.reserve(positions * patch_stride, f.arithmetic.inputs),
             products=scratch.reserve(positions * product_stride, f.arithmetic.sums),
@@ -111,12 +121,11 @@ class WinogradConvolution(Weighted):
         )
         expression = self.expression(steps, group)
         is_narrow = not transform.is_integer and f.inputs + f.outputs <= _NARROW_CHANNELS
-        prefetches = is_narrow and possibly(x.nbytes > _CACHED_BYTES)
+        prefetches = is_narrow and possibly(math.prod(shape) * f32.size > _CACHED_BYTES)
         steps.add(
             winograd,
             WinogradArgs(
-                x.pointer,
-                x.row_pitch,
+                sources,
                 down,
                 across,
                 f,
@@ -134,6 +143,16 @@ class WinogradConvolution(Weighted):
             scratch_bytes=scratch.nbytes,
             in_place=in_place(steps, group),
         )
+
+
+def _sources(steps: Steps, x: Value, channels: int) -> tuple[Source, ...]:
+    """The input, or the parts that it would be joined from."""
+    parts = [steps.tensor(part) for part in steps.parts.get(x, [x])]
+    starts = [0, *itertools.accumulate(int(part.shape[-1]) for part in parts[:-1]), channels]
+    return tuple(
+        Source(part.pointer, part.row_pitch, first, stop - first)
+        for part, (first, stop) in zip(parts, itertools.pairwise(starts), strict=True)
+    )
 
 
 def _band_tiles(f: Filters, tiles: Size, rows: int, threads: int) -> Size:

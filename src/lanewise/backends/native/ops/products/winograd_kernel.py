@@ -23,7 +23,7 @@ from lanewise.backends.native.elementwise.kernel import load_ahead
 from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.gemm.arithmetic import Arithmetic, Rescaling
 from lanewise.backends.native.gemm.tiles import Panel, Prefetch, RegisterTile, accumulate
-from lanewise.backends.native.ops.products.outliers import Patch, RangeCheck
+from lanewise.backends.native.ops.products.outliers import Patch, PatchPart, RangeCheck
 from lanewise.backends.native.ops.products.winograd_transforms import Transform
 from lanewise.backends.native.scratch import ScratchPart
 from lanewise.operators.windows import WindowAxis
@@ -82,9 +82,17 @@ class WinogradScratch(NamedTuple, Generic[Part]):
     """For each tile of the band, whether it is convolved directly."""
 
 
-class WinogradArgs(NamedTuple):
-    source: Pointer
+class Source(NamedTuple):
+    """Where some of the input's channels lie."""
+
+    pointer: Pointer
     pitch: Word
+    first: int
+    channels: int
+
+
+class WinogradArgs(NamedTuple):
+    sources: tuple[Source, ...]
     down: WindowAxis
     across: WindowAxis
     filters: Filters
@@ -118,9 +126,10 @@ def winograd(k: Kernel, work: Work, w: WinogradArgs) -> None:
         (first, count), any_direct = w.bands.part(band), k.variable(k.constant(0, i32))
         with flushing():
             for tile in k.loop(0, count):
-                patch, patches = _read_patch(k, w, first + tile, s.copy), s.patches + tile * f.depth
+                patch = _read_patch(k, w, first + tile, s.copy)
                 check = RangeCheck(k, patch, f.channel_gains) if f.channel_gains else None
-                _transform_patch(k, w, patch, patches, check)
+                for part in patch.parts:
+                    _transform_patch(k, w, part, s.patches + tile * f.depth + part.first, check)
                 if check:
                     s.direct[tile] = direct = cast(check.is_extreme(), i32)
                     any_direct.value |= direct
@@ -142,58 +151,70 @@ def winograd(k: Kernel, work: Work, w: WinogradArgs) -> None:
                 _finish_tile(k, w, first + tile, s.products + tile * f.panel, panel * f.panel, is_direct)
 
 
-def _locate_patch(k: Kernel, w: WinogradArgs, tile: Size) -> tuple[Pointer, Value, Value]:
-    """The address of its first pixel, and that pixel's line and column. They may lie in the padding."""
+def _locate_patch(k: Kernel, w: WinogradArgs, tile: Size) -> tuple[Value, Value, Value]:
+    """The number of its first pixel, and that pixel's line and column. They may lie in the padding."""
     image, line, column = w.corner(tile)
     top, left = k.as_value(line - w.down.before), k.as_value(column - w.across.before)
-    return w.source + ((image * w.down.size + top) * w.across.size + left) * w.pitch, top, left
+    return (image * w.down.size + top) * w.across.size + left, top, left
 
 
 def _prefetch_line(k: Kernel, w: WinogradArgs, tile: Size, y: Size) -> None:
     """Ask for one line of a tile's results, and for the inputs that are new in that line a band later."""
-    f, side, result = w.filters, w.filters.transform.side, w.expression.result
-    (image, line, column), (corner, _, _) = w.corner(tile), _locate_patch(k, w, tile + w.bands.block)
-    inputs = corner + ((y + 2) * w.across.size + 2) * w.pitch
+    (image, line, column), result = w.corner(tile), w.expression.result
+    pixel = _locate_patch(k, w, tile + w.bands.block)[0] + (y + 2) * w.across.size + 2
+    rows = [(source.pointer + pixel * source.pitch, source.pitch, source.channels) for source in w.sources]
     results = result.row((image * w.down.outputs + line + y) * w.across.outputs + column)
-    for start, pitch, channels in (inputs, w.pitch, f.inputs), (results, result.pitch, f.outputs):
-        for x in range(side):
+    for start, pitch, channels in *rows, (results, result.pitch, w.filters.outputs):
+        for x in range(w.filters.transform.side):
             for at in range(0, channels, CACHE_LINE // start.type.size):
                 (start + x * pitch + at).prefetch(level=2)
 
 
 def _copy_patch(k: Kernel, w: WinogradArgs, tile: Size, to: Pointer) -> None:
-    size, channels, (corner, top, left) = w.filters.transform.size, w.filters.inputs, _locate_patch(k, w, tile)
-    padding = cast(k.as_value(w.filters.zero_point), to.type)
+    f, size, (corner, top, left) = w.filters, w.filters.transform.size, _locate_patch(k, w, tile)
+    padding, lanes = cast(k.as_value(f.zero_point), to.type), k.target.lanes(f.arithmetic.inputs)
     for y in k.loop(0, size):
         for x in k.loop(0, size):
             inside = (top + y >= 0) & (top + y < w.down.size) & (left + x >= 0) & (left + x < w.across.size)
-            copy, pixel = to + (y * size + x) * channels, corner + (y * w.across.size + x) * w.pitch
-            for wanted in True, False:
-                with k.when(inside if wanted else ~inside):
-                    for span in spans(k, channels, k.target.lanes(w.filters.arithmetic.inputs), unroll=2):
-                        copy[span] = pixel[span] if wanted else padding
+            copy = to + (y * size + x) * f.inputs
+            with k.when(inside):
+                for source in w.sources:
+                    pixel = source.pointer + (corner + y * w.across.size + x) * source.pitch
+                    for span in spans(k, source.channels, lanes, unroll=2):
+                        (copy + source.first)[span] = pixel[span]
+            with k.when(~inside):
+                for span in spans(k, f.inputs, lanes, unroll=2):
+                    copy[span] = padding
 
 
 def _read_patch(k: Kernel, w: WinogradArgs, tile: Size, spare: Pointer) -> Patch:
     """Where it lies, or a copy if it reaches into the padding."""
     side, size, channels = w.filters.transform.side, w.filters.transform.size, w.filters.inputs
     (_, line, column), (corner, top, left) = w.corner(tile), _locate_patch(k, w, tile)
-    start, line_stride, pitch = map(k.variable, (corner.value, w.across.size * w.pitch, w.pitch))
+    places = [
+        list(map(k.variable, ((pointer + corner * pitch).value, w.across.size * pitch, pitch)))
+        for pointer, pitch, _, _ in w.sources
+    ]
     with k.when((top < 0) | (left < 0) | (top + size > w.down.size) | (left + size > w.across.size)):
         _copy_patch(k, w, tile, spare)
-        start.value, line_stride.value, pitch.value = spare.value, k.constant(size * channels), k.constant(channels)
-    outputs = at_most(w.down.outputs - line, side), at_most(w.across.outputs - column, side)
-    return Patch(Pointer(spare.type, start.value), line_stride.value, pitch.value, size, channels, *outputs)
+        for source, (start, line_stride, pitch) in zip(w.sources, places, strict=True):
+            start.value = (spare + source.first).value
+            line_stride.value, pitch.value = k.constant(size * channels), k.constant(channels)
+    parts = [
+        PatchPart(Pointer(spare.type, start.value), line_stride.value, pitch.value, source.first, source.channels)
+        for source, (start, line_stride, pitch) in zip(w.sources, places, strict=True)
+    ]
+    return Patch(parts, size, at_most(w.down.outputs - line, side), at_most(w.across.outputs - column, side))
 
 
-def _transform_patch(k: Kernel, w: WinogradArgs, patch: Patch, patches: Pointer, check: RangeCheck | None) -> None:
-    transform, size, lanes = w.filters.transform, patch.size, k.target.lanes(patches.type)
+def _transform_patch(k: Kernel, w: WinogradArgs, part: PatchPart, patches: Pointer, check: RangeCheck | None) -> None:
+    transform, size, lanes = w.filters.transform, w.filters.transform.size, k.target.lanes(patches.type)
     zero_point = cast(k.as_value(w.filters.zero_point), i16) if transform.is_integer else None
     halfway = stack_array(k, patches.type, size * size * lanes)
-    for span in spans(k, patch.channels, lanes):
-        with check.reading(span) if check else nullcontext() as measure:
+    for span in spans(k, part.channels, lanes):
+        with check.reading(part, span) if check else nullcontext() as measure:
             for x in k.loop(0, size):
-                loaded = [cast(patch.load(y, x, span), patches.type) for y in range(size)]
+                loaded = [cast(part.load(y, x, span), patches.type) for y in range(size)]
                 if measure:
                     measure(x, loaded)
                 for position, value in enumerate(transform.evaluate(loaded, zero_point)):
