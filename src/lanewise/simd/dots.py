@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.simd.memory import Pointer, Span
-from lanewise.simd.primitives import bitcast, cast, instruction
+from lanewise.simd.primitives import bitcast, cast, instruction, pinned
 from lanewise.simd.shuffles import joined, part, shuffle
 from lanewise.simd.targets import ByteDot, Target
 from lanewise.simd.types import Type, f32, i8, i16, i32, i64, u8, u16
@@ -56,20 +56,11 @@ def add_pair_products(total: Value, x: Value, weights: Value) -> Value:
             operands = total, bitcast(x, i32), bitcast(weights, i32)
             return instruction(f"x86.avx512.vpdpwssd.{bits}", i32, total.lanes, *operands)
         total += instruction(_X86_PAIRS[x.lanes], i32, total.lanes, x, weights)
-        return _pinned(total)
+        return pinned(total)
     words = bitcast(weights, i32)
     for member, own in enumerate((cast(words, i16), cast(words >> 16, i16))):
-        total = _pinned(total + cast(shuffle(x, x, [member] * total.lanes), i32) * cast(own, i32))
+        total = pinned(total + cast(shuffle(x, x, [member] * total.lanes), i32) * cast(own, i32))
     return total
-
-
-def _pinned(total: Value) -> Value:
-    """The same sum. Without this LLVM regroups or delays integer additions, and runs out of registers."""
-    target = total.k.target
-    if not (target.has("sse2") or target.has("neon")):
-        return total
-    register = "w" if target.has("neon") else "v" if target.has("avx512f") else "x"
-    return total.like(total.k.emit(f'call {total.llvm} asm sideeffect "", "={register},0"({total.llvm} {total.ref})'))
 
 
 def add_byte_products(total: Value, x: Value, weights: Value, dot: ByteDot) -> Value:
@@ -83,14 +74,14 @@ def add_byte_products(total: Value, x: Value, weights: Value, dot: ByteDot) -> V
         pairs = instruction(_X86_BYTE_PAIRS[x.lanes], i16, x.lanes // 2, *unsigned_first)
         return add_pair_products(total, pairs, pairs.k.constant(1, i16, pairs.lanes))
     if dot.name == "sdot" and target.has("dotprod"):
-        return _pinned(instruction("aarch64.neon.sdot.v4i32.v16i8", i32, 4, total, weights, x))
+        return pinned(instruction("aarch64.neon.sdot.v4i32.v16i8", i32, 4, total, weights, x))
     if dot.name == "smmla" and target.has("i8mm"):
         halves = ((part(total, 4 * half, 4), x, part(weights, 16 * half, 16)) for half in (0, 1))
-        return joined([_pinned(instruction("aarch64.neon.smmla.v4i32.v16i8", i32, 4, *half)) for half in halves])
+        return joined([pinned(instruction("aarch64.neon.smmla.v4i32.v16i8", i32, 4, *half)) for half in halves])
     if dot.name == "smull" and target.has("neon"):
         factors = ((part(weights, start, 8), part(x, start, 8)) for start in (0, 8))
         low, high = (instruction("aarch64.neon.smull.v8i16", i16, 8, *operands) for operands in factors)
-        return _pinned(total + instruction("aarch64.neon.saddlp.v4i32.v8i16", i32, 4, low + high))
+        return pinned(total + instruction("aarch64.neon.saddlp.v4i32.v8i16", i32, 4, low + high))
 
     lanes = np.arange(total.lanes)
     pixel, channel = (lanes // 2 % 2, lanes // 4 * 2 + lanes % 2) if dot.pixels == 2 else (0 * lanes, lanes)
@@ -122,12 +113,12 @@ def add_nibble_products(total: Value, x: Value, weights: Value) -> Value:
         operands = total, bitcast(weights, i32), bitcast(x, i32)
         return instruction(f"x86.avx512.vpdpbusd.{total.lanes * 32}", i32, total.lanes, *operands)
     if total.type is i32 and target.has("dotprod"):
-        return _pinned(instruction("aarch64.neon.sdot.v4i32.v16i8", i32, 4, total, weights, x))
+        return pinned(instruction("aarch64.neon.sdot.v4i32.v16i8", i32, 4, total, weights, x))
     if target.has("ssse3"):
-        return _pinned(total + instruction(_X86_BYTE_PAIRS[x.lanes], i16, total.lanes, weights, x))
+        return pinned(total + instruction(_X86_BYTE_PAIRS[x.lanes], i16, total.lanes, weights, x))
     for byte in range(total.type.size):
         a, b = (signed_field(bitcast(factor, total.type), byte, 8) for factor in (x, weights))
-        total = _pinned(total + a * b)
+        total = pinned(total + a * b)
     return total
 
 

@@ -34,6 +34,7 @@ class Kernel(Builder):
     def __init__(self, target: Target, parameters: Sequence[Type]) -> None:
         super().__init__(target)
         self.parameters = [self.value(type, 1, f"%p{index}") for index, type in enumerate(parameters)]
+        self.is_interleaving = False
         self._variables: list[Variable] = []
 
     def finish(self, name: str, status: Number = 0) -> str:
@@ -146,6 +147,16 @@ class Kernel(Builder):
     def keep_order(self) -> None:
         """Keep later loads from being moved up past this point, where they would need registers that are taken."""
         self.do('fence syncscope("singlethread") seq_cst')
+
+    @contextmanager
+    def interleaving(self) -> Iterator[None]:
+        """A body in which the vectors of a wide value take each `fma` in turn, so that long chains of them overlap.
+
+        LLVM would finish one vector before it starts the next.
+        """
+        self.is_interleaving = True
+        yield
+        self.is_interleaving = False
 
     def fail(self, test: Value, status: int) -> None:
         """Stop with a non-zero status if `test` holds."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import overload
 
+from lanewise.simd.shuffles import joined, part
 from lanewise.simd.types import Type, i32, i64
 from lanewise.simd.values import Condition, Number, Size, Value, unify
 
@@ -21,6 +22,15 @@ def instruction(name: str, type: Type, lanes: int, *operands: Value) -> Value:
     """An intrinsic of one instruction set, whose result has this type. Ask `Target.has` first."""
     k = operands[0].k
     return k.value(type, lanes, k.pure(k.call(type.llvm(lanes), f"llvm.{name}", *(x.argument for x in operands))))
+
+
+def pinned(x: Value) -> Value:
+    """The same vector, made at this very point. LLVM would regroup or delay its work, and run out of registers."""
+    target = x.k.target
+    if not (target.has("sse2") or target.has("neon")):
+        return x
+    register = "w" if target.has("neon") else "v" if target.has("avx512f") else "x"
+    return x.like(x.k.emit(f'call {x.llvm} asm sideeffect "", "={register},0"({x.llvm} {x.ref})'))
 
 
 @overload
@@ -83,6 +93,9 @@ def minimum(a: Value, b: Value) -> Value:
 def fma(a: Number, b: Number, c: Number) -> Value:
     """a * b + c: rounded once where the target has the instruction, and twice where it does not."""
     a, b, c = unify(a, b, c)
+    lanes = a.k.target.lanes(a.type)
+    if a.k.is_interleaving and a.lanes > lanes and a.lanes % lanes == 0:
+        return joined([pinned(fma(*(part(x, at, lanes) for x in (a, b, c)))) for at in range(0, a.lanes, lanes)])
     return intrinsic("fma", a, b, c) if a.k.target.fma and a.type.kind == "f" else a * b + c
 
 

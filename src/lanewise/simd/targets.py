@@ -27,7 +27,7 @@ HOST_FAMILY = interpreter_family(EXTENSION_SUFFIXES[0], platform.machine())
 
 
 class ByteDot(NamedTuple):
-    """A way to add products of bytes to int32 lanes (see `dots`). The weights are int8 unless their range is unsigned."""
+    """A way to add products of bytes to int32 lanes (see `dots`). The weights are int8, unless it is `swapped`."""
 
     name: str
     inputs: Type

@@ -260,20 +260,21 @@ class Expression(NamedTuple):
         for span, value in zip(spans[count:], own[count:], strict=True):
             self.finish(row, span, value)
 
-    def finish_column(self, rows: Sequence[Size], span: Span, own: Sequence[Value]) -> None:
-        """`finish` for one span of several rows. Formulas on floats take them as one vector, so their steps overlap."""
+    def finish_together(self, places: Sequence[tuple[Size, Span]], own: Sequence[Value]) -> None:
+        """`finish` for rows and spans of equal lanes. Formulas take them as one vector, so that their steps overlap."""
+        lanes = places[0][1].lanes
         on_floats = all(isinstance(each, Formula) and each.result.type is f32 for each in self.instructions)
-        if not (self.instructions and on_floats and span.lanes > 1):
-            for row, value in zip(rows, own, strict=True):
+        if not (self.instructions and on_floats and lanes > 1):
+            for (row, span), value in zip(places, own, strict=True):
                 self.finish(row, span, value)
             return
         values = [Encoded(joined(own), Format(own[0].type))]
         for operand in self.operands:
-            stored = joined([operand.stored(row, span).broadcast(span.lanes) for row in rows])
+            stored = joined([operand.stored(row, span).broadcast(lanes) for row, span in places])
             values.append(Encoded(stored, operand.format))
-        result = self._result(len(rows) * span.lanes, values)
-        for index, row in enumerate(rows):
-            self.result.row(row)[span] = part(result, index * span.lanes, span.lanes)
+        result = self._result(len(places) * lanes, values)
+        for index, (row, span) in enumerate(places):
+            self.result.row(row)[span] = part(result, index * lanes, lanes)
 
     def along(self, row: Size) -> Expression:
         """The expression for one row, whose addresses are then worked out before the loop over its columns."""

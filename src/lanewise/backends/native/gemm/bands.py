@@ -55,6 +55,12 @@ _EXPANDING_ROWS = 16
 """From so many rows of floats on, a panel of nibbles is converted once and not by each tile."""
 _GATHERED_PIXELS = 8
 """The most pixels of a tile that each need an address register."""
+_BUSY_SUMS = 8
+"""A tile of so many vectors hides the latency of float multiply-adds. One of fewer takes as long."""
+_MANY_TILES = 32
+"""Beside so many, one low tile does not matter."""
+_SHALLOW = 128
+"""Up to this depth, a tile of just `_BUSY_SUMS` is the quickest: its stores overlap with the next tile's work."""
 _SPARE_BYTES = 8
 """After a staged band, for the step that reaches past the last value."""
 
@@ -97,7 +103,8 @@ def _add_step(
 
     scratch = Scratch()
     partial_sums = scratch.reserve(
-        larger(most_lines * width, MOST_STREAMS) * packed.panel * (depth.blocks > 1 or clips), arithmetic.sums
+        larger(most_lines * width, MOST_STREAMS) * packed.panel * (depth.blocks > 1 or clips or is_long(expression)),
+        arithmetic.totals or arithmetic.sums,
     )
     expanded = scratch.reserve(channels * packed.panel) if expands else None
     staged_lines = larger((smaller(most_lines, down.outputs) - 1) * down.stride + down.extent, 0)
@@ -126,6 +133,8 @@ def _add_step(
         )
         offsets = offsets and steps.table(range(0, row, row // depth.runs))
     stays_cached = steps.by_lines or steps.constants.rough_size < _CACHED_MODEL_BYTES
+    rows_vary = geometry.is_column and not is_fixed(down.outputs)
+    band_pixels = None if rows_vary else _band_pixels(bands, width)
     args = GemmArgs(
         source=source + larger(-across.before, 0) * pitch,
         staging=_staging(geometry, packed) if staged else None,
@@ -134,11 +143,10 @@ def _add_step(
         batch_axes=geometry.batch_axes,
         bands=bands,
         width=width,
-        band_pixels=_band_pixels(bands, width),
         may_have_one_row=geometry.is_column and possibly(down.outputs == 1) and not (expands or clips),
-        rows_vary=geometry.is_column and not is_fixed(down.outputs),
+        rows_vary=rows_vary,
         weights=packed.weights._replace(depth=depth._replace(offsets=offsets)),
-        panels=panels,
+        panels=tuple(_with_heights(kind, band_pixels, arithmetic, steps.target) for kind in panels),
         staged=staged_part,
         partial_sums=partial_sums,
         expanded=expanded,
@@ -239,6 +247,25 @@ def _band_pixels(bands: Cut, width: Size) -> tuple[int, ...]:
     return bands.block * width, ((bands.size - 1) % bands.block + 1) * width
 
 
+def _with_heights(
+    panels: Panels, band_pixels: tuple[int, ...] | None, arithmetic: Arithmetic, target: Target
+) -> Panels:
+    """Choose how bands of so many pixels, or of any number, are cut into tiles."""
+    tile, vectors = panels.tile, ceil_divide(panels.columns, target.lanes(f32))
+    has_latency = arithmetic == Arithmetic(f32)
+    if band_pixels is None:
+        if has_latency:
+            return panels._replace(even_heights=tuple(range(tile, 0, -1)))
+        return panels._replace(band_pixels=tuple(range(tile)))
+    waits = any(
+        0 < (count % tile) * vectors < _BUSY_SUMS and tile < count < _MANY_TILES * tile for count in band_pixels
+    )
+    if not (has_latency and waits):
+        return panels._replace(band_pixels=band_pixels)
+    means = [count / ceil_divide(count, tile) for count in band_pixels]
+    return panels._replace(even_heights=tuple(sorted({*map(math.floor, means), *map(math.ceil, means)}, reverse=True)))
+
+
 def _panels(
     target: Target, packed: Packed, arithmetic: Arithmetic, width: Size, one_line: bool
 ) -> tuple[tuple[Panels, ...], bool]:
@@ -252,6 +279,9 @@ def _panels(
         for number, columns in ((whole, packed.panel), (1, rest))
         if number * columns
     ]
+    if arithmetic == Arithmetic(f32) and target.registers < 32 and surely(math.prod(packed.shape[1:]) <= _SHALLOW):
+        lows = (ceil_divide(_BUSY_SUMS, ceil_divide(kind.columns, target.lanes(f32))) for kind in kinds)
+        kinds = [kind._replace(tile=min(kind.tile, low)) for kind, low in zip(kinds, lows, strict=True)]
     if one_line:
         return tuple(kinds), True
     if isinstance(width, int):

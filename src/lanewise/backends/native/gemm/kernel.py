@@ -25,7 +25,7 @@ from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.gemm.clipping import ClippedBand, Clipping
 from lanewise.backends.native.gemm.staging import Staging, stage
-from lanewise.backends.native.gemm.sums import StoredTile, Tile, Weights, add_block, expand_nibbles
+from lanewise.backends.native.gemm.sums import Tile, Weights, add_block, expand_nibbles
 from lanewise.backends.native.gemm.tiles import Panel, Prefetch, RegisterTile
 from lanewise.backends.native.scratch import ScratchPart
 from lanewise.simd.kernel import Kernel
@@ -38,6 +38,7 @@ from lanewise.simd.values import Size, Value
 
 MOST_STREAMS = 3
 """The panels that one row is multiplied by at once."""
+_INTERLEAVED = 4
 
 
 class Pixels(NamedTuple):
@@ -67,6 +68,10 @@ class Panels(NamedTuple):
     tile: int
     total: Word | None = None
     """Where the number of output channels varies, every panel is whole, and those past this one are not stored."""
+    band_pixels: tuple[int, ...] = ()
+    """Where they are known, the numbers of pixels that a band can have, up to whole tiles."""
+    even_heights: tuple[int, ...] = ()
+    """Given if a band's pixels are shared evenly among its tiles, so that none is low: the heights that can arise."""
 
 
 class BatchAxes(NamedTuple):
@@ -97,11 +102,9 @@ class GemmArgs(NamedTuple):
     batch_axes: BatchAxes | None
     bands: Cut
     width: Word
-    band_pixels: tuple[int, ...]
-    """The numbers of pixels that a band can have, where they are fixed."""
     may_have_one_row: bool
     rows_vary: bool
-    """Whether a matrix's rows vary. Any remainder is then one tile, and prefetching is ready for a single pass."""
+    """Whether a matrix's rows vary. Prefetching is then ready for a single pass."""
     weights: Weights
     panels: tuple[Panels, ...]
     staged: ScratchPart
@@ -112,7 +115,7 @@ class GemmArgs(NamedTuple):
     prefetch: bool
     expression: Expression
     long_expression: bool
-    """Whether it needs so many registers that a tile must be set down first. LLVM would spill in the inner loop."""
+    """Whether it needs so many registers that it has a loop of its own, after all the tiles of a panel."""
 
 
 class _Band(NamedTuple):
@@ -182,7 +185,9 @@ def _multiply_lone_row(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, firs
     for group in k.loop(0, groups):
         column, spacing = (start + group) * panels.columns, groups * panels.columns
         for block, panel in _blocks(k, p.weights, band, column, panels.columns, together):
-            _multiply_tile(k, p, band, panels, panel._replace(spacing=spacing), block, 0, 1)
+            _multiply_tile(
+                k, p._replace(long_expression=False), band, panels, panel._replace(spacing=spacing), block, 0, 1
+            )
     return start + groups * together
 
 
@@ -197,17 +202,32 @@ def _within(k: Kernel, first: Size, stop: Size, count: Size) -> Iterator[Size]:
 
 def _multiply_panel(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, column: Size) -> None:
     """Multiply a band by the panel that starts at this output channel."""
-    remainders = range(panels.tile) if p.rows_vary else p.band_pixels
-    for block, packed in _blocks(k, p.weights, band, column, panels.columns):
+    for block, panel in _blocks(k, p.weights, band, column, panels.columns):
         if band.expanded:
-            expand_nibbles(k, p.weights, packed, band.expanded)
-            args, panel = p._replace(weights=p.weights.expanded), packed._replace(rows=band.expanded)
+            expand_nibbles(k, p.weights, panel, band.expanded)
+            args, ready = p._replace(weights=p.weights.expanded), panel._replace(rows=band.expanded)
         else:
-            args, panel = p, packed._replace(ahead=_prefetch_of_next(k, p, band, panels, packed))
+            args, ready = p, panel._replace(ahead=_prefetch_of_next(k, p, band, panels, panel))
         if band.clipped:
-            band.clipped.start_sums(panel, band.partial_sums, panels.tile)
-        for first, count in k.tiles(0, band.pixels, panels.tile, among=remainders):
-            _multiply_tile(k, args, band, panels, panel, block, first, count)
+            band.clipped.start_sums(ready, band.partial_sums, panels.tile)
+        for first, count in _tiles(k, band.pixels, panels):
+            _multiply_tile(k, args, band, panels, ready, block, first, count)
+    if p.long_expression:
+        _finish_band(k, p, band, panels, column)
+
+
+def _tiles(k: Kernel, pixels: Size, panels: Panels) -> Iterator[tuple[Size, int]]:
+    """The first pixel and the height of each tile."""
+    if not panels.even_heights:
+        yield from k.tiles(0, pixels, panels.tile, among=panels.band_pixels)
+        return
+    count = (pixels + (panels.tile - 1)) // panels.tile
+    least, taller = pixels // at_least(count, 1), pixels % at_least(count, 1)
+    middle = taller * (least + 1)
+    for height in panels.even_heights:
+        start = select(k.as_value(least).equals(height), middle, 0)
+        stop = select(k.as_value(least).equals(height), pixels, select(k.as_value(least).equals(height - 1), middle, 0))
+        yield from ((first, height) for first in k.loop(start, stop, height))
 
 
 def _blocks(
@@ -239,44 +259,39 @@ def _multiply_tile(
     k: Kernel, p: GemmArgs, band: _Band, panels: Panels, panel: Panel, block: Size, first: Size, count: int
 ) -> None:
     """Multiply `count` pixels from `first` by one block. The last block gives results, and the others partial sums."""
-    last = p.weights.depth.blocks - 1
-    partial = [band.partial_sums + (first + pixel) * panel.pitch for pixel in range(count)]
-    if band.clipped:
-        sums = RegisterTile(k, ([row[vector] for vector in panel.vectors] for row in partial))
-    else:
-        sums = RegisterTile(k, _initial(k, p.weights, panel, block, partial))
+    partial = band.partial_sums + first * panel.pitch
+    sums = RegisterTile(k, _initial(k, p.weights, band, panel, block, partial, count))
     with flushing_denormals(k, p.expression.flushed == "sums"), k.when(not band.clipped or band.clipped.is_clipped):
         add_block(k, p.weights, panel, sums, band.inputs_of(first, count), band.first_row + first)
-    tile = sums.values
-    if last:
+    if p.long_expression:
+        sums.store(partial, panel.pitch)
+        return
+    if last := p.weights.depth.blocks - 1:
         with k.when(block < last):
-            for sums, row in zip(partial, tile, strict=True):
-                for vector, total in zip(panel.vectors, row, strict=True):
-                    sums[vector] = total
+            sums.store(partial, panel.pitch)
     with k.when(block >= last):
-        _finish_tile(k, p, band, panels, panel, first, tile)
+        _finish_tile(k, p, band, panels, panel, first, sums.values)
 
 
-def _initial(k: Kernel, weights: Weights, panel: Panel, block: Size, partial: list[Pointer]) -> Tile:
-    """What a tile's sums start from: the bias in the first block, and the partial sums after it."""
+def _initial(k: Kernel, weights: Weights, band: _Band, panel: Panel, block: Size, partial: Pointer, count: int) -> Tile:
+    """What a tile's sums start from: the bias in the first block, and the partial sums after it or after clipping."""
+    rows = [partial + pixel * panel.pitch for pixel in range(count)]
+    if band.clipped:
+        return [[row[vector] for vector in panel.vectors] for row in rows]
     type, start = weights.arithmetic.totals or weights.arithmetic.sums, weights.bias and weights.bias + panel.column
     bias = [start[panel.locate(v)] if start else k.constant(0, type, v.lanes) for v in panel.vectors]
     if weights.depth.blocks == 1:
-        return [bias] * len(partial)
-    return [[select(block < 1, first, row[v]) for v, first in zip(panel.vectors, bias, strict=True)] for row in partial]
+        return [bias] * count
+    return [[select(block < 1, first, row[v]) for v, first in zip(panel.vectors, bias, strict=True)] for row in rows]
 
 
 def _finish_tile(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, panel: Panel, first: Size, tile: Tile) -> None:
     """The epilogue: rescale the sums, and have the expression store them."""
-    lanes = k.target.lanes(f32)
-    columns = _covering(panels.columns, lanes)
-    for start, sums in _finished_rows(k, p, first, tile):
+    vectors = panel.pitch // k.target.lanes(f32)
+    for start, sums in zip(p.writes.of_tile(first, len(tile)), tile, strict=True):
         row = band.first_row + start
-        for at in range(0, len(sums), len(columns)):
-            column = panel.column + panel.locate(panel.vectors[at]).start
-            spans = [span._replace(start=column + span.start) for span in columns]
-            if panels.total is not None:
-                spans = [span._replace(used=at_most(at_least(panels.total - span.start, 0), lanes)) for span in spans]
+        for at in range(0, len(sums), vectors):
+            spans = _result_spans(k, panels, panel.column + panel.locate(panel.vectors[at]).start)
             rescaled = [
                 p.weights.rescaling.apply(part(total, 0, span.lanes), row, span)
                 for span, total in zip(spans, sums[at:], strict=False)
@@ -284,12 +299,25 @@ def _finish_tile(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, panel: Pan
             p.expression.finish_row(row, spans, rescaled)
 
 
-def _finished_rows(k: Kernel, p: GemmArgs, first: Size, tile: Tile) -> Iterator[tuple[Size, list[Value]]]:
-    """Where each pixel of a tile lands, and its sums."""
-    if not p.long_expression or len(tile) == 1:
-        yield from zip(p.writes.of_tile(first, len(tile)), tile, strict=True)
-        return
-    stored = StoredTile(k, tile)
-    for pixel in k.loop(0, len(tile)):
-        (start,) = p.writes.of_tile(first + pixel, 1)
-        yield start, stored.row(pixel)
+def _finish_band(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, column: Size) -> None:
+    """The epilogue of a long expression, from the partial sums. It takes a few vectors at a time to hide latency."""
+    lanes, spans = k.target.lanes(f32), _result_spans(k, panels, column)
+    for first, count in k.tiles(0, band.pixels, max(_INTERLEAVED // len(spans), 1)):
+        by_lanes: dict[int, list[tuple[tuple[Size, Span], Value]]] = {}
+        for pixel in (first + n for n in range(count)):
+            row, sums = band.first_row + p.writes.of_tile(pixel, 1)[0], band.partial_sums + pixel * len(spans) * lanes
+            for vector, span in enumerate(spans):
+                rescaled = p.weights.rescaling.apply(sums[Span(vector * lanes, span.lanes)], row, span)
+                by_lanes.setdefault(span.lanes, []).append(((row, span), rescaled))
+        with k.interleaving():
+            for group in by_lanes.values():
+                p.expression.finish_together(*zip(*group, strict=True))
+
+
+def _result_spans(k: Kernel, panels: Panels, column: Size) -> list[Span]:
+    """The output channels of the panel that starts at `column`."""
+    lanes = k.target.lanes(f32)
+    spans = [span._replace(start=column + span.start) for span in _covering(panels.columns, lanes)]
+    if panels.total is None:
+        return spans
+    return [span._replace(used=at_most(at_least(panels.total - span.start, 0), lanes)) for span in spans]

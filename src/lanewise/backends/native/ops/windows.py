@@ -205,7 +205,7 @@ def _finish_tile(k: Kernel, w: Window, line: Size, rows: _Rows, tile: _Tile, spa
         columns = taps_inside(w.across, x) if tile.at_edge else (0, w.across.taps)
         pixels.append(line * w.across.outputs + x)
         own.append(w.taps.rescaling.apply(total, pixels[-1], span) if w.taps else _pooled(k, w, total, rows, columns))
-    w.expression.finish_column(pixels, span, own)
+    w.expression.finish_together([(pixel, span) for pixel in pixels], own)
 
 
 def taps_inside(along: WindowAxis, output: Size) -> tuple[Size, Size]:
