@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
+from lanewise import ops
 from lanewise.backends.native import chains
 from lanewise.backends.native.bodies import calls_of
 from lanewise.backends.native.ops.products import winograd
@@ -13,7 +14,7 @@ from tests.backends.native.test_chains import inverted_residual, quantized, shri
 from tests.buffers import fenced
 from tests.emulation.tools import CPUS, needs_qemu
 from tests.export.library import Library, assert_agrees_with_python, needs_compiler
-from tests.samples import numbers
+from tests.samples import numbers, weights
 
 SHAPE = 2, 61, 14, 8
 
@@ -22,12 +23,19 @@ def transformed(x):
     return convolved(convolved(x, 19), 37, 3)
 
 
+def transformed_bytes(x):
+    x = ops.convert(ops.concat([x, ops.negative(x), x], axis=3), "int8", quantization=lw.Quantization(0.03, 3))
+    filters = lw.Quantized.from_float(weights(37, 3, 3, 24), "int8", axis=0)
+    return ops.convert(ops.conv2d(x, filters, padding="same", quantization=x.quantization), "float32")
+
+
 @pytest.fixture(
     params=[
         (inverted_residual, "chain"),
         pytest.param((shrinking_block, "chain"), marks=pytest.mark.sweep),
         pytest.param((quantized, "chain"), marks=pytest.mark.sweep),
         pytest.param((transformed, "winograd"), marks=pytest.mark.sweep),
+        pytest.param((transformed_bytes, "winograd"), marks=pytest.mark.sweep),
     ],
     ids=lambda pair: pair[0].__name__,
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import cast
 
 import numpy as np
 
@@ -148,7 +149,8 @@ class WinogradConvolution(Weighted):
 def _sources(steps: Steps, x: Value, channels: int) -> tuple[Source, ...]:
     """The input, or the parts that it would be joined from."""
     parts = [steps.tensor(part) for part in steps.parts.get(x, [x])]
-    starts = [0, *itertools.accumulate(int(part.shape[-1]) for part in parts[:-1]), channels]
+    widths = (cast(int, part.shape[-1]) for part in parts[:-1])  # those of parts are fixed
+    starts = [0, *itertools.accumulate(widths), channels]
     return tuple(
         Source(part.pointer, part.row_pitch, first, stop - first)
         for part, (first, stop) in zip(parts, itertools.pairwise(starts), strict=True)
