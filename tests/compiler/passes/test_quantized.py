@@ -104,6 +104,15 @@ def test_data_movement_is_exact_and_requantizes_only_where_it_must(name):
     assert sum(node.op in ("convert", "clamp") for node in nodes) == conversions
 
 
+def test_a_number_that_lies_half_a_step_off_is_not_always_rounded_up():
+    def build(x):
+        steps = lw.Quantization(2.0**-7, 0)
+        half_a_step = real(x.graph.constant(np.uint8(1)), lw.Quantization(2.0**-8, 0))
+        return stored(ops.add(real(x, steps), half_a_step), steps)
+
+    rewritten(build, steps=0)
+
+
 def test_labels_cancel_across_movement_of_plain_integers():
     graph = lw.Graph()
     plain = stored(graph.input("x", IMAGE), INPUT)

@@ -131,9 +131,16 @@ def _quantized(
         fits = _is_static_product(node.attributes, operands, type)
     else:
         fits = node.op in _QUANTIZED_FORMS and all(has_one_scale(x) and x.dtype == type.dtype for x in operands)
-    if not fits:
+    if not fits or _adds_a_number(node, operands):
         return None
     return Replacement(operands, lambda *inputs: emit(node.attributes, inputs, node.name, type.quantization))
+
+
+def _adds_a_number(node: Node, operands: Sequence[Value]) -> bool:
+    """Such a sum of bytes is a table either way, and is best made in floats: a number that lies half a step off, as
+    GELU's 1 does, would be rounded up in every element."""
+    is_sum = node.op in ("add", "subtract") and operands[0].dtype.bits == 8
+    return is_sum and any(x.constant is not None and x.constant.size == 1 for x in operands)
 
 
 def _converted(x: Value, type: TensorType) -> Replacement:
