@@ -20,8 +20,10 @@ def norm(x):
 
 
 @pytest.mark.parametrize("kind", ["float32", "qint8"])
-@pytest.mark.parametrize(("width", "stride", "layers"), [(32, 1, 2), (16, 1, 1), (32, 2, 1)])
-def test_wide_groups_are_convolved_apart(kind, width, stride, layers):
+@pytest.mark.parametrize(
+    ("side", "width", "stride", "layers"), [(12, 32, 1, 2), (4, 32, 1, 1), (48, 8, 1, 1), (24, 32, 2, 1)]
+)
+def test_wide_groups_are_convolved_apart(kind, side, width, stride, layers):
     def compute(x):
         filters = weights(2 * width, 3, 3, width)
         filters = lw.Quantized.from_float(filters, x.dtype, axis=0) if x.quantization else filters
@@ -29,7 +31,7 @@ def test_wide_groups_are_convolved_apart(kind, width, stride, layers):
             ops.conv2d(x, filters, weights(2 * width), groups=2, stride=stride, quantization=x.quantization)
         )
 
-    assert names(optimized(compute, (1, 4, 4, 2 * width), kind=kind)).count("conv2d") == layers
+    assert names(optimized(compute, (1, side, side, 2 * width), kind=kind)).count("conv2d") == layers
 
 
 def test_each_part_of_a_join_gets_its_norm_and_activation():

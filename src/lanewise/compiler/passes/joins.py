@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from lanewise.compiler.passes.rewriting import Replacement, replay, substitute
+from lanewise.compiler.passes.views import typical_bits
 from lanewise.graph.dims import is_fixed, same
 from lanewise.graph.graph import Graph, Node, Value, adopt_constant, sizes_of
 from lanewise.graph.patterns import Readers
@@ -17,7 +18,9 @@ from lanewise.operators.elementwise import Elementwise
 from lanewise.operators.products import Convolution
 from lanewise.operators.regions import concat, split
 
-_LEAST_GROUP_CHANNELS = 32
+_LEAST_GROUP_CHANNELS = 16
+_LEAST_GROUP_PRODUCTS = 100_000
+"""For each tap. A group with fewer is too short a step for threads to share."""
 _MOST_GROUPS = 32
 _LONGEST_ENDING = 8
 
@@ -37,7 +40,10 @@ def _find_wide_groups(node: Node, _: Readers) -> Replacement | None:
     is_plain = (height, width, *given.stride, *given.dilation) == (3, 3, 1, 1, 1, 1)
     if not is_plain or min(inputs, outputs // groups) < _LEAST_GROUP_CHANNELS or given.gives_sums:
         return None
-    if node.inputs[0].dtype.bits not in (8, 32) or constants[0].dtype.bits != node.inputs[0].dtype.bits:
+    result = node.outputs[0]
+    if result.sizes is None or result.dtype.bits not in (8, 32) or constants[0].dtype.bits != result.dtype.bits:
+        return None
+    if typical_bits(result) // result.dtype.bits * inputs < groups * _LEAST_GROUP_PRODUCTS:
         return None
 
     def build(x: Value) -> Value:
