@@ -1,9 +1,11 @@
 from functools import reduce
 
+import numpy as np
 import pytest
 
+import lanewise as lw
 from lanewise import ops
-from tests.compiler.passes.checking import names, optimized
+from tests.compiler.passes.checking import graph_of, names, optimized
 from tests.samples import weights
 
 SHAPE, SIZES = ("n", "h", 7, 4), {"n": 2, "h": 6}
@@ -61,3 +63,9 @@ def test_parallel_branches_become_one_convolution(case):
 @pytest.mark.parametrize("case", KEPT)
 def test_other_sums_stay(case):
     assert "add" in names(optimized(KEPT[case], SHAPE, sizes=SIZES))
+
+
+def test_an_empty_image_is_still_refused():
+    runtime = lw.Runtime(graph_of(mixer, SHAPE), backends=["reference"])
+    with pytest.raises(lw.InvalidParameterError, match="does not fit"):
+        runtime.run(np.zeros((1, 0, 7, 4), np.float32))

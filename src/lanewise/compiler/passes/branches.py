@@ -6,6 +6,8 @@ must hold all the others.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -60,7 +62,14 @@ def _find(node: Node, readers: Readers) -> Replacement | None:
     constants = [array.astype(np.float32) for array in (weights, bias)]
     if not all(np.isfinite(array).all() for array in constants):
         return None
-    return Replacement(widest.inputs[:1], lambda x: replay(x.graph, widest, [x, *map(x.graph.constant, constants)]))
+    operation = widest.attributes
+    if any(layer.attributes.padding != "same" for layer in layers):  # these refuse an empty image
+        operation = replace(operation, padding=tuple(_margins(widest)))
+
+    def build(x: Value) -> Sequence[Value]:
+        return replay(x.graph, widest, [x, *map(x.graph.constant, constants)], operation)
+
+    return Replacement(widest.inputs[:1], build)
 
 
 def _expand(result: Value, channels: int, readers: Readers) -> _Sum:
