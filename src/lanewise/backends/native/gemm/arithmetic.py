@@ -128,6 +128,12 @@ class Rescaling(NamedTuple):
     is_uniform: bool = False
     """Whether the terms are the same for all channels, and so are one vector each."""
 
+    def moved(self, columns: Size) -> Rescaling:
+        before, scales, after, sums = (
+            x and x + columns for x in (self.before, self.scales, self.after, self.weight_sums)
+        )
+        return self._replace(before=before, scales=scales, after=after, weight_sums=sums)
+
     def apply(self, total: Value, row: Size, span: Span) -> Value:
         if not (self.before or self.scales or self.after or self.row_scales):
             return total

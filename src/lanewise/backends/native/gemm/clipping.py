@@ -17,9 +17,10 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from lanewise.backends.native.arguments import Word, Work
+from lanewise.backends.native.arguments import Word, Work, passed
 from lanewise.backends.native.gemm.arithmetic import CLIP, Arithmetic
-from lanewise.backends.native.gemm.sums import Weights, add_block
+from lanewise.backends.native.gemm.sums import Depth, Weights, add_block
+from lanewise.backends.native.gemm.terms import Inputs
 from lanewise.backends.native.gemm.tiles import Panel, RegisterTile
 from lanewise.backends.native.scratch import Scratch, ScratchPart
 from lanewise.graph import dims
@@ -52,10 +53,8 @@ class Clipping(NamedTuple):
     pivot: Word
     """Among the inputs as unsigned bytes."""
     weight_zero: Word
-    run_pitch: int
+    run_pitch: Word
     """In the matrix."""
-    run_offsets: Pointer | None
-    """In the source."""
     matrix: ScratchPart
     row_terms: ScratchPart
     """For each pixel, what the weights' zero point takes from its sums."""
@@ -65,17 +64,16 @@ class Clipping(NamedTuple):
     """For each step: its pixel, its row of weights and its inputs."""
     widened: ScratchPart
 
-
-def run_pitch(length: int, target: Target) -> int:
-    return length + -length % target.vector_bytes
-
-
-def reserve_parts(scratch: Scratch, pixels: dims.Size, row: int) -> tuple[ScratchPart, ...]:
-    """The parts of `Clipping`, for a matrix of so many `pixels` whose rows are so long."""
-    size = pixels * row
-    most_steps = 2 * (size // (_QUAD * _LARGE_ONE_IN))
-    counts = size, pixels, size // (_QUAD * i64.bits) + 2, 3 * most_steps, size
-    return tuple(map(scratch.reserve, counts, (i8, i32, i64, i32, i16)))
+    @classmethod
+    def reserved(cls, scratch: Scratch, pixels: dims.Size, inputs: Inputs, depth: Depth, target: Target) -> Clipping:
+        """For bands of at most so many `pixels`."""
+        assert inputs.weight_zero is not None
+        run_pitch = dims.round_up(depth.length, target.vector_bytes)
+        size = pixels * depth.runs * run_pitch
+        most_steps = 2 * (size // (_QUAD * _LARGE_ONE_IN))
+        counts = size, pixels, size // (_QUAD * i64.bits) + 2, 3 * most_steps, size
+        parts = map(scratch.reserve, counts, (i8, i32, i64, i32, i16))
+        return cls(passed(inputs.pivot), passed(inputs.weight_zero), run_pitch, *parts)
 
 
 class ClippedBand:
@@ -87,6 +85,7 @@ class ClippedBand:
         self.k, self.c, self.weights, self.pixels = k, c, weights, pixels
         self.matrix, self.row_terms, self.large = c.matrix.of(work), c.row_terms.of(work), c.large.of(work)
         self.excess, self.widened = c.excess.of(work), c.widened.of(work)
+        self.depth = weights.depth._replace(offsets=None, pitch=c.run_pitch)
         self.pitch = weights.depth.runs * c.run_pitch
         self.quads = pixels * (self.pitch // _QUAD)
         self.is_clipped = self._copy(locate) * _LARGE_ONE_IN <= self.quads
@@ -123,7 +122,7 @@ class ClippedBand:
         for pixel in k.loop(0, self.pixels):
             total, start = k.variable(k.constant(0, i32, lanes // _QUAD)), locate(pixel)
             for run in k.loop(0, depth.runs):
-                source = start + c.run_offsets[run] if c.run_offsets else start
+                source = start + depth.offset(run)
                 for first, used in k.tiles(0, depth.length, lanes):
                     x = _unsigned_or(pivot, source, Span(first, lanes, used if used < lanes else None))
                     above, below = pair_sums(at_least(x, pivot) - pivot), pair_sums(at_least(pivot, x) - x)
@@ -183,7 +182,7 @@ class ClippedBand:
 
     def _add_wide_products(self, panel: Panel, sums: Pointer, height: int) -> None:
         """All tiles have one height, which keeps this rare code short. The last pixel fills up the last."""
-        k, depth = self.k, self.weights.depth._replace(length=self.weights.run_rows * _QUAD)
+        k, depth = self.k, self.depth._replace(length=self.weights.run_rows * _QUAD)
         weights = self.weights._replace(arithmetic=_WIDE, depth=depth)
         for first in k.loop(0, self.pixels, height):
             pixels = [at_most(first + pixel, self.pixels - 1) for pixel in range(height)]

@@ -41,6 +41,10 @@ class Geometry(NamedTuple):
         return _is_one_pixel(self.across)
 
     @property
+    def rows_vary(self) -> bool:
+        return self.is_column and not is_fixed(self.down.outputs)
+
+    @property
     def is_one_line(self) -> bool:
         """Whether this is a one-dimensional convolution."""
         return _is_one_pixel(self.down) and not self.is_column

@@ -1,7 +1,7 @@
 """The GEMM kernel, behind the fully connected layer, matmul and every convolution but depthwise.
 
-A task is one *band* of output lines times one *panel* of output channels. The rows of a matrix are lines of
-one pixel, and so are the pixels of a one-dimensional convolution.
+A task is one *band* of output lines times one *panel* of output channels, within one group of channels. The rows of
+a matrix are lines of one pixel, and so are the pixels of a one-dimensional convolution.
 
 - If a band needs padding, or another type, it is first *staged*: converted into the thread's scratch, with its
   border. The products then never look at an edge. A step of several integers may reach past the staged ones,
@@ -12,7 +12,8 @@ one pixel, and so are the pixels of a one-dimensional convolution.
 - A *tile* of pixels by one panel is summed in registers. Deep products go through the tiles once for each *block*
   of runs, so that a block's weights stay in cache, and keep their partial sums in the scratch.
 
-`_multiply_panel` does the blocking, `sums` makes a tile's sums, and `_finish_tile` is the epilogue.
+`_multiply_panel` does the blocking, `sums` makes a tile's sums, and `_finish_tile` is the epilogue. `clipping` prepares
+the bands of 8-bit products for an instruction that saturates.
 """
 
 from __future__ import annotations
@@ -92,6 +93,14 @@ class BatchAxes(NamedTuple):
         return source.value, weights.value
 
 
+class Groups(NamedTuple):
+    """Of a grouped convolution. Each group's weights are padded to whole vectors of outputs, and fill whole panels."""
+
+    number: Word
+    inputs: int
+    outputs: int
+
+
 class GemmArgs(NamedTuple):
     source: Pointer
     staging: Staging | None
@@ -100,6 +109,7 @@ class GemmArgs(NamedTuple):
     writes: Pixels
     """In rows of the expression."""
     batch_axes: BatchAxes | None
+    groups: Groups | None
     bands: Cut
     width: Word
     may_have_one_row: bool
@@ -140,14 +150,33 @@ def gemm(k: Kernel, work: Work, p: GemmArgs) -> None:
 def _multiply_bands(k: Kernel, work: Work, p: GemmArgs) -> None:
     per_band = sum(panels.number for panels in p.panels)
     for index in k.loop(work.first // per_band, (work.stop + (per_band - 1)) // per_band):
-        band = _prepare_band(k, work, p, index)
-        first, stop = work.first - index * per_band, work.stop - index * per_band
-        column: Size = 0
-        for panels in p.panels:
-            rest = _multiply_lone_row(k, p, band, panels, first, stop) if panels is p.panels[0] else first
-            for panel in _within(k, rest, stop, panels.number):
-                _multiply_panel(k, p, band, panels, column + panel * panels.columns)
-            first, stop, column = first - panels.number, stop - panels.number, column + panels.number * panels.columns
+        own, band = (
+            (_for_group(k, p, p.groups, index % p.groups.number), index // p.groups.number) if p.groups else (p, index)
+        )
+        _multiply_band(k, work, own, band, work.first - index * per_band, work.stop - index * per_band)
+
+
+def _for_group(k: Kernel, p: GemmArgs, groups: Groups, group: Size) -> GemmArgs:
+    """The arguments of one group, as a product of its own."""
+    padded = groups.outputs + -groups.outputs % k.target.lanes(f32)
+    return p._replace(
+        source=p.source + group * groups.inputs,
+        weights=p.weights.from_column(group * padded),
+        expression=p.expression.moved(0, group * groups.outputs),
+    )
+
+
+def _multiply_band(k: Kernel, work: Work, p: GemmArgs, index: Size, first: Size, stop: Size) -> None:
+    """Multiply one band by those of its panels that are numbered from `first` up to `stop`."""
+    band = _prepare_band(k, work, p, index)
+    if band.clipped:
+        p = p._replace(weights=p.weights._replace(depth=band.clipped.depth))
+    column: Size = 0
+    for panels in p.panels:
+        rest = _multiply_lone_row(k, p, band, panels, first, stop) if panels is p.panels[0] else first
+        for panel in _within(k, rest, stop, panels.number):
+            _multiply_panel(k, p, band, panels, column + panel * panels.columns)
+        first, stop, column = first - panels.number, stop - panels.number, column + panels.number * panels.columns
 
 
 def _prepare_band(k: Kernel, work: Work, p: GemmArgs, index: Size) -> _Band:
@@ -180,14 +209,12 @@ def _multiply_lone_row(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, firs
     together = min(MOST_STREAMS, panels.tile)
     if not (p.may_have_one_row and p.prefetch and 1 < together <= panels.number):
         return first
-    start = at_least(first, 0)
+    start, args = at_least(first, 0), p._replace(long_expression=False)
     groups = select(k.as_value(band.pixels).equals(1), at_least(at_most(stop, panels.number) - start, 0) // together, 0)
     for group in k.loop(0, groups):
         column, spacing = (start + group) * panels.columns, groups * panels.columns
         for block, panel in _blocks(k, p.weights, band, column, panels.columns, together):
-            _multiply_tile(
-                k, p._replace(long_expression=False), band, panels, panel._replace(spacing=spacing), block, 0, 1
-            )
+            _multiply_tile(k, args, band, panels, panel._replace(spacing=spacing), block, 0, 1)
     return start + groups * together
 
 

@@ -42,6 +42,8 @@ class Packed(NamedTuple):
     joined: bool
     """Whether a run goes on through the columns of the window."""
     inputs: Inputs
+    groups: int = 1
+    """Of channels. The `shape` is that of one."""
 
     @property
     def size(self) -> Size:
@@ -67,6 +69,7 @@ def pack(
     *,
     zero_points: ArrayLike = 0,
     narrows: bool = False,
+    panel: int | None = None,
 ) -> Packed:
     """Pack OHWI or OI weights.
 
@@ -76,7 +79,7 @@ def pack(
     lanes, store, outputs = target.lanes(f32), constants.add, weights.shape[0]
     shape = weights.shape if weights.ndim == 4 else (outputs, 1, 1, weights.shape[1])
     matrix = weights if weights.ndim == 2 else elements(weights).reshape(outputs, math.prod(shape[1:]))
-    layout, run = layout_for(outputs, target), shape[3] * (shape[2] if joined else 1)
+    layout, run = Layout(panel or panel_columns(outputs, target), lanes), shape[3] * (shape[2] if joined else 1)
     if terms.block_scales is not None:
         run = matrix.shape[1] // max(len(terms.block_scales), 1)
     run_scales = weight_sums = None
@@ -107,6 +110,28 @@ def pack(
     start, rescaling = by_channel(terms.bias, store, lanes), terms.rescaling(store, lanes)
     rescaling = rescaling._replace(weight_sums=by_channel(weight_sums, store, lanes))
     return Packed(Weights(arithmetic, depth, panels, start, run_scales, rescaling), shape, layout.panel, joined, inputs)
+
+
+def pack_groups(
+    weights: Array,
+    terms: Terms,
+    groups: int,
+    inputs: Inputs,
+    least_bits: int,
+    joined: bool,
+    constants: Constants,
+    target: Target,
+) -> Packed | None:
+    """`pack` the OHWI weights of a grouped convolution for one step, if each group's outputs fill whole panels."""
+    outputs = len(weights) // groups
+    panel, padded = panel_columns(outputs, target), layout_for(outputs, target).padded(outputs)
+    if not weights.size or padded % panel:
+        return None
+    channels = (np.arange(groups)[:, None] * outputs + np.arange(padded).clip(max=outputs - 1)).ravel()
+    packed = pack(
+        weights[channels], terms.of_channels(channels), inputs, least_bits, joined, constants, target, panel=panel
+    )
+    return packed._replace(shape=(outputs, *weights.shape[1:]), groups=groups)
 
 
 def pack_nibbles(weights: Value, terms: Terms, inputs: Inputs, constants: Constants, target: Target) -> Packed:

@@ -35,6 +35,11 @@ class Depth(NamedTuple):
     runs: int
     length: Word
     offsets: Pointer | None = None
+    pitch: int = 0
+    """From one run to the next, where there are no `offsets`."""
+
+    def offset(self, run: Size) -> Size:
+        return self.offsets[run] if self.offsets else run * self.pitch if self.pitch else 0
 
 
 class Weights(NamedTuple):
@@ -57,6 +62,13 @@ class Weights(NamedTuple):
     def run_rows(self) -> Size:
         length: Size = self.depth.length
         return (length + (self.arithmetic.row - 1)) // self.arithmetic.row
+
+    def from_column(self, column: Size) -> Weights:
+        """The weights of one scale to a channel, from the panel that starts at this output channel."""
+        panels = self.panels + column * (self.depth.blocks * self.depth.runs * self.run_rows)
+        return self._replace(
+            panels=panels, bias=self.bias and self.bias + column, rescaling=self.rescaling.moved(column)
+        )
 
     @property
     def expanded(self) -> Weights:
@@ -117,7 +129,7 @@ def add_block(
 def _runs(k: Kernel, weights: Weights, panel: Panel, pixels: Sequence[Pointer]) -> Iterator[_Run]:
     depth = weights.depth
     for run in k.loop(0, depth.runs):
-        offset = depth.offsets[panel.first_run + run] if depth.offsets else 0
+        offset = depth.offset(panel.first_run + run)
         yield _Run(run, [pixel + offset for pixel in pixels], panel.rows + run * (weights.run_rows * panel.pitch))
 
 

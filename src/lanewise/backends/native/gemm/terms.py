@@ -45,9 +45,13 @@ class Inputs(NamedTuple):
     """Given if the inputs are clipped (see `clipping`): the zero point of the weights as unsigned bytes."""
 
     @property
+    def is_clipped(self) -> bool:
+        return self.weight_zero is not None
+
+    @property
     def pivot(self) -> int:
         """What clipping takes from each input."""
-        return 0 if self.weight_zero is None else min(max(self.zero, CLIP), 255 - CLIP)
+        return min(max(self.zero, CLIP), 255 - CLIP) if self.is_clipped else 0
 
 
 class Terms(NamedTuple):
@@ -58,7 +62,7 @@ class Terms(NamedTuple):
     after: Array | None = None
     block_scales: Array | None = None
 
-    def of_channels(self, channels: slice) -> Terms:
+    def of_channels(self, channels: slice | Array) -> Terms:
         return Terms(*(None if term is None else term[..., channels] for term in self))
 
     def rescaling(self, store: Store, lanes: int, before: Array | None = None) -> Rescaling:

@@ -13,7 +13,7 @@ from lanewise.backends.native.elementwise.groups import in_place
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.gemm.bands import add_gemm
 from lanewise.backends.native.gemm.geometry import Geometry, is_padded, overhangs
-from lanewise.backends.native.gemm.panels import WIDENED_WEIGHTS, Packed, pack, with_row_scales
+from lanewise.backends.native.gemm.panels import WIDENED_WEIGHTS, Packed, pack, pack_groups, with_row_scales
 from lanewise.backends.native.gemm.terms import terms_of, weights_of
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import Lowering, lowers
@@ -34,7 +34,7 @@ def _is_fed(node: Node) -> bool:
 
 @lowers(products_operators.Conv2D)
 class Convolution(Weighted):
-    """One product for each group of channels."""
+    """The groups of channels are one step where they can be packed for that, and otherwise one product each."""
 
     multiplies_bytes = True
 
@@ -68,12 +68,18 @@ class Convolution(Weighted):
         terms, outputs = terms_of(node, len(weights)), len(weights) // self.attributes.groups
         bits = 16 if weights.size <= WIDENED_WEIGHTS else self.format.weights.dtype.bits
         joined = self.attributes.dilation[1] == 1
+        groups = self.attributes.groups
+        if groups > 1 and node.op == "conv2d":
+            together = pack_groups(weights, terms, groups, self.inputs, bits, joined, constants, target)
+            if together:
+                self._parts = [[together]]
+                return
         self._parts = [
             [
                 pack(taps, terms.of_channels(channels), self.inputs, bits, joined, constants, target)
                 for taps in self.windows(weights[channels])
             ]
-            for channels in (slice(index * outputs, (index + 1) * outputs) for index in range(self.attributes.groups))
+            for channels in (slice(index * outputs, (index + 1) * outputs) for index in range(groups))
         ]
 
     @property
@@ -84,7 +90,7 @@ class Convolution(Weighted):
         return not self._is_fed and super().takes_pitches(steps)
 
     def row_window(self, steps: Steps) -> WindowAxis | None:
-        if self.node.op != "conv2d" or self._is_fed or len(self._parts) > 1 or self.format.kind == "dynamic":
+        if self.node.op != "conv2d" or self._is_fed or self.attributes.groups > 1 or self.format.kind == "dynamic":
             return None
         down: WindowAxis = self.bound(steps.shapes).attributes.window_axes(
             steps.shapes[self.node.inputs[0]], self._shape
