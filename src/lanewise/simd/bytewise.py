@@ -15,13 +15,14 @@ from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.primitives import at_least, at_most, bitcast, cast, instruction, intrinsic, select
 from lanewise.simd.shuffles import GROUP_BYTES, joined, part, shuffle, widened
 from lanewise.simd.targets import Target
-from lanewise.simd.types import Type, i8, i16, i32, i64, u8
-from lanewise.simd.values import Number, Value
+from lanewise.simd.types import Type, i8, i16, i32, i64, u8, u16, u32
+from lanewise.simd.values import Number, Value, unify
 
 _PACKS = {i16: "packssdw", i8: "packsswb", u8: "packuswb"}
 _PACK_NAMES = {16: "x86.sse2.{}.128", 32: "x86.avx2.{}", 64: "x86.avx512.{}.512"}
 _SHUFFLE_NAMES = {16: "x86.ssse3.pshuf.b.128", 32: "x86.avx2.pshuf.b", 64: "x86.avx512.pshuf.b.512"}
 _ROUND_NAMES = {16: "x86.sse2.cvtps2dq", 32: "x86.avx.cvt.ps2dq.256", 64: "x86.avx512.mask.cvtps2dq.512"}
+_HIGH_PRODUCT_NAMES = {16: "x86.sse2.pmulhu.w", 32: "x86.avx2.pmulhu.w", 64: "x86.avx512.pmulhu.w.512"}
 _ROWS = 128 // GROUP_BYTES
 """Of each half of a table."""
 
@@ -73,6 +74,16 @@ def _packed(x: Value, whole: Callable[[Value], Value], finish: Callable[[Value],
     quads = bitcast(_pack(words, type), i32)
     order = [4 * group + vector for vector in range(4) for group in range(quads.lanes // 4)]
     return part(bitcast(shuffle(quads, k.constant(0, i32, quads.lanes), order), type), 0, x.lanes)
+
+
+def high_product(a: Value, b: Value) -> Value:
+    """The upper halves of the products of uint16 lanes."""
+    a, b = unify(a, b)
+    lanes = min(a.lanes, a.k.target.lanes(u16))
+    if not (a.k.target.has("sse2") and 2 * lanes in _HIGH_PRODUCT_NAMES and a.lanes % lanes == 0):
+        return cast(cast(a, u32) * cast(b, u32) >> 16, u16)
+    pairs = zip(_split(a, lanes), _split(b, lanes), strict=True)
+    return joined([instruction(_HIGH_PRODUCT_NAMES[2 * lanes], u16, lanes, *pair) for pair in pairs])
 
 
 def table_layout(entries: NDArray[np.uint8], target: Target) -> NDArray[np.uint8]:

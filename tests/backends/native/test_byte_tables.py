@@ -1,13 +1,15 @@
 """That a chain from bytes to bytes is one step with one table, and that scales are arguments."""
 
+import numpy as np
 import pytest
 
 import lanewise as lw
 from lanewise import ops
-from lanewise.backends.native.elementwise.expressions import Lookup, Ramp, Sum
+from lanewise.backends.native.elementwise.expressions import Linear, Lookup, Ramp, Sum
 from lanewise.backends.native.steps import Steps
-from lanewise.simd import jit
+from lanewise.simd import host, jit
 from lanewise.testing._tables.quantized import CHAINS
+from tests.guards import guarded
 
 RAMPS = {"change-of-sign", "new-zero-point", "clamps", "constant-result"}
 
@@ -34,7 +36,23 @@ def instructions(monkeypatch):
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_is_one_instruction_of_one_step(name, instructions):
     runtime_of(CHAINS[name])
-    assert instructions == [[Ramp if name in RAMPS else Lookup]]
+    assert instructions == [[Ramp if name in RAMPS else Linear if name == "requantize" else Lookup]]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("alpha", [1, 0.1, 0])
+def test_lines_give_every_entry_of_their_table(dtype, alpha, instructions, rng):
+    least = np.iinfo(dtype).min
+    x = np.resize(np.arange(least, least + 256, dtype=dtype), 256 + 45)
+    for target in host.runnable()[0], host.runnable()[-1]:
+        for _ in range(6):
+            given, wanted = (lw.Quantization(rng.uniform(0.02, 0.1), least + int(rng.integers(20, 236))) for _ in "ab")
+            graph = lw.Graph()
+            y = ops.leaky_relu(graph.input("x", x.shape, dtype, given), alpha, quantization=wanted)
+            graph.output("y", ops.clamp(y, -2, 4))
+            got, want = (lw.Runtime(graph, backends=[each]).run(x)["y"] for each in (guarded(target), "reference"))
+            np.testing.assert_array_equal(got, want)
+    assert instructions.count([Linear]) > 0.7 * len(instructions)
 
 
 def test_a_clamp_is_folded_into_a_sum(instructions):

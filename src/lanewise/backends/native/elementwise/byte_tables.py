@@ -9,7 +9,8 @@ import numpy as np
 
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import lane_type
-from lanewise.backends.native.elementwise.expressions import Format, Lookup, Ramp
+from lanewise.backends.native.elementwise.expressions import Format, Linear, Lookup, Ramp
+from lanewise.backends.native.elementwise.lines import fit_lines
 from lanewise.backends.native.fusion import holds_bytes
 from lanewise.backends.native.steps import Steps
 from lanewise.backends.reference import evaluate
@@ -40,7 +41,7 @@ class Chain(NamedTuple):
             (known[node.outputs[0]],) = evaluate(node, operands)
         return known[self.nodes[-1].outputs[0]]
 
-    def instruction(self, steps: Steps, result: Format) -> Lookup | Ramp:
+    def instruction(self, steps: Steps, result: Format) -> Lookup | Ramp | Linear:
         least, most = self.source.dtype.limits
         inputs, type = np.arange(least, most + 1), lane_type(self.source.dtype)
         entries = self.results(inputs.astype(self.source.dtype.numpy)).view(np.uint8)
@@ -49,6 +50,10 @@ class Chain(NamedTuple):
         offset = int(entries[0]) - low
         if np.array_equal(entries, (inputs.clip(low, high) + offset) % 256):
             return Ramp((), result, type, passed(low), passed(high), passed(offset))
+        counted = entries.view(result.type.name).astype(np.int64) - result.type.limits[0]
+        zero = self.source.quantization.zero_point if self.source.quantization else 0
+        if lines := fit_lines(counted, zero - least):
+            return Linear((), result, type, lines)
         table = table_layout(np.roll(entries, least), steps.target)
         return Lookup((), result, type, steps.constants.shared(self, table, result.type))
 

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from lanewise.backends.native.arguments import Word
+from lanewise.backends.native.elementwise.lines import Lines
 from lanewise.operators.formulas import FORMULAS
 from lanewise.simd import maths
 from lanewise.simd.bytewise import look_up, narrow, packs, saturate
@@ -22,7 +23,7 @@ from lanewise.simd.memory import Pointer, Span
 from lanewise.simd.numbers import convert, round_and_offset, truncate
 from lanewise.simd.primitives import at_least, at_most, bitcast, cast, round_away, select
 from lanewise.simd.shuffles import joined, part
-from lanewise.simd.types import Type, condition, f32, i32
+from lanewise.simd.types import Type, condition, f32, i32, u8
 from lanewise.simd.values import Number, Size, Value
 
 
@@ -205,7 +206,20 @@ class Ramp(NamedTuple):
         return bitcast(at_most(at_least(x.stored, low), high) + offset, self.result.type)
 
 
-Instruction: TypeAlias = Formula | Choice | Cast | Sum | Lookup | Ramp
+class Linear(NamedTuple):
+    """A function from bytes to bytes that is made of straight lines."""
+
+    operands: tuple[int, ...]
+    result: Format
+    compute: Type
+    lines: Lines
+
+    def apply(self, lanes: int, x: Encoded) -> Value:
+        entry = self.lines.at(bitcast(x.stored - x.stored.type.limits[0], u8))
+        return bitcast(entry, self.result.type) + self.result.type.limits[0]
+
+
+Instruction: TypeAlias = Formula | Choice | Cast | Sum | Lookup | Ramp | Linear
 Flushed: TypeAlias = Literal["nothing", "sums", "all"]
 
 

@@ -54,7 +54,7 @@ class Mapping(NamedTuple):
 def elementwise(k: Kernel, work: Work, mapping: Mapping) -> None:
     tensors = (*mapping.expression.operands, mapping.expression.result)
     load_ahead(mapping.expression)
-    if mapping.expression.instructions and mapping.pace.wide > mapping.pace.lanes:
+    if mapping.expression.instructions and mapping.pace.wide > k.target.lanes(i32):
         mapping.expression.hoist(k, mapping.pace.wide)
     for block in blocks(k, work, mapping.nest, len(tensors)):
         *operands, result = (tensor.moved(offset) for tensor, offset in zip(tensors, block.offsets, strict=True))
