@@ -80,7 +80,7 @@ SWEEP_CASES = [
     *(_take("take_along_axis", (2, 5, 3), kind, (2, 4, 3), 1, "int32") for kind in (*WIDTHS, "bool")),
     *(
         call("top_k", bits((2, 300), kind), BITS, k=k, largest=largest)
-        for k in (5, 200)
+        for k in (5, 70, 200)
         for kind in (*FLOATS, "float64", *INTEGERS)
         for largest in (True, False)
     ),

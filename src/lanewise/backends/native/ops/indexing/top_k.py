@@ -3,7 +3,7 @@
 | Kept | Method |
 |---|---|
 | A few | A binary heap with the worst at its root. Most vectors of a dense line cost one comparison with that |
-| Many | A radix sort of the whole line, from the lowest byte up. It is stable, so ties stay in order |
+| Many | Bisection finds a bound that few others reach. Those that do get a stable radix sort, from the lowest byte |
 """
 
 from __future__ import annotations
@@ -24,12 +24,13 @@ from lanewise.graph import dims
 from lanewise.operators import indexing
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans, stack_array
-from lanewise.simd.primitives import any_lane, at_most, bitcast, cast
-from lanewise.simd.types import BY_NAME, condition, i64, u32
+from lanewise.simd.primitives import any_lane, at_most, bitcast, cast, lane_bits, popcount, select
+from lanewise.simd.types import BY_NAME, RAW, condition, i64, u32
 from lanewise.simd.values import Size, Value
 
 _DIGITS = 256
-_LEAST_SORTED_SHARE, _LEAST_SORTED_PER_BYTE = 32, 8
+_COUNTED_LANES = 32
+_LEAST_SORTED_SHARE, _LEAST_SORTED_PER_BYTE = 128, 8
 """A sort is quicker if one element in so many is kept, and so many for each byte of a key."""
 _USUAL_LENGTH_BITS = 10
 """Stands for the logarithm of a length that varies, in the estimate of the cost."""
@@ -99,21 +100,52 @@ def sort(k: Kernel, work: Work, a: RankingArgs) -> None:
     r, positions, keys, places = a.ranking, a.entries.of(work), a.keys.of(work), range(a.keys.type.size)
     counts = stack_array(k, u32, len(places) * _DIGITS)
     for line, first in r.lines(k, work):
+        all_keys = (keys + r.length).to(line.type)
+        _write_keys(k, r, line, all_keys)
+        bound, count = _bound(k, all_keys, r.length, r.kept), k.variable(0)
+        for at in k.loop(0, r.length):
+            key = all_keys[at]
+            keys[count.value] = bitcast(key ^ line.type.limits[1], keys.type)  # which is least for the best
+            positions[count.value] = cast(k.as_value(at), u32)
+            count.value += cast(key >= bound, i64)
         for span in spans(k, len(places) * _DIGITS, k.target.lanes(u32)):
             counts[span] = 0
-        for at in k.loop(0, r.length):
-            key = bitcast(r.keys(line[at * r.inner]) ^ line.type.limits[1], keys.type)  # least for the best
-            keys[at], positions[at] = key, cast(k.as_value(at), u32)
+        for at in k.loop(0, count.value):
+            key = keys[at]
             for place in places:
                 (counts + place * _DIGITS)[_digit(key, place)] += 1
         buffer = k.variable(0)
         for byte in k.loop(0, len(places)):
             own = counts + byte * _DIGITS
-            with k.when(cast(own[_digit(keys[buffer.value], byte)], i64) < r.length):  # or all have one digit
-                _distribute(k, keys, positions, own, byte, buffer.value, r.length)
-                buffer.value = r.length - buffer.value
+            with k.when(cast(own[_digit(keys[buffer.value], byte)], i64) < count.value):  # or all have one digit
+                _distribute(k, keys, positions, own, byte, buffer.value, count.value)
+                buffer.value = count.value - buffer.value
         for rank in k.loop(0, r.kept):
             r.write(line, first, rank, cast(positions[buffer.value + rank], i64))
+
+
+def _write_keys(k: Kernel, r: Ranking, line: Pointer, keys: Pointer) -> None:
+    lanes = k.target.lanes(line.type)
+    dense = select(r.inner.equals(1), r.length // lanes * lanes, 0)
+    for start in k.loop(0, dense, lanes):
+        keys[Span(start, lanes)] = r.keys(line[Span(start, lanes)])
+    for at in k.loop(dense, r.length):
+        keys[at] = r.keys(line[at * r.inner])
+
+
+def _bound(k: Kernel, keys: Pointer, length: Value, kept: Value) -> Value:
+    """A key that at least `kept` reach, and unless there are ties at most twice as many. It is found bit by bit."""
+    low, unsigned = keys.type.limits[0], RAW[keys.type.size]
+    bound, bit = k.variable(k.constant(low, keys.type)), k.variable(k.constant(-low, unsigned))
+    reaching = k.variable(length)
+    with k.repeat() as again, k.when((reaching.value > 2 * kept) & bit.value.differs(0)):
+        trial, count = bound.value ^ bitcast(bit.value, keys.type), k.variable(0)
+        for start, lanes in k.tiles(0, length, _COUNTED_LANES):
+            count.value += popcount(lane_bits(keys[Span(start, lanes)] >= trial))
+        with k.when(count.value >= kept):
+            bound.value, reaching.value = trial, count.value
+        bit.value, again.value = bit.value >> 1, k.constant(True, condition)
+    return bound.value
 
 
 def _digit(key: Value, place: Size) -> Value:
