@@ -19,11 +19,13 @@ from lanewise.operators import columns
 from lanewise.operators.windows import WindowAxis
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span, spans
-from lanewise.simd.primitives import at_least, at_most
+from lanewise.simd.primitives import at_least, at_most, select
+from lanewise.simd.shuffles import interleave
 from lanewise.simd.types import f32
 from lanewise.simd.values import Size
 
 _BAND_PIXELS = 32 << 10
+_MOST_INTERLEAVED = 8
 
 
 class Col2ImArgs(NamedTuple):
@@ -55,13 +57,20 @@ def col2im(k: Kernel, work: Work, c: Col2ImArgs) -> None:
             taps = c.source + (plane * down.taps + y) * across.taps * down.outputs * across.outputs
             _add_row_of_taps(k, c, taps, band, top + down.before - y * down.dilation, lines)
         for line in k.loop(0, lines):
-            sums, result = band + line * c.line_pitch, c.result + (plane * down.size + top + line) * across.size
-            if across.stride == 1:
-                for span in spans(k, across.size, lanes):
-                    result[span] = (sums + across.before)[span]
-            else:
-                for pixel in k.loop(0, across.size):
-                    result[pixel] = sums[c.place(pixel + across.before)]
+            _write_line(k, c, band + line * c.line_pitch, c.result + (plane * down.size + top + line) * across.size)
+
+
+def _write_line(k: Kernel, c: Col2ImArgs, sums: Pointer, result: Pointer) -> None:
+    """Interleave the phases. The last vectors are moved back to end with the line, and redo a little."""
+    lanes, (size, _, stride, _, before, _) = k.target.lanes(f32), c.across
+    columns = select(size // stride >= lanes, size // stride, 0) if stride <= _MOST_INTERLEAVED else 0
+    for first in k.loop(0, columns, lanes):
+        column = at_most(first, columns - lanes)
+        phases = [sums[Span(c.place(before + phase) + column, lanes)] for phase in range(stride)]
+        for index, pixels in enumerate(interleave(phases)):
+            result[Span(column * stride + index * lanes, lanes)] = pixels
+    for pixel in k.loop(columns * stride, size):
+        result[pixel] = sums[c.place(before + pixel)]
 
 
 def _add_row_of_taps(k: Kernel, c: Col2ImArgs, taps: Pointer, band: Pointer, offset: Size, lines: Size) -> None:
