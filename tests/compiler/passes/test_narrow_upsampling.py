@@ -10,6 +10,7 @@ from lanewise.simd import host
 from tests.guards import guarded
 
 GEOMETRIES = [
+    ((6, 2), {"stride": (3, 2), "padding": ((1, 2), (0, 1)), "output_padding": (1, 3)}),
     ((1, 8), {"stride": (1, 4)}),
     ((4, 3), {"stride": 2, "padding": ((1, 2), (0, 1)), "output_padding": (1, 3)}),
     ((3, 5), {"stride": (3, 2), "padding": "same"}),

@@ -11,12 +11,12 @@ from tests.samples import weights
         (3, 2, {"stride": 2}, "conv2d depth_to_space"),
         (1, 3, {"stride": 3, "padding": "same"}, "conv2d depth_to_space"),
         (3, 3, {"stride": 2}, "conv_transpose2d"),
-        (3, 2, {"stride": 2, "output_padding": 1}, "conv_transpose2d"),
-        (3, 2, {"stride": 2, "padding": ((1, 0), (0, 0))}, "conv_transpose2d"),
+        (3, 2, {"stride": 2, "output_padding": 1}, "conv2d reshape transpose reshape pad"),
+        (3, 2, {"stride": 2, "padding": ((1, 0), (0, 0))}, "conv2d reshape transpose reshape pad"),
         (16, 2, {"stride": 2}, "conv_transpose2d"),
     ],
 )
-def test_only_windows_that_tile_the_result_are_widened(outputs, size, options, expected):
+def test_only_windows_of_whole_strides_are_widened(outputs, size, options, expected):
     def compute(x):
         return ops.tanh(ops.conv_transpose2d(x, weights(outputs, size, size, 5), weights(outputs), **options))
 

@@ -3,18 +3,20 @@
 | Kind | Becomes |
 |---|---|
 | Windows that do not overlap | A 1x1 convolution, which computes all of a window at once, and a `depth_to_space` |
-| Many groups of one channel | A depthwise convolution for each *phase*, or offset within the stride |
+| Windows of whole strides | A convolution with channels for each *phase*, or offset within the stride, and a reshape |
+| Many groups of one channel | A depthwise convolution for each phase |
 | Others | A 1x1 convolution, or a multiplication for groups of one channel, and `col2im`, which adds the windows up |
 """
 
 from __future__ import annotations
 
+import math
 import operator
 
 import numpy as np
 
 from lanewise.compiler.passes.rewriting import Replacement, substitute
-from lanewise.graph.dims import ceil_divide, possibly, same
+from lanewise.graph.dims import Size, ceil_divide, possibly, same
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Graph, Node, Value, sizes_of
 from lanewise.graph.patterns import Readers
@@ -74,27 +76,35 @@ def _is_depthwise(node: Node) -> bool:
 
 def _by_phases(node: Node) -> Replacement | None:
     given, (channels, *window, _) = node.attributes, node.inputs[1].shape
-    (down_stride, across_stride), is_covered = given.stride, all(map(operator.ge, window, given.stride))
-    is_plain = is_covered and given.dilation == (1, 1) and down_stride * across_stride <= _MOST_PHASES
-    if not (is_plain and channels >= _MOST_CHANNELS and _is_depthwise(node)):
+    phases, is_covered = math.prod(given.stride), all(map(operator.ge, window, given.stride))
+    if given.groups == 1:
+        widens = phases > 1 and channels < 2 * _MOST_CHANNELS and channels * phases >= _MOST_CHANNELS
+        fits = widens and not any(map(operator.mod, window, given.stride))
+    else:
+        fits = channels >= _MOST_CHANNELS and phases <= _MOST_PHASES and is_covered and _is_depthwise(node)
+    if not fits or given.dilation != (1, 1) or (sizes := sizes_of(node.inputs[0])) is None:
         return None
     after = [ceil_divide(window[axis] + given.output_padding[axis], given.stride[axis]) - 1 for axis in (0, 1)]
     for axis in 0, 1:
-        if possibly(node.inputs[0].sizes[1 + axis] == 0):  # a window must fit even so
+        if possibly(sizes[1 + axis] == 0):  # a window must fit even so
             after[axis] = max(after[axis], 1)
 
     def build(x: Value) -> Value:
-        weights, *bias = _constants(node)
+        (weights, *bias), (down, across) = _constants(node), given.stride
+        filters = [weights[:, row::down, column::across][:, ::-1, ::-1] for row, column in np.ndindex(down, across)]
 
-        def phase(row: int, column: int) -> Value:
-            taps = np.moveaxis(weights[:, row::down_stride, column::across_stride][:, ::-1, ::-1], (3, 0), (0, 3))
-            padding = [(count - 1, more) for count, more in zip(taps.shape[1:3], after, strict=True)]
-            result: Value = depthwise_conv2d(x, taps, *bias, padding=padding)
-            return result
+        def padding(taps: Array) -> list[tuple[int, Size]]:
+            return [(count - 1, more) for count, more in zip(taps.shape[1:3], after, strict=True)]
 
-        lines = [concat([phase(row, column) for column in range(across_stride)], 3) for row in range(down_stride)]
-        batch, rows, columns, _ = lines[0].sizes
-        full = reshape(concat(lines, 2), (batch, rows * down_stride, columns * across_stride, channels))
+        if given.groups == 1:
+            wide = conv2d(x, np.concatenate(filters), *(np.tile(b, phases) for b in bias), padding=padding(filters[0]))
+        else:
+            wide = concat(
+                [depthwise_conv2d(x, taps.swapaxes(0, 3), *bias, padding=padding(taps)) for taps in filters], 3
+            )
+        batch, rows, columns, _ = wide.sizes
+        lines = reshape(wide, (batch, rows, columns, down, across * channels))
+        full = reshape(transpose(lines, (0, 1, 3, 2, 4)), (batch, rows * down, columns * across, channels))
         axes = zip(given.window_axes(x.sizes, weights.shape), full.sizes[1:3], strict=True)
         margins = [(-along.before, along.before + along.size - size) for along, size in axes]
         result: Value = pad(full, [0, *margins, 0], name=node.name)
