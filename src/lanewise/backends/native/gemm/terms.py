@@ -50,8 +50,8 @@ class Inputs(NamedTuple):
 
     @property
     def pivot(self) -> int:
-        """What clipping takes from each input."""
-        return min(max(self.zero, CLIP), 255 - CLIP) if self.is_clipped else 0
+        """What clipping takes from each input. Two inputs at the nearer end of the range are not large yet."""
+        return min(max(self.zero, CLIP - 1), 256 - CLIP) if self.is_clipped else 0
 
 
 class Terms(NamedTuple):
