@@ -10,7 +10,7 @@ from tests.guards import guarded
 
 sweep = pytest.mark.sweep
 TARGETS = [target for target in host.runnable() if target.byte_dot and target.byte_dot.swapped]
-OUTPUTS = 27
+OUTPUTS = 67
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)

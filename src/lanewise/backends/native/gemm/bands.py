@@ -92,7 +92,7 @@ def _add_step(
     expanded = scratch.reserve(channels * packed.panel) if expands else None
     staged_lines = larger((smaller(most_lines, down.outputs) - 1) * down.stride + down.extent, 0)
     staged_part = scratch.reserve(staged_lines * line_stride + _SPARE_BYTES // inputs.size if staged else 0, inputs)
-    clipping = Clipping.reserved(scratch, most_lines * width, packed.inputs, depth, steps.target) if clips else None
+    clipping = Clipping.reserved(scratch, most_lines * width, packed, steps.target) if clips else None
     _require_room(scratch.nbytes, "the padded input")  # before the tables, whose offsets lie within it
 
     source_line = across.size * pitch

@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Word, Work, passed
 from lanewise.backends.native.gemm.arithmetic import CLIP, Arithmetic
-from lanewise.backends.native.gemm.sums import Depth, Weights, add_block
-from lanewise.backends.native.gemm.terms import Inputs
+from lanewise.backends.native.gemm.panels import Packed
+from lanewise.backends.native.gemm.sums import Weights, add_block
 from lanewise.backends.native.gemm.tiles import Panel, RegisterTile
 from lanewise.backends.native.scratch import Scratch, ScratchPart
 from lanewise.graph import dims
@@ -38,14 +38,15 @@ from lanewise.simd.primitives import (
     popcount,
     select,
 )
-from lanewise.simd.shuffles import fold, shuffle
+from lanewise.simd.shuffles import fold, part, shuffle
 from lanewise.simd.targets import Target
 from lanewise.simd.types import RAW, i8, i16, i32, i64, u8
 from lanewise.simd.values import Size, Value
 
 _QUAD = 4
-_LARGE_ONE_IN = 8
-"""With more large quads than this, int16 is quicker."""
+_LEAST_RARITY = 6
+_LISTING_CYCLES, _EXCESS_CYCLES, _WIDE_CYCLES = 25, 1.5, 0.4
+"""To list a large quad; and for each vector of outputs, to multiply its excess and to take any quad as int16."""
 _WIDE = Arithmetic(i16, 8, is_unsigned=True)
 
 
@@ -53,6 +54,8 @@ class Clipping(NamedTuple):
     pivot: Word
     """Among the inputs as unsigned bytes."""
     weight_zero: Word
+    rarity: Word
+    """A band is clipped if at most one in so many of its quads is large."""
     run_pitch: Word
     """In the matrix."""
     matrix: ScratchPart
@@ -65,15 +68,17 @@ class Clipping(NamedTuple):
     widened: ScratchPart
 
     @classmethod
-    def reserved(cls, scratch: Scratch, pixels: dims.Size, inputs: Inputs, depth: Depth, target: Target) -> Clipping:
+    def reserved(cls, scratch: Scratch, pixels: dims.Size, packed: Packed, target: Target) -> Clipping:
         """For bands of at most so many `pixels`."""
+        inputs, depth, vectors = packed.inputs, packed.weights.depth, packed.shape[0] / target.lanes(i32)
         assert inputs.weight_zero is not None
+        rarity = max(round((_LISTING_CYCLES / vectors + _EXCESS_CYCLES) / _WIDE_CYCLES), _LEAST_RARITY)
         run_pitch = dims.round_up(depth.length, target.vector_bytes)
         size = pixels * depth.runs * run_pitch
-        most_steps = 2 * (size // (_QUAD * _LARGE_ONE_IN))
+        most_steps = 2 * (size // (_QUAD * _LEAST_RARITY))
         counts = size, pixels, size // (_QUAD * i64.bits) + 2, 3 * most_steps, size
         parts = map(scratch.reserve, counts, (i8, i32, i64, i32, i16))
-        return cls(passed(inputs.pivot), passed(inputs.weight_zero), run_pitch, *parts)
+        return cls(*map(passed, (inputs.pivot, inputs.weight_zero, rarity)), run_pitch, *parts)
 
 
 class ClippedBand:
@@ -87,8 +92,9 @@ class ClippedBand:
         self.excess, self.widened = c.excess.of(work), c.widened.of(work)
         self.depth = weights.depth._replace(offsets=None, pitch=c.run_pitch)
         self.pitch = weights.depth.runs * c.run_pitch
+        self.pivot = cast(c.pivot, u8).broadcast(k.target.vector_bytes)
         self.quads = pixels * (self.pitch // _QUAD)
-        self.is_clipped = self._copy(locate) * _LARGE_ONE_IN <= self.quads
+        self.is_clipped = self._copy(locate) * c.rarity <= self.quads
         self.steps = k.variable(0)
         with k.when(self.is_clipped):
             for quad in self._large_quads():
@@ -117,7 +123,7 @@ class ClippedBand:
     def _copy(self, locate: Callable[[Size], Pointer]) -> Value:
         """Fill the matrix and the row terms, and mark the large quads. Gives their number."""
         k, c, depth, lanes = self.k, self.c, self.weights.depth, self.k.target.vector_bytes
-        pivot, marks = self._pivot.broadcast(lanes), self.large.to(RAW[lanes // _QUAD // 8])
+        pivot, marks = self.pivot, self.large.to(RAW[lanes // _QUAD // 8])
         count, vectors = k.variable(0), k.variable(0)
         for pixel in k.loop(0, self.pixels):
             total, start = k.variable(k.constant(0, i32, lanes // _QUAD)), locate(pixel)
@@ -136,13 +142,10 @@ class ClippedBand:
         (marks + vectors.value).to(i64)[0] = 0
         return count.value
 
-    @property
-    def _pivot(self) -> Value:
-        return cast(self.c.pivot, u8)
-
     def _exact(self, span: Span) -> Value:
         """Inputs less the pivot as int16, of which the matrix has the low bytes until it is clipped."""
-        return cast(bitcast(self.matrix[span], u8) + self._pivot, i16) - cast(self._pivot, i16)
+        pivot = part(self.pivot, 0, span.lanes)
+        return cast(bitcast(self.matrix[span], u8) + pivot, i16) - cast(pivot, i16)
 
     def _large_quads(self) -> Iterator[Value]:
         k = self.k
@@ -154,14 +157,16 @@ class ClippedBand:
                 again.value = bits.value.differs(0)
 
     def _clip(self, quad: Value) -> None:
-        """Clip one quad, and list the rest of it in one or two steps."""
+        """Clip one quad, and list the rest of it in one or two steps. An input may use the room its partner leaves."""
         k, span, per_run = self.k, Span(quad * _QUAD, _QUAD), self.c.run_pitch // _QUAD
         run = quad // per_run
         pixel, row = run // self.weights.depth.runs, run % self.weights.depth.runs * self.weights.run_rows
         rest = k.variable(self._exact(span))
 
         def take() -> Value:
-            taken = at_most(at_least(rest.value, -CLIP), CLIP)
+            partners = at_most(at_least(shuffle(rest.value, rest.value, (1, 0, 3, 2)), -CLIP), CLIP)
+            least, most = -2 * CLIP - at_most(partners, 0), 2 * CLIP - at_least(partners, 1)
+            taken = at_most(at_least(rest.value, least), most)
             rest.value -= taken
             return cast(taken, i8)
 
@@ -176,7 +181,7 @@ class ClippedBand:
         """A word of weights serves two steps of int16: its even bytes, and then its odd ones."""
         lanes = self.k.target.lanes(i16)
         order = [quad + member for quad in range(0, lanes, _QUAD) for member in (0, 2, 1, 3)]
-        for start in self.k.loop(0, self.quads * _QUAD, lanes):
+        for start in self.k.loop(0, self.quads * _QUAD, lanes, unroll=2):
             x = self._exact(Span(start, lanes))
             self.widened[Span(start, lanes)] = shuffle(x, x, order)
 

@@ -30,6 +30,8 @@ _LONGEST_NIBBLE_BLOCK = 1 << 13
 _SAMPLE = 256
 _LEAST_CLIPPED_CHANNELS, _LEAST_CLIPPED_ROWS = 24, 8
 """Smaller products would not repay the pass that `clipping` makes over their inputs."""
+_LEAST_RECTIFIED_OUTPUTS = 64
+"""Inputs that start at zero often come from a ReLU6 and fill their range. With fewer outputs that pass is then a loss."""
 
 
 class Inputs(NamedTuple):
@@ -136,7 +138,9 @@ def _clipped_inputs(node: Node) -> Inputs | None:
     if not (is_large and fits_int32 and len(zero_points) == 1):
         return None
     centre, weight_zero = format.x.dtype.limits[0], int(zero_points[0]) - weights.dtype.limits[0]
-    return Inputs(u8, centre, format.x.quantization.zero_point - centre, 255, weight_zero=weight_zero)
+    if (zero := format.x.quantization.zero_point - centre) == 0 and channels[1] < _LEAST_RECTIFIED_OUTPUTS:
+        return None
+    return Inputs(u8, centre, zero, 255, weight_zero=weight_zero)
 
 
 def has_nibbles(node: Node) -> bool:
