@@ -24,6 +24,7 @@ from lanewise.backends.native.gemm.sums import Weights, add_block
 from lanewise.backends.native.gemm.tiles import Panel, RegisterTile
 from lanewise.backends.native.scratch import Scratch, ScratchPart
 from lanewise.graph import dims
+from lanewise.graph.shapes import as_ints
 from lanewise.simd.dots import pair_sums, whole_sums
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import Pointer, Span
@@ -70,7 +71,7 @@ class Clipping(NamedTuple):
     @classmethod
     def reserved(cls, scratch: Scratch, pixels: dims.Size, packed: Packed, target: Target) -> Clipping:
         """For bands of at most so many `pixels`."""
-        inputs, depth, vectors = packed.inputs, packed.weights.depth, packed.shape[0] / target.lanes(i32)
+        inputs, depth, vectors = packed.inputs, packed.weights.depth, as_ints(packed.shape)[0] / target.lanes(i32)
         assert inputs.weight_zero is not None
         rarity = max(round((_LISTING_CYCLES / vectors + _EXCESS_CYCLES) / _WIDE_CYCLES), _LEAST_RARITY)
         run_pitch = dims.round_up(depth.length, target.vector_bytes)
@@ -78,7 +79,7 @@ class Clipping(NamedTuple):
         most_steps = 2 * (size // (_QUAD * _LEAST_RARITY))
         counts = size, pixels, size // (_QUAD * i64.bits) + 2, 3 * most_steps, size
         parts = map(scratch.reserve, counts, (i8, i32, i64, i32, i16))
-        return cls(*map(passed, (inputs.pivot, inputs.weight_zero, rarity)), run_pitch, *parts)
+        return cls(passed(inputs.pivot), passed(inputs.weight_zero), passed(rarity), run_pitch, *parts)
 
 
 class ClippedBand:

@@ -40,6 +40,7 @@ from lanewise.simd.values import Size, Value
 MOST_STREAMS = 3
 """The panels that one row is multiplied by at once."""
 _INTERLEAVED = 4
+"""The vectors that a long expression takes at once."""
 
 
 class Pixels(NamedTuple):
@@ -97,8 +98,8 @@ class Groups(NamedTuple):
     """Of a grouped convolution. Each group's weights are padded to whole vectors of outputs, and fill whole panels."""
 
     number: Word
-    inputs: int
-    outputs: int
+    inputs: Word
+    outputs: Word
 
 
 class GemmArgs(NamedTuple):

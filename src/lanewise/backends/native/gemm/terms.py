@@ -31,7 +31,7 @@ _SAMPLE = 256
 _LEAST_CLIPPED_CHANNELS, _LEAST_CLIPPED_ROWS = 24, 8
 """Smaller products would not repay the pass that `clipping` makes over their inputs."""
 _LEAST_RECTIFIED_OUTPUTS = 64
-"""Inputs that start at zero often come from a ReLU6 and fill their range. With fewer outputs that pass is then a loss."""
+"""Inputs that start at zero often come from a ReLU6 and fill their range. Fewer outputs then lose by that pass."""
 
 
 class Inputs(NamedTuple):
