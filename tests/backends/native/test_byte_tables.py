@@ -60,6 +60,11 @@ def test_a_clamp_is_folded_into_a_sum(instructions):
     assert instructions == [[Sum]]
 
 
+def test_work_on_two_tensors_and_the_table_after_it_are_two_steps(instructions):
+    runtime_of(lambda o, a, b: CHAINS["swish"](o, o.add(a, b, quantization=a.quantization)), inputs=2)
+    assert instructions == [[Sum], [Lookup]]
+
+
 def test_new_scales_compile_nothing():
     def compute(o, a, b):
         steps = lw.Quantization(0.1, 5)

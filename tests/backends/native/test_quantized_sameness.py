@@ -111,6 +111,16 @@ def test_a_scale_for_each_channel_saturates_however_far_out(rng, channels, resul
         np.testing.assert_array_equal(run(scaled, x, backend=guarded(target)), run(scaled, x, backend="reference"))
 
 
+@pytest.mark.parametrize("extreme", [1.0, 1e12, np.inf, np.nan])
+def test_floats_between_quantized_tensors_saturate_and_nan_is_the_zero_point(extreme):
+    factors, x = np.float32([extreme, *np.linspace(-2, 2, 63)]), np.resize(np.arange(-9, 8, dtype="int8"), (17, 64))
+
+    def scaled(x):
+        return ops.convert(ops.multiply(ops.convert(x, "float32"), factors), "int8", quantization=RESULTS["halved"])
+
+    np.testing.assert_array_equal(run(scaled, x), run(scaled, x, backend="reference"))
+
+
 @pytest.mark.parametrize("result", [1.0, 1e-4, 1e-12])
 def test_a_product_saturates_however_far_out(rng, result):
     weights = lw.Quantized(integers(rng, (32, 16), "int8"), lw.Quantization(0.01))

@@ -71,7 +71,7 @@ class Fusion:
         return [groups[node] for node in self._nodes if node in groups]
 
     def _grow(self, head: Node, shapes: Mapping[Value, Shape], takes: Callable[[Node, Node], bool]) -> list[Node]:
-        nodes, closed = [head], 1
+        nodes, ends = [head], [1]
         waiting = set(self._readers.get(head.outputs[0], ()))
         on_bytes = isinstance(head.attributes, Elementwise) and holds_bytes(head.inputs[0])
         longest = _LONGEST_BYTE_GROUP if on_bytes else _LONGEST_GROUP
@@ -82,9 +82,9 @@ class Fusion:
                 break
             nodes.append(node)
             waiting.remove(node)
-            closed = closed if waiting else len(nodes)
+            ends += [] if waiting else [len(nodes)]
             waiting.update(self._readers.get(node.outputs[0], ()))
-        return nodes[:closed]
+        return nodes[: _end_of_stage(nodes, ends) if isinstance(head.attributes, Elementwise) else ends[-1]]
 
     def _channel_pads(self, group: Group, shapes: Mapping[Value, Shape]) -> set[Node]:
         result = shapes[group.nodes[0].outputs[0]]
@@ -95,6 +95,22 @@ class Fusion:
             if (pad := value.producer) in self._position and pad and pad.op == "pad" and _appends_zero_channels(pad)
             if self._readers[value] == [node] and value not in self._outputs and same(shapes[value], result)
         }
+
+
+def _end_of_stage(nodes: list[Node], ends: list[int]) -> int:
+    """Of the lengths that an elementwise group may have, the first with a quantized 8-bit result, or the last that is
+    one table. Narrowing and widening again makes a chain too long to overlap, and bytes are cheap to store."""
+    clamped = {index for index, node in enumerate(nodes[: ends[-1]]) if node.op in ("clamp", "relu")}
+    results = {end: nodes[end - 1].outputs[0] for end in ends if end not in clamped}
+    stages = [end for end, result in results.items() if result.quantization and holds_bytes(result)]
+    tables = [end for end in stages if _reads_one_byte(nodes[:end])]
+    return max(tables) if tables else min(stages, default=ends[-1])
+
+
+def _reads_one_byte(nodes: list[Node]) -> bool:
+    """Whether these nodes depend on one 8-bit tensor and constant scalars alone."""
+    read = [value for value in Group(nodes, {}).inputs if value.constant is None or value.constant.size != 1]
+    return len(read) == 1 and holds_bytes(read[0])
 
 
 def _appends_zero_channels(pad: Node) -> bool:

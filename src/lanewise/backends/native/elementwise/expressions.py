@@ -38,14 +38,14 @@ class Scaling(NamedTuple):
     reciprocal: Number | None = None
     """Of the scale, where numbers are never NaN and one that lies halfway may go to either step."""
     only_saturates: bool = False
-    """Whether the limits are those of an 8-bit type and all steps lie within int32, so that no clamp is needed."""
+    """Whether the limits are those of an 8-bit type and all steps lie within int32: none is NaN or needs a clamp."""
 
     def steps(self, number: Value) -> Value:
         if self.scale is None:
             return number
         if self.reciprocal is not None:
             return number * self.reciprocal
-        return select(number.differs(number), 0.0, number) / self.scale
+        return (number if self.only_saturates else select(number.differs(number), 0.0, number)) / self.scale
 
     def within(self, largest: float, type: Type) -> Scaling:
         """The same, for a result of this type whose steps have at most the `largest` size before they are clamped."""

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -29,6 +30,18 @@ from lanewise.simd.types import Type, f32
 _MAY_GIVE_NAN = frozenset({"sqrt", "rsqrt", "log", "log1p", "arcsin", "arccos", "arccosh", "arctanh"})
 _NORMS = frozenset({"layer_norm", "rms_norm", "group_norm", "instance_norm"})
 _LARGEST_NORM_WEIGHT = 2.0**32
+_BOUNDS: dict[str, Callable[..., float]] = {
+    "convert": abs,
+    "relu": abs,
+    "add": operator.add,
+    "subtract": operator.add,
+    "multiply": operator.mul,
+    "batch_norm": lambda x, scale, bias: x * scale + bias,
+}
+"""The size of a result, from those of its operands."""
+_DEEPEST_BOUND = 5
+_MOST_BOUNDED = 1 << 14
+"""The elements of a constant that is read for its bound."""
 LEAST_NORMAL = 2.0**-126
 
 
@@ -138,11 +151,26 @@ def _most_steps(node: Node) -> float:
     result, operands = node.outputs[0], [value.type for value in node.inputs]
     if terms := fixed_point_sum(node.op, operands, result.type):
         return 2.0 ** (31 - terms.shift)
-    if node.op != "multiply" or not multiplies_by_reciprocal(node.op, operands, result.type):
+    assert result.quantization
+    return _largest_result(node, _DEEPEST_BOUND) / float(result.quantization.scale)
+
+
+def _largest_result(node: Node, depth: int) -> float:
+    """A bound on the size of a node's real results. It is finite only if they are never NaN."""
+    if node.op not in _BOUNDS or not depth:
         return math.inf
-    a, b, step = (float(value.quantization.scale) for value in (*node.inputs, result) if value.quantization)
-    largest = a * b * math.prod(2.0**type.dtype.bits for type in operands)
-    return largest / step if largest <= LARGEST_TAME_SCALE else math.inf
+    largest = _BOUNDS[node.op](*(_largest(value, depth - 1) for value in node.inputs))
+    return largest if largest <= LARGEST_TAME_SCALE else math.inf
+
+
+def _largest(value: Value, depth: int) -> float:
+    if value.quantization:
+        return float(np.max(value.quantization.scale)) * 2.0**value.dtype.bits
+    if value.dtype != "float32":
+        return math.inf
+    if value.constant is not None:
+        return float(np.abs(value.data).max(initial=0)) if value.constant.size <= _MOST_BOUNDED else math.inf
+    return _largest_result(value.producer, depth) if value.producer else math.inf
 
 
 def _may_skip_division(node: Node) -> bool:
