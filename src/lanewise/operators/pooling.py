@@ -10,11 +10,12 @@ from typing import ClassVar, Unpack
 import numpy as np
 
 from lanewise.errors import InvalidParameterError
+from lanewise.graph.dims import is_fixed
 from lanewise.graph.dtypes import Array
 from lanewise.graph.guards import require
 from lanewise.graph.operation import Operation, attribute
 from lanewise.graph.quantization import Quantization
-from lanewise.graph.shapes import FixedShape, Shape, element_count, shapes_equal, surest
+from lanewise.graph.shapes import FixedShape, Shape, as_int, as_ints, element_count, shapes_equal, surest
 from lanewise.graph.tensors import TensorType
 from lanewise.operators import checks, integer_sums
 from lanewise.operators.calls import Operand, Options, Result, apply
@@ -34,6 +35,8 @@ from lanewise.operators.windows import (
     window_axes,
 )
 
+_WIDEST_PLANE_STRIDE, _WIDEST_PLANE_WINDOW = 4, 16
+
 
 class Pool(Operation):
     rank: ClassVar[int] = 4
@@ -48,6 +51,14 @@ class Pool(Operation):
 
     def shapes(self, x: Shape) -> list[Shape]:
         return [(x[0], *(along.outputs for along in self.window_axes(x)), x[-1])]
+
+    @property
+    def suits_planes(self) -> bool:
+        """Whether it is as quick for images of one channel, where neighbouring windows share a vector."""
+        if self.rank != 4 or self.kind == "l2" or not is_fixed(*self.window, *self.stride):
+            return False
+        (down, across), stride = as_ints(self.window), as_int(self.stride[1])
+        return stride <= _WIDEST_PLANE_STRIDE and max(down, across * self.dilation[1]) <= _WIDEST_PLANE_WINDOW
 
     def _fold(self, combine: np.ufunc, x: Array, fill: float) -> Array:
         return reduce(combine, (tap for _, tap in all_taps(x, self.window_axes(x.shape), fill)))

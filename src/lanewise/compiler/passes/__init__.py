@@ -55,6 +55,7 @@ PASSES: dict[str, Pass] = {
         ("duplicates", "merge_duplicates"),
         ("transposes", "push_transposes"),
         ("shuffles", "stack_shuffled_parts", "concat"),
+        ("planes", "pool_planes", "max_pool2d", "average_pool2d", "global_max_pool2d", "global_average_pool2d"),
         ("padding", "fold_padding", "pad"),
         ("joins", "split_wide_groups", "conv2d"),
         ("joins", "finish_parts", "concat"),

@@ -43,6 +43,10 @@ CASES = [
     call("max_pool2d", numbers((1, 4, 4, 40), "quint8"), SELECTED, window=2, quantization=lw.Quantization(0.1, 9)),
     call("average_pool2d", numbers((1, 5, 6, 8)), SUMMED, window=(3, 2), padding=_FAR_OUT, count_padding=True),
     call("average_pool2d", numbers((1, 5, 6, 3), "qint16"), SUMMED, window=3, padding="same", count_padding=True),
+    call("max_pool2d", with_specials(numbers((2, 11, 37, 1)), 5), SELECTED, "planes", window=3, stride=2, padding=1),
+    call("max_pool2d", numbers((2, 5, 21, 1)), SELECTED, window=(2, 3), stride=1, dilation=2, padding=_FAR_OUT),
+    call("average_pool2d", numbers((3, 6, 29, 1)), SUMMED, window=(3, 4), stride=(1, 3), padding=_FAR_OUT),
+    call("average_pool2d", numbers((1, 5, 9, 1)), SUMMED, window=3, stride=1, padding=1, count_padding=True),
     call("average_pool2d", numbers((1, 0, 4, 3)), SUMMED, window=2, padding=1),
     call(
         "average_pool2d",

@@ -15,6 +15,7 @@ from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.ops import pool_indices  # noqa: F401  (it registers its lowering)
 from lanewise.backends.native.ops.integer_sums import requantization, sum_type, taking_steps
+from lanewise.backends.native.ops.plane_pooling import add_plane_pool
 from lanewise.backends.native.ops.reduction import add_reduction
 from lanewise.backends.native.ops.windows import add_window
 from lanewise.backends.native.steps import Steps
@@ -45,13 +46,18 @@ class Pool(Lowering):
             for along in self._window_axes(shapes)
         )
 
+    def _has_planes(self, shapes: Shapes) -> bool:
+        """Whether it is for the kernel of `plane_pooling`."""
+        x, result = self.node.inputs[0], self.node.outputs[0]
+        return self.node.attributes.suits_planes and x.dtype == result.dtype == "float32" and same(shapes[x][-1], 1)
+
     def takes(self, node: Node, shapes: Shapes) -> bool:
         if self.node.outputs[0].quantization and not only_clamps(node):
             return False
-        return super().takes(node, shapes) and not self._is_global(shapes)
+        return super().takes(node, shapes) and not (self._is_global(shapes) or self._has_planes(shapes))
 
     def takes_pitches(self, steps: Steps) -> bool:
-        return not self._is_global(steps.shapes)
+        return not (self._is_global(steps.shapes) or self._has_planes(steps.shapes))
 
     def row_window(self, steps: Steps) -> WindowAxis | None:
         return None if self._is_global(steps.shapes) else self._window_axes(steps.shapes)[0]
@@ -79,6 +85,9 @@ class Pool(Lowering):
     def _add_pool(self, steps: Steps, group: Group, x: Tensor, travel: Sequence[WindowAxis]) -> None:
         pool, wanted, expression = self.attributes, self.node.outputs[0].quantization, epilogue(steps, group)
         kind = pool.kind + ("_with_padding" if pool.kind != "max" and pool.count_padding else "")
+        if self._has_planes(steps.shapes):
+            add_plane_pool(steps, kind, x, steps.tensor(self.node.outputs[0]), travel)
+            return
         if pool.kind != "average" or not (x.quantization and wanted):
             add_window(steps, group, kind, x, travel, expression)
             return

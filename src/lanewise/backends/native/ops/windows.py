@@ -2,8 +2,8 @@
 
 A task is one line of output or, where the width varies, a strip of one, so that threads can share a single long line.
 Padding is never stored: the loops leave out the taps that fall in it. A tile is some neighbouring pixels of one vector
-of channels, so that each loaded input serves all the taps that see it. Where the pixels lie so far apart that they would
-evict each other from the L1 cache, it has a whole cache line of each instead.
+of channels, so that each loaded input serves all the taps that see it. Where the pixels would evict each other from the
+L1 cache, it has a whole cache line of each instead.
 
 Packed depthwise weights hold, for each vector of channels, its biases and then its taps in reading order.
 """
