@@ -250,7 +250,11 @@ def gelu(x: Value) -> Value:
 def _sigmoid(x: Value) -> Value:
     """For an x from -_OVERFLOW up, where it is zero."""
     scale, r = _reduce(at_most(x, -_UNDERFLOW), rate=-1)
-    above, below = _exp_fraction(r, -1)
+    if not x.k.target.fma:
+        return 1.0 / fma(polynomial(r, _exp_coefficients(-1)), scale, 1.0)
+    # e**-r as a fraction takes fewer steps than the polynomial, and shares the division.
+    below = fma(r * r, polynomial(r * r, _COTH), r + 2.0)
+    above = fma(r, -2.0, below)  # most of the rounding of `below` is in both, and cancels
     return below / fma(above, scale, below)
 
 
@@ -264,22 +268,7 @@ def _normal_tail(a: Value, times: Number = 1.0) -> tuple[Value, Value]:
     scale, n = _nearest_power(a * a, _TAIL_RATE)
     r = fused_square(a, n * (2 * _LN2_HEAD))  # rounding the square first would cost up to 64 ULP
     numerator, denominator = polynomial(a, _TAIL_NUMERATOR), polynomial(a, _TAIL_DENOMINATOR)
-    above, below = _exp_fraction(r, _TAIL_RATE)
-    if not a.k.target.fma:  # only this order then stays within the bound
-        return times * numerator / denominator * above, scale
-    return times * numerator * above / (denominator * below), scale
-
-
-def _exp_fraction(r: Value, rate: float) -> tuple[Value, Number]:
-    """e**(rate * r) for a reduced r and a negative rate, for a formula that divides anyway.
-
-    The fraction takes fewer steps than the polynomial, but without FMA it adds too much rounding.
-    """
-    if not r.k.target.fma:
-        return polynomial(r, _exp_coefficients(rate)), 1.0
-    square, even = r * r, (-rate * _COTH[0], -(rate**3) * _COTH[1])
-    below = fma(square, polynomial(square, even), r - 2 / rate)
-    return fma(r, -2.0, below), below  # most of the rounding of `below` is in both, and cancels
+    return times * numerator / denominator * polynomial(r, _exp_coefficients(_TAIL_RATE)), scale
 
 
 def _exp_coefficients(rate: float) -> list[float]:
