@@ -60,7 +60,7 @@ def fit_lines(entries: Array, knee: int) -> Lines | None:
     if rises.min() < 0:
         return None
     shifts = [shift for shift in _SHIFTS if rises.max() - 1 < 128 >> shift <= 2 * rises.max()]
-    for sides, shift in itertools.product(([_BYTES >= 0], [_BYTES < knee, _BYTES >= knee]), shifts):
+    for sides, shift in itertools.product(([_BYTES], [_BYTES[:knee], _BYTES[knee:]]), shifts):
         fitting = [_fit_side(entries, side, shift) for side in sides]
         if fractions := fitting[0].keys() & fitting[-1].keys():
             fraction, low, high = min(fractions), int(entries[0]), int(entries[-1])
@@ -71,7 +71,7 @@ def fit_lines(entries: Array, knee: int) -> Lines | None:
 
 def _fit_side(entries: Array, side: Array, shift: int) -> dict[int, tuple[int, int]]:
     """For each fraction that has one, the terms of a line that reaches the entries on this side and exceeds none."""
-    reached, bounding = _BYTES[side & (entries > entries[0])], _BYTES[entries < entries[-1]]
+    reached, bounding = side[entries[side] > entries[0]], _BYTES[entries < entries[-1]]
     if not len(reached):
         return {}
     floors, ceilings = entries[reached] << shift + 16, entries[bounding] + 1 << shift + 16
