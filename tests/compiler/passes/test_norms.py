@@ -83,7 +83,7 @@ def test_a_group_norm_between_quantized_tensors_stays_channels_last():
         stored = ops.convert(ops.transpose(normal, (0, 2, 1)), x.dtype, quantization=x.quantization)
         return ops.transpose(ops.reshape(stored, (2, 6, 3, 4)), (0, 2, 3, 1))
 
-    assert names(optimized(between, (2, 3, 4, 6), kind="quint8")) == "convert group_norm convert"
+    assert names(optimized(between, (2, 3, 4, 6), kind="quint8")) == "group_norm"
 
 
 def test_groups_of_a_stated_size_still_refuse_other_images():

@@ -73,6 +73,8 @@ FUSED = {
     "max_pool2d": lambda x: stored(ops.max_pool2d(real(x), 2)),
     "mean": lambda x: stored(ops.mean(real(x), (1, 2))),
     "softmax": lambda x: stored(ops.softmax(real(x)), lw.Quantization(1 / 256)),
+    "layer_norm": lambda x: stored(ops.layer_norm(real(x), weights(x, 4), numbers(4))),
+    "instance_norm": lambda x: stored(ops.instance_norm(real(x), numbers(4), weights(x, 4, dtype="int32"))),
     "resize": lambda x: stored(ops.resize(real(x), (7, 9))),
     "sigmoid": lambda x: stored(ops.sigmoid(real(x))),
 }

@@ -21,6 +21,7 @@ from lanewise.graph.quantization import Quantization
 from lanewise.graph.tensors import TensorType
 from lanewise.operators.conversion import Convert
 from lanewise.operators.layout import Copy, Permutation
+from lanewise.operators.normalization import Normalization
 from lanewise.operators.products import MatMul, Product
 from lanewise.operators.quantized import Relabel
 from lanewise.operators.regions import Concat, Pad
@@ -45,6 +46,11 @@ def fuse_quantization(source: Graph) -> Graph:
     return in_turn(
         source, lambda graph: substitute(graph, _find_bias), lambda graph: substitute(graph, _find_quantized)
     )
+
+
+def fuse_quantized_norms(source: Graph) -> Graph:
+    """The same for norms, whose weights stay floats. It comes after the passes that find them and fold into them."""
+    return substitute(source, _find_norm)
 
 
 def dequantizes(node: Node) -> bool:
@@ -96,6 +102,18 @@ def _find_quantized(node: Node, readers: Readers) -> Replacement | None:
     if not _quantizes(node):
         return None
     return _quantized(node.inputs[0], node.outputs[0].type.with_shape(None), readers, _DEEPEST)
+
+
+def _find_norm(node: Node, readers: Readers) -> Replacement | None:
+    norm = node.inputs[0].producer if _quantizes(node) else None
+    if norm is None or not isinstance(norm.attributes, Normalization) or readers.only(node.inputs[0]) is None:
+        return None
+    x, result = stored(norm.inputs[0]), node.outputs[0]
+    if x is None or not has_one_scale(x) or x.dtype != result.dtype:
+        return None
+    return Replacement(
+        [x, *norm.inputs[1:]], lambda *inputs: emit(norm.attributes, inputs, norm.name, result.quantization)
+    )
 
 
 def _quantizes(node: Node) -> bool:
