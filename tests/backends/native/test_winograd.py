@@ -187,6 +187,15 @@ def test_a_join_that_is_needed_whole_is_made():
     assert_agrees(lw.Runtime(graph, backends=[guarded(host.runnable()[0])]), graph)
 
 
+def test_a_join_that_a_shortcut_pads_is_made():
+    def compute(a, b):
+        x = ops.concat([a, b], axis=3)
+        return ops.add(convolved(x, 48, 3), ops.pad(x, [(0, 0), (0, 0), (0, 0), (0, 16)]))
+
+    graph = graph_of(compute, (1, 16, 16, 16), (1, 16, 16, 16))
+    assert_agrees(lw.Runtime(graph, backends=[guarded(host.runnable()[0])]), graph)
+
+
 @pytest.mark.parametrize("size", [4, 6])
 def test_only_a_weak_window_makes_a_patch_extreme(size):
     def body(k, pixels, gains, verdict):

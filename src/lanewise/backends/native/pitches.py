@@ -72,8 +72,8 @@ def _may_stay_apart(
     if is_needed_later(whole) or steps.has_tensor(whole):
         return False
     return all((part.dtype, part.quantization) == (whole.dtype, whole.quantization) for part in join.inputs) and all(
-        lowerings[head].takes_parts(whole) and not any(whole in node.inputs for node in fused)
-        for head, *fused in (group.nodes for group in readers)
+        lowerings[head].takes_parts(whole) and whole not in Group(fused, unpadded).inputs
+        for (head, *fused), unpadded in readers
     )
 
 
