@@ -83,3 +83,10 @@ def test_the_choice_follows_the_target():
     (node,) = layer((1, 56, 56, 64), "int8", 0, filters).nodes
     chosen = {name for name, target in ALL_TARGETS.items() if winograd.WinogradConvolution.is_faster(node, target)}
     assert {"avx2", "sse4.1"} <= chosen and not chosen & {"aarch64-dotprod", "aarch64-i8mm"}
+
+
+@pytest.mark.parametrize(("channels", "size", "tile"), [(256, None, 4), (512, None, 2), (512, 14, 2), (512, 28, 4)])
+def test_large_filters_grow_eightfold_only_for_a_large_image(channels, size, tile):
+    filters = lw.Quantized(np.full((channels, 3, 3, channels), 1, np.int8), lw.Quantization(0.01))
+    (node,) = layer((1, size, size, channels), "int8", 0, filters).nodes
+    assert winograd.best_transform(node, ALL_TARGETS["avx2"]).side == tile

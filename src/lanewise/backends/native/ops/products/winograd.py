@@ -42,6 +42,8 @@ _CACHED_BYTES, _SHORT_BAND_BYTES = 192 << 10, 32 << 10
 """So many bytes of weights stay in the second cache. Reading them again costs little, so their bands are short."""
 _BAND_BYTES = 192 << 10, 768 << 10
 """Otherwise a band's patches are a quarter as large as the weights, which each band reads, within these bounds."""
+_LARGE_BYTES, _MANY_PIXELS = 8 << 20, 512
+"""Weights may outgrow both this size and their float32 original's only if they are sure to serve so many pixels."""
 _LEAST_CHANNELS = 16
 _NARROW_CHANNELS = 128
 """Of the input and the output together. Up to here, the transforms of floats would wait for memory."""
@@ -216,7 +218,16 @@ def best_transform(node: Node, target: Target) -> Transform | None:
     cycles = {each: _cycles(node, each, target) for each in (Transform(side, is_integer) for side in SIDES)}
     worthwhile = _direct_cycles(node, is_integer, target) * _WORTHWHILE
     quicker = (each for each in sorted(cycles, key=cycles.__getitem__) if cycles[each] < worthwhile)
-    return next((each for each in quicker if _is_in_range(node, each)), None)
+    return next((each for each in quicker if _repays_memory(node, each) and _is_in_range(node, each)), None)
+
+
+def _repays_memory(node: Node, transform: Transform) -> bool:
+    """Large integer filters take the smaller tile, unless the image is known to be large too."""
+    (outputs, _, _, inputs), sizes = node.inputs[1].shape, (node.outputs[0].shape or ())[:-1]
+    allowed = max(9 * inputs * outputs * f32.size, _LARGE_BYTES)
+    least_pixels = math.prod(size for size in sizes if isinstance(size, int))
+    is_large = transform.is_integer and _weight_bytes(inputs, outputs, transform) > allowed
+    return not is_large or least_pixels >= _MANY_PIXELS
 
 
 def _is_in_range(node: Node, transform: Transform) -> bool:
