@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lanewise.compiler.passes import optimize
-from lanewise.ops import add, clamp, divide, erf, multiply, power, sigmoid, softplus, square, tanh
+from lanewise.ops import add, cast, clamp, divide, erf, multiply, power, sigmoid, softplus, square, tanh
 from tests.compiler.passes.checking import graph_of, names, optimized
 
 SLOPE = math.sqrt(2 / math.pi)
@@ -32,8 +32,17 @@ def test_gelu(form, product):
 
 @pytest.mark.parametrize(("root", "is_gelu"), [(float(np.float16(math.sqrt(2))), True), (1.414, False)])
 def test_gelu_with_a_constant_rounded_to_float16(root, is_gelu):
-    nodes = optimize(graph_of(lambda x: PRODUCTS[0](x, add(erf(divide(x, root)), 1)), (3, 8))).nodes
-    assert (names(nodes) == "gelu") == is_gelu
+    def compute(half):
+        x = cast(half, "float32")
+        return PRODUCTS[0](x, add(erf(divide(x, root)), 1))
+
+    assert (names(optimize(graph_of(compute, (3, 8), kind="float16")).nodes) == "cast gelu") == is_gelu
+
+
+def test_a_float32_model_keeps_constants_that_are_rounded_to_float16():
+    root, sixth = float(np.float16(math.sqrt(2))), float(np.float16(1 / 6))
+    assert "gelu" not in names(optimized(lambda x: PRODUCTS[0](x, add(erf(divide(x, root)), 1)), (3, 8)))
+    assert "hardswish" not in names(optimized(lambda x: multiply(multiply(x, relu6(x)), sixth), (3, 8)))
 
 
 def relu6(x):
