@@ -18,6 +18,7 @@ from lanewise.operators.assertions import require
 from lanewise.operators.columns import Col2Im
 from lanewise.operators.control_flow import read_numbers
 from lanewise.operators.detection import PaddedSuppression
+from lanewise.operators.pooling import MaxPoolIndices
 from lanewise.operators.quantized import DynamicQuantize
 from lanewise.operators.sampling import GridSample
 from lanewise.operators.selection import NonMaxSuppression, Unique
@@ -45,13 +46,20 @@ def counted(stop):
     return add_node(stop.graph, Arange.of("int32", 0, *read_numbers(stop, 1), 1), []).outputs
 
 
+def depthwise_in_bytes(x):
+    steps, filters = lw.Quantization(0.05, 3), lw.Quantized.from_float(weights(1, 3, 3, 19), "int8", axis=3)
+    return ops.depthwise_conv2d(ops.convert(x, "int8", quantization=steps), filters, padding=1, quantization=steps)
+
+
 OTHERS = {
+    "depthwise_bytes": (depthwise_in_bytes, (2, 7, 5, 19)),
     "chain": (lambda x: convolved(convolved(x, 7), 3, 3), (1, 23, 5, 3)),
     "deinterleave": (ops.transpose, (1031, 3)),
     "interleave": (ops.transpose, (3, 1031)),
     "grid_sample": (lambda x, grid: add_node(x.graph, SAMPLING, [x, grid]).outputs, (1, 5, 7, 3), (1, 3, 5, 2)),
     "fft": (applying(FFT(30, 16)), (3, 30)),
     "col2im": (applying(Col2Im((6, 21), (1, 2), (2, 1), (1, 1))), (2, 2, 3, 5, 11)),
+    "max_pool_indices": (applying(MaxPoolIndices.of((2, 3), (1, 2), (1, 1), ((1, 0), (1, 1)), True)), (2, 3, 4, 41)),
     "multiply_fed": (ops.matmul, (13, 403), (403, 331)),
     "pack_filters pad_bias transform_filters find_gains": (ops.conv2d, (1, 17, 18, 35), (37, 3, 3, 35), (37,)),
     "quantize_rows": (lambda x: ops.fully_connected(x, BYTES, quantize_input=True), (3, 19)),

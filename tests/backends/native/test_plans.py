@@ -60,7 +60,7 @@ def test_a_residual_padded_with_channels_is_read_where_it_lies(target, groups, p
         lambda x: ops.add(convolved(x, 20, groups=groups), ops.pad(x, ((0, 0), (0, 0), (0, 0), (0, 14)))), (1, 3, 3, 6)
     )
     runtime, plan = planned(graph, backend=NativeBackend(target))
-    assert len(plan.kernels) == groups
+    assert plan.kernels == ["gemm"]
     assert_agrees(runtime, graph)
 
 
