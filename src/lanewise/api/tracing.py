@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lanewise.errors import Error, InvalidParameterError, OutOfMemoryError
+from lanewise.graph.dims import Dim
 from lanewise.graph.graph import Graph
 from lanewise.graph.tensors import TensorType
 
@@ -51,9 +52,16 @@ def trace(
     values = {n: graph.input(n, t.shape, t.dtype, t.quantization) for n, t in zip(names, inputs, strict=True)}
     call = {**arguments, **({parameters.operands[0]: list(values.values())} if parameters.listed else values)}
     results = build(function, call)
+    is_symbolic = any(node.attributes.is_symbolic for node in graph.nodes)
+    if is_symbolic and (foreign := [name for name, argument in arguments.items() if _varies(argument)]):
+        raise InvalidParameterError(f"{function.__name__}: {foreign[0]} depends on a size of another graph's input")
     for index, result in enumerate(results if isinstance(results, tuple) else [results]):
         graph.output(f"out[{index}]" if isinstance(results, tuple) else "out", result)
     return graph, isinstance(results, tuple)
+
+
+def _varies(argument: Any) -> bool:
+    return any(map(_varies, argument)) if isinstance(argument, (list, tuple)) else isinstance(argument, Dim)
 
 
 def build(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
