@@ -62,6 +62,7 @@ PASSES: dict[str, Pass] = {
         ("joins", "nest_joins", "concat"),
         ("affine", "fold_affine"),
         ("quantized", "fuse_quantized_norms", "layer_norm", "rms_norm", "group_norm", "instance_norm"),
+        ("planes", "normalize_planes", "group_norm", "instance_norm"),
         ("branches", "merge_branches", "conv2d", "depthwise_conv2d"),
         ("shrinking", "pool_before_products", "average_pool2d"),
         ("shrinking", "slice_before_products", "slice"),
