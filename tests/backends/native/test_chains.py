@@ -83,6 +83,41 @@ def test_chains(compute, threads, batch, monkeypatch):
     assert "chain" in kernels or compute.__name__ == "compute"
 
 
+@pytest.mark.parametrize(
+    ("channels", "width", "dtype", "threads", "batch"),
+    [
+        (3, 27, "float32", 2, 1),
+        (37, 25, "float32", 1, 2),
+        *(
+            pytest.param(channels, width, dtype, 2, None, marks=pytest.mark.sweep)
+            for channels, width in [(2, 24), (4, 70), (8, 33), (9, 31), (70, 33), (300, 25)]
+            for dtype in ("float32", "float16", "int8")
+        ),
+    ],
+)
+def test_transposes_are_the_ends_of_a_chain(channels, width, dtype, threads, batch, monkeypatch):
+    monkeypatch.setattr(chains, "_CACHED_BYTES", 10)
+    monkeypatch.setattr(chains, "_WINDOW_BYTES", 24 * width * channels * np.dtype(dtype).itemsize + 128)
+    monkeypatch.setattr(chains, "_MOST_REPEATED", 1)
+
+    def compute(x):
+        x = ops.convert(x, dtype, quantization=lw.Quantization(0.02, 3) if dtype == "int8" else None)
+        y = ops.max_pool2d(ops.transpose(x, (0, 2, 3, 1)), 3, stride=1, padding="same")
+        return ops.transpose(ops.max_pool2d(y, 2, stride=1, padding="same"), (0, 3, 1, 2))
+
+    graph = graph_of(compute, (batch, channels, 31, width))
+    kernels = compare(graph, (batch or 3, channels, 31, width), threads, monkeypatch)
+    assert set(kernels) - {"elementwise"} == {"transpose_band", "window", "chain"}
+
+
+@pytest.mark.parametrize("perm", [(0, 2, 3, 1), (0, 3, 1, 2)])
+def test_no_window_holds_an_image_with_its_channels_first(perm, monkeypatch):
+    monkeypatch.setattr(chains, "_CACHED_BYTES", 100)
+    monkeypatch.setattr(chains, "_WINDOW_BYTES", 30_000)
+    graph = graph_of(lambda x: depthwise(ops.transpose(depthwise(x), perm)), (1, 24, 24, 24))
+    assert compare(graph, (1, 24, 24, 24), 1, monkeypatch).count("chain") == 1
+
+
 def test_a_tensor_that_is_needed_later_ends_a_chain(monkeypatch):
     monkeypatch.setattr(chains, "_CACHED_BYTES", 100)
     graph = graph_of(lambda x: (y := convolved(x, 24), depthwise(y)), (1, 61, 14, 8))

@@ -42,6 +42,8 @@ class _Layer(NamedTuple):
     line_bytes: int
     weight_bytes: int
     reads: list[tuple[Value, WindowAxis]]
+    is_final: bool
+    """Whether no window can hold its result, whose lines are not contiguous."""
 
     @property
     def bytes(self) -> int:
@@ -97,8 +99,10 @@ def _as_layer(steps: Steps, group: Group, lowering: Lowering) -> _Layer | None:
         for value in operands
     ]
     weights = sum(value.constant.nbytes for value in group.nodes[0].inputs if value.constant is not None)
-    line_bytes = shape[2] * shape[3] * result.dtype.itemsize
-    return _Layer(group, result, shape[1], line_bytes, weights, [(group.nodes[0].inputs[0], down), *reads])
+    height = shape[axis := lowering.line_axis(steps)]
+    line_bytes = math.prod(shape[1:]) // height * result.dtype.itemsize
+    reads.insert(0, (group.nodes[0].inputs[0], down))
+    return _Layer(group, result, height, line_bytes, weights, reads, is_final=axis != 1)
 
 
 def _longest(steps: Steps, layers: Sequence[_Layer | None], start: int, last_read: Mapping[Value, int]) -> list[_Layer]:
@@ -116,6 +120,8 @@ def _longest(steps: Steps, layers: Sequence[_Layer | None], start: int, last_rea
                 best = members.copy()
             if not _is_large(steps, layer.result):
                 break
+        if layer.is_final:
+            break
     return best
 
 

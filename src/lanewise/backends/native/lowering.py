@@ -95,6 +95,10 @@ class Lowering:
         """Whether it takes any strides, and gives results that are its operand with other ones."""
         return False
 
+    def line_axis(self, steps: Steps) -> int:
+        """The axis of the result that counts the lines of `row_window`. It is 2 where the channels come first."""
+        return 1
+
     def row_window(self, steps: Steps) -> WindowAxis | None:
         """For an image that can be one step with equally many tasks for each line, if `steps.by_lines` asks for that:
         the lines of the first input that each needs. See `chains`."""

@@ -9,13 +9,16 @@ from lanewise.backends.native.elementwise.expressions import Expression, Format,
 from lanewise.backends.native.elementwise.mapping import add_elementwise
 from lanewise.backends.native.elementwise.nests import Axis, Cut, cut, merged_axes, nest_of, whole
 from lanewise.backends.native.elementwise.transposition import (
+    BLOCK_BYTES,
     MOST_WAYS,
+    Bands,
     Strands,
     Transposition,
     deinterleave,
     interleave,
     interleave_rows,
     transpose,
+    transpose_band,
 )
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import (
@@ -34,7 +37,6 @@ from lanewise.simd.memory import Pointer
 
 _MOST_STRANDS = 4
 _LONG_PLANE = 1024
-_BLOCK_BYTES = 256
 
 
 def add_copy(steps: Steps, source: Pointer, destination: Pointer, axes: list[Axis]) -> None:
@@ -80,7 +82,7 @@ def _is_in_order(axis: Axis) -> Condition:
 def _add_transposition(
     steps: Steps, source: Pointer, destination: Pointer, rows: Axis, columns: Axis, outer: list[Axis]
 ) -> None:
-    source_pitch, destination_pitch, block = rows.strides[0], columns.strides[1], _BLOCK_BYTES // source.type.size
+    source_pitch, destination_pitch, block = rows.strides[0], columns.strides[1], BLOCK_BYTES // source.type.size
     if are_strands(rows.size, columns.size) and same(destination_pitch, rows.size) and len(outer) == 1:
         assert isinstance(rows.size, int)
         sources = [source + way * source_pitch for way in range(rows.size)]
@@ -106,6 +108,17 @@ def _add_transposition(
                 add(transpose, cut(rows.size, block * 4), cut(columns.size, block // 2))
 
 
+def add_band_transposition(
+    steps: Steps, source: Pointer, destination: Pointer, image: Shape, *, to_planes: bool
+) -> None:
+    """A member of a chain that moves the channels first, or else last. `image` is the shape with them last."""
+    batch, height, width, channels = image
+    is_narrow = surely(channels <= MOST_WAYS) and surely(width >= steps.target.lanes(source.type))
+    sizes = passed(height), passed(width), channels if is_narrow else passed(channels)
+    tree = Bands(source, destination, *sizes, to_planes)
+    steps.add(transpose_band, tree, tasks=batch * height, cycles=math.prod(image) * source.type.size // 4)
+
+
 def _are_ways(size: Size, pitch: Size) -> Condition:
     """Whether an axis has a few elements, which take turns in a dense tensor."""
     return same(size, pitch) and size <= MOST_WAYS
@@ -119,6 +132,6 @@ def add_interleaving(
     steps: Steps, sources: list[Pointer], pitch: Size, destination: Pointer, rows: Size, columns: Size
 ) -> None:
     row_bytes = len(sources) * columns * destination.type.size
-    block = ceil_divide(_BLOCK_BYTES * 64, row_bytes)
+    block = ceil_divide(BLOCK_BYTES * 64, row_bytes)
     tree = Strands(tuple(sources), passed(pitch), destination, cut(rows, block), columns)
     steps.add(interleave_rows, tree, tasks=ceil_divide(rows, block), cycles=rows * row_bytes // 16)

@@ -10,14 +10,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lanewise.backends.native.arguments import Word, Work
-from lanewise.backends.native.elementwise.nests import Block, Cut, Nest, blocks
+from lanewise.backends.native.elementwise.nests import Block, Cut, Nest, blocks, whole
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import CACHE_LINE, Pointer, Span
 from lanewise.simd.primitives import at_most
 from lanewise.simd.shuffles import GROUP_BYTES, joined, shuffle, transpose_groups
+from lanewise.simd.types import i64
 from lanewise.simd.values import Size, Value
 
 MOST_WAYS = 8
+BLOCK_BYTES = 256
+_PLANES_AT_ONCE = 8
+"""A band is in the cache and its planes are not, so they are written as a few long streams."""
 
 
 class Transposition(NamedTuple):
@@ -95,6 +99,42 @@ def _blocks_by_ways(k: Kernel, work: Work, nest: Nest, size: Size) -> Iterator[t
         for ways in range(1, MOST_WAYS + 1):
             with k.when(size.equals(ways)):
                 yield ways, block
+
+
+class Bands(NamedTuple):
+    """Images whose channels become the first, or else the last. A task is one line, and a call's are of one image."""
+
+    source: Pointer
+    destination: Pointer
+    height: Word
+    width: Word
+    channels: Word
+    """It is fixed only if they are few, and a line fills a vector."""
+    to_planes: bool
+
+
+def transpose_band(k: Kernel, work: Work, b: Bands) -> None:
+    """The lines of all the tasks are one matrix, so that each plane is met in one long stretch."""
+    area, count, block = b.height * b.width, (work.stop - work.first) * b.width, BLOCK_BYTES // b.source.type.size
+    in_pixels = work.first * b.width * b.channels
+    in_planes = work.first // b.height * b.channels * area + work.first % b.height * b.width
+    rows, columns = (count, b.channels) if b.to_planes else (b.channels, count)
+    if isinstance(b.channels, int):
+        kernel, cuts = deinterleave if b.to_planes else interleave, [whole(rows), whole(columns)]
+    elif b.to_planes:
+        kernel, cuts = transpose, [whole(rows), _cut(columns, max(_PLANES_AT_ONCE, GROUP_BYTES // b.source.type.size))]
+    else:
+        kernel, cuts = transpose, [_cut(rows, block * 4), _cut(columns, block)]
+    nest = Nest(cuts[0], cuts[1], b.source.to(i64), outer_axes=0)
+    if b.to_planes:
+        matrix = Transposition(nest, b.source + in_pixels, b.channels, b.destination + in_planes, area)
+    else:
+        matrix = Transposition(nest, b.source + in_planes, area, b.destination + in_pixels, b.channels)
+    kernel(k, work._replace(first=k.constant(0), stop=k.as_value(cuts[0].blocks * cuts[1].blocks)), matrix)
+
+
+def _cut(size: Word, block: int) -> Cut:
+    return Cut(size, block, (size + (block - 1)) // block)
 
 
 class Strands(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lanewise.backends.native.elementwise.copies import define_as
+from lanewise.backends.native.elementwise.copies import add_band_transposition, define_as
 from lanewise.backends.native.elementwise.nests import (
     broadcast_strides,
 )
@@ -10,9 +10,15 @@ from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.steps import Steps
 from lanewise.backends.native.strides import define_strided
+from lanewise.graph.dims import is_fixed
 from lanewise.graph.graph import Node
 from lanewise.graph.shapes import Shape, dense_strides
 from lanewise.operators import layout
+from lanewise.operators.windows import WindowAxis
+
+_TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+_LEAST_WIDTH = 24
+"""A convolution loses more by taking shorter lines one at a time than a chain with a transposition saves."""
 
 
 class Movement(Lowering):
@@ -43,9 +49,29 @@ class Permute(Movement):
     def passes_strides(self) -> bool:
         return self.node.op == "transpose"
 
+    def line_axis(self, steps: Steps) -> int:
+        return 2 if self.attributes.view(steps.shapes[self.node.inputs[0]])[1] == _TO_FIRST else 1
+
+    def row_window(self, steps: Steps) -> WindowAxis | None:
+        """For an image whose channels become the first or the last. No window can hold one that has them first."""
+        x, result = self.node.inputs[0], self.node.outputs[0]
+        if self.node.op != "transpose" or x in steps.may_be_strided or not steps.pitched.isdisjoint((x, result)):
+            return None
+        shape, order = self.attributes.view(steps.shapes[x])
+        if order not in (_TO_LAST, _TO_FIRST) or not is_fixed(*shape[1:]):
+            return None
+        _, height, width, channels = shape if order == _TO_FIRST else steps.shapes[result]
+        if channels == 1 or width < _LEAST_WIDTH:
+            return None
+        return WindowAxis(height, 1, int(order == _TO_FIRST), 1, 0, height)
+
     def lower(self, steps: Steps, group: Group) -> None:
         x = steps.tensor(self.node.inputs[0])
         shape, order = self.attributes.view(x.shape)
+        if steps.by_lines:
+            result, to_planes = steps.tensor(self.node.outputs[0]), order == _TO_FIRST
+            add_band_transposition(steps, x.raw, result.raw, shape if to_planes else result.shape, to_planes=to_planes)
+            return
         define_strided(steps, self.node.outputs[0], x.raw, *permuted(shape, order, x.own_strides))
 
 
