@@ -15,6 +15,7 @@ from lanewise.backends.native.elementwise.transposition import (
     Strands,
     Transposition,
     deinterleave,
+    few_columns,
     interleave,
     interleave_rows,
     transpose,
@@ -29,6 +30,7 @@ from lanewise.graph.dims import (
     is_fixed,
     is_one,
     same,
+    select,
     surely,
 )
 from lanewise.graph.graph import Value
@@ -37,6 +39,8 @@ from lanewise.simd.memory import Pointer
 
 _MOST_STRANDS = 4
 _LONG_PLANE = 1024
+_ALIASING_BYTES = 2048
+"""Lines that are a multiple of this apart fall into one or two sets of the L1 cache."""
 
 
 def add_copy(steps: Steps, source: Pointer, destination: Pointer, axes: list[Axis]) -> None:
@@ -95,6 +99,8 @@ def _add_transposition(
         size = math.prod(axis.size for axis in (rows, columns, *outer)) * source.type.size
         steps.add(kernel, tree, tasks=tasks, cycles=size // 4)
 
+    is_aliased = destination_pitch * source.type.size % _ALIASING_BYTES == 0
+    width = select(is_aliased, few_columns(source.type), block // 2)
     to_planes = _are_ways(columns.size, source_pitch) & (rows.size >= _LONG_PLANE)
     from_planes = _are_ways(rows.size, destination_pitch) & (columns.size >= _LONG_PLANE)
     for splits in steps.choose(to_planes, usual=is_fixed(columns.size)):
@@ -105,7 +111,7 @@ def _add_transposition(
             if joins:
                 add(interleave, whole(rows.size), cut(columns.size, block * 16))
             else:
-                add(transpose, cut(rows.size, block * 4), cut(columns.size, block // 2))
+                add(transpose, cut(rows.size, block * 4), cut(columns.size, width))
 
 
 def add_band_transposition(

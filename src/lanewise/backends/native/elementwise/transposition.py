@@ -15,13 +15,12 @@ from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import CACHE_LINE, Pointer, Span
 from lanewise.simd.primitives import at_most
 from lanewise.simd.shuffles import GROUP_BYTES, joined, shuffle, transpose_groups
-from lanewise.simd.types import i64
+from lanewise.simd.types import Type, i64
 from lanewise.simd.values import Size, Value
 
 MOST_WAYS = 8
 BLOCK_BYTES = 256
-_PLANES_AT_ONCE = 8
-"""A band is in the cache and its planes are not, so they are written as a few long streams."""
+_CACHE_WAYS = 8
 
 
 class Transposition(NamedTuple):
@@ -52,6 +51,11 @@ def transpose(k: Kernel, work: Work, t: Transposition) -> None:
                                 (corner + t.destination_pitch * line + 2 * lanes).prefetch(level=2)
                             corner[Span(t.destination_pitch * line, height)] = vector
                 pending.value = k.constant(0)
+
+
+def few_columns(type: Type) -> int:
+    """The width of a block whose destination is a few long streams, which one set of the cache can hold."""
+    return max(_CACHE_WAYS, GROUP_BYTES // type.size)
 
 
 def transposed_tile(corner: Pointer, pitch: Size, height: int, width: int) -> list[Value]:
@@ -122,7 +126,7 @@ def transpose_band(k: Kernel, work: Work, b: Bands) -> None:
     if isinstance(b.channels, int):
         kernel, cuts = deinterleave if b.to_planes else interleave, [whole(rows), whole(columns)]
     elif b.to_planes:
-        kernel, cuts = transpose, [whole(rows), _cut(columns, max(_PLANES_AT_ONCE, GROUP_BYTES // b.source.type.size))]
+        kernel, cuts = transpose, [whole(rows), _cut(columns, few_columns(b.source.type))]
     else:
         kernel, cuts = transpose, [_cut(rows, block * 4), _cut(columns, block)]
     nest = Nest(cuts[0], cuts[1], b.source.to(i64), outer_axes=0)
