@@ -2,7 +2,8 @@ import pytest
 
 import lanewise as lw
 from lanewise import ops
-from tests.compiler.passes.checking import names, optimized
+from lanewise.compiler.passes.shrinking import slice_before_products
+from tests.compiler.passes.checking import graph_of, names, optimized
 from tests.samples import weights
 
 
@@ -49,6 +50,15 @@ def test_rows_are_followed_through_reshapes():
 
     (product,) = (node for node in optimized(compute, (2, 6, 2, 2)) if node.op == "fully_connected")
     assert product.outputs[0].shape == (2, 1, 5)
+
+
+def test_a_reshaped_constant_that_is_not_folded_is_sliced_too():
+    def compute(x):
+        table = ops.reshape(x.graph.constant(weights(6, 4)), (1, 6, 4))
+        return first(ops.add(ops.fully_connected(x, weights(4, 4)), table))
+
+    graph = slice_before_products(graph_of(compute, (1, 6, 4)))
+    assert [value.shape for value in graph.nodes[-1].inputs] == [(1, 1, 4)] * 2
 
 
 def product(x, **options):

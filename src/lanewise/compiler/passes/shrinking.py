@@ -88,16 +88,16 @@ def _keeps_few_rows(cut: Node) -> bool:
 
 def _row_nodes(cut: Node, readers: Readers) -> list[Node]:
     """The nodes that work on each row apart, and whose results only the slice needs, in running order."""
-    nodes, waiting = [cut], [cut.inputs[0]]
+    nodes, waiting = dict.fromkeys([cut]), [cut.inputs[0]]
     while waiting:
         value = waiting.pop()
         node = value.producer
         if node is None or node in nodes or not _works_by_row(node, len(cut.inputs[0].sizes)):
             continue
         if not readers.is_output(value) and all(reader in nodes for reader in readers[value]):
-            nodes.append(node)
+            nodes[node] = None
             waiting += node.inputs
-    return nodes[:0:-1]
+    return list(nodes)[:0:-1]
 
 
 def _works_by_row(node: Node, rank: int) -> bool:
@@ -106,6 +106,8 @@ def _works_by_row(node: Node, rank: int) -> bool:
     if operation.is_symbolic or any(
         not x.sizes or (x.quantization and x.quantization.axis is not None) for x in tensors
     ):
+        return False
+    if len(tensors) == len(node.outputs):  # work on constants alone has no rows to leave out
         return False
     x, result = tensors[0], node.outputs[0]
     if node.op == "reshape":
