@@ -65,6 +65,22 @@ def test_other_sums_stay(case):
     assert "add" in names(optimized(KEPT[case], SHAPE, sizes=SIZES))
 
 
+def test_a_sum_of_no_channels_stays():
+    assert "add" in names(optimized(lambda x: ops.add(ops.add(ops.conv2d(x, weights(0, 1, 1, 0)), x), x), (1, 2, 2, 0)))
+
+
+def test_branches_with_no_bias_are_merged():
+    def compute(x):
+        return ops.add(*(ops.conv2d(x, weights(4, side, side, 4), padding="same") for side in (1, 3)))
+
+    assert names(optimized(compute, SHAPE, sizes=SIZES)) == "conv2d"
+
+
+def test_a_scale_that_would_make_denormal_weights_stays():
+    nodes = optimized(lambda x: ops.multiply(MERGED["strides"](x), 2e-38), SHAPE, sizes=SIZES)
+    assert names(nodes) == "conv2d multiply"
+
+
 def test_an_empty_image_is_still_refused():
     runtime = lw.Runtime(graph_of(mixer, SHAPE), backends=["reference"])
     with pytest.raises(lw.InvalidParameterError, match="does not fit"):

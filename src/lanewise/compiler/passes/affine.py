@@ -69,7 +69,7 @@ def _fold(head: Node, readers: Readers) -> tuple[Node, Replacement] | None:
         times, plus = step
         if (not layer.takes_scale and (times != 1).any()) or (head.op == "rms_norm" and plus.any()):
             break
-        if _is_tiny(scale * times, node) or _is_tiny(shift * times + plus, node):
+        if is_tiny(scale * times, node) or is_tiny(shift * times + plus, node):
             break
         last, scale, shift = node, scale * times, shift * times + plus
     if last is head:
@@ -97,7 +97,7 @@ def _fold(head: Node, readers: Readers) -> tuple[Node, Replacement] | None:
     return last, Replacement([value for value in (x, weights, bias) if value], build)
 
 
-def _is_tiny(numbers: Array, node: Node) -> bool:
+def is_tiny(numbers: Array, node: Node) -> bool:
     """Whether folding would lose these numbers. Trained batch norms have some dead channels, which are best flushed."""
     tiny = np.abs(numbers[numbers != 0]) < _TINY
     return bool(tiny.any() and (node.op != "batch_norm" or tiny.all()))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.compiler.passes.affine import affine_step
+from lanewise.compiler.passes.affine import affine_step, is_tiny
 from lanewise.compiler.passes.rewriting import Replacement, replay, substitute
 from lanewise.graph.dims import same
 from lanewise.graph.dtypes import Array
@@ -51,7 +51,7 @@ def _find(node: Node, readers: Readers) -> Replacement | None:
     if not layers or total.nodes < 3 or len(total.branches) < 2 or len({b.x for b in total.branches}) > 1:
         return None
     widest = max(layers, key=lambda layer: layer.inputs[1].shape[1] * layer.inputs[1].shape[2])
-    weights, bias = np.zeros(widest.inputs[1].shape), total.shift
+    weights, bias = np.zeros(widest.inputs[1].shape), np.zeros(channels) + total.shift
     for _, layer, scale in total.branches:
         if (window := _window_within(widest, layer)) is None:
             return None
@@ -74,8 +74,8 @@ def _find(node: Node, readers: Readers) -> Replacement | None:
 
 def _expand(result: Value, channels: int, readers: Readers) -> _Sum:
     """A value as a sum of branches, found among the nodes that nothing else needs."""
-    branches, shift, nodes = [], np.zeros(channels), 0
-    waiting: list[tuple[Value, Array]] = [(result, np.ones(channels))]
+    branches, shift, nodes = [], np.zeros(1), 0
+    waiting: list[tuple[Value, Array]] = [(result, np.ones(1))]
     while waiting:
         value, scale = waiting.pop()
         node = value.producer
@@ -84,11 +84,12 @@ def _expand(result: Value, channels: int, readers: Readers) -> _Sum:
             continue
         tensors = [x for x in node.inputs if x.constant is None]
         keeps_type = all(x.dtype == "float32" and same(x.sizes, result.sizes) for x in tensors)
+        step = affine_step(node, tensors[0], channels) if keeps_type and len(tensors) == 1 else None
         if _is_float_convolution(node):
             branches.append(_Branch(node.inputs[0], node, scale))
         elif keeps_type and len(tensors) == 2 and node.op in ("add", "subtract"):
             waiting += [(tensors[0], scale), (tensors[1], scale if node.op == "add" else -scale)]
-        elif keeps_type and len(tensors) == 1 and (step := affine_step(node, tensors[0], channels)):
+        elif step and not is_tiny(scale * step[0], node) and not is_tiny(scale * step[1], node):
             waiting.append((tensors[0], scale * step[0]))
             shift = shift + scale * step[1]
         else:
@@ -102,7 +103,8 @@ def _is_float_convolution(node: Node) -> bool:
     if node.op not in ("conv2d", "depthwise_conv2d") or node.attributes.is_symbolic:
         return False
     are_floats = all(value.dtype == "float32" for value in node.inputs)
-    return are_floats and node.attributes.dilation == (1, 1) and all(x.constant is not None for x in node.inputs[1:])
+    are_stored = all(value.constant is not None and value.constant.size for value in node.inputs[1:])
+    return are_floats and are_stored and node.attributes.dilation == (1, 1)
 
 
 def _window_within(widest: Node, layer: Node | None) -> list[slice] | None:
