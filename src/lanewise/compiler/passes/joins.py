@@ -115,11 +115,13 @@ def nest_joins(source: Graph) -> Graph:
     """
     earlier: dict[tuple[Value, ...], Value] = {}
     found: dict[Node, Replacement] = {}
+    lengths: set[int] = set()
     for node in filter(_joins_channels, Readers(source).nodes):
-        counts = range(len(node.inputs) - 1, 1, -1)
+        counts = sorted((count for count in lengths if 1 < count < len(node.inputs)), reverse=True)
         if count := next((count for count in counts if node.inputs[:count] in earlier), 0):
             found[node] = _rejoined(node, [earlier[node.inputs[:count]], *node.inputs[count:]])
         earlier[node.inputs] = node.outputs[0]
+        lengths.add(len(node.inputs))
     return substitute(source, lambda node, _: found.get(node)) if found else source
 
 
