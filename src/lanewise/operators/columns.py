@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lanewise import limits
+from lanewise.errors import UnsupportedError
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
 from lanewise.graph.guards import require
@@ -35,6 +36,11 @@ class Col2Im(Operation):
 
     def shapes(self, x: Shape) -> list[Shape]:
         require((x[1] > 0) & (x[2] > 0), f"the shape {x} has an empty window")
+        require(
+            (x[1] * x[2] <= limits.MAX_TAPS) | (x[3] * x[4] > 0),
+            f"the shape {x} has no positions, and a window past the limit of {limits.MAX_TAPS:,} taps",
+            UnsupportedError,
+        )
         return [(x[0], *self.size)]
 
     def evaluate(self, x: Array) -> Array:

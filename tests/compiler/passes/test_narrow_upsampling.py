@@ -6,6 +6,8 @@ import pytest
 import lanewise as lw
 from lanewise import ops
 from lanewise.compiler.passes import optimize
+from lanewise.graph.graph import add_node
+from lanewise.operators.columns import Col2Im
 from lanewise.simd import host
 from tests.guards import guarded
 
@@ -41,6 +43,13 @@ def test_the_results_stay_the_same(kind, window, options, is_open, backend, rng)
         np.testing.assert_array_equal(rewritten.run(image)["y"], plain.run(image)["y"], strict=True)
 
 
+@pytest.mark.parametrize(("stride", "is_rewritten"), [(1, False), (255, True)])
+def test_the_products_of_a_long_filter_are_stored_only_if_few_overlap(stride, is_rewritten):
+    graph, taps = lw.Graph(), np.ones((1, 1, 1024, 1), np.float32)
+    graph.output("y", ops.negative(ops.conv_transpose2d(graph.input("x", (1, 1, None, 1)), taps, stride=(1, stride))))
+    assert ("col2im" in [node.op for node in optimize(graph).nodes]) == is_rewritten
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_padding_that_crops_too_much_is_still_refused(kind):
     (outputs, inputs, groups), graph = KINDS[kind], lw.Graph()
@@ -48,3 +57,9 @@ def test_padding_that_crops_too_much_is_still_refused(kind):
     graph.output("y", ops.negative(ops.conv_transpose2d(x, weights, stride=2, padding=3, groups=groups)))
     with pytest.raises(lw.InvalidParameterError):
         lw.Runtime(graph, backends=["reference"]).run(np.ones((1, 1, 9, inputs * groups), np.float32))
+
+
+def test_empty_columns_cannot_have_endless_taps():
+    graph = lw.Graph()
+    with pytest.raises(lw.UnsupportedError, match="past the limit"):
+        add_node(graph, Col2Im((1, 1), 1, 1, 0), [graph.input("x", (1, 1 << 20, 1 << 20, 0, 0))])

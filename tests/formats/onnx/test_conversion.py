@@ -205,6 +205,14 @@ def test_columns_are_added_into_an_image_of_a_size_that_varies(backend, rng):
     assert_agrees(model, *runs, backend=backend)
 
 
+@pytest.mark.parametrize("size", ["2, 2", "H, W"])
+def test_columns_of_a_window_that_is_larger_than_the_image_are_refused(size, rng):
+    text = f"""(float[1, 8, 3] x, float[{size}] like) => (float[] y) <int64[2] window = {{4, 2}}> {{
+        s = Shape(like) y = Col2Im(x, s, window) }}"""
+    with pytest.raises(lw.Error, match="does not fit"):
+        load(parse(text, 18)).run(normal(rng, 1, 8, 3), normal(rng, 2, 2))
+
+
 def test_axes_that_are_a_fed_scalar_or_empty(rng):
     text = "(float[N, M] x, int64 axis) => (float[] y, float[] z) { y = Unsqueeze(x, axis) z = Squeeze(x, none) }"
     assert_agrees(parse(text, none=np.zeros(0, np.int64)), [normal(rng, 1, 3), 2])

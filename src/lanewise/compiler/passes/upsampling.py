@@ -30,6 +30,8 @@ _MOST_CHANNELS = 8
 _MOST_PHASES = 16
 _MOST_OVERLAPPED_CHANNELS, _INPUTS_PER_OUTPUT = 4, 8
 """With fewer inputs, moving the products takes longer than making them in nearly empty vectors."""
+_MOST_GROWTH = 64
+"""All the products are stored before they are added. They may be so many times the larger of the input and result."""
 
 
 def widen_upsampling(source: Graph) -> Graph:
@@ -119,7 +121,8 @@ def _overlapping(node: Node) -> Replacement | None:
     is_narrow = (
         given.groups == 1 and 0 < outputs <= _MOST_OVERLAPPED_CHANNELS and inputs >= _INPUTS_PER_OUTPUT * outputs
     )
-    if not (is_depthwise or is_narrow) or sizes_of(node.inputs[0]) is None:
+    is_small = height * width * outputs <= _MOST_GROWTH * max(inputs, outputs * math.prod(given.stride))
+    if not ((is_depthwise or is_narrow) and is_small) or sizes_of(node.inputs[0]) is None:
         return None
 
     def build(x: Value) -> Value:

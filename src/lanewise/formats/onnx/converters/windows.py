@@ -215,10 +215,11 @@ def _columns_to_image(call: Call) -> Result:
     if len(window) > 2:
         call.refuse(f"a window of {len(window)} dimensions")
     travels, taps = _two_or_more(_stated_travels(call, window, len(sizes))), math.prod(window)
-    axes = [
-        WindowAxis(size, t.taps, t.stride, t.dilation, t.before, (size + t.before + t.after - t.extent) // t.stride + 1)
-        for size, t in zip((1, *sizes)[-2:], travels, strict=True)
-    ]
+    axes = []
+    for size, t in zip((1, *sizes)[-2:], travels, strict=True):
+        spare = size + t.before + t.after - t.extent
+        count = with_rule(spare // t.stride + 1, spare >= 0, "the window does not fit in the padded image")
+        axes.append(WindowAxis(size, t.taps, t.stride, t.dilation, t.before, count))
     shape = batch * (rows // taps), *(axis.taps for axis in axes), *(axis.outputs for axis in axes)
     return layout.reshape(col2im(layout.reshape(call.input(0), shape), axes), (batch, rows // taps, *sizes))
 
