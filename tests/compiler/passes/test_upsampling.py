@@ -28,3 +28,11 @@ def test_an_empty_image():
         return ops.tanh(ops.conv_transpose2d(x, weights(3, 2, 2, 5), stride=2))
 
     assert names(optimized(compute, (2, "height", 3, 5), sizes={"height": 0})) == "conv2d depth_to_space tanh"
+
+
+@pytest.mark.parametrize(("outputs", "inputs", "adds_windows"), [(3, 64, True), (3, 32, False), (4, 64, False)])
+def test_many_inputs_are_not_multiplied_in_partly_empty_vectors(outputs, inputs, adds_windows):
+    def compute(x):
+        return ops.tanh(ops.conv_transpose2d(x, weights(outputs, 4, 4, inputs), weights(outputs), stride=2))
+
+    assert ("col2im" in names(optimized(compute, (2, 4, 3, inputs)))) == adds_windows

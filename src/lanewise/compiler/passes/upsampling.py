@@ -30,6 +30,8 @@ _MOST_CHANNELS = 8
 _MOST_PHASES = 16
 _MOST_OVERLAPPED_CHANNELS, _INPUTS_PER_OUTPUT = 4, 8
 """With fewer inputs, moving the products takes longer than making them in nearly empty vectors."""
+_DEEP_INPUTS = 64
+"""With so many, it takes less time than the phases lose in vectors that are partly empty."""
 _MOST_GROWTH = 64
 """All the products are stored before they are added. They may be so many times the larger of the input and result."""
 
@@ -43,6 +45,10 @@ def _find(node: Node, _: Readers) -> Replacement | None:
         return None
     if node.attributes.quantize_input or any(v.constant is None or not v.dtype.is_float for v in node.inputs[1:]):
         return None
+    outputs, _, _, inputs = node.inputs[1].shape
+    leaves_lanes_empty = outputs * math.prod(node.attributes.stride) % _MOST_CHANNELS != 0
+    if leaves_lanes_empty and inputs >= _DEEP_INPUTS:
+        return _side_by_side(node) or _overlapping(node) or _by_phases(node)
     return _side_by_side(node) or _by_phases(node) or _overlapping(node)
 
 
