@@ -19,6 +19,7 @@ from lanewise.backends.native.gemm.clipping import Clipping
 from lanewise.backends.native.gemm.geometry import Geometry
 from lanewise.backends.native.gemm.kernel import MOST_STREAMS, GemmArgs, Groups, Pixels, gemm
 from lanewise.backends.native.gemm.panels import Packed
+from lanewise.backends.native.gemm.skipping import Skipping
 from lanewise.backends.native.gemm.staging import Staging
 from lanewise.backends.native.gemm.tiling import band_lines, panel_kinds, tasks_per_band, with_heights
 from lanewise.backends.native.scratch import Scratch
@@ -86,13 +87,15 @@ def _add_step(
     bands = Cut(down.outputs, lines, ceil_divide(down.outputs, lines))
 
     scratch = Scratch()
-    sets_sums_down = depth.blocks > 1 or clips or long_expression
-    sums = larger(most_lines * width, MOST_STREAMS) * packed.panel if sets_sums_down else 0
+    sets_sums_down = depth.blocks > 1 or clips or long_expression or packed.strip_panels
+    columns = packed.panel * max(packed.strip_panels, 1)
+    sums = larger(most_lines * width, MOST_STREAMS) * columns if sets_sums_down else 0
     partial_sums = scratch.reserve(sums, arithmetic.totals or arithmetic.sums)
     expanded = scratch.reserve(channels * packed.panel) if expands else None
     staged_lines = larger((smaller(most_lines, down.outputs) - 1) * down.stride + down.extent, 0)
     staged_part = scratch.reserve(staged_lines * line_stride + _SPARE_BYTES // inputs.size if staged else 0, inputs)
     clipping = Clipping.reserved(scratch, most_lines * width, packed, steps.target) if clips else None
+    skipping = Skipping.reserved(scratch, most_lines * width, packed) if packed.strip_panels else None
     _require_room(scratch.nbytes, "the padded input")  # before the tables, whose offsets lie within it
 
     source_line = across.size * pitch
@@ -126,6 +129,7 @@ def _add_step(
         partial_sums=partial_sums,
         expanded=expanded,
         clipping=clipping,
+        skipping=skipping,
         prefetch=is_fixed(*packed.shape) and surely(packed.size >= _PREFETCHED_BYTES) and not stays_cached,
         expression=expression,
         long_expression=long_expression,

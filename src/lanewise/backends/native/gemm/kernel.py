@@ -13,7 +13,8 @@ a matrix are lines of one pixel, and so are the pixels of a one-dimensional conv
   of runs, so that a block's weights stay in cache, and keep their partial sums in the scratch.
 
 `_multiply_panel` does the blocking, `sums` makes a tile's sums, and `_finish_tile` is the epilogue. `clipping` prepares
-the bands of 8-bit products for an instruction that saturates.
+the bands of 8-bit products for an instruction that saturates. Where `skipping` may pass over zeros of the input, a task
+has a strip of panels.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from lanewise.backends.native.arguments import Word, Work
 from lanewise.backends.native.elementwise.expressions import Expression
 from lanewise.backends.native.elementwise.nests import Cut
 from lanewise.backends.native.gemm.clipping import ClippedBand, Clipping
+from lanewise.backends.native.gemm.skipping import MarkedBand, Skipping
 from lanewise.backends.native.gemm.staging import Staging, stage
 from lanewise.backends.native.gemm.sums import Tile, Weights, add_block, expand_nibbles
 from lanewise.backends.native.gemm.tiles import Panel, Prefetch, RegisterTile
@@ -123,6 +125,7 @@ class GemmArgs(NamedTuple):
     expanded: ScratchPart | None
     """Room for a panel of nibbles as floats."""
     clipping: Clipping | None
+    skipping: Skipping | None
     prefetch: bool
     expression: Expression
     long_expression: bool
@@ -149,12 +152,14 @@ def gemm(k: Kernel, work: Work, p: GemmArgs) -> None:
 
 
 def _multiply_bands(k: Kernel, work: Work, p: GemmArgs) -> None:
-    per_band = sum(panels.number for panels in p.panels)
+    per_task = p.skipping.panels if p.skipping else 1
+    per_band = (sum(panels.number for panels in p.panels) + (per_task - 1)) // per_task
     for index in k.loop(work.first // per_band, (work.stop + (per_band - 1)) // per_band):
         own, band = (
             (_for_group(k, p, p.groups, index % p.groups.number), index // p.groups.number) if p.groups else (p, index)
         )
-        _multiply_band(k, work, own, band, work.first - index * per_band, work.stop - index * per_band)
+        first, stop = ((task - index * per_band) * per_task for task in (work.first, work.stop))
+        _multiply_band(k, work, own, band, first, stop)
 
 
 def _for_group(k: Kernel, p: GemmArgs, groups: Groups, group: Size) -> GemmArgs:
@@ -172,6 +177,7 @@ def _multiply_band(k: Kernel, work: Work, p: GemmArgs, index: Size, first: Size,
     band = _prepare_band(k, work, p, index)
     if band.clipped:
         p = p._replace(weights=p.weights._replace(depth=band.clipped.depth))
+    first = _multiply_strips(k, work, p, band, first, stop)
     column: Size = 0
     for panels in p.panels:
         rest = _multiply_lone_row(k, p, band, panels, first, stop) if panels is p.panels[0] else first
@@ -200,6 +206,21 @@ def _prepare_band(k: Kernel, work: Work, p: GemmArgs, index: Size) -> _Band:
         return band
     clipped = ClippedBand(k, work, p.clipping, p.weights, band.pixels, lambda pixel: band.inputs_of(pixel, 1)[0])
     return band._replace(inputs=clipped.matrix, reads=Pixels(0, 0, clipped.pitch), clipped=clipped)
+
+
+def _multiply_strips(k: Kernel, work: Work, p: GemmArgs, band: _Band, first: Size, stop: Size) -> Size:
+    """If a band has enough zeros, multiply it by the whole strips from panel `first` up to `stop`. Gives the next."""
+    if not p.skipping:
+        return first
+    marked = MarkedBand(k, work, p.skipping, p.weights, band.pixels, lambda pixel: band.inputs_of(pixel, 1)[0])
+    panels, start, count = p.panels[0], at_least(first, 0), p.skipping.panels
+    strips = select(marked.is_sparse, at_least(at_most(stop, panels.number) - start, 0) // count, 0)
+    for strip in k.loop(0, strips):
+        weights = p.weights.from_column(column := (start + strip * count) * panels.columns)
+        with flushing_denormals(k, p.expression.flushed == "sums"):
+            marked.multiply(weights, panels.columns, band.partial_sums, prefetch=p.prefetch)
+        _finish_band(k, p, band, Panels(1, count * panels.columns, 1), column)
+    return start + strips * count
 
 
 def _multiply_lone_row(k: Kernel, p: GemmArgs, band: _Band, panels: Panels, first: Size, stop: Size) -> Size:

@@ -44,6 +44,8 @@ class Packed(NamedTuple):
     inputs: Inputs
     groups: int = 1
     """Of channels. The `shape` is that of one."""
+    strip_panels: int = 0
+    """Given if zeros of the input are skipped. See `skipping`."""
 
     @property
     def size(self) -> Size:

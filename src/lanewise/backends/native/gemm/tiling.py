@@ -55,7 +55,7 @@ def panel_kinds(
 
 
 def tasks_per_band(packed: Packed, kinds: tuple[Panels, ...]) -> Size:
-    count: Size = packed.groups * sum(kind.number for kind in kinds)
+    count: Size = packed.groups * ceil_divide(sum(kind.number for kind in kinds), max(packed.strip_panels, 1))
     return count
 
 

@@ -14,6 +14,7 @@ from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.gemm.bands import add_gemm
 from lanewise.backends.native.gemm.geometry import Geometry, is_padded, overhangs
 from lanewise.backends.native.gemm.panels import WIDENED_WEIGHTS, Packed, pack, pack_groups, with_row_scales
+from lanewise.backends.native.gemm.skipping import skipping_zeros
 from lanewise.backends.native.gemm.terms import terms_of, weights_of
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import Lowering, lowers
@@ -81,6 +82,8 @@ class Convolution(Weighted):
             ]
             for channels in (slice(index * outputs, (index + 1) * outputs) for index in range(groups))
         ]
+        if groups == 1:
+            self._parts = [[skipping_zeros(node, packed, constants, target) for packed in self._parts[0]]]
 
     @property
     def operands(self) -> tuple[Value, ...]:

@@ -11,12 +11,14 @@ from lanewise.backends.native.gemm.bands import add_gemm
 from lanewise.backends.native.gemm.geometry import Geometry
 from lanewise.backends.native.gemm.panels import WIDENED_WEIGHTS, pack, pack_nibbles, with_row_scales
 from lanewise.backends.native.gemm.quantizing import block_sums, row_zeros
+from lanewise.backends.native.gemm.skipping import skipping_zeros
 from lanewise.backends.native.gemm.terms import Inputs, has_nibbles, matrix_of, terms_of
 from lanewise.backends.native.gemm.weighted import Weighted
 from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.ops.products.sparse import SparseProduct
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.graph import Node
+from lanewise.graph.shapes import is_complete
 from lanewise.operators import products as products_operators
 from lanewise.simd.targets import Target
 from lanewise.simd.types import i8
@@ -62,6 +64,8 @@ class FullyConnected(Weighted):
             zero_points=zero_points,
             narrows=least_rows <= _FEW_ROWS,
         )
+        if least_rows > 1 or not is_complete(node.inputs[0].shape):
+            self._packed = skipping_zeros(node, self._packed, constants, target)
 
     def lower(self, steps: Steps, group: Group) -> None:
         x, scales = self.source(steps)
