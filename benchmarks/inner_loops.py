@@ -21,6 +21,7 @@ from lanewise import ops
 from lanewise.backends.host import Segment
 from lanewise.backends.native import arguments
 from lanewise.backends.native.bodies import calls_of
+from lanewise.backends.native.lowering import WINOGRAD
 from lanewise.backends.native.program import NativeProgram
 from lanewise.simd import llvm
 from lanewise.simd.targets import TARGETS, Target
@@ -74,7 +75,8 @@ def assembly(layer: Layer, target: Target, *, open_sizes: bool = False) -> str:
     graph = lw.Graph()
     x = graph.input("x", (None, None, None, shape[3]) if open_sizes else shape, layer.dtype, quantization)
     y = (ops.conv2d if layer.outputs else ops.depthwise_conv2d)(x, weights, padding="same", quantization=quantization)
-    lowered, _ = NativeProgram(Segment(graph.nodes, [x], [y]), target).lower([x.shape])
+    disabled = [WINOGRAD] if quantization else []  # which would multiply int16
+    lowered, _ = NativeProgram(Segment(graph.nodes, [x], [y]), target, disabled).lower([x.shape])
     codes = [call.code for call in calls_of(lowered.body)]
     return "".join(llvm.emit_assembly(arguments.generate(kernel, tree, target), target) for kernel, tree, _ in codes)
 

@@ -58,7 +58,8 @@ def test_slices_give_what_dense_arrays_do(function, shapes, arguments, in_place,
         np.testing.assert_array_equal(output, array)
         assert (output.base[..., :2] == 77).all() and (output.base[..., -3:] == 77).all()
     if in_place and backend == "native":
-        usual = [line for line in capsys.readouterr().err.splitlines() if "for some sizes only" not in line]
+        last_plan = capsys.readouterr().err.rpartition("plan on")[2]  # sizes that broadcast need a second one
+        usual = [line for line in last_plan.splitlines() if "for some sizes only" not in line]
         assert sum(" elementwise " in line for line in usual) == (function in (ops.add, ops.sigmoid))
 
 

@@ -9,6 +9,8 @@ import numpy as np
 
 import lanewise as lw
 from lanewise import ops
+from lanewise.graph.graph import add_node
+from lanewise.operators.sources import Arange
 from tests.random_graphs import steps
 from tests.random_graphs.builder import ANY, FLOAT, QUANTIZED, REAL, kind_of, need
 from tests.random_graphs.steps import IMAGES, MATRICES, RANKED, step, weighted
@@ -119,7 +121,7 @@ def split_channels(b, x):
     return ops.channel_shuffle(joined, 2) if b.chance(0.5) else joined
 
 
-@step(1, ANY, MATRICES)
+@step(2, ANY, MATRICES)
 def spelled_shuffle(b, x):
     *pixels, channels = b.shape(x)
     joined = ops.concat([x, b.fed_like(x, tuple, quantization=x.quantization)], -1)
@@ -213,6 +215,70 @@ def spelled_attention(b, q):
     scores = ops.add(scores, b.partner(scores)) if b.chance(0.5) else scores
     y = ops.matmul(ops.softmax(scores, b.pick(-1, -1, -1, -2)), v)
     return ops.transpose(y, (0, 2, 1, 3)) if len(y.shape) == 4 and b.chance(0.5) else y
+
+
+@step(2, SINGLE, IMAGES, finite=True)
+def spelled_decoder(b, x):
+    """Attention with RoPE, repeated heads and a mask of positions."""
+    heads, length, half = b.fixed(x, 1), b.fixed(x, 2), b.fixed(x)
+    need(heads and length and half)
+    x, angles = ops.concat([x, ops.abs(x)], -1), b.constant((length, half), "float32")
+    angles = np.concatenate([angles, b.pick(angles, angles, -angles)], -1)
+    first, second = ops.split(x, 2, -1)
+    turned = ops.concat([ops.negative(second), first], -1)
+    x = seen(b, ops.add(ops.multiply(x, np.cos(angles)), ops.multiply(turned, np.sin(angles))))
+    twice = ops.concat([ops.expand_dims(x, axis := b.pick(2, 2, 1))] * 2, axis)
+    keys = ops.reshape(twice, (None, 2 * heads, length, 2 * half))
+    (positions,) = add_node(b.graph, Arange.of("int64", 0, length, 1), []).outputs
+    rows, columns = (ops.reshape(positions, shape) for shape in ((-1, 1), (1, -1)))
+    mask = b.pick(ops.less_equal, ops.less_equal, ops.less, ops.greater_equal)(columns, rows)
+    return ops.attention(ops.concat([x, ops.tanh(x)], 1), keys, keys, mask)
+
+
+@step(1, SINGLE, IMAGES, finite=True)
+def wide_groups(b, x):
+    need(math.prod(b.shape(x)[:3]) <= 400)
+    return weighted(b, ops.conv2d, pointwise(b, x, 64), (64, 3, 3, 32), groups=2, padding="same")
+
+
+@step(1, SINGLE, IMAGES, finite=True)
+def parallel_branches(b, x):
+    scaled = ops.multiply(same_size(b, x), b.constant((b.fixed(x),), "float32"))
+    return ops.add(ops.add(scaled, seen(b, same_size(b, x))), x)
+
+
+@step(1, SINGLE, IMAGES, finite=True)
+def dense_block(b, x):
+    parts = [pointwise(b, x, 8), pointwise(b, x, b.channels())]
+    if b.chance(0.5):
+        joined = ops.concat(parts, -1)
+        return ops.relu(ops.add(joined, b.constant((b.fixed(joined),), "float32")))
+    wider = ops.concat([*parts, pointwise(b, ops.concat(parts, -1), 8)], -1)
+    return pointwise(b, wider, 8)
+
+
+@step(1, SINGLE, IMAGES, finite=True)
+def transition(b, x):
+    return ops.average_pool2d(seen(b, pointwise(b, x, 8)), 2, stride=2, padding=b.pick("valid", "valid", "same"))
+
+
+@step(1, SINGLE, IMAGES, finite=True)
+def channels_first(b, x):
+    x = x if b.chance(0.5) else b.source("float32", (2, 8, 5, 6), "none")
+    image, form = ops.transpose(x, (0, 2, 3, 1)), b.pick("pool", "norm")
+    y = b.pick(ops.max_pool2d, ops.average_pool2d)(image, 2) if form == "pool" else ops.instance_norm(image)
+    return ops.transpose(y, (0, 3, 1, 2))
+
+
+@step(1, SINGLE, (3,), finite=True)
+def class_token(b, x):
+    y = ops.relu(weighted(b, ops.fully_connected, x, (8, b.fixed(x))))
+    return ops.slice(y, [None, 0], [None, 1])
+
+
+@step(1, QUANTIZED, MATRICES, finite=True)
+def quantized_norm(b, x):
+    return b.converted(b.pick(ops.layer_norm, ops.rms_norm)(ops.convert(x, "float32")), kind_of(x))
 
 
 @step(4, QUANTIZED, RANKED, finite=True)

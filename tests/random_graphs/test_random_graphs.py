@@ -52,7 +52,7 @@ def test_every_pass_finds_something():
         idle = {name: each for name, each in idle.items() if [n.attributes for n in live_nodes(each(graph))] == before}
         if not idle:
             break
-    assert not idle
+    assert not list(idle)
 
 
 @pytest.mark.sweep

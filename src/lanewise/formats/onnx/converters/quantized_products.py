@@ -111,7 +111,7 @@ def _qlinear_matmul(call: Call) -> Value:
 
 @converter("QLinearConv", dtypes=lambda call: [call.dtype(7)], rank=same_rank)
 def _qlinear_conv(call: Call) -> Value:
-    bias = call.literal(call.constant(8)) if call.has(8) else None
+    bias = call.literal(call.constant(8).copy()) if call.has(8) else None
     return relabel(_convolution(call, *_static_operands(call), _requantizing(call, 6, bias)), None)
 
 
@@ -258,7 +258,7 @@ def _matmul_nbits(call: Call) -> Value:
             f"needs {outputs} by {blocks} scales and zero points, not {scale.shape}, {zero_point.shape}"
         )
     x, scale = call.input(0), scale.reshape(outputs, blocks)
-    bias = call.literal(call.constant(5)) if call.has(5) else None
+    bias = call.literal(call.constant(5).copy()) if call.has(5) else None
     if is_packed:
         if padding := blocks * block - depth:
             x = regions.pad(x, [(0, 0)] * (call.rank(0) - 1) + [(0, padding)])
