@@ -1,4 +1,4 @@
-"""Draw docs/speed.svg from the one-thread tables of docs/performance.md."""
+"""Draw docs/speed.svg from the one-thread columns of docs/performance.md."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ _COLOURS = "#0072b2", "#e69f00"
 
 def speedups(page: str) -> dict[str, dict[str, list[float]]]:
     """By table and model: the speed-up over the format's own runtime and over OpenVINO, or 0 where there is none."""
-    tables = re.findall(r"^### ([^\n]*), one thread\n(.*?)(?=^#)", page, re.MULTILINE | re.DOTALL)
+    tables = re.findall(r"^### ([^\n]* networks, [^\n]*)\n(.*?)(?=^#)", page, re.MULTILINE | re.DOTALL)
     return {
         title: {
             model: [0.0 if ratio == "-" else float(ratio) for ratio in ratios]
-            for model, *ratios in re.findall(r"^\| (\w[^|]*) \|.* \| ([\d.]+) \| ([\d.]+|-) \|$", text, re.MULTILINE)
+            for model, *ratios in re.findall(r"^\| (\w[^|]*) \| [\d.]+ \| ([\d.]+)†? \| ([\d.]+|-)", text, re.MULTILINE)
         }
         for title, text in tables
     }
@@ -27,7 +27,7 @@ def main() -> None:
 
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "lanewise", "font.size": 9})
     tables = speedups((DOCS / "performance.md").read_text(encoding="utf-8"))
-    figure = Figure(figsize=(7, 7.5), layout="constrained")
+    figure = Figure(figsize=(7, 12), layout="constrained")
     plots = figure.subplots(len(tables), sharex=True, height_ratios=list(map(len, tables.values())))
     for plot, (title, models) in zip(plots, tables.items(), strict=True):
         for peer, label in enumerate(("LiteRT or ONNX Runtime", "OpenVINO")):

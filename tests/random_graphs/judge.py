@@ -213,7 +213,7 @@ def _is_exact(node):
 
 def _may_be_winograd(node):
     given = node.attributes
-    if node.op != "conv2d" or (given.stride, given.dilation, given.groups) != ((1, 1), (1, 1), 1):
+    if node.op != "conv2d" or (given.stride, given.dilation) != ((1, 1), (1, 1)):
         return False
     x, weights = node.inputs[:2]
     is_float32 = x.dtype == weights.dtype == "float32"

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from lanewise.backends.native.gemm.arithmetic import CLIP, NIBBLES_PER_WORD, Rescaling
+from lanewise.backends.native.gemm.costs import typical_sizes
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Node
 from lanewise.graph.lazy import Data, pieces, reshaped, sample, transposed
@@ -124,7 +125,7 @@ def byte_inputs(node: Node, dot: ByteDot | None) -> Inputs | None:
 
 def _clipped_inputs(node: Node) -> Inputs | None:
     """The input of a static product as unsigned bytes for `clipping`, if that can take it and is quicker."""
-    format, weights, shape = format_of_product(node), node.inputs[1], node.outputs[0].shape
+    format, weights = format_of_product(node), node.inputs[1]
     if not (format.x.quantization and weights.quantization and format.x.dtype.bits == 8):
         return None
     if node.op not in ("fully_connected", "matmul", "conv2d"):
@@ -132,7 +133,7 @@ def _clipped_inputs(node: Node) -> Inputs | None:
     outputs, zero_points = weights.shape[format.channel_axis], np.unique(weights.quantization.zero_point)
     depth, bias = math.prod(weights.shape) // outputs, terms_of(node, outputs).bias
     channels = (weights.shape[3], outputs // node.attributes.groups) if node.op == "conv2d" else (depth, outputs)
-    rows = math.prod(size if isinstance(size, int) else _LEAST_CLIPPED_ROWS for size in (shape or (None, 1))[:-1])
+    rows = math.prod(typical_sizes(node.outputs[0]))
     is_large = min(channels) >= _LEAST_CLIPPED_CHANNELS and rows >= _LEAST_CLIPPED_ROWS
     fits_int32 = depth * 255**2 + (0 if bias is None else np.abs(bias.astype(np.float64)).max()) < 2**31
     if not (is_large and fits_int32 and len(zero_points) == 1):
