@@ -34,10 +34,10 @@ from lanewise.simd.primitives import (
     at_most,
     bitcast,
     cast,
-    count_trailing_zeros,
     lane_bits,
     popcount,
     select,
+    set_bits,
 )
 from lanewise.simd.shuffles import fold, part, shuffle
 from lanewise.simd.targets import Target
@@ -149,13 +149,8 @@ class ClippedBand:
         return cast(bitcast(self.matrix[span], u8) + pivot, i16) - cast(pivot, i16)
 
     def _large_quads(self) -> Iterator[Value]:
-        k = self.k
-        for word in k.loop(0, (self.quads + (i64.bits - 1)) // i64.bits):
-            bits = k.variable(self.large[word])
-            with k.when(bits.value.differs(0)), k.repeat() as again:
-                yield count_trailing_zeros(bits.value) + word * i64.bits
-                bits.value &= bits.value - 1
-                again.value = bits.value.differs(0)
+        for word in self.k.loop(0, (self.quads + (i64.bits - 1)) // i64.bits):
+            yield from (index + word * i64.bits for index in set_bits(self.large[word]))
 
     def _clip(self, quad: Value) -> None:
         """Clip one quad, and list the rest of it in one or two steps. An input may use the room its partner leaves."""

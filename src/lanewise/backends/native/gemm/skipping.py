@@ -31,7 +31,7 @@ from lanewise.graph.lazy import pieces
 from lanewise.graph.shapes import as_ints
 from lanewise.simd.kernel import Kernel
 from lanewise.simd.memory import CACHE_LINE, Pointer, Span
-from lanewise.simd.primitives import count_trailing_zeros, lane_bits, popcount, select
+from lanewise.simd.primitives import lane_bits, popcount, select, set_bits
 from lanewise.simd.targets import Target
 from lanewise.simd.types import f32, i64
 from lanewise.simd.values import Size, Value
@@ -133,7 +133,7 @@ class MarkedBand:
                     tile = RegisterTile(k, [[first[span] for span in spans]])
                 else:
                     tile = RegisterTile(k, [[select(word > 0, own[span], 0.0) for span in spans]])
-                for index in _set_bits(k, self.words[word * self.pixels + pixel]):
+                for index in set_bits(self.words[word * self.pixels + pixel]):
                     tile.add_products([inputs[index]], ((rows + index * columns)[place] for place in places))
                 tile.store(own, 0)
 
@@ -153,12 +153,3 @@ class MarkedBand:
                 for at in range(0, count, lanes):
                     bits |= lane_bits(~source[Span(at, lanes)].equals(0.0)) << at
                 yield run * self.words_per_run + start // i64.bits, bits
-
-
-def _set_bits(k: Kernel, word: Value) -> Iterator[Value]:
-    """The index of each, from the lowest."""
-    bits = k.variable(word)
-    with k.when(bits.value.differs(0)), k.repeat() as again:
-        yield count_trailing_zeros(bits.value)
-        bits.value &= bits.value - 1
-        again.value = bits.value.differs(0)
