@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -127,7 +127,14 @@ class PythonExecutable(ABC):
         return self.call(inputs, {})
 
     def run(self, *arrays: Array) -> None:
-        fill_outputs(self.results, arrays, len(self.segment.inputs))
+        inputs = len(self.segment.inputs)
+        results = self.results([np.asarray(array, order="C") for array in arrays[:inputs]])
+        pairs = list(zip(arrays[inputs:], results, strict=True))
+        for number, (buffer, result) in enumerate(pairs):
+            if result.shape != buffer.shape:
+                raise InvalidParameterError(f"output {number} has the shape {result.shape}, not {buffer.shape}")
+        for buffer, result in pairs:
+            buffer[...] = result
 
     def measure(self, shapes: Sequence[FixedShape], symbols: Symbols | None = None) -> Measures:
         known = self.shapes(shapes, symbols or {})
@@ -149,16 +156,6 @@ class PythonExecutable(ABC):
     def prepare_for(self, shapes: Shapes) -> int:
         """Do and check ahead what runs with these shapes need. Gives the bytes of their arena."""
         return 0
-
-
-def fill_outputs(results: Callable[[Sequence[Array]], list[Array]], arrays: Sequence[Array], inputs: int) -> None:
-    """An executable's `run`, by way of its `results`."""
-    pairs = list(zip(arrays[inputs:], results([np.asarray(a, order="C") for a in arrays[:inputs]]), strict=True))
-    for number, (buffer, result) in enumerate(pairs):
-        if result.shape != buffer.shape:
-            raise InvalidParameterError(f"output {number} has the shape {result.shape}, not {buffer.shape}")
-    for buffer, result in pairs:
-        buffer[...] = result
 
 
 def hold_constants(values: Iterable[Value]) -> list[Array]:

@@ -21,7 +21,6 @@ _RECYCLED_BYTES = range(32 << 10, 4 << 20)
 class _Block(NamedTuple):
     memory: Array
     address: int
-    size: int
 
 
 class _Loan:
@@ -50,7 +49,7 @@ class OutputAllocator:
             block = self._idle.pop()
         except IndexError:
             block = None
-        if block is None or not size <= block.size <= 2 * size:
+        if block is None or not size <= len(block.memory) <= 2 * size:
             memory = allocate((size + size // 4,), np.dtype(np.uint8))
-            block = _Block(memory, memory.ctypes.data, len(memory))
+            block = _Block(memory, memory.ctypes.data)
         return np.ndarray(shape, self._dtype, np.asarray(_Loan(block, self._idle, size)))

@@ -124,10 +124,10 @@ class Runner:
         arrays = [*[None] * (len(self._unallocated) - len(given)), *given]
         if not (usual := self._usual_outputs):
             return [_UNALLOCATED if array is None else array for array in arrays]
-        pairs = zip(arrays, usual, strict=True)
-        if self._is_static:
-            return [np.empty(*own) if array is None or array.shape != own[0] else array for array, own in pairs]
-        return [np.empty(*own) if array is None else array for array, own in pairs]
+        return [  # only a plan whose sizes vary can ask for another array
+            np.empty(shape, dtype) if array is None or (self._is_static and array.shape != shape) else array
+            for array, (shape, dtype) in zip(arrays, usual, strict=True)
+        ]
 
     def call(
         self, inputs: Sequence[Array], given: Sequence[Array | None], known: Mapping[int, int], wanted: Sequence[int]
