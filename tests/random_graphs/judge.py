@@ -178,7 +178,9 @@ def _output_error(node, inputs, types, results):
     if node.op == "col2im":
         return _ULP * operation.evaluate(_sizes(inputs[0]))
     if node.op == "attention":
-        return 5e-7 * _sizes(operation.evaluate(*inputs[:2], _sizes(inputs[2]), *inputs[3:])[0])
+        values = _sizes(inputs[2])
+        flushed = _LEAST_NORMAL * values.sum(1 if operation.heads_last else -2).max(initial=0)  # denormal weights
+        return 5e-7 * _sizes(operation.evaluate(*inputs[:2], values, *inputs[3:])[0]) + flushed
     if node.op in ("lstm", "gru"):
         return 1e-6 * max(map(_largest, results))
     return 2e-7 if node.op == "log_softmax" else 0  # the logarithm of a sum of at least 1
