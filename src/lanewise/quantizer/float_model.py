@@ -139,5 +139,5 @@ class Observer:
 
     def run(self, arrays: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         """The outputs, and the tensors."""
-        results = list(self._runtime.run(dict(zip(self._runtime.inputs, arrays, strict=True))).values())
+        results = list(self._runtime.run(*arrays).values())
         return results[: self._own], results[self._own :]

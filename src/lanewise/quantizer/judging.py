@@ -60,7 +60,7 @@ class Judge:
 
     def _start(self, build: Build) -> Callable[[Sample], list[Array]]:
         runtime = Runtime(rewrite(build(self._tensors), _without_noise), threads=self._threads)
-        return lambda sample: list(runtime.run(dict(zip(runtime.inputs, sample, strict=True))).values())
+        return lambda sample: list(runtime.run(*sample).values())
 
 
 def _without_noise(graph: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
