@@ -148,6 +148,45 @@ def test_reshape_does_not_guess_between_unnamed_sizes(graph):
 
 
 @pytest.mark.parametrize(
+    "expression",
+    [
+        "ops.reshape(x, (-1, x.{}[0]))",
+        "ops.reshape(x.T, (x.{}[0], -1))",
+        "ops.reshape(x[None], (x.{}[0], -1))",
+        "ops.reshape(x.reshape(-1, 3), (x.{}[0], -1, 3))",
+        "x.reshape(-1, 3).reshape(x.{}[0], -1, 3)",
+    ],
+)
+def test_reshape_does_not_keep_an_axis_where_another_size_may_be_meant(expression):
+    graph, array = lw.Graph(), np.arange(30.0).reshape(5, 2, 3)
+    names = {"ops": ops, "x": graph.input("x", (None, 2, 3))}
+    with pytest.raises(lw.InvalidParameterError, match=r"could keep axis \d .* x\.sizes\[0\]"):
+        eval(expression.format("shape"), names)
+    expected = eval(expression.format("shape"), {"ops": np, "x": array})
+    np.testing.assert_array_equal(run(graph, eval(expression.format("sizes"), names), array), expected)
+
+
+@pytest.mark.parametrize(
+    ("declared", "shape", "expected"),
+    [
+        ((None, 2, 3), (None, None, -1), (5, 2, 3)),
+        ((None, None, 3), (None, -1), (5, 6)),
+        (("n", None, 3), (None, -1), (5, 6)),
+        (("n", 2, 3), (-1, None), (15, 2)),
+        ((5, None, 3), (None, 6), (5, 6)),
+    ],
+)
+def test_none_keeps_the_size_of_its_axis(declared, shape, expected):
+    graph = lw.Graph()
+    assert run(graph, ops.reshape(graph.input("x", declared), shape), np.zeros((5, 2, 3))).shape == expected
+
+
+def test_none_keeps_its_axis_in_a_single_operator():
+    operator = lw.Operator(ops.reshape, [lw.TensorType("float32", shape=(None, 2, 3))], shape=(-1, None))
+    assert operator.run(np.zeros((5, 2, 3), np.float32)).shape == (15, 2)
+
+
+@pytest.mark.parametrize(
     ("dtype", "operand", "promoted"),
     [("uint8", [2, 2], "int64"), ("float16", np.array([1e3, 1]), "float32"), ("float16", np.float64(1e3), "float32")],
 )

@@ -10,8 +10,10 @@ from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
 from lanewise.errors import Error
 from lanewise.graph.dims import Dim
-from lanewise.graph.graph import Graph
-from lanewise.operators.calls import Role, varying_size
+from lanewise.graph.graph import Graph, Value
+from lanewise.operators.calls import Role
+from lanewise.operators.layout import reshape
+from lanewise.operators.shape_entries import check_kept_sizes, varying_size
 
 
 class Parameters(NamedTuple):
@@ -75,6 +77,8 @@ def with_varying_sizes(function: Callable[..., Any], arguments: Mapping[str, Any
             resolved[name] = _resolve(arguments[name], _hint(function, name), graph)
         except Error as error:
             raise error.within(f"{function.__name__}: {name}") from None
+    if function is reshape and isinstance(resolved["x"], Value) and isinstance(resolved.get("shape"), Sequence):
+        check_kept_sizes(resolved["x"], resolved["shape"])
     return resolved
 
 

@@ -13,7 +13,8 @@ from lanewise.graph.dtypes import DTYPES, DType, as_dtype
 from lanewise.graph.graph import BoolResult, Graph, Value
 from lanewise.graph.tensors import Quantized, as_array, is_untyped
 from lanewise.operators import conversion, elementwise, layout, logic, products, subscripts
-from lanewise.operators.calls import apply, varying_size
+from lanewise.operators.calls import apply
+from lanewise.operators.shape_entries import check_kept_sizes, varying_size
 
 _FOR_BOOLS = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}
 _CLASSES = {
@@ -155,6 +156,7 @@ def reshape(x: Value, arguments: tuple[Any, ...]) -> Value:
     for axis, size in enumerate(shape):
         if isinstance(size, str) or (size is None and own != [axis]):
             shape[axis] = varying_size(x.graph, size)
+    check_kept_sizes(x, shape)
     result: Value = layout.reshape(x, shape)
     return result
 

@@ -13,7 +13,6 @@ from typing import Annotated, Any, TypeAlias, TypedDict
 from numpy.typing import ArrayLike
 
 from lanewise.errors import Error, InvalidParameterError
-from lanewise.graph.dims import Dim
 from lanewise.graph.dtypes import Array, DType
 from lanewise.graph.graph import Graph, Value, add_node
 from lanewise.graph.operation import Operation
@@ -106,19 +105,3 @@ def operand_dtype(given: Any, partner: DType | None) -> DType:
     if partner is not None and (is_untyped(given) or (own == "float64" and partner.is_float)):
         return partner
     return own
-
-
-def varying_size(graph: Graph, entry: str | None) -> Dim:
-    """The size that an entry of a value's `shape` stands for. None must fit only one size in the whole graph."""
-    values = list(graph.inputs.values())
-    if entry is None:
-        values += [value for node in graph.nodes for value in node.outputs]
-    found = {size for value in values for size in value.sizes or () if isinstance(size, Dim) and size.name == entry}
-    if len(found) == 1:
-        return found.pop()
-    advice = "use an entry of a value's `sizes`, such as x.sizes[0], which also takes arithmetic"
-    if entry is not None:
-        raise InvalidParameterError(f"no input of the graph has a size named {entry!r}; {advice}")
-    if not found:
-        raise InvalidParameterError("None is no size here, as no unnamed size of the graph varies")
-    raise InvalidParameterError(f"None could be any of the graph's {len(found)} unnamed sizes that vary; {advice}")

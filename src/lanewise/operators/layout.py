@@ -265,7 +265,10 @@ def copy(x: Operand, **options: Unpack[Options]) -> Result:
 
 
 def reshape(x: Operand, shape: Size | Sequence[Size | None], **options: Unpack[Options]) -> Result:
-    """The same elements in another shape. One size may be -1, for what is left; None keeps that axis's size."""
+    """The same elements in another shape. One size may be -1, for what is left; None keeps that axis's size.
+
+    An unnamed size is None in a value's `shape` too, so a None that could mean either is refused.
+    """
     return apply(Reshape.of(shape), [x], options)
 
 
