@@ -47,6 +47,16 @@ def test_a_model_comes_with_its_external_data(command, fetched, location):
     assert set(fetched) == {("owner/name", "v1", f"onnx/{name}") for name in ("model.onnx", location) if name}
 
 
+def test_a_location_left_on_an_inline_tensor_is_not_fetched(command, fetched):
+    publish(None)
+    model = onnx.load("remote/onnx/model.onnx")
+    model.graph.initializer[0].external_data.add(key="location", value="stale.bin")
+    onnx.save(model, "remote/onnx/model.onnx")
+    Path("x.txt").write_text("10 20")
+    assert command.outputs("x.txt", model=ADDRESS)["y"].tolist() == [11, 22]
+    assert len(fetched) == 1
+
+
 def test_external_data_outside_the_folder_is_not_fetched(command, fetched):
     publish("__.data")
     model = Path("remote/onnx/model.onnx")

@@ -41,6 +41,16 @@ class Tensor(NamedTuple):
         """ONNX's code for the element type."""
         return (self.message.message(1) if self.is_sparse else self.message).integer(2)
 
+    @property
+    def arrays(self) -> tuple[Message, ...]:
+        """The messages that hold its data: a sparse tensor's values and indices, or else its own."""
+        return (self.message.message(1), self.message.message(2)) if self.is_sparse else (self.message,)
+
+
+def is_external(tensor: Message) -> bool:
+    """Whether a TensorProto's `data_location` puts its data in another file."""
+    return tensor.integer(14) == 1
+
 
 class Declaration(NamedTuple):
     """What a file says of a value's type."""

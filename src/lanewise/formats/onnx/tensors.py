@@ -26,7 +26,6 @@ from lanewise.graph.source import Bytes, Source, stored_array
 from lanewise.limits import MAX_RANK
 from lanewise.plan.workspace import allocate
 
-_EXTERNAL = 1
 _INTEGER_FIELDS = {"int64": 7, "uint32": 11, "uint64": 11}
 _REAL_FIELDS = {"float32": 4, "float64": 10}
 
@@ -69,7 +68,7 @@ class Tensors:
         other files."""
         for tensor in schema.every_tensor(model):
             with contextlib.suppress(Error):  # a tensor that nothing uses may be missing
-                if tensor.message.integer(14) == _EXTERNAL:
+                if any(map(schema.is_external, tensor.arrays)):
                     self.stored(tensor)
         self._path = None
 
@@ -83,7 +82,7 @@ class Tensors:
         dtype = schema.dtype_of(code) if small is None else DTYPES.get(small.name, DTYPES["uint8"])
         count = math.prod(shape)
         size = -(-count * (small or dtype).bits // 8)
-        if message.integer(14) == _EXTERNAL:
+        if schema.is_external(message):
             entries = schema.string_pairs(message, 13)
             if (key := (size, *entries.items())) not in self.external:
                 self.external[key] = self._external(entries, size)
