@@ -25,7 +25,7 @@ if sys.platform == "win32":
 
 _NAME = re.compile(r"\.lanewise-(?P<machine>[0-9a-f]{8})[0-9a-f]{8}\.(tmp|lock)")
 _IDLE_SECONDS = 60 * 60
-_TURN_SECONDS = 120
+_LOCK_WAIT_SECONDS = 120
 _BUSY_SECONDS = 1 if sys.platform == "win32" else 0
 
 
@@ -52,7 +52,7 @@ def draft_in(folder: str) -> Iterator[Path]:
                 lock.unlink()
 
 
-def patiently(change: Callable[..., None], *paths: str | Path) -> None:
+def retry_while_busy(change: Callable[..., None], *paths: str | Path) -> None:
     """Replace or delete a file. Windows refuses while a reader or a virus scanner has it open, which is often brief."""
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
@@ -65,7 +65,7 @@ def patiently(change: Callable[..., None], *paths: str | Path) -> None:
 
 
 @contextlib.contextmanager
-def taking_turns(lock: Path) -> Iterator[None]:
+def advisory_lock(lock: Path) -> Iterator[None]:
     """A context that first waits for another process that holds this lock file, unless that process is stuck.
 
     The processes that have waited go on together. So the lock only spares them work, and without locks they all do that
@@ -74,8 +74,8 @@ def taking_turns(lock: Path) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):
             descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o600)
-            held.callback(_end_turn, lock, descriptor)
-            deadline, is_first = time.monotonic() + _TURN_SECONDS, True
+            held.callback(_release_lock, lock, descriptor)
+            deadline, is_first = time.monotonic() + _LOCK_WAIT_SECONDS, True
             while time.monotonic() < deadline:
                 try:
                     _lock(descriptor, exclusive=is_first)
@@ -86,7 +86,7 @@ def taking_turns(lock: Path) -> Iterator[None]:
         yield
 
 
-def _end_turn(lock: Path, descriptor: int) -> None:
+def _release_lock(lock: Path, descriptor: int) -> None:
     with contextlib.suppress(OSError):
         if sys.platform != "win32":
             import fcntl

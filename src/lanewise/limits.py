@@ -86,7 +86,7 @@ class Budget:
 _budget: contextvars.ContextVar[Budget | None] = contextvars.ContextVar("budget", default=None)
 
 
-def borrowed() -> Budget:
+def temporary_budget() -> Budget:
     """What is left of the present budget, for a context whose charges end with it."""
     outer = _budget.get()
     return Budget(outer.most, outer.held) if outer else Budget(None)

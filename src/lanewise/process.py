@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any
 IMPORTED_AT = time.time()
 
 
-class _SureLock(_thread.RLock):  # type: ignore[misc]
+class _InterruptSafeLock(_thread.RLock):  # type: ignore[misc]
     """Python 3.14 looks for signals between a built-in `__enter__` and the body, where Ctrl-C would leave a lock held.
 
     It does not look after one that is written in Python. `__exit__` has to stay built in, for the opposite reason.
@@ -40,7 +40,7 @@ class _SureLock(_thread.RLock):  # type: ignore[misc]
             raise
 
 
-new_lock: Callable[[], _thread.RLock] = _SureLock if sys.version_info >= (3, 14) else threading.RLock
+new_lock: Callable[[], _thread.RLock] = _InterruptSafeLock if sys.version_info >= (3, 14) else threading.RLock
 """A reentrant lock for which Ctrl-C cannot leave `with lock` half done."""
 
 compiling = new_lock()

@@ -111,10 +111,10 @@ def test_a_process_waits_for_its_turn(tmp_path):
     order = []
 
     def follow():
-        with drafts.taking_turns(tmp_path / "lock"):
+        with drafts.advisory_lock(tmp_path / "lock"):
             order.append("second")
 
-    with drafts.taking_turns(tmp_path / "lock"):
+    with drafts.advisory_lock(tmp_path / "lock"):
         (follower := threading.Thread(target=follow)).start()
         follower.join(0.2)
         order.append("first")

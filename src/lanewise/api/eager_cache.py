@@ -70,7 +70,7 @@ def trimming(run: Callable[..., Any]) -> Callable[..., Any]:
     return trimmed
 
 
-class _Unkept:
+class _Uncacheable:
     """Stands in a key for an argument that is too large or too odd to compare, so that the call is not cached."""
 
 
@@ -87,10 +87,10 @@ def argument_key(argument: Any) -> Any:
         return kind, argument.hex()
     if isinstance(argument, (ndarray, np.generic)):
         small = argument.nbytes <= _KEPT_WEIGHT_BYTES and not argument.dtype.hasobject
-        return (ndarray, argument.dtype, argument.shape, argument.tobytes()) if small else _Unkept
+        return (ndarray, argument.dtype, argument.shape, argument.tobytes()) if small else _Uncacheable
     if isinstance(argument, Quantized):
         return kind, argument.dtype, argument.quantization, argument_key(argument.data)
-    return (kind, argument) if isinstance(argument, _COMPARABLE) and kind.__hash__ is not None else _Unkept
+    return (kind, argument) if isinstance(argument, _COMPARABLE) and kind.__hash__ is not None else _Uncacheable
 
 
 def _key_bytes(key: Any) -> int:
@@ -98,4 +98,4 @@ def _key_bytes(key: Any) -> int:
         return sys.getsizeof(key) + sum(map(_key_bytes, key))
     if isinstance(key, Quantization):
         return np.asarray(key.scale).nbytes + np.asarray(key.zero_point).nbytes
-    return sys.maxsize if key is _Unkept else sys.getsizeof(key)
+    return sys.maxsize if key is _Uncacheable else sys.getsizeof(key)

@@ -56,7 +56,7 @@ class Timing(NamedTuple):
     kernel: str
     seconds: float
     shapes: Mapping[Value, FixedShape]
-    turns: int = 1
+    iterations: int = 1
     """How many times the nodes ran within `seconds`."""
 
 

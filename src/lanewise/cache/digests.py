@@ -26,7 +26,7 @@ from lanewise.cache.folder import Section, create_entry, open_entry
 REMEMBERED = Section("models", r"[0-9a-f]{8}\.digest")
 _MAX_BYTES = 1 << 18
 _PIECE_BYTES = 1 << 20
-_TRUSTED_SYSTEMS = frozenset({"ext4", "xfs", "btrfs", "f2fs", "overlay"})
+_TRUSTED_SYSTEMS = frozenset({b"ext4", b"xfs", b"btrfs", b"f2fs", b"overlay"})
 _TICK_SECONDS, _WRITTEN_BYTES_PER_SECOND = 0.05, 200e6
 _WRITES_PER_TRIM = 64
 """Trimming looks at every record, and a model may have a file for each tensor."""
@@ -126,7 +126,7 @@ def _keeps_times(descriptor: int) -> bool:
         mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
     except OSError:
         return False
-    systems = [line.partition(b" - ")[2].split()[0].decode() for line in mounts if line.split()[:1] == mount]
+    systems = [line.partition(b" - ")[2].split()[0] for line in mounts if line.split()[:1] == mount]
     return not _TRUSTED_SYSTEMS.isdisjoint(systems)
 
 

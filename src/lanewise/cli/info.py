@@ -33,7 +33,7 @@ class _Contents(NamedTuple):
     weights: int
     flops: int
     uncounted_nodes: int
-    """Those that `flops` leaves out, as their sizes are not known."""
+    """The number of nodes that `flops` leaves out, as their sizes are not known."""
 
 
 @click.command()

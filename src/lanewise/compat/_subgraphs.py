@@ -86,7 +86,7 @@ class Resources:
     def __init__(self) -> None:
         self.holder: Program | None = None
 
-    def hand_to(self, program: Program) -> None:
+    def transfer_to(self, program: Program) -> None:
         if self.holder and program.resources:
             state, names = self.holder.runtime.state, self.holder.resources
             shared = {name: state[names[handle]] for handle, name in program.resources.items()}
@@ -142,7 +142,7 @@ class Subgraph:
         if not (self._run and self._program):
             raise InvalidStateError("Invoke called on model that is not ready; call allocate_tensors() first")
         if self._resources.holder is not self._program:
-            self._resources.hand_to(self._program)
+            self._resources.transfer_to(self._program)
         self._probed, self._invoked_inputs = None, {}
         self._saves_inputs = self._program.is_repeatable and not self._preserve
         try:

@@ -192,8 +192,8 @@ class Interpreter:
         return self._subgraphs[index]
 
     def _view(self, index: int) -> Array:
-        """A view of a tensor's memory. A lender is an alias of a tensor that nothing else uses, so its references count
-        the views and slices."""
+        """A view of a tensor's memory. All its views and slices share one base array, the lender, whose reference
+        count tells whether the caller still holds any."""
         self._main.save_input(index)
         array = self._main.arrays.get(index)
         if array is None or self._lent.get(index) is not array:

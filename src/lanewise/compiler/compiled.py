@@ -93,7 +93,7 @@ class CompiledGraph:
         plain = graph if optimized else exposed(graph, tensors, dict(options.fed_back), options.drops_outputs)
         self.options = options._replace(watched=tuple(value.name for value in results)) if results else options
         applied, skipped = set[str](), options.skip_passes
-        with limits.borrowed(), np.errstate(all="ignore"):  # weights may hold anything, such as signalling NaN
+        with limits.temporary_budget(), np.errstate(all="ignore"):  # weights may hold anything, such as signalling NaN
             self.optimized = prune(plain) if optimized else passes.optimize(plain, skipped, options.weights, applied)
         quantized_nothing = not optimized and any(name != "float16" and name not in applied for name in options.weights)
         self.quantization_warning = _NOTHING_QUANTIZED if quantized_nothing else ""
@@ -106,7 +106,7 @@ class CompiledGraph:
             self.source = None
         self._reopened: weakref.WeakValueDictionary[Hashable, CompiledGraph] = weakref.WeakValueDictionary()
         self.whole = Segment.of(self.graph)
-        with limits.borrowed() as budget, np.errstate(all="ignore"):
+        with limits.temporary_budget() as budget, np.errstate(all="ignore"):
             before = budget.held
             self.parts = self._parts(candidates)
             self.weight_bytes = budget.held - before

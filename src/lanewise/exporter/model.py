@@ -41,7 +41,7 @@ class ExportOptions(NamedTuple):
 class Port(NamedTuple):
     name: str
     type: TensorType
-    """Its rank is known. A size that varies is None or, in an input, perhaps a name that other sizes share."""
+    """A type of known rank. A size that varies is None or, in an input, perhaps a name that other sizes share."""
     overwrites: int | None = None
     """For a KV cache among the outputs, the input that may be the very same memory if their shapes are equal."""
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from lanewise.drafts import draft_in, patiently
+from lanewise.drafts import draft_in, retry_while_busy
 from lanewise.errors import InvalidParameterError
 
 
@@ -38,9 +38,9 @@ def _replace(files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
         for path, pieces in files.items():
             _write_draft(drafts[path], path, pieces)
         for path in filter(os.path.lexists, list(files)[1:]):
-            patiently(os.unlink, path)
+            retry_while_busy(os.unlink, path)
         for path, draft in drafts.items():
-            patiently(os.replace, draft, path)
+            retry_while_busy(os.replace, draft, path)
     for folder in set(map(os.path.dirname, files)):
         with contextlib.suppress(OSError):  # not every system can open or sync a folder
             descriptor = os.open(folder, os.O_RDONLY)

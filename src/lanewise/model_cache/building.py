@@ -101,7 +101,7 @@ def _declared(compiled: CompiledGraph) -> list[DeclaredShape]:
 def _plan_fields(program: NativeProgram, planned: Planned, inputs: list[Any]) -> dict[str, Any]:
     sure = None
     if planned.assumes_of_data:
-        sure = {tuple(inputs): program.sure_shapes(inputs)} if all(map(is_complete, inputs)) else {}
+        sure = {tuple(inputs): program.static_output_shapes(inputs)} if all(map(is_complete, inputs)) else {}
     return {
         "stored": _stored(program, planned),
         "assumes": bool(planned.assumptions.nodes),

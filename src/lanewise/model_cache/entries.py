@@ -37,7 +37,7 @@ from lanewise.runtime.options import Options
 from lanewise.runtime.prepared import Interface
 from lanewise.simd.targets import Target
 
-MODELS = Section("models", r"[0-9a-f]{8}(-[0-9a-f]{8}\.plan|\.turn)")
+MODELS = Section("models", r"[0-9a-f]{8}(-[0-9a-f]{8}\.plan|\.lock)")
 _MAGIC = b"Lanewise compiled plan\n\0"
 _CHECKED_FROM = len(_MAGIC) + 8
 _ALIGNMENT = 64
@@ -156,7 +156,7 @@ def write(entry: Entry | Notes) -> None:
 def write_lock(key: str) -> contextlib.AbstractContextManager[None]:
     """A lock between processes that make the same entry, so that one writes it and all then map one file."""
     folder = MODELS.private_folder(create=True)
-    return drafts.taking_turns(Path(folder, f"{_stem(key)}.turn")) if folder else contextlib.nullcontext()
+    return drafts.advisory_lock(Path(folder, f"{_stem(key)}.lock")) if folder else contextlib.nullcontext()
 
 
 def _stem(text: str) -> str:

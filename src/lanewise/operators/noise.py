@@ -81,7 +81,7 @@ class Noise(ControlFlow):
 
         def run(arrays: Sequence[Array]) -> list[Array]:
             check_room(48 * arrays[0].size, "the random numbers")
-            _, number, counts = draws.steered.get()
+            _, number, counts = draws.current_run.get()
             seed = draws.fresh_seed() if self.seed is None else self.seed
             result = self.draw(arrays[0].size, seed, number, counts[node])
             counts[node] += 1

@@ -23,7 +23,7 @@ class Cumulative(Operation):
     exclusive: bool = attribute(checks.flag)
     reverse: bool = attribute(checks.flag)
 
-    def lines(self, x: Shape) -> Shape:
+    def scan_shape(self, x: Shape) -> Shape:
         """The shape as three axes, of which the middle one is scanned."""
         if self.axis is None:
             return 1, math.prod(x), 1
@@ -31,13 +31,13 @@ class Cumulative(Operation):
         return math.prod(x[:axis]), x[axis], math.prod(x[axis + 1 :])
 
     def shapes(self, x: Shape) -> list[Shape]:
-        length = self.lines(x)[1]
+        length = self.scan_shape(x)[1]
         return [(length,) if self.axis is None else x]
 
     def evaluate(self, x: Array) -> Array:
         function, step = np.add if self.op == "cumsum" else np.multiply, -1 if self.reverse else 1
-        lines: Any = self.lines(x.shape)
-        totals = function.accumulate(x.reshape(lines)[:, ::step], 1, x.dtype)
+        shape: Any = self.scan_shape(x.shape)
+        totals = function.accumulate(x.reshape(shape)[:, ::step], 1, x.dtype)
         if self.exclusive:
             totals = np.roll(totals, 1, 1)
             totals[:, :1] = function.identity

@@ -37,33 +37,33 @@ class Series:
     @contextmanager
     def run(self) -> Iterator[None]:
         """All the plans and nodes that Python calls in this body are parts of one run."""
-        if self.steered_run():
+        if self.interpreted_run():
             yield
             return
-        run = SteeredRun(self, self.take(), Counter())
-        token = steered.set(run)
+        run = InterpretedRun(self, self.take(), Counter())
+        token = current_run.set(run)
         try:
             yield
         except BaseException:
             self.give_back(run.number)
             raise
         finally:
-            steered.reset(token)
+            current_run.reset(token)
 
-    def steered_run(self) -> SteeredRun | None:
+    def interpreted_run(self) -> InterpretedRun | None:
         """The current run, if it belongs to this series. A custom operator may run another runtime."""
-        run = steered.get(None)
+        run = current_run.get(None)
         return run if run and run.series is self else None
 
 
-class SteeredRun(NamedTuple):
+class InterpretedRun(NamedTuple):
     series: Series
     number: int
     counts: Counter[Hashable]
     """How often each node has drawn, over the iterations of a loop that Python runs."""
 
 
-steered: ContextVar[SteeredRun] = ContextVar("steered")
+current_run: ContextVar[InterpretedRun] = ContextVar("current_run")
 
 
 def fresh_seed() -> int:
@@ -75,7 +75,7 @@ def walk_drawing(
     walk: Callable[..., int], draws: Sequence[Draw], series: Series, frame: np.ndarray[Any, Any], *arguments: Any
 ) -> int:
     """Call the walker on a plan that has `draws`."""
-    run = series.steered_run()
+    run = series.interpreted_run()
     if not frame[Header.RESUME]:
         number = run.number if run else series.take()
         for name, at, is_seeded in draws:

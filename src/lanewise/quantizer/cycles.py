@@ -1,4 +1,4 @@
-"""How many cycles a product takes in each mode.
+"""The estimated cycles of a convolution or GEMM in each quantization mode.
 
 The constants are fitted to the native kernels on an AVX2 core (Zen 3). Of the usual CPUs it gains least from int8, so
 what is quicker there is quicker on the others too. A target with dot products of bytes differs only in their speed,

@@ -28,7 +28,7 @@ _LOUD, _QUIET = 20.0, 0.03
 _MOSTLY = 0.8
 
 
-class Variety:
+class IdenticalSamplesCheck:
     """Notes whether any two samples differ in their first `inputs` arrays."""
 
     def __init__(self, inputs: int) -> None:

@@ -35,7 +35,7 @@ class Estimate(NamedTuple):
     error."""
 
 
-class Judge:
+class ErrorEvaluator:
     """Measures the error of quantized variants against the float graph. `answers` is an empty reservoir with room for
     all the samples. It gets the float graph's results."""
 
@@ -48,7 +48,7 @@ class Judge:
     def error(self, build: Build) -> Estimate:
         return _worst_error(zip(map(self._start(build), self._samples), self._answers, strict=True))
 
-    def switched(self, build: Build, count: int) -> Callable[[int], float]:
+    def error_by_switch(self, build: Build, count: int) -> Callable[[int], float]:
         """The error on the first `count` samples, as a function of a further input that the graph has."""
         run = self._start(build)
 

@@ -19,7 +19,7 @@ from lanewise.quantizer.building import Builder, Scales
 from lanewise.quantizer.costs import Costs
 from lanewise.quantizer.equalization import Equalizer
 from lanewise.quantizer.float_model import Observer, prepared, with_interface_of
-from lanewise.quantizer.judging import Judge
+from lanewise.quantizer.judging import ErrorEvaluator
 from lanewise.quantizer.layers import Kind, Layer, Mode, find_layers, has_float_weights
 from lanewise.quantizer.report import KeptLayer, Progress, Report
 from lanewise.quantizer.samples import Reservoir, Sample, checked_samples
@@ -58,22 +58,22 @@ def quantize_graph(
             first.offer(sample)
         if not first:
             raise InvalidParameterError("there are no samples; give some typical inputs, such as a hundred")
-        variety = diagnostics.Variety(len(source.inputs))
+        identical = diagnostics.IdenticalSamplesCheck(len(source.inputs))
         misscaled = diagnostics.scaling_warnings(graph, source.inputs, first)
         graph = _equalized(graph, first, threads)
         layers, io_values = find_layers(graph), _float_io(source, graph) if integer_io else []
         tensors = list(dict.fromkeys([*(v for x in layers if x.inputs for v in (*x.inputs, *x.outputs)), *io_values]))
-        calibrating = _holding_out(map(variety.add, itertools.chain(first, stream)), held_out, progress)
+        calibrating = _holding_out(map(identical.add, itertools.chain(first, stream)), held_out, progress)
         statistics, count = _calibrate(graph, tensors, calibrating, threads)
         builder = Builder(graph, layers, statistics)
         costs = Costs(layers, Readers.of(graph), statistics, TARGETS[target] if target else None)
         exact = functools.partial(builder.build, dict.fromkeys(layers, Mode.FLOAT), {})
-        judge = Judge(graph, exact, held_out or first, answers, threads)
+        evaluator = ErrorEvaluator(graph, exact, held_out or first, answers, threads)
         io_scales = _io_scales(builder, io_values, statistics)
-        choice = search(builder, costs, judge, max_error, io_scales, progress)
+        choice = search(builder, costs, evaluator, max_error, io_scales, progress)
     scales, error = io_scales | builder.scales(choice.modes), choice.error
     result = with_interface_of(source, builder.build(choice.modes, scales, integer_io=io_values))
-    warnings = [*(variety.warnings() or misscaled), *diagnostics.budget_warnings(choice.modes, error, max_error)]
+    warnings = [*(identical.warnings() or misscaled), *diagnostics.budget_warnings(choice.modes, error, max_error)]
     for warning in warnings:
         warn_caller(warning, QuantizationWarning)
     counts = Counter(choice.modes[layer].name.lower() for layer in layers if layer.has_weights)

@@ -22,7 +22,7 @@ from lanewise.operators.conversion import convert
 from lanewise.operators.logic import equal, where
 from lanewise.quantizer.building import Builder, Scales
 from lanewise.quantizer.costs import Costs
-from lanewise.quantizer.judging import Estimate, Judge
+from lanewise.quantizer.judging import ErrorEvaluator, Estimate
 from lanewise.quantizer.layers import Kind, Layer, Mode, Modes
 from lanewise.quantizer.report import Progress
 
@@ -51,7 +51,7 @@ class _Step(NamedTuple):
 
 
 def search(
-    builder: Builder, costs: Costs, judge: Judge, budget: float, io_scales: Scales, progress: Progress
+    builder: Builder, costs: Costs, evaluator: ErrorEvaluator, budget: float, io_scales: Scales, progress: Progress
 ) -> Choice:
     """Choose each layer's mode. The likely error on new samples is held to the budget, so the one that is measured ends
     somewhat below it.
@@ -64,7 +64,7 @@ def search(
     def measured(modes: tuple[Mode, ...]) -> Estimate:
         progress("measuring", None, None)
         by_layer = dict(zip(builder.layers, modes, strict=True))
-        return judge.error(functools.partial(_with_rounded_io, builder, by_layer, io_scales))
+        return evaluator.error(functools.partial(_with_rounded_io, builder, by_layer, io_scales))
 
     def after(steps: Sequence[_Step]) -> tuple[Choice, float]:
         least, blamed = dict[Layer, Mode](), dict[Layer, float]()
@@ -81,11 +81,11 @@ def search(
         return quickest
     floor = measured((Mode.FLOAT,) * len(builder.layers)).bound if io_scales else 0.0
     if floor > budget:
-        choice = search(builder, costs, judge, budget, {}, progress)
+        choice = search(builder, costs, evaluator, budget, {}, progress)
         return choice._replace(error=measured(tuple(choice.modes[layer] for layer in builder.layers)).measured)
     # The probes measure plain errors, of which less than the budget is allowed.
     allowed = math.sqrt(budget**2 - floor**2) * quickest.error / bound
-    steps = sorted(_steps(builder, costs, judge, quickest.modes, allowed, progress), key=lambda step: -step.worth)
+    steps = sorted(_steps(builder, costs, evaluator, quickest.modes, allowed, progress), key=lambda step: -step.worth)
     count = fewest_steps([step.saving for step in steps], lambda count: after(steps[:count])[1], budget, floor)
     return after(steps[:count])[0]
 
@@ -111,7 +111,7 @@ def fewest_steps(savings: Sequence[float], error_after: Callable[[int], float], 
 
 
 def _steps(
-    builder: Builder, costs: Costs, judge: Judge, start: Modes, budget: float, progress: Progress
+    builder: Builder, costs: Costs, evaluator: ErrorEvaluator, start: Modes, budget: float, progress: Progress
 ) -> Iterator[_Step]:
     """Each way to make a layer more exact. Only the layers that matter are probed in their further modes."""
     layers = [layer for layer in builder.layers if layer.kind is not Kind.MOVEMENT and start[layer] is not Mode.FLOAT]
@@ -121,7 +121,7 @@ def _steps(
     def probed(modes: Modes) -> dict[Layer, float]:
         if not modes:
             return {}
-        measure = judge.switched(functools.partial(_probe, builder, modes, scales), samples)
+        measure = evaluator.error_by_switch(functools.partial(_probe, builder, modes, scales), samples)
         errors = {}
         for number, layer in enumerate(modes):
             progress("probing layers", number, len(modes))

@@ -35,7 +35,7 @@ def every_placement(runtime: Runtime) -> list[Placement]:
 def fused_groups(runtime: Runtime) -> list[Sequence[Node]]:
     """The groups of two or more nodes that the native back end runs as one. No kernel is compiled.
 
-    Left out are those inside control flow that Python steers, and those of a segment with an input of unknown rank.
+    Left out are those inside control flow that Python runs, and those of a segment with an input of unknown rank.
     """
     session = session_of(runtime)
     parts = session.compiled.with_nodes().parts

@@ -101,7 +101,7 @@ def _first_quarter(ordered: Sequence[T]) -> Sequence[T]:
 
 
 def _by_node(log: Sequence[Timing]) -> dict[Node, list[Timing]]:
-    """One run's timings by their first node. A node in a loop that Python steers has one for each iteration."""
+    """One run's timings by their first node. A node in a loop that Python runs has one for each iteration."""
     grouped: dict[Node, list[Timing]] = {}
     for timing in log:
         grouped.setdefault(timing.nodes[0], []).append(timing)
@@ -112,9 +112,9 @@ def _row(timings: Sequence[Timing], start: float, seconds: float) -> NodeProfile
     nodes, backend, kernel = timings[0][:3]
     flops = moved = 0
     if not nodes[0].attributes.graphs:  # the nodes inside control flow have rows of their own
-        flops = sum(count_flops(node, timing.shapes) * timing.turns for timing in timings for node in nodes)
+        flops = sum(count_flops(node, timing.shapes) * timing.iterations for timing in timings for node in nodes)
         if kernel != "view":
-            moved = sum(_count_bytes(nodes, timing.shapes) * timing.turns for timing in timings)
+            moved = sum(_count_bytes(nodes, timing.shapes) * timing.iterations for timing in timings)
     return NodeProfile(nodes[0], tuple(nodes[1:]), backend, kernel, start, seconds, flops, moved)
 
 

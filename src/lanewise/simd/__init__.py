@@ -10,5 +10,5 @@
 | `maths` | exp, log and the like |
 | `system` | Atomics, and the floating-point mode |
 
-`targets` describes the instruction sets, and `host` picks one for this machine. Only `llvm` imports llvmlite.
+`targets` describes the instruction sets, and `host` picks one for this machine. Only `llvm` calls llvmlite.
 """

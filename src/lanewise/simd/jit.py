@@ -31,7 +31,7 @@ def address_of(
 
 
 def addresses_of(requests: Sequence[Request], target: Target) -> list[int]:
-    """Those that are new are compiled together, on all the cores."""
+    """The address of each kernel. Those that are not loaded yet are compiled together, on all the cores."""
     identities = [(request.name, request.key, target.name) for request in requests]
     if all(known := [_loaded.get(identity, 0) for identity in identities]):
         return known

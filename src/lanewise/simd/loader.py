@@ -43,7 +43,7 @@ _COFF_X86, _COFF_RELATIVE, _COFF_FUNCTION, _COFF_EXTERNAL = 0x8664, 4, 0x20, 2
 _COFF_NOT_LOADED, _COFF_WRITTEN, _COFF_MORE_RELOCATIONS = 0x0200_0800, 0x8000_0000, 0x0100_0000
 
 
-class _Unusual(Exception):
+class _NeedsLinker(Exception):
     """The object needs a real linker."""
 
 
@@ -64,7 +64,7 @@ def link(objects: Objects) -> Image | Objects:
     try:
         append = {"linux": _link, "win32": _link_coff}.get(sys.platform)
         entries = [append(code, image) for code, _ in objects] if append else None
-    except _Unusual:
+    except _NeedsLinker:
         entries = None
     return tuple(objects) if entries is None else Image(bytes(image), tuple(entries))
 
@@ -89,7 +89,7 @@ def _link(code: bytes, image: bytearray) -> int:
             symbols = list(_SYMBOL.iter_unpack(code[offset : offset + size]))
         elif flags & _ALLOCATED:
             if kind != _PROGRAM or flags & _WRITTEN:
-                raise _Unusual
+                raise _NeedsLinker
             image += bytes(-len(image) % max(alignment, 64))
             starts[index] = len(image)
             image += code[offset : offset + size]
@@ -98,7 +98,7 @@ def _link(code: bytes, image: bytearray) -> int:
             for at, rule, symbol, addend in _RELOCATION.iter_unpack(code[offset : offset + size]):
                 _, section, value = symbols[symbol]
                 if section not in starts:
-                    raise _Unusual
+                    raise _NeedsLinker
                 _relocate(image, machine, rule, starts[patched] + at, starts[section] + value + addend)
     (entry,) = [starts[section] + value for kind, section, value in symbols if kind == _GLOBAL_FUNCTION]
     return int(entry)
@@ -114,7 +114,7 @@ def _relocate(image: bytearray, machine: int, rule: int, place: int, target: int
     elif machine == _AARCH64 and rule in _ARM_LOW_BITS:
         word |= (target & 0xFFF) >> _ARM_LOW_BITS[rule] << 10
     else:
-        raise _Unusual
+        raise _NeedsLinker
     _WORD.pack_into(image, place, word & 0xFFFFFFFF)
 
 
@@ -127,7 +127,7 @@ def _link_coff(code: bytes, image: bytearray) -> int:
     for number, (size, offset, relocations, relocation_count, flags) in enumerate(sections, 1):
         if size and not flags & _COFF_NOT_LOADED:
             if machine != _COFF_X86 or flags & (_COFF_WRITTEN | _COFF_MORE_RELOCATIONS):
-                raise _Unusual
+                raise _NeedsLinker
             image += bytes(-len(image) % max(1 << (flags >> 20 & 15) >> 1, 64))
             starts[number] = len(image)
             image += code[offset : offset + size]
@@ -136,7 +136,7 @@ def _link_coff(code: bytes, image: bytearray) -> int:
     for place, symbol, rule in patches:
         value, section, *_ = symbols[symbol]
         if rule != _COFF_RELATIVE or section not in starts:
-            raise _Unusual
+            raise _NeedsLinker
         (addend,) = _WORD.unpack_from(image, place)
         _WORD.pack_into(image, place, (starts[section] + value + addend - place - _WORD.size) & 0xFFFFFFFF)
     index = 0

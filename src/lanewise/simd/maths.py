@@ -117,7 +117,7 @@ equal, not_equal = Value.equals, Value.differs
 
 _LN2 = math.log(2)
 _LN2_HEAD = math.floor(_LN2 * 2**16) / 2**16
-"""So short that its product with any n is exact."""
+"""ln 2 cut to 16 bits, so that its product with any exponent is exact."""
 _LN2_PARTS = (_LN2_HEAD, _LN2 - _LN2_HEAD)
 _EXPONENT_ROUNDER = 1.5 * 2**23 + 127
 """Adding this rounds a float to a whole n, and leaves the exponent field of 2**n in the low bits."""
@@ -145,7 +145,7 @@ _TAIL_RATE = -_LN2 / (2 * _LN2_HEAD)
 """Nearly -1/2, and such that the reduction is exact in one step."""
 _TAIL_NUMERATOR = (15.190018, 9.968092, 3.0911076, 0.39824232, 2.9578698e-05)
 _TAIL_DENOMINATOR = (30.380035, 44.175854, 26.240395, 7.7214355, 1.0)
-"""Their ratio is within 8.4e-8 of normal_cdf(-a) / e**(_TAIL_RATE * a**2), for a from 0 to 13."""
+"""The ratio of these polynomials is within 8.4e-8 of normal_cdf(-a) / e**(_TAIL_RATE * a**2), for a from 0 to 13."""
 _GELU_TANH = (2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)
 """x times this, of x**2, is the argument of the sigmoid in `gelu_tanh`."""
 _GELU_TANH_CLOSED = -10.06

@@ -13,7 +13,7 @@ from lanewise.simd.values import Size, Value
 _X86_IEEE = 0x1FBF
 """MXCSR for rounding to nearest, with every exception masked. Their flags are set, so no instruction changes it."""
 _X86_FLUSHING = _X86_IEEE | 0x8040
-"""That mode with flush-to-zero and denormals-are-zero."""
+"""`_X86_IEEE` with flush-to-zero and denormals-are-zero."""
 _MODE_REGISTERS = {
     "aarch64": ("llvm.aarch64.{}.fpcr", "i64", "0"),
     "armv7": ("llvm.arm.{}.fpscr", "i32", "0"),

@@ -34,7 +34,7 @@ def current():
     """Each name, and whether it may be new without making older files unreadable."""
     found = {f"function {name}": True for name in version_1.NAMES}
     found |= {f"operation {name}": True for name in (*formulas.FUNCTIONS, names.SYMBOL)}
-    found |= {f"recipe {names.deferred_class(name).format}": True for name in names.SOURCE_FORMATS}
+    found |= {f"recipe {names.deferred_class(name).format}": True for name in ("onnx", "tflite")}
     for op, kind in names.operations().items():
         found |= {op: True, **dict(fields_of(kind, op))}
     return found

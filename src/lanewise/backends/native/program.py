@@ -114,7 +114,7 @@ class NativeProgram:
             budget.held,
         )
 
-    def sure_shapes(self, shapes: Sequence[FixedShape]) -> list[Any]:
+    def static_output_shapes(self, shapes: Sequence[FixedShape]) -> list[Any]:
         """The outputs' shapes, with no assumption about the data."""
         nodes, inputs, outputs = self.segment
         sure = Shapes.of(nodes, dict(zip(inputs, map(tuple, shapes), strict=True)))
@@ -236,7 +236,7 @@ class NativeExecutable:
             lambda loaded: loaded.runner.measure(shapes, _words_of(loaded.planned.parameters, symbols or {}))
         )
         if self.planned.assumes_of_data:  # the plan's shapes are only those of the usual case
-            return measures._replace(outputs=self.program.sure_shapes(shapes))
+            return measures._replace(outputs=self.program.static_output_shapes(shapes))
         return measures
 
     def _attempt(self, use: Callable[[_Loaded], Any]) -> Any:

@@ -18,7 +18,7 @@ class Status(Error):
         cls._prefix = f"[ONNXRuntimeError] : {code} : {label} : "
 
     @classmethod
-    def saying(cls, message: object) -> Self:
+    def with_message(cls, message: object) -> Self:
         """An error with the prefix that programs look for in the original's messages."""
         error = cls(f"{cls._prefix}{message}")
         error.reason = str(message)
@@ -95,7 +95,7 @@ _STATUSES: dict[type[Error], type[Status]] = {
 def status_of(error: Error) -> Status:
     if isinstance(error, Status):
         return error
-    return _STATUSES.get(type(error), Fail).saying(error)
+    return _STATUSES.get(type(error), Fail).with_message(error)
 
 
 @contextlib.contextmanager

@@ -43,7 +43,7 @@ def cache_request(model: str | bytes, options: SessionOptions) -> Request | None
         folder = options._entries[DATA_FOLDER] = os.path.abspath(folder)
     if not (files := loading.open_files(model, Options(), folder)):
         return None
-    purpose = "onnxruntime", options._deciding(), default_seed()
+    purpose = "onnxruntime", options._cache_key(), default_seed()
     return Request(files, purpose, _Reader(files.model, options, default_seed()))
 
 
@@ -120,7 +120,9 @@ class Model:
     def arrays(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         self.check_complete(feed)
         if unknown := [name for name in feed if name not in self._dtypes]:
-            raise errors.InvalidArgument.saying(f"Invalid input name: {unknown[0]}; the names are {list(self._dtypes)}")
+            raise errors.InvalidArgument.with_message(
+                f"Invalid input name: {unknown[0]}; the names are {list(self._dtypes)}"
+            )
         fed = [name for name in self._dtypes if name in self._required or feed.get(name) is not None]
         return {name: self._checked(name, feed.get(name)) for name in fed}
 
@@ -153,15 +155,17 @@ def _as_array(name: str, given: Any, dtype: np.dtype[Any]) -> Array:
         try:
             return np.array(given, dtype)
         except MemoryError:
-            raise errors.RuntimeException.saying(f'the list for the input "{name}" is too large to copy') from None
+            raise errors.RuntimeException.with_message(
+                f'the list for the input "{name}" is too large to copy'
+            ) from None
         except (OverflowError, TypeError, ValueError) as error:
             raise RuntimeError(f'the list for the input "{name}" is not a tensor of {dtype}: {error}') from None
     if given is None:
-        raise errors.Fail.saying(f'the input "{name}" is not optional, so it cannot be None')
+        raise errors.Fail.with_message(f'the input "{name}" is not optional, so it cannot be None')
     if not isinstance(given, (np.ndarray, OrtValue)):
         raise RuntimeError(f'the input "{name}" must be an array, a list or an OrtValue, not a {type(given).__name__}')
     if (array := np.asarray(given)).dtype != dtype and (actual := type_name(array.dtype)) != type_name(dtype):
-        raise errors.InvalidArgument.saying(
+        raise errors.InvalidArgument.with_message(
             f'Unexpected input data type. Actual: ({actual}) , expected: ({type_name(dtype)}) for the input "{name}"'
         )
     return array
@@ -169,7 +173,7 @@ def _as_array(name: str, given: Any, dtype: np.dtype[Any]) -> Array:
 
 def _as_sequence(name: str, given: Any, dtype: np.dtype[Any]) -> list[Array]:
     if not isinstance(given, list):
-        raise errors.InvalidArgument.saying(f'the input "{name}" must be a list, not a {type(given).__name__}')
+        raise errors.InvalidArgument.with_message(f'the input "{name}" must be a list, not a {type(given).__name__}')
     return [_as_array(f"{name}[{index}]", item, dtype) for index, item in enumerate(given)]
 
 
@@ -181,10 +185,12 @@ def _fitted(declared: Shapes, arrays: Mapping[str, Array]) -> Shapes:
             continue
         actual = arrays[name].shape
         if len(shape) != len(actual):
-            raise errors.InvalidArgument.saying(f"Invalid rank for input: {name} is {shape}, so it cannot be {actual}")
+            raise errors.InvalidArgument.with_message(
+                f"Invalid rank for input: {name} is {shape}, so it cannot be {actual}"
+            )
         for wanted, size in zip(shape, actual, strict=True):
             if isinstance(wanted, int) and wanted != size:
-                raise errors.InvalidArgument.saying(
+                raise errors.InvalidArgument.with_message(
                     f"Got invalid dimensions for input: {name} is {shape}, so it cannot be {actual}"
                 )
             sizes.setdefault(wanted, set()).add(size)

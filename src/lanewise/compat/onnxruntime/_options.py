@@ -130,9 +130,9 @@ class SessionOptions(_Options):
         return False
 
     def register_custom_ops_library(self, path: str) -> None:
-        raise Fail.saying(f"Lanewise cannot load the operators in {path}; define them with lw.custom_operator")
+        raise Fail.with_message(f"Lanewise cannot load the operators in {path}; define them with lw.custom_operator")
 
-    def _deciding(self) -> tuple[object, ...]:
+    def _cache_key(self) -> tuple[object, ...]:
         """The options that change the graph or refuse the model, other than initializers and `DATA_FOLDER`."""
         entries = [entry for entry in [(STRICT_SHAPES, "1"), *IMPOSSIBLE_ENTRIES] if entry in self._entries.items()]
         return sorted(self._sizes_by_name.items()), sorted(self._sizes_by_denotation.items()), entries

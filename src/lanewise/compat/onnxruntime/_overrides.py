@@ -44,16 +44,16 @@ def check_options(graph: schema.Graph, inferred: Sequence[DeclaredShape | None],
     """Refuse options that contradict the model, whose outputs have the `inferred` shapes."""
     for (key, value), reason in IMPOSSIBLE_ENTRIES.items():
         if options._entries.get(key) == value:
-            raise Fail.saying(f"{key} cannot be {value!r}: {reason}")
+            raise Fail.with_message(f"{key} cannot be {value!r}: {reason}")
     for entry in graph.inputs:
         for axis in entry.type.message(1).message(2).messages(1):
             size = options._sizes_by_denotation.get(axis.text(3).lower())
             if size is not None and axis.integer(1, size) != size:
-                raise InvalidArgument.saying(f'{axis.text(3)} cannot be {size}: "{entry.name}" is {entry.shape}')
+                raise InvalidArgument.with_message(f'{axis.text(3)} cannot be {size}: "{entry.name}" is {entry.shape}')
     if options._entries.get(STRICT_SHAPES) == "1":
         for entry, shape in zip(graph.outputs, inferred, strict=True):
             if entry.shape is not None and shape is not None and _conflict(entry.shape, shape):
-                raise Fail.saying(f'the output "{entry.name}" is declared as {entry.shape}, but it is {shape}')
+                raise Fail.with_message(f'the output "{entry.name}" is declared as {entry.shape}, but it is {shape}')
 
 
 def _conflict(first: DeclaredShape, second: DeclaredShape) -> bool:
@@ -63,7 +63,9 @@ def _conflict(first: DeclaredShape, second: DeclaredShape) -> bool:
 
 def _check_external(name: str, tensor: schema.Tensor | None, array: Array) -> None:
     if tensor is None or tensor.message.integer(14) != 1:
-        raise Fail.saying(f'the model has no initializer "{name}" with external data')
+        raise Fail.with_message(f'the model has no initializer "{name}" with external data')
     dtype, shape = schema.dtype_of(tensor.message.integer(2)), tensor.message.integers(1)
     if (array.dtype, array.shape) != (dtype.numpy, shape) or dtype.bits < 8:
-        raise Fail.saying(f'the initializer "{name}" is {dtype} {shape}, so it cannot be {array.dtype} {array.shape}')
+        raise Fail.with_message(
+            f'the initializer "{name}" is {dtype} {shape}, so it cannot be {array.dtype} {array.shape}'
+        )

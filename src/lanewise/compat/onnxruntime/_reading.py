@@ -84,24 +84,26 @@ class ParsedModel:
 
 def _open(path: str, weights: Source) -> Bytes:
     if os.path.exists(path) and not os.path.isfile(path):
-        raise errors.InvalidProtobuf.saying(f"the model {path} is not a regular file")
+        raise errors.InvalidProtobuf.with_message(f"the model {path} is not a regular file")
     try:
         return weights.open(os.path.abspath(path))
     except OSError as error:
         status = errors.NoSuchFile if isinstance(error, FileNotFoundError) else errors.Fail
-        raise status.saying(f"cannot read the model {path}: {error.strerror}") from None
+        raise status.with_message(f"cannot read the model {path}: {error.strerror}") from None
 
 
 def _parse(content: Bytes) -> tuple[interface.Header, schema.Model]:
     if bytes(contents(content[4:8])) == b"ORTM":
-        raise errors.NotImplemented.saying("the model is in the .ort format; give the .onnx file that it was made from")
+        raise errors.NotImplemented.with_message(
+            "the model is in the .ort format; give the .onnx file that it was made from"
+        )
     try:
         if not (header := interface.read_header(content)).has_graph:
-            raise errors.InvalidArgument.saying("the model has no graph")
+            raise errors.InvalidArgument.with_message("the model has no graph")
         return header, parse_onnx(content)
     except ModelFormatError as error:
         reason = error if is_onnx(content) else f"not an ONNX model, but {describe(content)}"
-        raise errors.InvalidProtobuf.saying(reason) from None
+        raise errors.InvalidProtobuf.with_message(reason) from None
 
 
 def _result(entry: schema.Declaration, value: Value, port: Port | None) -> NodeArg:

@@ -72,13 +72,13 @@ class InferenceSession:
             return [results[self._positions[name]] for name in output_names]
         except KeyError as error:
             known = list(self._positions)
-            raise InvalidArgument.saying(f"Invalid output name:{error.args[0]}; the names are {known}") from None
+            raise InvalidArgument.with_message(f"Invalid output name:{error.args[0]}; the names are {known}") from None
 
     def _results(
         self, feed: Mapping[str, Any], options: RunOptions | None, out: Mapping[str, Array] | None = None
     ) -> list[Array]:
         if options is not None and options.terminate:
-            raise Fail.saying("the run's options have the terminate flag set")
+            raise Fail.with_message("the run's options have the terminate flag set")
         return (self._profile or self._loaded).run(feed, out)
 
     def run_with_ort_values(
@@ -89,7 +89,9 @@ class InferenceSession:
     ) -> list[OrtValue]:
         results: list[Any] = self.run(output_names, input_dict_ort_values, run_options)
         if any(result is None or isinstance(result, list) for result in results):
-            raise errors.NotImplemented.saying("an OrtValue holds only a tensor; call run, which gives lists and None")
+            raise errors.NotImplemented.with_message(
+                "an OrtValue holds only a tensor; call run, which gives lists and None"
+            )
         return list(map(OrtValue, results))
 
     def run_async(

@@ -41,10 +41,10 @@ def push_transposes(source: Graph) -> Graph:
             merged.add(regions[node])
     if not merged:
         return source
-    sweep = _Sweep(source, readers, regions, merged, pushed=budgets)
-    if worse := {region for region in budgets if sweep.moved[region] > budgets[region]}:
-        sweep = _Sweep(source, readers, regions, merged, pushed=set(budgets) - worse)
-    return sweep.new.finish()
+    pusher = _TransposePusher(source, readers, regions, merged, pushed=budgets)
+    if worse := {region for region in budgets if pusher.moved[region] > budgets[region]}:
+        pusher = _TransposePusher(source, readers, regions, merged, pushed=set(budgets) - worse)
+    return pusher.new.finish()
 
 
 def _is_needless_reshape(node: Node) -> bool:
@@ -95,7 +95,7 @@ def _takes_views(node: Node) -> bool:
     return any(value.constant is None for value in node.inputs)
 
 
-class _Sweep:
+class _TransposePusher:
     def __init__(
         self,
         source: Graph,

@@ -62,7 +62,7 @@ def is_small(entry: Value) -> bool:
 
 
 def has_rule(node: Node, is_constant: Callable[[Value], bool]) -> bool:
-    """Whether `followed` can work out a node's results from its inputs' elements."""
+    """Whether `evaluate_symbolically` can work out a node's results from its inputs' elements."""
     tensors = (*node.inputs, *node.outputs)
     if not node.inputs or node.attributes.is_symbolic or not all(is_small(v) and not v.quantization for v in tensors):
         return False
@@ -76,7 +76,7 @@ def has_rule(node: Node, is_constant: Callable[[Value], bool]) -> bool:
     return node.op in _FLOATS if dtype.is_float else dtype.is_integer and node.op in _INTEGERS
 
 
-def followed(naturals: Naturals, node: Node, arrays: Sequence[Array]) -> list[Array]:
+def evaluate_symbolically(naturals: Naturals, node: Node, arrays: Sequence[Array]) -> list[Array]:
     """The elements of the results of a node that `has_rule`."""
     first, result = node.inputs[0], node.outputs[0]
     if node.op in _MOVEMENTS:

@@ -94,7 +94,7 @@ class DeferredNode:
         self.fed = {key: value.type for key, value in values.items() if key not in self.constants}
         self.first_needs = self.widened((Need.RANK,) * len(self.fed), first)
 
-    def answering(self, needs: tuple[Need, ...], attempt: Callable[[tuple[Need, ...]], T]) -> T:
+    def retry_with_needs(self, needs: tuple[Need, ...], attempt: Callable[[tuple[Need, ...]], T]) -> T:
         """`attempt(needs)`, repeated with more of them for as long as the converter asks for more."""
         while True:
             try:
@@ -109,7 +109,7 @@ class DeferredNode:
         graphs, errors = [], []
         for sample in _SAMPLES:
             try:
-                graphs.append(self.answering(self.first_needs, functools.partial(self._sampled, sample)))
+                graphs.append(self.retry_with_needs(self.first_needs, functools.partial(self._sampled, sample)))
             except Error as error:
                 errors.append(error.with_traceback(None))
         if not graphs and isinstance(errors[0], UnsupportedError | LimitError) and len(set(map(str, errors))) == 1:
@@ -207,7 +207,7 @@ class Deferred(Declared):
 
         def run(arrays: Sequence[Array]) -> list[Array]:
             nonlocal learnt
-            needs, function = node.answering(
+            needs, function = node.retry_with_needs(
                 learnt, lambda needs: (needs, compiled(tuple(map(_fact, arrays, node.fed.values(), needs))))
             )
             learnt = needs

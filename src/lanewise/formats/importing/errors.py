@@ -68,12 +68,12 @@ def blaming_the_caller() -> Iterator[None]:
 
 
 def guarded(convert: Callable[..., T], *arguments: Any) -> T:
-    """`blamed`, without NumPy's warnings: a file's constants may hold anything."""
+    """`call_converter`, without NumPy's warnings: a file's constants may hold anything."""
     with np.errstate(all="ignore"):
-        return blamed(convert, *arguments)
+        return call_converter(convert, *arguments)
 
 
-def blamed(convert: Callable[..., T], *arguments: Any) -> T:
+def call_converter(convert: Callable[..., T], *arguments: Any) -> T:
     """`convert(*arguments)`, with Python's and NumPy's errors reported as a malformed operator."""
     try:
         return convert(*arguments)

@@ -126,7 +126,9 @@ class ConstantFolder:
         symbolic, followed = self._symbolic, set[Value]()
         for node in filter(self._follows_from_sizes, nodes_from(self.graph, first)):
             arrays = list(map(self._elements_of, node.inputs))
-            symbolic.update(zip(node.outputs, arithmetic.followed(self._naturals, node, arrays), strict=True))
+            symbolic.update(
+                zip(node.outputs, arithmetic.evaluate_symbolically(self._naturals, node, arrays), strict=True)
+            )
             followed.update(node.outputs)
         return [self.tensor_of(symbolic[r], r.dtype) if isinstance(r, Value) and r in followed else r for r in results]
 
@@ -193,7 +195,9 @@ class ConstantFolder:
             self._elements[value] = np.array(node.attributes.sizes, object).reshape(value.shape)
         elif node and depth and arithmetic.has_rule(node, self.is_constant) and not _may_wrap(node):
             arrays = [self._traced(source, depth - 1) for source in node.inputs]
-            self._elements.update(zip(node.outputs, arithmetic.followed(self._naturals, node, arrays), strict=True))
+            self._elements.update(
+                zip(node.outputs, arithmetic.evaluate_symbolically(self._naturals, node, arrays), strict=True)
+            )
         else:
             self._elements[value] = _read(value, value.shape)
         return self._elements[value]

@@ -12,7 +12,7 @@ import numpy as np
 
 from lanewise.errors import Error, ModelFormatError
 from lanewise.formats.importing.deferred import NeedsRun
-from lanewise.formats.importing.errors import blamed
+from lanewise.formats.importing.errors import call_converter
 from lanewise.formats.importing.registry import Converter
 from lanewise.formats.onnx import custom, functions, schema
 from lanewise.formats.onnx.call import Call
@@ -124,7 +124,9 @@ def _convert_or_defer(call: Call) -> Sequence[Value | None]:
 
 
 def _deferred(converter: Converter, call: Call, reason: NeedsRun) -> list[Value | None]:
-    return blamed(in_float32, converter, call, lambda wide: defer(OnnxDeferredNode(wide, reason), wide, converter))
+    return call_converter(
+        in_float32, converter, call, lambda wide: defer(OnnxDeferredNode(wide, reason), wide, converter)
+    )
 
 
 class OnnxDeferredNode(DetachedNode):
@@ -134,7 +136,7 @@ class OnnxDeferredNode(DetachedNode):
 
 
 def results_of(converter: Converter, call: Call) -> list[Value | None]:
-    return blamed(in_float32, converter, call, functools.partial(_listed_results, converter))
+    return call_converter(in_float32, converter, call, functools.partial(_listed_results, converter))
 
 
 def _listed_results(converter: Converter, call: Call) -> list[Value | None]:

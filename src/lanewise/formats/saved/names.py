@@ -17,7 +17,6 @@ from lanewise.graph.source import Bytes
 
 DOMAIN = "lanewise"
 VERSION = 2
-SOURCE_FORMATS = ("onnx", "tflite")
 NOTICE = "Open with lanewise.load. CRC-32: "
 
 INPUT, CONSTANT, VARIABLE, ASSIGN, OUTPUT, SIZE, FIXED = (

@@ -13,7 +13,7 @@ from lanewise.operators.layout import expand_dims
 from lanewise.operators.regions import concat
 
 
-def parted(pairs: Value) -> list[Value]:
+def split_complex(pairs: Value) -> list[Value]:
     """The real and the imaginary part."""
     return [take(pairs, pairs.graph.constant(np.int64(part)), -1) for part in range(2)]
 

@@ -133,9 +133,9 @@ class Tensors:
                 raise ModelFormatError("is listed twice as an input")
             shape = _open_shape(tensor) if shape is None else shape
             if self.is_complex(index):
-                from lanewise.formats.tflite.complex_pairs import parted
+                from lanewise.formats.tflite.complex_pairs import split_complex
 
-                self.parts[index] = parted(self._graph.input(name, (*shape, 2), "float32"))
+                self.parts[index] = split_complex(self._graph.input(name, (*shape, 2), "float32"))
             else:
                 self.bind(index, self._graph.input(name, shape, _dtype(tensor), self._quantization(tensor)))
 

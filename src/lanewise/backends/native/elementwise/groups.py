@@ -7,7 +7,7 @@ from collections.abc import Callable
 from lanewise.backends.native.buffers import Buffer, Tensor
 from lanewise.backends.native.elementwise.expressions import Expression, Formula, Instruction, Lookup, Operand
 from lanewise.backends.native.elementwise.instructions import Selection, compute_type, format_of
-from lanewise.backends.native.elementwise.kernel import Pace
+from lanewise.backends.native.elementwise.kernel import Vectorization
 from lanewise.backends.native.fusion import Group, follows
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import Size, same
@@ -81,7 +81,7 @@ def is_long(expression: Expression) -> bool:
     return len(expression.instructions) > 5 or any(map(_is_costly, expression.instructions))
 
 
-def pace_of(expression: Expression, target: Target) -> Pace:
+def vectorization_of(expression: Expression, target: Target) -> Vectorization:
     """One vector of the widest type at a time, or one of bytes where the expression makes those."""
     results = [expression.result.format.type, *(instruction.result.type for instruction in expression.instructions)]
     computes = [instruction.compute for instruction in expression.instructions] or [expression.compute]
@@ -89,7 +89,7 @@ def pace_of(expression: Expression, target: Target) -> Pace:
     lanes = min(map(target.lanes, (*results, *computes, *loaded)))
     crowded = any(map(_is_costly, expression.instructions)) or lanes * 4 < target.vector_bytes
     wide = target.vector_bytes if any(type.size == 1 for type in results) and not crowded else lanes
-    return Pace(lanes, wide, 2 if wide == lanes and cycles_per_vector(expression) < 12 else 1)
+    return Vectorization(lanes, wide, 2 if wide == lanes and cycles_per_vector(expression) < 12 else 1)
 
 
 def _is_costly(instruction: Instruction) -> bool:

@@ -19,7 +19,7 @@ from lanewise.simd.types import i32
 from lanewise.simd.values import Size, Stored
 
 
-class Pace(NamedTuple):
+class Vectorization(NamedTuple):
     """How a kernel goes along a row: `wide` lanes at a time while they last, and then `lanes`."""
 
     lanes: int
@@ -45,7 +45,7 @@ class ElementwiseArgs(NamedTuple):
     nest: Nest
     """The loop nest. Its tensors are the expression's operands and then its result."""
     expression: Expression
-    pace: Pace
+    vectorization: Vectorization
     chunk: Chunk | None
     by_columns: bool
     """Whether to go down each span of a block's columns, with the operands that all rows share in registers."""
@@ -54,20 +54,20 @@ class ElementwiseArgs(NamedTuple):
 def elementwise(k: Kernel, work: Work, args: ElementwiseArgs) -> None:
     tensors = (*args.expression.operands, args.expression.result)
     load_ahead(args.expression)
-    if args.expression.instructions and args.pace.wide > k.target.lanes(i32):
-        args.expression.hoist(k, args.pace.wide)
+    if args.expression.instructions and args.vectorization.wide > k.target.lanes(i32):
+        args.expression.hoist(k, args.vectorization.wide)
     for block in blocks(k, work, args.nest, len(tensors)):
         *operands, result = (tensor.moved(offset) for tensor, offset in zip(tensors, block.offsets, strict=True))
         expression = args.expression._replace(operands=tuple(operands), result=result)
         if args.chunk:
-            _run_together(k, work.scratch, block, expression, args.pace, args.chunk)
+            _run_together(k, work.scratch, block, expression, args.vectorization, args.chunk)
         elif args.by_columns:
-            for span in args.pace.spans(k, block.columns, block.first_column):
+            for span in args.vectorization.spans(k, block.columns, block.first_column):
                 expression.finish_rows(k, block.first_row, block.first_row + block.rows, span)
         else:
             for row in k.loop(block.first_row, block.first_row + block.rows):
                 along = expression.along(row)
-                for span in args.pace.spans(k, block.columns, block.first_column):
+                for span in args.vectorization.spans(k, block.columns, block.first_column):
                     along.finish(0, span)
 
 
@@ -80,7 +80,9 @@ def load_ahead(tree: Any) -> None:
         cast(tree, i32)
 
 
-def _run_together(k: Kernel, scratch: Pointer, block: Block, expression: Expression, pace: Pace, chunk: Chunk) -> None:
+def _run_together(
+    k: Kernel, scratch: Pointer, block: Block, expression: Expression, vectorization: Vectorization, chunk: Chunk
+) -> None:
     def write_out(operand: Operand, offset: int, first: Size, rows: Size) -> None:
         copy = (scratch + offset).to(operand.format.type)
         for row in k.loop(0, rows):
@@ -102,5 +104,5 @@ def _run_together(k: Kernel, scratch: Pointer, block: Block, expression: Express
             if offset is not None and operand.pitch != 0:
                 write_out(operand, offset, first, rows)
         along = expression._replace(operands=flat).along(first)
-        for span in pace.spans(k, rows * block.columns):
+        for span in vectorization.spans(k, rows * block.columns):
             along.finish(0, span)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from lanewise.backends.native.arguments import passed
 from lanewise.backends.native.buffers import Buffer
 from lanewise.backends.native.elementwise.expressions import Expression, Lookup, Operand
-from lanewise.backends.native.elementwise.groups import cycles_per_vector, pace_of
-from lanewise.backends.native.elementwise.kernel import Chunk, ElementwiseArgs, Pace, elementwise
+from lanewise.backends.native.elementwise.groups import cycles_per_vector, vectorization_of
+from lanewise.backends.native.elementwise.kernel import Chunk, ElementwiseArgs, Vectorization, elementwise
 from lanewise.backends.native.elementwise.nests import Axis, cut, merged_axes, nest_of, whole
 from lanewise.backends.native.steps import Steps
 from lanewise.graph.dims import (
@@ -85,8 +85,10 @@ def _add_mapping(
     item = max(tensor.format.type.size for tensor in tensors)
     per_task = _TASK_BYTES // item
     short = isinstance(columns.size, int) and columns.size <= _LONGEST_BAKED_ROW
-    pace = pace_of(expression, steps.target)
-    chunk, scratch_bytes = _chunk(expression, rows, columns, pace) if short and expression.instructions else (None, 0)
+    vectorization = vectorization_of(expression, steps.target)
+    chunk, scratch_bytes = (
+        _chunk(expression, rows, columns, vectorization) if short and expression.instructions else (None, 0)
+    )
     row_cut = cut(rows.size, round_up(larger(floor_divide(per_task, columns.size), 1), chunk.rows if chunk else 1))
     nest, tasks = nest_of(steps, row_cut, whole(columns.size) if short else cut(columns.size, per_task), outer)
     by_columns = not chunk and bool(expression.instructions) and _rows_share_bytes(tensors, rows, columns)
@@ -96,10 +98,10 @@ def _add_mapping(
         )
         for tensor, pitch, step in zip(tensors, rows.strides, columns.strides, strict=True)
     )
-    vectors = math.prod(axis.size for axis in (rows, *outer)) * ceil_divide(columns.size, pace.lanes)
+    vectors = math.prod(axis.size for axis in (rows, *outer)) * ceil_divide(columns.size, vectorization.lanes)
     cycles = vectors * cycles_per_vector(expression) * steps.target.vector_bytes // 64
     expression = expression._replace(operands=tuple(operands), result=result)
-    args = ElementwiseArgs(nest, expression, pace, chunk, by_columns)
+    args = ElementwiseArgs(nest, expression, vectorization, chunk, by_columns)
     steps.add(elementwise, args, tasks=tasks, cycles=cycles, scratch_bytes=scratch_bytes, in_place=in_place)
 
 
@@ -122,16 +124,16 @@ def _rows_share_bytes(tensors: Sequence[Operand], rows: Axis, columns: Axis) -> 
     return decodes and possibly(rows.size >= _MIN_SHARING_ROWS) and possibly(columns.size <= _LONGEST_SHARED_ROW)
 
 
-def _chunk(expression: Expression, rows: Axis, columns: Axis, pace: Pace) -> tuple[Chunk | None, int]:
+def _chunk(expression: Expression, rows: Axis, columns: Axis, vectorization: Vectorization) -> tuple[Chunk | None, int]:
     """How to run rows together if they would leave many lanes empty, and the scratch that it takes."""
-    dense, still, lanes = (columns.size, 1), (0, 0), pace.wide
+    dense, still, lanes = (columns.size, 1), (0, 0), vectorization.wide
     *layouts, result = zip(rows.strides, columns.strides, strict=True)
     few = isinstance(rows.size, int) and rows.size < lanes
     if isinstance(columns.size, Dim) or not is_fixed(*rows.strides):
         return None, 0
     copied_per_row = any(layout != dense and layout[0] != 0 for layout in layouts)
     # A table costs as much for the few lanes of a narrow span as for a wide one.
-    narrow = pace.lanes if any(isinstance(each, Lookup) for each in expression.instructions) else lanes
+    narrow = vectorization.lanes if any(isinstance(each, Lookup) for each in expression.instructions) else lanes
     spans = columns.size // lanes + math.ceil(columns.size % lanes / narrow)
     sparse = spans * lanes > columns.size * (2 if copied_per_row else 1.4)
     if few or not (sparse and result == dense):

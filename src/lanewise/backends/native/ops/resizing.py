@@ -2,7 +2,7 @@
 
 The tables of an axis are constants if its sizes are fixed. Otherwise a step fills them, by the same formulas.
 
-`resize` goes pixel by pixel. `resize_by_lines` is bilinear with the same bits: it stretches old rows to the new width
+`resize` goes pixel by pixel. `resize_by_rows` is bilinear with the same bits: it stretches old rows to the new width
 in the thread's scratch, which holds an even and an odd one for as long as new rows lie between them. Blending those
 two takes full vectors however few the channels, and decodes nothing.
 """
@@ -17,9 +17,15 @@ from typing import NamedTuple
 from lanewise.backends.native.arguments import Word, Work, passed
 from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.elementwise.expressions import Expression, Format, Operand
-from lanewise.backends.native.elementwise.groups import cycles_per_vector, epilogue, in_place, operand_of, pace_of
+from lanewise.backends.native.elementwise.groups import (
+    cycles_per_vector,
+    epilogue,
+    in_place,
+    operand_of,
+    vectorization_of,
+)
 from lanewise.backends.native.elementwise.instructions import only_clamps
-from lanewise.backends.native.elementwise.kernel import Pace, load_ahead
+from lanewise.backends.native.elementwise.kernel import Vectorization, load_ahead
 from lanewise.backends.native.fusion import Group
 from lanewise.backends.native.lowering import Lowering, lowers
 from lanewise.backends.native.ops.integer_sums import taking_steps
@@ -94,7 +100,7 @@ class ResizeArgs(NamedTuple):
     across: Samples
     bilinear: bool
     expression: Expression
-    pace: Pace
+    vectorization: Vectorization
     scratch_pitch: Word
     """The floats between the two stretched rows, with room for a vector past the end of each."""
 
@@ -114,7 +120,7 @@ def resize(k: Kernel, work: Work, r: ResizeArgs) -> None:
             right = r.across.second[x]
             rightward = r.across.weight[x]
             along = r.expression.along(row * r.across.new + x)
-            for span in r.pace.spans(k, r.channels):
+            for span in r.vectorization.spans(k, r.channels):
                 if r.bilinear:
                     upper, lower = (
                         r.between(r.source.load(start + left, span), r.source.load(start + right, span), rightward)
@@ -125,7 +131,7 @@ def resize(k: Kernel, work: Work, r: ResizeArgs) -> None:
                     along.finish(0, span, r.source.load(above + left, span, along.compute))
 
 
-def resize_by_lines(k: Kernel, work: Work, r: ResizeArgs) -> None:
+def resize_by_rows(k: Kernel, work: Work, r: ResizeArgs) -> None:
     def stretched(old_row: Value) -> Pointer:
         offset: Value = (old_row & 1) * r.scratch_pitch
         return work.scratch.to(f32) + offset
@@ -147,7 +153,7 @@ def resize_by_lines(k: Kernel, work: Work, r: ResizeArgs) -> None:
         for x in k.loop(0, pixels):
             upper, lower = (stretched(old_row) + x * r.channels for old_row in (above, below))
             along = r.expression.along(row * r.across.new + x)
-            for span in r.pace.spans(k, columns):
+            for span in r.vectorization.spans(k, columns):
                 along.finish(0, span, r.between(upper[span], lower[span], weight))
 
 
@@ -260,13 +266,13 @@ class Resize(Lowering):
         batch, height, width, channels = steps.shapes[result_value]
         whole_floats = source.format.type is f32 and is_fixed(channels) and channels % self.lanes == 0
         by_rows = bilinear and not whole_floats
-        pace = pace_of(expression, self.target)
+        vectorization = vectorization_of(expression, self.target)
         pitch = round_up(width * channels, self.lanes) + self.lanes
         down, across = (samples_of(steps, operation.along(x.shape, axis)) for axis in (1, 2))
         vectors = batch * height * width * ceil_divide(channels, self.lanes)
         steps.add(
-            resize_by_lines if by_rows else resize,
-            ResizeArgs(source, channels, down, across, bilinear, expression, pace, passed(pitch)),
+            resize_by_rows if by_rows else resize,
+            ResizeArgs(source, channels, down, across, bilinear, expression, vectorization, passed(pitch)),
             tasks=batch * height * smaller(channels, 1),
             cycles=vectors * (2 + cycles_per_vector(expression)),
             scratch_bytes=2 * pitch * f32.size if by_rows else 0,

@@ -52,7 +52,7 @@ class Cumulative(Lowering):
         x = steps.tensor(self.node.inputs[0])
         result = steps.tensor(self.node.outputs[0])
         how = self.attributes
-        outer, length, inner = how.lines(x.shape)
+        outer, length, inner = how.scan_shape(x.shape)
         columns, pitch = (whole(1), 1) if is_one(inner) else (cut(inner, _STRIP), passed(inner))
         source, destination = (operand_of(tensor, pitch) for tensor in (x, result))
         compute, multiplies = compute_type(self.node), how.op == "cumprod"

@@ -178,7 +178,7 @@ def _composite(call: Call) -> Sequence[Argument]:
 
 
 def _call_once(call: Call) -> Sequence[Argument]:
-    """Its subgraph runs at import, and what it assigns is the first value of each variable."""
+    """Run CALL_ONCE's subgraph at import. What it assigns is each variable's initial value."""
     scope, index = call.scope, call.options(options.CallOnce).index
     if index not in scope.initializers:
         scope.initializers.add(index)

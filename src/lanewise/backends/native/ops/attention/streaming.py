@@ -1,4 +1,4 @@
-"""Attention for a few rows, as in decoding, where memory sets the pace.
+"""Attention for a few rows, as in decoding, which is bound by memory.
 
 A piece's keys and then its values are read once, where they lie. The CPU's prefetcher keeps more cache lines in flight
 for several sequences of addresses than for one, so the piece is cut into four *runs*, and a *step* takes one position

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from lanewise.backends.native.arguments import Word
 from lanewise.backends.native.buffers import Tensor
 from lanewise.backends.native.elementwise.expressions import Expression, Format, Operand
-from lanewise.backends.native.elementwise.groups import operand_of, pace_of
+from lanewise.backends.native.elementwise.groups import operand_of, vectorization_of
 from lanewise.backends.native.elementwise.instructions import LEAST_NORMAL
 from lanewise.backends.native.folds import Fold
 from lanewise.backends.native.lowering import Lowering
@@ -69,8 +69,8 @@ def centred_powers(total: Value, squares: Value, count: Word) -> list[Value]:
 
 def result_lanes(k: Kernel, expression: Expression, channels: Word) -> int:
     """How many channels to normalize at a time. Several vectors become bytes together."""
-    pace = pace_of(expression, k.target)
-    return max(pace.wide, 2 * k.target.lanes(f32)) if isinstance(channels, int) else k.target.lanes(f32)
+    vectorization = vectorization_of(expression, k.target)
+    return max(vectorization.wide, 2 * k.target.lanes(f32)) if isinstance(channels, int) else k.target.lanes(f32)
 
 
 def inverse_deviation(variance: Value, epsilon: Number) -> Value:
