@@ -18,7 +18,7 @@ q = lw.Quantized.from_float(a, "int8")
 """
 RESULTS = {
     "Value": "ops.relu(v); ops.add(a, v); ops.add(1, v); ops.where(a, 0, v); ops.concat([v, a]); ops.conv2d(v, q); "
-    "ops.convert(v, 'int8'); v + 1; 2 * v; a @ v; -v[0].T; (v > 0) & (v < 1); v.reshape(-1); "
+    "ops.convert(v, 'int8'); v + 1; 2 * v; a @ v; -v[0].T; (v > 0) & (v < 1); v == 0; v.reshape(-1); "
     "ops.reshape(v, (v.shape[0], -1))",
     "Array": "ops.relu(a); ops.relu([1.0]); ops.add(a, 1); ops.conv2d(a, q, stride=2); ops.concat([a, a]); "
     "ops.less(q, q); ops.argmax(q); ops.convert(q, 'float32'); ops.relu(np.zeros(3))",

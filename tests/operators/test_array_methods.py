@@ -92,7 +92,13 @@ def test_a_comparison_becomes_one_node_of_plain_values(graph):
         ("y[0, 0]", "too many"),
         ("x[..., ...]", "one ellipsis"),
         ("x[::0]", "step must not be 0"),
-        ("x.graph.constant(x == y)", "expected an array"),
+        *[
+            (call, "no elements for NumPy")
+            for call in ("x.graph.constant(x == y)", "np.argmax(y)", "np.size(y)", "np.dot(x, [1, 2, 3, 4])")
+        ],
+        ("x[::2].reshape(x.shape[0], -1)", "None could be any of"),
+        ("x.graph.input('u', (1,), 'uint64') % np.array([10])", "no common type"),
+        ("x.graph.input('u', (1,), 'uint64') < x.graph.input('i', (1,), 'int64')", "no common type"),
         ("x & y", "integer"),
         ("x + {1}", "add: expected an array"),
         ("x / x.shape[0]", "divide: .* a size that varies"),
@@ -102,7 +108,7 @@ def test_a_comparison_becomes_one_node_of_plain_values(graph):
 )
 def test_what_is_not_supported_says_why(graph, expression, message):
     with pytest.raises(lw.Error, match=message):
-        eval(expression, dict(graph.inputs))
+        eval(expression, {"np": np, **graph.inputs})
 
 
 def test_a_value_is_not_iterable(graph):
@@ -160,7 +166,7 @@ def test_reshape_does_not_guess_between_unnamed_sizes(graph):
 def test_reshape_does_not_keep_an_axis_where_another_size_may_be_meant(expression):
     graph, array = lw.Graph(), np.arange(30.0).reshape(5, 2, 3)
     names = {"ops": ops, "x": graph.input("x", (None, 2, 3))}
-    with pytest.raises(lw.InvalidParameterError, match=r"could keep axis \d .* x\.sizes\[0\]"):
+    with pytest.raises(lw.InvalidParameterError, match=r"None .*could .* x\.sizes\[0\]"):
         eval(expression.format("shape"), names)
     expected = eval(expression.format("shape"), {"ops": np, "x": array})
     np.testing.assert_array_equal(run(graph, eval(expression.format("sizes"), names), array), expected)
@@ -194,6 +200,23 @@ def test_only_a_python_number_follows_a_narrow_type(dtype, operand, promoted):
     graph, x = lw.Graph(), np.array([200, 3], dtype)
     result = run(graph, graph.input("x", (2,), dtype) * operand, x)
     np.testing.assert_array_equal(result, (x.astype(promoted) * operand).astype(promoted), strict=True)
+
+
+@pytest.mark.parametrize("backend", ["reference", "native"])
+@pytest.mark.parametrize(
+    ("x", "expression"),
+    [
+        (np.int64([1_699_999_999, 1_700_000_001, 1_700_000_050]), "x > 1.7e9"),
+        (np.int32([2**24, 2**24 + 1]), "x == np.float32([2**24])"),
+        (np.float32([2**24]), "x < np.int32([2**24 + 1])"),
+        (np.uint8([0, 255]), "(x < 256) & (x > -1) & (x != -1) & (x < 255)"),
+        (np.int8([-128, 127]), "x < 200"),
+    ],
+)
+def test_a_comparison_neither_rounds_nor_wraps_an_integer(x, expression, backend):
+    graph = lw.Graph()
+    graph.output("y", eval(expression, {"np": np, "x": graph.input("x", x.shape, x.dtype)}))
+    np.testing.assert_array_equal(lw.Runtime(graph, backends=[backend]).run(x)["y"], eval(expression), strict=True)
 
 
 def test_every_annotation_of_an_operator_can_be_evaluated():

@@ -45,6 +45,11 @@ def test_conv1d_takes_a_scale_for_each_output_channel(is_value):
     np.testing.assert_allclose(lw.Runtime(graph, **REFERENCE).run(X)["y"], expected, rtol=1e-5, atol=1e-4)
 
 
+def test_lists_of_integers_follow_lists_of_floats():
+    assert ops.non_max_suppression([[0, 0, 1, 1], [0, 0, 1, 1]], [0.1, 0.9], 0.5, **REFERENCE).tolist() == [1]
+    assert ops.add([1, 2], [0.5, 0.5], **REFERENCE).tolist() == [1.5, 2.5]
+
+
 def test_what_follows_conv1d_can_fuse_with_it():
     found = optimized(lambda x: ops.relu6(ops.multiply(ops.conv1d(x, WEIGHTS), 2)), X.shape)
     assert "conv2d clamp" in names(found)
@@ -60,7 +65,8 @@ def test_what_follows_conv1d_can_fuse_with_it():
         (ops.conv1d, [X, lw.Quantized.from_float(WEIGHTS, "int8", axis=1)], {}, "each output channel"),
         (ops.flatten, [X, 2, 1], {}, "start_dim 2 comes after end_dim 1"),
         (ops.flatten, [X, 3], {}, "axis 3"),
-        (ops.non_max_suppression, [BOXES, SCORES[:3], 0.5], {}, "do not go with scores"),
+        (ops.non_max_suppression, [BOXES, SCORES[:3], 0.5], {}, r"shape \(\d+, 4\) do not go with scores of \(3,\)"),
+        (ops.conv1d, [X[:, :2], WEIGHTS], {"dilation": 2, "padding": 1}, r"span 5 .* input \(2, 2, 4\) has 4"),
         (ops.non_max_suppression, [BOXES, SCORES, 0.5], {"out": np.zeros(4, int)}, "non_max_suppression: takes no out"),
         (ops.non_max_suppression, [BOXES, SCORES, -1], {}, "iou_threshold must be at least 0"),
     ],

@@ -24,7 +24,15 @@ from lanewise.graph.declared import DeclaredShape, FixedShape, declared_shape, i
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
 from lanewise.graph.source import Source
-from lanewise.graph.tensors import Quantized, TensorType, cast_within_kind, contiguous, quantized_as
+from lanewise.graph.tensors import (
+    Quantized,
+    TensorType,
+    as_array,
+    cast_within_kind,
+    contiguous,
+    is_untyped,
+    quantized_as,
+)
 from lanewise.operators.calls import operand_dtype
 from lanewise.plan.executable import Executable, Resources
 from lanewise.plan.workspace import allocate
@@ -210,7 +218,7 @@ def _named_by_axis(shape: DeclaredShape) -> DeclaredShape:
 def _as_operands(given: Sequence[Any], indexed: Sequence[int], shaped: bool) -> tuple[list[Array], list[Any]]:
     """C-contiguous arrays, and the dtype, the quantization and the declared shape of each."""
     alike = [operand for position, operand in enumerate(given) if position not in indexed] or given
-    lead = min(alike, key=lambda given: (not isinstance(given, (ndarray, Quantized)), isinstance(given, int)))
+    lead = min(alike, key=_type_priority)
     partner = None if isinstance(lead, Quantized) else operand_dtype(lead, None)
     arrays, types = [], []
     for position, operand in enumerate(given):
@@ -222,6 +230,15 @@ def _as_operands(given: Sequence[Any], indexed: Sequence[int], shaped: bool) -> 
         arrays.append(contiguous(array))
         types.append((*type, array.shape if shaped else None))
     return arrays, types
+
+
+def _type_priority(operand: Any) -> int:
+    """The least one's type leads: an array's, then that of Python's floats, of its lists of integers, of an int."""
+    if isinstance(operand, (ndarray, Quantized)):
+        return 0
+    if isinstance(operand, int):
+        return 3
+    return 2 if is_untyped(operand) and as_array(operand).dtype.kind != "f" else 1
 
 
 def _layout(array: Array) -> tuple[Any, ...]:

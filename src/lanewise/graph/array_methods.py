@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
+from lanewise.errors import InvalidParameterError
 from lanewise.graph import hooks
 
 if TYPE_CHECKING:
@@ -62,6 +63,12 @@ class ArrayMethods:
         """NumPy's basic indexing: integers, slices, None and `...`."""
         result: Self = call_method("index", self, subscript)
         return result
+
+    if not TYPE_CHECKING:  # a type checker would take a value for an array
+
+        def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+            """NumPy would otherwise wrap a value as one object, so that `np.argmax` gave 0 and `np.size` 1."""
+            raise InvalidParameterError(f"{self!r} has no elements for NumPy until its graph runs; use lanewise.ops")
 
     def __iter__(self) -> NoReturn:
         raise TypeError(f"{self!r} is one tensor, and not iterable; ops.unstack splits it along an axis")

@@ -77,19 +77,19 @@ class Value(ArrayMethods):
 
     __hash__ = object.__hash__
 
-    def __eq__(self, other: object) -> Any:
+    def __eq__(self, other: object) -> Value:  # type: ignore[override]
         if isinstance(other, Value):  # searching a list comes here for each item, so this calls no Python function
-            comparison = _TrueComparison() if self is other else _FalseComparison()
+            comparison: _Comparison = _TrueComparison() if self is other else _FalseComparison()
             comparison.op, comparison.left, comparison.right = "equal", self, other
             return comparison
-        return call_method("binary", "equal", self, other) if isinstance(other, _NUMBERS) else NotImplemented
+        return _compared_with_numbers("equal", self, other)
 
-    def __ne__(self, other: object) -> Any:
+    def __ne__(self, other: object) -> Value:  # type: ignore[override]
         if isinstance(other, Value):
-            comparison = _FalseComparison() if self is other else _TrueComparison()
+            comparison: _Comparison = _FalseComparison() if self is other else _TrueComparison()
             comparison.op, comparison.left, comparison.right = "not_equal", self, other
             return comparison
-        return call_method("binary", "not_equal", self, other) if isinstance(other, _NUMBERS) else NotImplemented
+        return _compared_with_numbers("not_equal", self, other)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By its place in its graph, so that one that is pickled with the graph still belongs to it."""
@@ -98,6 +98,11 @@ class Value(ArrayMethods):
         if self.producer:
             return _result, (self.graph, self.graph._nodes.index(self.producer), self.producer.outputs.index(self))
         return _source, (self.graph, self.name)
+
+
+def _compared_with_numbers(op: str, value: Value, other: object) -> Value:
+    result: Value = call_method("binary", op, value, other) if isinstance(other, _NUMBERS) else NotImplemented
+    return result
 
 
 class BoolResult(Value):

@@ -14,7 +14,8 @@ from lanewise.graph.graph import BoolResult, Graph, Value
 from lanewise.graph.tensors import Quantized, as_array, is_untyped
 from lanewise.operators import conversion, elementwise, layout, logic, products, subscripts
 from lanewise.operators.calls import apply
-from lanewise.operators.shape_entries import check_kept_sizes, varying_size
+from lanewise.operators.formulas import PREDICATES
+from lanewise.operators.shape_entries import varying_size
 
 _FOR_BOOLS = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}
 _CLASSES = {
@@ -34,7 +35,7 @@ def binary(op: str, a: Any, b: Any) -> Value:
         )
     if not any(isinstance(operand, (Value, Quantized)) and operand.quantization for operand in (a, b)):
         try:
-            dtype = _promoted_type([a, b], needs_float=op == "divide")
+            dtype = _promoted_type(op, [a, b])
         except Error as error:
             raise error.within(op) from None
         a, b = _promote(a, dtype), _promote(b, dtype)
@@ -48,19 +49,43 @@ def _apply(op: str, *operands: Any) -> Value:
     return BoolResult(result) if result.dtype == "bool" else result
 
 
-def _promoted_type(operands: Sequence[Any], needs_float: bool) -> DType:
-    """NumPy's result type, except that only a float64 value makes it float64."""
+def _promoted_type(op: str, operands: Sequence[Any]) -> DType:
+    """NumPy's result type, but float32 for its float64 unless a value is float64 or integers are compared."""
     floats = [operand.dtype for operand in operands if isinstance(operand, Value) and operand.dtype.is_float]
     kinds = [_promotion_kind(operand) for operand in operands]
     if floats and all(not isinstance(kind, np.dtype) or kind == floats[0].numpy for kind in kinds):
         return floats[0]  # NumPy does not know that Python's numbers follow bfloat16
-    try:
-        dtype = as_dtype(np.result_type(*kinds))
-    except TypeError:
-        raise InvalidParameterError(f"{kinds[0]} and {kinds[1]} have no common type; use ops.cast") from None
-    if (dtype == "float64" and dtype not in floats) or (needs_float and not dtype.is_float):
+    is_comparison = op in PREDICATES
+    if is_comparison:
+        kinds = _widened_for_numbers(operands, kinds)
+    dtype, are_integers = _common_type(kinds), [np.result_type(kind).kind in "iu" for kind in kinds]
+    if dtype.is_float and all(are_integers) and op != "divide":  # uint64 with a signed type
+        raise _no_common_type(kinds)
+    keeps_float64 = dtype in floats or (is_comparison and any(are_integers))
+    if (dtype == "float64" and not keeps_float64) or (op == "divide" and not dtype.is_float):
         return DTYPES["float32"]
     return dtype
+
+
+def _widened_for_numbers(operands: Sequence[Any], kinds: list[Any]) -> list[Any]:
+    """The kinds, with a type of its own for a Python int that is out of the other operand's range, as in `x < 256`."""
+    common = _common_type(kinds)
+
+    def is_out_of_range(operand: Any) -> bool:
+        return type(operand) is int and common.is_integer and not common.limits[0] <= operand <= common.limits[1]
+
+    return [np.min_scalar_type(x) if is_out_of_range(x) else kind for x, kind in zip(operands, kinds, strict=True)]
+
+
+def _common_type(kinds: Sequence[Any]) -> DType:
+    try:
+        return as_dtype(np.result_type(*kinds))
+    except TypeError:
+        raise _no_common_type(kinds) from None
+
+
+def _no_common_type(kinds: Sequence[Any]) -> Error:
+    return InvalidParameterError(f"{kinds[0]} and {kinds[1]} have no common type; use ops.cast")
 
 
 def _promotion_kind(operand: Any) -> Any:
@@ -150,13 +175,13 @@ def _index_number(graph: Graph, given: Any) -> Size | None:
 
 
 def reshape(x: Value, arguments: tuple[Any, ...]) -> Value:
-    """`x.reshape(*arguments)`. A None in the place of x's only unnamed size is that size."""
+    """`x.reshape(*arguments)`. A None in the place of x's only unnamed size is that size, if it is an input's."""
     shape = list(_one_sequence(arguments))
     own = [axis for axis, size in enumerate(x.shape or ()) if size is None]
+    input_sizes = {size for value in x.graph.inputs.values() for size in value.sizes or ()}
     for axis, size in enumerate(shape):
-        if isinstance(size, str) or (size is None and own != [axis]):
+        if isinstance(size, str) or (size is None and not (own == [axis] and x.sizes[axis] in input_sizes)):
             shape[axis] = varying_size(x.graph, size)
-    check_kept_sizes(x, shape)
     result: Value = layout.reshape(x, shape)
     return result
 

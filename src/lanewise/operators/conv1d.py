@@ -9,6 +9,7 @@ import numpy as np
 
 from lanewise import limits
 from lanewise.errors import Error, InvalidParameterError
+from lanewise.graph.declared import DeclaredShape, is_complete
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
 from lanewise.graph.tensors import Quantized, as_array
@@ -47,6 +48,7 @@ def conv1d(
             raise InvalidParameterError("x must be a value of the graph that the weights belong to")
         _check_shapes(x, weights, checks.at_least(1)("groups", groups))
         operation = Conv2D.of(quantize_input, strides, dilations, margins, groups)
+        _check_length(x, weights, operation)
         image = apply(ExpandDims((1,)), [x], {})
         result = apply(operation, [image, _with_one_row(weights), *supplied(bias)], options)
     except Error as error:
@@ -56,7 +58,7 @@ def conv1d(
 
 def _check_shapes(x: Value, weights: Weights, groups: int) -> None:
     """Report the usual mistakes with the caller's own shapes. The rules of `conv2d` cover sizes that vary."""
-    shape = weights.shape if isinstance(weights, (Value, Quantized)) else as_array(weights).shape
+    shape = _shape_of(weights)
     if x.shape is not None and len(x.shape) != 3:
         raise InvalidParameterError(f"the input must be (batch, length, channels), not the shape {x.shape}")
     if shape is not None and len(shape) != 3:
@@ -68,6 +70,21 @@ def _check_shapes(x: Value, weights: Weights, groups: int) -> None:
             f"weights of {shape} in {groups} group(s) need {shape[2] * groups} input channels, not the shape "
             f"{x.shape}; channels come last in both, unlike in PyTorch"
         )
+
+
+def _check_length(x: Value, weights: Weights, operation: Conv2D) -> None:
+    shape = _shape_of(weights)
+    if operation.padding == "same" or not (x.shape and shape and is_complete((x.shape[1], shape[1]))):
+        return
+    padded = x.shape[1] + (0 if isinstance(operation.padding, str) else sum(operation.padding[1]))
+    if (extent := (shape[1] - 1) * operation.dilation[1] + 1) > padded:
+        raise InvalidParameterError(
+            f"weights of {shape} span {extent} elements, but the input {x.shape} has {padded} with its padding"
+        )
+
+
+def _shape_of(weights: Weights) -> DeclaredShape | None:
+    return weights.shape if isinstance(weights, (Value, Quantized)) else as_array(weights).shape
 
 
 def _with_one_row(weights: Weights) -> Weights:

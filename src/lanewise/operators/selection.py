@@ -11,7 +11,7 @@ import numpy as np
 from lanewise.errors import Error, InvalidParameterError
 from lanewise.graph.atoms import OPAQUE
 from lanewise.graph.declared import check_axis
-from lanewise.graph.dims import Dim, Size
+from lanewise.graph.dims import Dim, Size, is_one
 from lanewise.graph.dtypes import Array
 from lanewise.graph.graph import Value
 from lanewise.graph.guards import require
@@ -86,7 +86,7 @@ class NonMaxSuppression(Selection):
     ) -> list[Shape]:
         if boxes is not None and scores is not None:
             fit = len(scores) == 3 and shapes_equal(boxes, (scores[0], scores[2], 4))
-            require(fit, f"boxes of the shape {boxes} do not go with scores of {scores}")
+            require(fit, _mismatch(boxes, scores))
         for limit in limits:
             if limit is not None:
                 require(math.prod(limit) == 1, f"each limit is one number, not the shapes {list(limits)}")
@@ -192,6 +192,13 @@ def non_max_suppression(
     batch = [_as_batch(corners, (0,)), _as_batch(ranks, (0, 1))]
     rows = apply(NonMaxSuppression(centred=False), [*batch, *limits], options)
     return apply(Squeeze((1,)), [apply(Slice.of((None, 2), (None, 3), None), [rows], {})], {})
+
+
+def _mismatch(boxes: Shape, scores: Shape) -> str:
+    """Leaves out the axes of one image and one class, which a caller of `non_max_suppression` never gave."""
+    if len(boxes) == len(scores) == 3 and all(map(is_one, (boxes[0], *scores[:2]))):
+        boxes, scores = boxes[1:], scores[2:]
+    return f"boxes of the shape {boxes} do not go with scores of {scores}"
 
 
 def _as_batch(x: Value, new_axes: tuple[int, ...]) -> Value:
