@@ -182,7 +182,7 @@ def test_forks_all_through_a_first_load(python, tmp_path):
 
 @pytest.mark.sweep
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
-def test_a_process_that_is_pinned_later_hires_no_more_workers_than_cpus(python):
+def test_a_process_that_is_pinned_later_starts_no_more_workers_than_cpus(python):
     script = """
         import os, threading
         from tests.backends.native.networks import busy_runtime

@@ -5,10 +5,12 @@ import operator
 import numpy as np
 import pytest
 
-from lanewise.simd import primitives
+from lanewise.simd import llvm, primitives
 from lanewise.simd.doubles import wide_exp
-from lanewise.simd.memory import Span
-from lanewise.simd.types import BY_NAME, f32, f64, i32, i64
+from lanewise.simd.kernel import Kernel
+from lanewise.simd.memory import Pointer, Span
+from lanewise.simd.targets import TARGETS
+from lanewise.simd.types import BY_NAME, address, f32, f64, i32, i64
 from tests.simd.harness import assert_identical, build, elementwise
 
 INTEGERS = [type for type in BY_NAME.values() if type.kind in "iu"]
@@ -116,3 +118,12 @@ def test_any_lane(target):
     lanes = target.lanes(i32)
     function = build(target, lambda k, x: k.fail(primitives.any_lane(x[Span(0, lanes)] > 0), 1), [i32])
     assert [function(row) for row in np.eye(lanes + 1, lanes, dtype=np.int32)] == [1] * lanes + [0]
+
+
+@pytest.mark.parametrize("name", [name for name in TARGETS if name != "portable"])
+def test_a_value_of_any_width_can_be_pinned(name):
+    k = Kernel(TARGETS[name], [address])
+    for type, lanes in itertools.product([*INTEGERS, f32, f64], (1, 2, 3, 4, 8, 16, 32)):
+        memory = Pointer(type, k.parameters[0])
+        memory[Span(0, lanes)] = primitives.pinned(memory[Span(64, lanes)])
+    assert llvm.emit_object(k.finish("test"), TARGETS[name])

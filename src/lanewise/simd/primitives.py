@@ -34,12 +34,17 @@ def by_vectors(function: Callable[..., Value], *operands: Value) -> Value:
 
 
 def pinned(x: Value) -> Value:
-    """The same vector, made at this very point. LLVM would regroup or delay its work, and run out of registers."""
-    target = x.k.target
-    if target.has("simd128") and x.lanes * x.type.size == target.vector_bytes:
+    """The same vector, made at this very point. LLVM would regroup or delay its work, and run out of registers.
+
+    A value that is not exactly one vector register is left alone, as LLVM would abort the process.
+    """
+    target, size = x.k.target, x.lanes * x.type.size
+    if target.has("simd128") and size == target.vector_bytes:
         return _in_register(x, "r")
-    if target.has("sse2") or target.has("neon"):
-        return _in_register(x, "w" if target.has("neon") else "v" if target.has("avx512f") else "x")
+    if target.has("neon") and x.lanes > 1 and size in (8, 16):
+        return _in_register(x, "w")
+    if target.has("sse2") and size in (16, 32, 64) and size <= target.vector_bytes:
+        return _in_register(x, "v" if target.has("avx512f") else "x")
     if target.has("d") and not target.has("v"):  # with vectors, RISC-V would set their length again after each
         register = "f" if x.type.kind == "f" else "r"
         scalars = [_in_register(part(x, lane, 1), register) for lane in range(x.lanes)]
