@@ -265,16 +265,20 @@ def test_ctrl_c_waits_for_the_end_of_a_compilation():
 
 
 def large_blocks_left_by(action):
-    """With no help from the cyclic collector."""
+    """With no help from the cyclic collector. A leak shows each time, unlike a global hash table that is rebuilt."""
+
+    def blocks():
+        gc.disable()
+        tracemalloc.start()
+        try:
+            action()
+            return [str(trace) for trace in tracemalloc.take_snapshot().traces if trace.size > 100_000]
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+
     action()
-    gc.disable()
-    tracemalloc.start()
-    try:
-        action()
-        return [str(trace) for trace in tracemalloc.take_snapshot().traces if trace.size > 100_000]
-    finally:
-        tracemalloc.stop()
-        gc.enable()
+    return blocks() and blocks()
 
 
 def test_deleting_a_runtime_frees_weights_and_arenas_at_once(backend, tmp_path):
