@@ -57,6 +57,7 @@ bench: .venv/installed-dev .venv/tried-openvino
 	$(BIN)/python -m benchmarks.models $(ARGS)
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.operators
+	$(BIN)/python -m benchmarks.loops
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.eager
 

@@ -44,11 +44,24 @@ def open_onnxruntime(model: Path, threads: int, *, exact: bool = False) -> Run:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    if exact:  # its integer products otherwise saturate on x86 without VNNI
-        options.add_session_config_entry("session.x64quantprecision", "1")
+    if exact:
+        _avoid_saturation(options, model)
     session = onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
     names = [entry.name for entry in session.get_inputs()]
     return lambda inputs: list(session.run(None, dict(zip(names, inputs, strict=True))))
+
+
+def _avoid_saturation(options: Any, model: Path) -> None:
+    """ONNX Runtime's integer products saturate on x86 without VNNI. It has a setting against that, which fails on some
+    QDQ models, so those run unoptimized, in floats."""
+    import onnx
+    import onnxruntime
+
+    operators = {node.op_type for node in onnx.load(model, load_external_data=False).graph.node}
+    if any(name.startswith(("QLinear", "QGemm")) or name.endswith("Integer") for name in operators):
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    elif "DequantizeLinear" in operators:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 
 
 def open_openvino(model: Path, threads: int) -> Run:

@@ -19,7 +19,7 @@ import numpy as np
 
 import lanewise as lw
 from benchmarks.engines import LANEWISE, Arrays, Engine, Run
-from benchmarks.models import make_inputs
+from benchmarks.models import length_option, make_inputs
 from benchmarks.networks import NETWORKS, write_networks
 from benchmarks.report import print_header, print_machine, print_row
 from benchmarks.workers import Worker, time_in_turns
@@ -88,7 +88,7 @@ def compare(model: Path, folder: Path, rounds: int, seconds: float, length: int 
 @click.option("--network", "networks", multiple=True, type=click.Choice([*NETWORKS, "none"]), help="Default: all.")
 @click.option("--rounds", type=click.IntRange(min=1), default=9, show_default=True)
 @click.option("--seconds", type=click.FloatRange(min=0), default=0.25, show_default=True, help="Of each turn.")
-@click.option("--length", type=click.IntRange(min=1), default=128, show_default=True, help="Of axes that vary.")
+@length_option
 def main(files: Sequence[Path], networks: Sequence[str], rounds: int, seconds: float, length: int) -> None:
     failed = False
     print_machine(1, [LANEWISE.package])

@@ -19,7 +19,7 @@ import click
 
 import lanewise as lw
 from benchmarks.engines import LANEWISE, Engine
-from benchmarks.models import make_inputs, own_runtime
+from benchmarks.models import length_option, make_inputs, own_runtime
 from benchmarks.networks import write_networks
 from benchmarks.report import print_header, print_machine, print_row
 
@@ -65,7 +65,7 @@ def first_result(engine: Engine, model: Path, folder: str, cache: str = "warm") 
 @click.command(help=__doc__)
 @click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--rounds", type=click.IntRange(min=1), default=7, show_default=True)
-@click.option("--length", type=click.IntRange(min=1), default=128, show_default=True, help="Of axes that vary.")
+@length_option
 def main(files: Sequence[Path], rounds: int, length: int) -> None:
     print_machine(1, ["lanewise", "llvmlite"])
     print_header(

@@ -1,11 +1,16 @@
+import sys
+
 import numpy as np
 import pytest
+from PIL import Image
 
 import lanewise as lw
-from benchmarks import dense, eager, models, operators
+from benchmarks import dense, eager, jobs, loops, models, operators
 from benchmarks.engines import LANEWISE, LITERT
 from benchmarks.networks import NETWORKS
+from lanewise import ops
 from tests.examples.test_digits import MODEL
+from tests.formats.onnx.models import parse
 
 MILLIONS_OF_WEIGHTS = {"mobilenet_v1": 4.2, "mobilenet_v2": 3.5, "mobilenet_v3_small": 2.5, "resnet18": 11.7}
 
@@ -28,9 +33,54 @@ def test_wrong_outputs_are_noticed():
     assert models.difference([np.float32([[1, -4]])], expected) > 1
 
 
+def test_a_quantized_model_is_judged_by_its_whole_outputs():
+    floats, quantized, expected = lw.Graph(), lw.Graph(), np.ones(100)
+    ops.relu(floats.input("x", (100,)))
+    ops.relu(quantized.input("x", (100,), "int8", lw.Quantization(0.1)))
+    one_element_off = expected + 0.5 * np.eye(100)[0]
+    assert "0.5 of the peak" in models.disagreement(floats, [one_element_off], [expected])
+    assert not models.disagreement(quantized, [one_element_off], [expected])
+    assert all(models.disagreement(quantized, [wrong], [expected]) for wrong in (expected * 1.2, expected * np.nan))
+
+
 def test_engines_are_timed_in_their_own_processes():
-    times = models.compare(MODEL, [LANEWISE, LITERT], threads=1, rounds=2, seconds=0)
-    assert list(times) == [LANEWISE, LITERT] and min(times.values()) > 0
+    timings = models.compare(MODEL, [LANEWISE, LITERT], threads=1, rounds=2, seconds=0)
+    assert list(timings) == [LANEWISE, LITERT] and all(
+        seconds > 0 and is_right for seconds, is_right in timings.values()
+    )
+
+
+def test_a_picture_fills_image_inputs_in_their_layout_and_range(tmp_path):
+    Image.new("RGB", (2, 2), (255, 0, 51)).save(picture := tmp_path / "picture.png")
+    graph = lw.Graph()
+    graph.input("nhwc", (None, 4, 5, 3), "int8")
+    graph.input("nchw", (1, 3, 4, 5))
+    nhwc, nchw = models.make_inputs(graph, picture=picture)
+    np.testing.assert_array_equal(nhwc, np.tile(np.int8([127, -128, -77]), (1, 4, 5, 1)), strict=True)
+    np.testing.assert_allclose(nchw[0, :, 3, 4], [1, 0, 0.2], rtol=1e-6)
+
+
+@pytest.mark.sweep
+def test_loops_agree_with_onnx_runtime():
+    assert [min(times) > 0 for _, *times in loops.compare(rounds=1, seconds=0)] == [True] * 3
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_a_job_gives_both_engines_the_same_tokens(tmp_path):
+    model = parse(
+        """(int64[1, n] input_ids, float[1, 1, past, 1] "past_key_values.0.key")
+        => (float[1, 1, 1, 1] logits, float[1, 1, total, 1] "present.0.key") {
+            real = Cast<to = 1>(input_ids)
+            rows = Reshape(real, column)
+            "present.0.key" = Concat<axis = 2>("past_key_values.0.key", rows)
+            logits = ReduceSum("present.0.key")
+        }""",
+        column=np.int64([1, 1, -1, 1]),
+    )
+    (path := tmp_path / "decoder.onnx").write_bytes(model.SerializeToString())
+    ours, theirs, difference = jobs.compare("decode", [path], jobs.Settings(prompt=3, tokens=4), rounds=1)
+    assert difference == 0 and min(*ours, *theirs) > 0
 
 
 @pytest.mark.parametrize("package", ["lanewise", "onnxruntime"])
