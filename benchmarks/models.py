@@ -77,17 +77,18 @@ def difference(actual: Arrays, expected: Arrays) -> float:
     return float(np.nan_to_num(errors, nan=np.inf).max())
 
 
-def disagreement(graph: lw.Graph, actual: Arrays, expected: Arrays) -> str:
+def disagreement(graph: lw.Graph, actual: Arrays, expected: Arrays, nudged: Arrays = ()) -> str:
     """How two engines' outputs differ by more than rounding explains, or "" if they agree.
 
     In a quantized model one tie that falls the other way moves some later elements by several steps, so its outputs are
-    judged as wholes.
+    judged as wholes. In a deep one they move far. `nudged` shows how far: it is `expected` for all but the same inputs.
     """
     values = [value for node in graph.nodes for value in node.inputs]
     share = difference(actual, expected)
     if np.isfinite(share) and any(value.quantization or value.dtype.bits == 8 for value in values):
         error = max(map(_relative_l2, actual, expected))
-        return f"is off by {error:.2g} of the L2 norm" if error > _QUANTIZED_TOLERANCE else ""
+        tolerance = max(_QUANTIZED_TOLERANCE, 1.5 * max(map(_relative_l2, nudged, expected), default=0))
+        return f"is off by {error:.2g} of the L2 norm" if error > tolerance else ""
     tolerance = _HALF_TOLERANCE if any(value.dtype.is_half for value in values) else _FLOAT_TOLERANCE
     return f"is off by {share:.2g} of the peak" if share > tolerance else ""
 
@@ -136,14 +137,23 @@ def compare(
                 click.echo(f"{_label(model)}: {engine.title} fails: {' '.join(str(error).split())}", err=True)
         if own not in workers:
             return {}
-        expected = open_onnxruntime(model, 1, exact=True)(inputs) if own is ONNXRUNTIME else outputs[own]
+        expected, nudged = _exact_outputs(model, inputs) if own is ONNXRUNTIME else (outputs[own], ())
         wrong = set()
         for engine in workers:
-            if complaint := disagreement(graph, outputs[engine], expected):
+            if complaint := disagreement(graph, outputs[engine], expected, nudged):
                 click.echo(f"{_label(model)}: {engine.title} {complaint}", err=True)
                 wrong.add(engine)
         times = time_in_turns(workers, rounds, seconds)
     return {engine: Timing(time, engine not in wrong) for engine, time in times.items()}
+
+
+def _exact_outputs(model: Path, inputs: Arrays) -> tuple[Arrays, Arrays]:
+    """ONNX Runtime's outputs for the inputs, and for those with one float in a thousand raised by a pixel's step."""
+    run, nudged = open_onnxruntime(model, 1, exact=True), [array.copy() for array in inputs]
+    for array in nudged:
+        if array.dtype.kind == "f":
+            array.flat[::1000] += 1 / 255
+    return run(inputs), run(nudged)
 
 
 def _label(model: Path) -> str:
