@@ -65,7 +65,9 @@ def with_a_variable(random, graph, runs):
     _copy(new, live_nodes(graph))
     keeps_sizes = all(conforms(run[key].shape, x.shape) for run in runs for key, x in graph.inputs.items())
     alike = [key for key, y in graph.outputs.items() if y.type == old.type and keeps_sizes]
-    if assigned := random.choice(alike) if alike else None:
+    # Updated in place, a cache keeps the unused rows that `clears` otherwise zeroes, as in ONNX Runtime.
+    may_keep_rows = any(node.op == "write_rows" and node.attributes.clears for node in graph.nodes)
+    if assigned := random.choice(alike) if alike and not may_keep_rows else None:
         new.graph.assign(new[old], new[graph.outputs[assigned]])
     return Disguised(new.finish(), f"with {name} as a variable", name, assigned)
 
