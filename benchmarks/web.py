@@ -37,7 +37,7 @@ def compare(model: Path, peers: Path, node: str, rounds: int, length: int, pictu
         for number, array in enumerate(inputs.values()):
             array.tofile(Path(folder, f"input{number}"))
         ports = [{"name": name, "dtype": array.dtype.name, "shape": array.shape} for name, array in inputs.items()]
-        task = {"folder": folder, "file": str(model.resolve()), "peers": str(peers.resolve()), "rounds": rounds}
+        task = {"folder": folder, "file": str(model.absolute()), "peers": str(peers.resolve()), "rounds": rounds}
         command = [node, str(Path(__file__).with_suffix(".mjs")), json.dumps(task | {"ports": ports})]
         if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise click.ClickException(f"{model.name}: {done.stderr}")
