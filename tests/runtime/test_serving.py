@@ -21,6 +21,7 @@ from examples.backend.lanewise_pocket import PocketBackend
 from lanewise import interrupts, ops, settings
 from lanewise.backends.native import program
 from lanewise.backends.native.buffers import Constants
+from lanewise.graph.dims import Dim
 from lanewise.plan import sharing
 from lanewise.plan.threads import pool
 from tests.backends.native.conftest import python as python
@@ -292,6 +293,18 @@ def test_deleting_a_runtime_frees_weights_and_arenas_at_once(backend, tmp_path):
         lw.Operator(ops.fully_connected, [lw.TensorType("float32")], backends=[backend], weights=weights(256, 256))
 
     assert not large_blocks_left_by(serve)
+
+
+def test_the_formulas_of_deleted_models_do_not_pile_up():
+    def formulas_after_loading(count):
+        for _ in range(count):
+            graph = graph_of(lambda x: ops.softmax(ops.take(x, ops.nonzero(x)[0], 0)), x=(9, 4))
+            lw.Runtime(graph, backends=["native"])
+        gc.collect()
+        return sum(isinstance(each, Dim) for each in gc.get_objects())
+
+    before = formulas_after_loading(2)
+    assert formulas_after_loading(10) - before <= 3 * 10  # small caches of types keep a model's own sizes
 
 
 @pytest.mark.parametrize("rows", [1, None])

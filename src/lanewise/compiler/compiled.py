@@ -37,6 +37,7 @@ from lanewise.graph.lazy import LazyArray
 from lanewise.graph.operation import ControlFlow, Function
 from lanewise.graph.origin import origin_of
 from lanewise.graph.patterns import Readers
+from lanewise.graph.polynomials import forget_arithmetic
 from lanewise.graph.signature import Signature
 from lanewise.graph.source import source_of
 from lanewise.graph.tensors import cast_within_kind, contiguous
@@ -225,7 +226,10 @@ def compile_graph(graph: Graph, options: CompileOptions, *, optimized: bool = Fa
     backends = tuple(entry if isinstance(entry, str) else id(entry) for entry in options.backends)
     key = extent(graph), backends, options[1:], settings.target_name()
     known = _compiled.setdefault(graph, weakref.WeakValueDictionary())
-    return known.get(key) or known.setdefault(key, CompiledGraph(graph, options, optimized=optimized))
+    if compiled := known.get(key):
+        return compiled
+    forget_arithmetic()
+    return known.setdefault(key, CompiledGraph(graph, options, optimized=optimized))
 
 
 def _function(options: CompileOptions, optimized: Sequence[Graph], graph: Graph, resources: Resources) -> Function:

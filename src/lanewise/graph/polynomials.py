@@ -15,11 +15,20 @@ Monomial: TypeAlias = tuple[Atom, ...]
 """A product of atoms, in the order of their numbers."""
 Terms: TypeAlias = frozenset[tuple[Monomial, int]]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_memoized: list[Any] = []
 
 
 def memoized(function: _Function) -> _Function:
     """Memoize `function`, since the layers of a model repeat the same arithmetic."""
-    return cast(_Function, functools.lru_cache(1 << 12, typed=True)(function))
+    _memoized.append(cached := functools.lru_cache(1 << 12, typed=True)(function))
+    return cast(_Function, cached)
+
+
+def forget_arithmetic() -> None:
+    """Empty the memo tables. Each model has symbols of its own, so they would fill with tens of megabytes of dead
+    formulas."""
+    for cached in _memoized:
+        cached.cache_clear()
 
 
 def monomial_order(monomial: Monomial) -> tuple[int, list[int]]:
